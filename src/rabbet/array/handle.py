@@ -1,0 +1,85 @@
+"""The mutable handle around a value, and what reading and writing it mean under a trace."""
+
+from typing import Any
+
+from rabbet.base.errors import StateError, TraceError
+from rabbet.graph.builder import leaked, thread
+from rabbet.graph.values import Value, Var
+
+
+class Absent:
+    """What a handle holds in place of a value: the reason that it has none."""
+
+    def __init__(self, reason: str) -> None:
+        self.reason = reason
+
+
+DONATED = Absent(
+    "this array was donated to a jitted function, which reused its memory. Use the function's "
+    "result, or leave the argument out of donate_argnums."
+)
+
+
+class Handle:
+    """The part of `Array` that transforms work with.
+
+    Tapes follow values by identity, so a value that one handle holds is given to another only
+    through a primitive, if only `identity`. A handle made under a trace holds a Var of that
+    trace; one that holds anything else is from outside, and the trace captures it.
+    """
+
+    __slots__ = ("__weakref__", "_value")
+    _value: Any  # Const, Var or Absent
+
+
+def peek(handle: Handle) -> Value:
+    """The value as the innermost trace that knows it sees it, without capturing it."""
+    trace, key = thread.trace, id(handle)
+    while trace is not None:
+        if key in trace.writes:
+            return trace.writes[key][1]
+        trace = trace.parent
+    if type(handle._value) is Absent:
+        raise StateError(handle._value.reason)
+    return handle._value
+
+
+def read(handle: Handle) -> Value:
+    """The handle's value at this thread's level."""
+    trace, value = thread.trace, handle._value
+    if trace is None or (type(value) is Var and value.trace is trace):
+        if type(value) is Absent:
+            raise StateError(value.reason)
+        return value
+    known = trace.writes.get(id(handle)) or trace.captures.get(id(handle))
+    if known:
+        return known[1]
+    outside = peek(handle)
+    if isinstance(outside, Var):
+        _check_visible(outside)
+    return trace.capture(handle, outside)
+
+
+def write(handle: Handle, value: Value) -> None:
+    """Give the handle a new value. Under a trace, a handle from outside only changes later."""
+    trace = thread.trace
+    if trace is None:
+        handle._value = value
+    elif type(handle._value) is Var and handle._value.trace is trace:
+        handle._value = trace.lift(value)
+    else:
+        read(handle)
+        if trace.captures[id(handle)][1] in trace.assumed:
+            raise TraceError(
+                f"Python has already used this array's value inside {trace.kind}, as a size or in "
+                "a branch, so the body cannot change it."
+            )
+        trace.writes[id(handle)] = (handle, trace.lift(value))
+
+
+def _check_visible(var: Var) -> None:
+    trace = thread.trace
+    while trace is not None and trace is not var.trace:
+        trace = trace.parent
+    if trace is None:
+        raise leaked(var)

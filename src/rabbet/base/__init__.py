@@ -1,0 +1,1 @@
+"""Dtypes, sizes, trees, errors and settings: what every other layer builds on."""

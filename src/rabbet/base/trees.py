@@ -1,0 +1,146 @@
+"""Nested tuples, lists, dicts and dataclasses as a list of leaves and a structure."""
+
+import dataclasses
+from collections import OrderedDict, defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
+
+from rabbet.base.errors import ShapeError
+
+DEEPEST = 200
+IsLeaf = Callable[[Any], bool] | None
+
+
+class Structure(NamedTuple):
+    """A tree without its leaves. A leaf is `LEAF`, and None is a tree with no leaves.
+
+    A class joins in with `_tree_flatten(self) -> (keys, children, extra)` and a static
+    `_tree_unflatten(keys, children, extra)`; `extra` must be hashable.
+    """
+
+    kind: Any
+    keys: tuple[Any, ...]
+    children: tuple["Structure", ...]
+    extra: Any = None
+
+    def __str__(self) -> str:
+        if self.kind is None or self.kind is type(None):
+            return "*" if self.kind is None else "None"
+        if self.kind in (tuple, list):
+            return f"{self.kind.__name__}({', '.join(map(str, self.children))})"
+        items = ", ".join(f"{key!r}: {child}" for key, child in zip(self.keys, self.children))
+        return f"{self.kind.__name__}({items})"
+
+    def paths(self, prefix: str = "") -> Iterator[str]:
+        """How Python would reach each leaf, such as `[0]['w']`."""
+        if self.kind is None:
+            yield prefix
+        for key, child in zip(self.keys, self.children):
+            indexed = issubclass(self.kind, dict) or isinstance(key, int)
+            yield from child.paths(f"{prefix}[{key!r}]" if indexed else f"{prefix}.{key}")
+
+
+LEAF = Structure(None, (), ())
+
+
+def _open(tree: Any) -> tuple[Iterable[Any], Iterable[Any], Any] | None:
+    """A container's keys, its children, and what else rebuilding it takes."""
+    kind = type(tree)
+    if kind is tuple or kind is list:
+        return range(len(tree)), tree, None
+    if kind is dict or kind is OrderedDict or kind is defaultdict:
+        return tree, tree.values(), getattr(tree, "default_factory", None)
+    if tree is None:
+        return (), (), None
+    if hasattr(kind, "_tree_flatten"):
+        return tree._tree_flatten()
+    if isinstance(tree, tuple) and hasattr(kind, "_fields"):
+        return kind._fields, tree, None
+    if dataclasses.is_dataclass(kind):
+        names = [field.name for field in dataclasses.fields(kind)]
+        return names, [getattr(tree, name) for name in names], None
+    return None
+
+
+def flatten(tree: Any, is_leaf: IsLeaf = None) -> tuple[list[Any], Structure]:
+    """The leaves, depth first and a dict's in its own order, and the structure around them."""
+    found: list[Any] = []
+    return found, _flatten(tree, is_leaf, found, 0)
+
+
+def _flatten(tree: Any, is_leaf: IsLeaf, found: list[Any], depth: int) -> Structure:
+    opened = None if is_leaf and is_leaf(tree) else _open(tree)
+    if opened is None:
+        found.append(tree)
+        return LEAF
+    if depth == DEEPEST:
+        raise ShapeError(f"a tree nests deeper than {DEEPEST} levels. Does it contain itself?")
+    keys, children, extra = opened
+    below = tuple([_flatten(child, is_leaf, found, depth + 1) for child in children])
+    return Structure(type(tree), tuple(keys), below, extra)
+
+
+def unflatten(structure: Structure, leaves: Iterable[Any]) -> Any:
+    """The tree with this structure and these leaves."""
+    remaining = list(leaves)[::-1]
+    given = len(remaining)
+    if given != (wanted := _count(structure)):
+        raise ShapeError(f"the tree {structure} has {wanted} leaves, but {given} were given")
+    return _unflatten(structure, remaining)
+
+
+def _count(structure: Structure) -> int:
+    return 1 if structure.kind is None else sum([_count(child) for child in structure.children])
+
+
+def _unflatten(structure: Structure, remaining: list[Any]) -> Any:
+    if structure.kind is None:
+        return remaining.pop()
+    return rebuild(structure, [_unflatten(child, remaining) for child in structure.children])
+
+
+def rebuild(structure: Structure, children: list[Any]) -> Any:
+    """The outermost container of a structure, around finished children."""
+    kind, keys, _, extra = structure
+    if kind is tuple or kind is list:
+        return kind(children)
+    if kind is type(None):
+        return None
+    if hasattr(kind, "_tree_unflatten"):
+        return kind._tree_unflatten(keys, children, extra)
+    if issubclass(kind, dict):
+        return kind(*[extra] * (kind is defaultdict), zip(keys, children))
+    if issubclass(kind, tuple):
+        return kind(*children)
+    # Not through __init__, which may check or convert what it is given.
+    instance = object.__new__(kind)
+    for name, child in zip(keys, children):
+        object.__setattr__(instance, name, child)
+    return instance
+
+
+def flatten_like(structure: Structure, tree: Any, path: str = "the tree") -> list[Any]:
+    """What `tree` has in the places of a structure's leaves. Dicts match in any order."""
+    if structure.kind is None:
+        return [tree]
+    opened = _open(tree) if type(tree) is structure.kind else None
+    children = dict(zip(opened[0], opened[1])) if opened else {}
+    if opened is None or children.keys() != set(structure.keys):
+        raise ShapeError(f"{path} is {flatten(tree)[1]} where {structure} is expected")
+    return [
+        leaf
+        for key, child in zip(structure.keys, structure.children)
+        for leaf in flatten_like(child, children[key], f"{path}[{key!r}]")
+    ]
+
+
+def leaves(tree: Any, is_leaf: IsLeaf = None) -> list[Any]:
+    """The leaves of a tree, in the order of `flatten`."""
+    return flatten(tree, is_leaf)[0]
+
+
+def map_leaves(function: Callable[..., Any], tree: Any, *rest: Any, is_leaf: IsLeaf = None) -> Any:
+    """The tree of `function`'s results on corresponding leaves of trees of one structure."""
+    first, structure = flatten(tree, is_leaf)
+    others = [flatten_like(structure, other, "a further tree") for other in rest]
+    return unflatten(structure, [function(*group) for group in zip(first, *others)])

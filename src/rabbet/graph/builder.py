@@ -1,0 +1,202 @@
+"""Applying primitives: at once, or into the graph that this thread is building.
+
+A `Trace` turns every primitive into a node. A tape (see `transforms/`) only watches: it is told
+of each primitive that is applied at its own level, be that eager or a trace.
+"""
+
+import contextvars
+import os
+import sys
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+
+import numpy as np
+
+from rabbet.base.errors import RabbetError, TraceError
+from rabbet.base.memory import too_large
+from rabbet.graph.values import PRIMITIVES, Const, Literal, Type, Value, Var
+
+if TYPE_CHECKING:
+    from rabbet.graph.nodes import Node, Primitive
+
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+
+
+class Source(NamedTuple):
+    """The user's line behind a node; `backward` where the node is part of that line's gradient."""
+
+    file: str
+    line: int
+    backward: bool = False
+
+    def __str__(self) -> str:
+        return f"{'the gradient of ' * self.backward}{self.file}:{self.line}"
+
+
+class Tape(Protocol):
+    def record(
+        self,
+        primitive: "Primitive",
+        inputs: tuple[Value, ...],
+        params: dict[str, Any],
+        outputs: tuple[Value, ...],
+    ) -> None: ...
+
+
+class Executor(Protocol):
+    """Eager work that a reference cannot do: heavy primitives, and anything on a device."""
+
+    def __call__(
+        self, primitive: "Primitive", inputs: Sequence[Const], params: dict[str, Any]
+    ) -> Sequence[Any]: ...
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.trace: Trace | None = None
+        self.tapes: tuple[Tape, ...] = ()
+        self.source: Source | None = None  # stands in for the caller's line while it is set
+        # Entering a context costs far less than np.errstate does.
+        with np.errstate(all="ignore"):
+            self.quietly = contextvars.copy_context().run
+
+
+thread = _Thread()
+executors: list[Executor] = []  # `rabbet/__init__.py` supplies it
+
+
+def user_line() -> Source | None:
+    """The innermost caller outside Rabbet."""
+    if thread.source is not None:
+        return thread.source
+    frame: Any = sys._getframe(1)
+    while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE):
+        frame = frame.f_back
+    return None if frame is None else Source(frame.f_code.co_filename, frame.f_lineno)
+
+
+@contextmanager
+def level(trace: "Trace | None", tapes: tuple[Tape, ...] = ()) -> Iterator[None]:
+    """Send primitives to a trace, or with None run them at once, under just these tapes."""
+    before = thread.trace, thread.tapes
+    thread.trace, thread.tapes = trace, tapes
+    try:
+        yield
+    finally:
+        thread.trace, thread.tapes = before
+
+
+def bind(
+    primitive: "Primitive", inputs: tuple[Value, ...], params: dict[str, Any]
+) -> tuple[Value, ...]:
+    """Apply a primitive at this thread's level."""
+    trace = thread.trace
+    outputs: tuple[Value, ...]
+    if trace is None:
+        outputs = evaluate(primitive, inputs, params)
+    else:
+        outputs = trace.record(primitive, inputs, params)
+    for tape in thread.tapes:
+        tape.record(primitive, inputs, params, outputs)
+    return outputs
+
+
+def evaluate(
+    primitive: "Primitive", inputs: Sequence[Any], params: dict[str, Any]
+) -> tuple[Const, ...]:
+    """Apply a primitive to data, now."""
+    try:
+        arrays = [value.data for value in inputs]
+    except AttributeError:
+        raise leaked(next(value for value in inputs if not isinstance(value, Const))) from None
+    types = primitive.types(inputs, params)
+    if executors and (primitive.heavy or any(type(data) is not np.ndarray for data in arrays)):
+        results = executors[0](primitive, inputs, params)
+    else:
+        results = run_reference(primitive, arrays, params, types)
+    return tuple([Const(data, type.weak) for data, type in zip(results, types)])
+
+
+def run_reference(
+    primitive: "Primitive", arrays: Sequence[np.ndarray], params: dict[str, Any], types: list[Type]
+) -> list[np.ndarray]:
+    """A primitive's reference, with no floating-point warnings."""
+    try:
+        with np.errstate(all="ignore"):
+            results = primitive.reference(*arrays, **params)
+    except MemoryError as error:
+        if isinstance(error, RabbetError):
+            raise
+        largest: Any = max(types, key=lambda type: type.nbytes)
+        raise too_large(largest.shape, largest.dtype) from None
+    return [np.asarray(data) for data in (results if type(results) is list else [results])]
+
+
+def leaked(value: Any) -> TraceError:
+    made = f" (made at {value.node.source})" if value.node and value.node.source else ""
+    return TraceError(
+        f"this {value.type} array{made} was traced inside jit, vmap, a loop or a branch, and has "
+        "no value outside it. Return it from the function, or assign it to an array that "
+        "already exists, as in `total[...] = value`."
+    )
+
+
+class Trace:
+    """A graph being built.
+
+    What its body takes from outside becomes further inputs: `captures` maps each such thing, an
+    array's handle or an enclosing trace's Var, to its input. The body's writes to those handles
+    gather in `writes` and change nothing else, so a trace that raises leaves no mark.
+    """
+
+    def __init__(self, kind: str) -> None:
+        self.kind = kind  # "jit", "scan", "vmap" and so on, for messages
+        self.parent = thread.trace
+        self.device: str = self.parent.device if self.parent else "cpu"
+        self.nodes: list[Node] = []
+        self.captures: dict[int, tuple[Any, Var]] = {}
+        self.writes: dict[int, tuple[Any, Var]] = {}
+        self.outside: dict[Var, Value] = {}  # what each capture held when it was first read
+        self.assumed: set[Var] = set()  # captures whose value Python has looked at
+        self.rewrite: Callable[..., tuple[Var, ...] | None] | None = None  # may replace a node
+
+    def input(self, type: Type) -> Var:
+        return Var(type, None, self)
+
+    def capture(self, thing: Any, value: Value) -> Var:
+        """The input that stands for `thing`, which holds `value` outside."""
+        if id(thing) not in self.captures:
+            var = self.input(value.type)
+            self.captures[id(thing)] = (thing, var)
+            self.outside[var] = value
+        return self.captures[id(thing)][1]
+
+    def lift(self, value: Value) -> Var:
+        """`value` as a Var of this trace. Data becomes a constant."""
+        if isinstance(value, Const):
+            data = value.data if isinstance(value.data, np.ndarray) else value.data.to_host()
+            params = {"value": Literal(data), "weak": value.weak}
+            return self.record(PRIMITIVES["constant"], (), params)[0]
+        assert isinstance(value, Var)
+        if value.trace is self:
+            return value
+        if self.parent is None:
+            raise leaked(value)
+        self.parent.lift(value)
+        return self.capture(value, value)
+
+    def record(
+        self, primitive: "Primitive", inputs: tuple[Value, ...], params: dict[str, Any]
+    ) -> tuple[Var, ...]:
+        operands = tuple([self.lift(value) for value in inputs])
+        if self.rewrite and (replaced := self.rewrite(primitive, operands, params)) is not None:
+            return replaced
+        return self.append(primitive.node(operands, params, user_line()))
+
+    def append(self, node: "Node") -> tuple[Var, ...]:
+        self.nodes.append(node)
+        for var in node.outputs:
+            var.trace = self
+        return node.outputs

@@ -1,0 +1,134 @@
+"""Building a graph from a function of values, and running one."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from rabbet.base.sizes import Dim, Size, names_in, substitute
+from rabbet.graph.builder import Trace, bind, level, run_reference, thread
+from rabbet.graph.nodes import Graph, Node
+from rabbet.graph.values import Const, Type, Value, Var
+
+
+def build(
+    function: Callable[..., Iterable[Value]],
+    types: Iterable[Type],
+    rewrite: Callable[..., Any] | None = None,
+) -> Graph:
+    """The graph of a function of values that takes nothing from outside but constants."""
+    trace = Trace("graph")
+    trace.parent, trace.rewrite = None, rewrite
+    inputs = tuple(trace.input(type) for type in types)
+    with level(trace):
+        outputs = tuple(trace.lift(value) for value in function(*inputs))
+    return Graph(inputs, tuple(trace.nodes), outputs).pruned()
+
+
+def replay(
+    graph: Graph,
+    inputs: Sequence[Value],
+    apply: Callable[[Node, tuple[Any, ...]], Sequence[Any] | None] | None = None,
+) -> list[Any]:
+    """Apply a graph's nodes at this thread's level: to data, under a tape, or into a trace.
+
+    `apply(node, operands)` may give a node's outputs itself, or None for the usual ones.
+    """
+    values: dict[Var, Any] = dict(zip(graph.inputs, inputs, strict=True))
+    last_use = {var: node for node in graph.nodes for var in node.inputs}
+    kept, source = set(graph.outputs), thread.source
+    try:
+        for node in graph.nodes:
+            thread.source = node.source or source
+            operands = tuple([values[var] for var in node.inputs])
+            outputs = apply(node, operands) if apply else None
+            if outputs is None:
+                outputs = bind(node.primitive, operands, node.params)
+            values.update(zip(node.outputs, outputs, strict=True))
+            for var in node.inputs:
+                if last_use[var] is node and var not in kept:
+                    values.pop(var, None)
+    finally:
+        thread.source = source
+    return [values[var] for var in graph.outputs]
+
+
+def interpret(graph: Graph, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
+    """Run a graph on NumPy arrays through the references alone."""
+
+    def apply(node: Node, operands: tuple[Any, ...]) -> list[np.ndarray]:
+        types = [var.type for var in node.outputs]
+        return run_reference(node.primitive, operands, node.params, types)
+
+    return replay(graph, arrays, apply)  # type: ignore[arg-type]
+
+
+def specialize(graph: Graph, sizes: Mapping[str, Dim]) -> Graph:
+    """The graph with values in place of named sizes."""
+    if not sizes:
+        return graph
+
+    def apply(node: Node, operands: tuple[Value, ...]) -> tuple[Value, ...]:
+        return bind(node.primitive, operands, specialize_params(node.params, sizes))
+
+    types = [var.type._replace(shape=substitute(var.shape, sizes)) for var in graph.inputs]
+    return build(lambda *inputs: replay(graph, inputs, apply), types)
+
+
+def specialize_params(params: dict[str, Any], sizes: Mapping[str, Dim]) -> dict[str, Any]:
+    def visit(param: Any) -> Any:
+        if type(param) is tuple:
+            return tuple(map(visit, param))
+        return specialize(param, sizes) if isinstance(param, Graph) else substitute(param, sizes)
+
+    return {name: visit(param) for name, param in params.items()}
+
+
+def fold(value: Value) -> np.ndarray | None:
+    """A value's data, if it has any or depends on constants alone."""
+    if isinstance(value, Const):
+        return value.data if isinstance(value.data, np.ndarray) else value.data.to_host()
+    known: dict[Value, np.ndarray] = {}
+    pending: list[Any] = [value]
+    while pending:
+        var = pending[-1]
+        node = var.node
+        if var in known:
+            pending.pop()
+        elif node is None:
+            outside = var.trace.outside.get(var) if var.trace else None
+            data = fold(outside) if isinstance(outside, Var) else None
+            if data is None:
+                return None
+            var.trace.assumed.add(var)
+            known[var] = data
+        elif node.ordered or _has_names((var.shape, *node.params.values())):
+            return None
+        elif missing := [operand for operand in node.inputs if operand not in known]:
+            pending += missing
+        else:
+            arrays, types = [known[v] for v in node.inputs], [v.type for v in node.outputs]
+            results = run_reference(node.primitive, arrays, node.params, types)
+            known.update(zip(node.outputs, results))
+    return known[value]
+
+
+def _has_names(thing: Any) -> bool:
+    return any(map(_has_names, thing)) if type(thing) is tuple else isinstance(thing, Size)
+
+
+def size_names(graph: Graph) -> tuple[str, ...]:
+    """The names that a caller must give values for, sorted."""
+    found: set[str] = set()
+
+    def visit(thing: Any) -> None:
+        if type(thing) is tuple:
+            for item in thing:
+                visit(item)
+        elif isinstance(thing, Size):
+            found.update(names_in(thing))
+
+    visit(tuple(var.shape for var in graph.inputs))
+    for node in graph.walk():
+        visit(tuple(node.params.values()))
+    return tuple(sorted(found))

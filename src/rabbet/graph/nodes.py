@@ -1,0 +1,152 @@
+"""Primitives, the nodes that apply them, and graphs of nodes."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from rabbet.graph import builder
+from rabbet.graph.values import PRIMITIVES, Type, Value, Var
+
+
+class Step(NamedTuple):
+    """One application of a primitive, as its gradient rule sees it."""
+
+    inputs: tuple[Value, ...]
+    outputs: tuple[Value, ...]
+    params: dict[str, Any]
+    needs: tuple[bool, ...]  # which inputs want a cotangent
+
+
+class Primitive:
+    """One operation. Parameters are hashable, with a `repr` that tells unequal ones apart.
+
+    infer(*types, **params): the result's Type, or a list of them; raises on bad operands.
+    reference(*arrays, **params): the result, or a list of them, from NumPy. It is eager mode,
+        the constant folder, the test oracle, and what a program calls where it has no kernel.
+        It may return views, and never writes to its operands.
+    gradient(step, *cotangents): a cotangent, or None, for each input. Of several outputs, one
+        that nothing depends on has the cotangent None.
+    batch(size, inputs, batched, **params): the result for `size` rows along a new first axis,
+        which the inputs flagged in `batched` have too. With several outputs it gives a list of
+        (value, batched) pairs.
+    ordered: it has an effect, so it is never dropped, merged or moved past another that has.
+    checks: it may raise, so it is kept when its result is unused.
+    heavy: eager calls go through a compiled program, since the reference is slow.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        infer: Callable[..., Any],
+        reference: Callable[..., Any],
+        gradient: Callable[..., Sequence[Value | None]] | None = None,
+        batch: Callable[..., Any] | None = None,
+        *,
+        ordered: bool = False,
+        checks: bool = False,
+        heavy: bool = False,
+    ) -> None:
+        self.name, self.infer, self.reference = name, infer, reference
+        self.gradient, self.batch = gradient, batch
+        self.ordered, self.checks, self.heavy = ordered, checks, heavy
+        PRIMITIVES[name] = self
+
+    def __repr__(self) -> str:
+        return self.name
+
+    def __call__(self, *inputs: Any, **params: Any) -> Value:
+        """Apply a primitive that has one output."""
+        return builder.bind(self, inputs, params)[0]
+
+    def bind(self, *inputs: Value, **params: Any) -> tuple[Value, ...]:
+        """Apply a primitive, and give all of its outputs."""
+        return builder.bind(self, inputs, params)
+
+    def types(self, inputs: Iterable[Value], params: dict[str, Any]) -> list[Type]:
+        result = self.infer(*[value.type for value in inputs], **params)
+        return [result] if type(result) is Type else result
+
+    def node(self, inputs: tuple[Var, ...], params: dict[str, Any], source: Any) -> "Node":
+        return Node(self, inputs, params, self.types(inputs, params), source)
+
+
+class Node:
+    """A primitive applied to values. `source` is the user's line that it came from."""
+
+    __slots__ = ("inputs", "outputs", "params", "primitive", "source")
+
+    def __init__(
+        self,
+        primitive: Primitive,
+        inputs: tuple[Var, ...],
+        params: dict[str, Any],
+        types: Sequence[Type],
+        source: "builder.Source | None" = None,
+    ) -> None:
+        self.primitive, self.inputs, self.params, self.source = primitive, inputs, params, source
+        self.outputs = tuple([Var(type, self) for type in types])
+
+    def __repr__(self) -> str:
+        return f"<{self.primitive} {', '.join(str(var.type) for var in self.outputs)}>"
+
+    def graphs(self) -> Iterator["Graph"]:
+        """The bodies and branches among the parameters."""
+        for param in self.params.values():
+            if isinstance(param, Graph):
+                yield param
+            elif type(param) is tuple and param and isinstance(param[0], Graph):
+                yield from param
+
+    @property
+    def ordered(self) -> bool:
+        return self.primitive.ordered or any(graph.ordered for graph in self.graphs())
+
+    @property
+    def checks(self) -> bool:
+        return self.primitive.checks or any(graph.checks for graph in self.graphs())
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Graph:
+    """A closed function: nodes, in the order that they run, between inputs and outputs."""
+
+    inputs: tuple[Var, ...]
+    nodes: tuple[Node, ...]
+    outputs: tuple[Var, ...]
+
+    @cached_property
+    def ordered(self) -> bool:
+        return any(node.ordered for node in self.nodes)
+
+    @cached_property
+    def checks(self) -> bool:
+        return any(node.checks for node in self.nodes)
+
+    @cached_property
+    def users(self) -> dict[Var, list[Node]]:
+        """For each value, the nodes that read it, once per operand."""
+        users: dict[Var, list[Node]] = {var: [] for var in self.inputs}
+        for node in self.nodes:
+            for var in node.inputs:
+                users[var].append(node)
+            for var in node.outputs:
+                users[var] = []
+        return users
+
+    def pruned(self, outputs: Sequence[Var] | None = None, effects: bool = True) -> "Graph":
+        """Only what the outputs need, and with `effects` whatever is ordered or checks."""
+        outputs = self.outputs if outputs is None else outputs
+        live, kept = set(outputs), []
+        for node in reversed(self.nodes):
+            if not live.isdisjoint(node.outputs) or (effects and (node.ordered or node.checks)):
+                live.update(node.inputs)
+                kept.append(node)
+        return Graph(self.inputs, tuple(reversed(kept)), tuple(outputs))
+
+    def walk(self) -> Iterator[Node]:
+        """Every node, those of bodies and branches too."""
+        for node in self.nodes:
+            yield node
+            for graph in node.graphs():
+                yield from graph.walk()

@@ -1,0 +1,3 @@
+"""Signatures, the call path and the disk cache."""
+
+__all__: list[str] = []

@@ -1,0 +1,38 @@
+"""Operations that are written in other primitives and have a gradient rule of their own."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from rabbet.graph.builder import level
+from rabbet.graph.interpreter import fold
+from rabbet.graph.nodes import Primitive
+from rabbet.graph.values import Const, Type
+
+
+class Composite(Primitive):
+    """`body(*values, **params)` gives the value, or a list of them, and is inlined by the passes.
+
+    Without `infer`, the result has the first operand's dtype and shape.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        body: Callable[..., Any],
+        gradient: Callable[..., Any] | None,
+        batch: Callable[..., Any] | None,
+        infer: Callable[..., Any] | None = None,
+    ) -> None:
+        super().__init__(name, infer or _like_first, self._compute, gradient, batch)
+        self.body = body
+
+    def _compute(self, *arrays: np.ndarray, **params: Any) -> Any:
+        with level(None):
+            result = self.body(*map(Const, arrays), **params)
+        return list(map(fold, result)) if isinstance(result, list) else fold(result)
+
+
+def _like_first(x: Type, *_: Type, **__: Any) -> Type:
+    return Type(x.dtype, x.shape)

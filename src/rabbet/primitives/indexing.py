@@ -1,0 +1,179 @@
+"""Reading and writing at indices that are data.
+
+Each index array picks along one of `axes`. They are int64, have one shape, and are in range:
+whatever a user gave has been through `check_index`. The elements picked have that shape followed
+by the operand's other axes.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from rabbet.base import dtypes
+from rabbet.base.errors import BoundsError, DTypeError, ShapeError
+from rabbet.base.memory import dense_copy
+from rabbet.base.sizes import Dim, product
+from rabbet.graph.nodes import Primitive, Step
+from rabbet.graph.values import Type, Value
+from rabbet.primitives import elementwise as ew
+from rabbet.primitives.batching import shifted, with_batch
+from rabbet.primitives.pointwise import astype, chain, where
+from rabbet.primitives.shapes import (
+    addressable,
+    full,
+    full_like,
+    iota,
+    one_dtype,
+    positions,
+    reshaped,
+    unreduced,
+)
+
+COMBINE = {"add": ew.add, "multiply": ew.multiply, "min": ew.minimum, "max": ew.maximum}
+
+
+def out_of_range(index: int, size: int, message: str) -> BoundsError:
+    return BoundsError(message.format(index=index, size=size))
+
+
+def _infer_check(index: Type, size: Dim, wrap: bool, message: str) -> Type:
+    if index.dtype not in dtypes.INTEGER:
+        raise DTypeError(f"indices must be integers, not {index.dtype}")
+    return Type(dtypes.int64, index.shape)
+
+
+def _check(index: np.ndarray, size: int, wrap: bool, message: str) -> np.ndarray:
+    bad = (index >= size) | (index < (-size if wrap else 0))
+    if bad.any():
+        raise out_of_range(int(index[bad].flat[0]), size, message)
+    index = index.astype(np.int64)
+    return np.where(index < 0, index + size, index)
+
+
+# Indices as int64 from 0 to size - 1. With `wrap`, negative ones count from the end. Any other
+# raises `message`, in which {index} and {size} are filled in.
+check_index: Primitive = Primitive(
+    "check_index",
+    _infer_check,
+    _check,
+    batch=lambda rows, inputs, batched, /, **params: check_index(*inputs, **params),
+    checks=True,
+)
+
+
+def _infer_gather(x: Type, *indices: Type, axes: tuple[int, ...]) -> Type:
+    shape = indices[0].shape
+    if len(indices) != len(axes) or any(i[:2] != (dtypes.int64, shape) for i in indices):
+        raise ShapeError("gather and scatter need an int64 index of one shape for each axis")
+    rest = tuple(size for axis, size in enumerate(x.shape) if axis not in axes)
+    return addressable(x.dtype, shape + rest)
+
+
+def _leading(x: np.ndarray, axes: tuple[int, ...]) -> np.ndarray:
+    return np.moveaxis(x, axes, range(len(axes)))
+
+
+def _gather_gradient(step: Step, g: Value) -> list[Value | None]:
+    x, *indices = step.inputs
+    total = scatter(full_like(x, 0), g, *indices, axes=step.params["axes"], mode="add")
+    return [total, *[None] * len(indices)]
+
+
+def _batch_gather(size: Dim, inputs: Sequence[Value], batched: Any, axes: tuple[int, ...]) -> Value:
+    indices = with_batch(size, inputs[1:], batched[1:])
+    if not batched[0]:
+        return gather(inputs[0], *indices, axes=axes)
+    return gather(inputs[0], positions(indices[0].shape, 0), *indices, axes=(0, *shifted(axes)))
+
+
+gather = Primitive(
+    "gather",
+    _infer_gather,
+    lambda x, *indices, axes: _leading(x, axes)[(*indices, ...)],
+    _gather_gradient,
+    _batch_gather,
+)
+
+
+def _infer_scatter(x: Type, update: Type, *indices: Type, axes: tuple[int, ...], mode: str) -> Type:
+    expected = _infer_gather(x, *indices, axes=axes).shape
+    if update.shape != expected:
+        raise ShapeError(f"the indices pick shape {expected} but the update has {update.shape}")
+    return Type(one_dtype("scatter", x, update), x.shape)
+
+
+def scatter_in_place(
+    x: np.ndarray, update: np.ndarray, *indices: np.ndarray, axes: tuple[int, ...], mode: str
+) -> np.ndarray:
+    target = _leading(x, axes)
+    # NumPy walks dense one-dimensional indices in order, which other layouts do not promise.
+    count = math.prod(indices[0].shape)
+    flat = tuple(np.ascontiguousarray(index).reshape(count) for index in indices)
+    rows = np.ascontiguousarray(update).reshape(count, *target.shape[len(axes) :])
+    if mode == "set":
+        target[flat] = rows
+    else:
+        ufunc: Any = COMBINE[mode].function
+        ufunc.at(target, flat, rows)
+    return x
+
+
+def _last_writes(x: Value, indices: Sequence[Value], axes: tuple[int, ...]) -> Value:
+    """Which of the indices are the last to name their place."""
+    shape = indices[0].shape
+    order = reshaped(iota(size=product(shape)), shape)
+    places, leading = tuple(x.shape[axis] for axis in axes), tuple(range(len(axes)))
+    last = scatter(full(places, -1, dtypes.int64), order, *indices, axes=leading, mode="set")
+    return ew.equal(gather(last, *indices, axes=leading), order)
+
+
+def _scatter_gradient(step: Step, g: Value) -> list[Value | None]:
+    x, update, *indices = step.inputs
+    (y,), axes, mode = step.outputs, step.params["axes"], step.params["mode"]
+
+    def read(values: Value) -> Value:
+        return gather(values, *indices, axes=axes)
+
+    def write(values: Value, updates: Value, mode: str) -> Value:
+        return scatter(values, updates, *indices, axes=axes, mode=mode)
+
+    if mode == "add":
+        of_x, of_update = g, read(g)
+    elif mode == "set":
+        of_x, of_update = write(g, full_like(update, 0), "set"), read(g)
+        if product(indices[0].shape) != 1 and step.needs[1]:
+            trailing = range(indices[0].ndim, update.ndim)
+            wins = unreduced(_last_writes(x, indices, axes), trailing, update.shape)
+            of_update = where(wins, of_update, 0)
+    elif mode == "multiply":
+        # An update's factor is the product of the others at its place, with zeros counted apart.
+        zero = ew.equal(update, 0)
+        nonzero, count = where(zero, 1, update), astype(zero, dtypes.int64)
+        other_zeros = read(write(full(x.shape, 0, dtypes.int64), count, "add")) - count
+        others = where(other_zeros > 0, 0, read(write(x, nonzero, mode)) / nonzero)
+        of_x, of_update = chain(g, write(full_like(x, 1), update, mode)), chain(read(g), others)
+    else:
+        kept, taken = ew.equal(x, y), ew.equal(update, read(y))
+        share = g / ew.maximum(write(astype(kept, x.dtype), astype(taken, x.dtype), "add"), 1)
+        of_x, of_update = where(kept, share, 0), where(taken, read(share), 0)
+    return [of_x, of_update, *[None] * len(indices)]
+
+
+def _batch_scatter(
+    size: Dim, inputs: Sequence[Value], batched: Any, axes: tuple[int, ...], mode: str
+) -> Value:
+    x, update, *indices = with_batch(size, inputs, batched)
+    rows = positions(indices[0].shape, 0)
+    return scatter(x, update, rows, *indices, axes=(0, *shifted(axes)), mode=mode)
+
+
+# x with each update applied in row-major order. `mode` is "set" or a key of COMBINE.
+scatter = Primitive(
+    "scatter",
+    _infer_scatter,
+    lambda x, *rest, **params: scatter_in_place(dense_copy(x, x.dtype), *rest, **params),
+    _scatter_gradient,
+    _batch_scatter,
+)

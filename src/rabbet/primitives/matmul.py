@@ -1,0 +1,52 @@
+"""The matrix product."""
+
+import numpy as np
+
+from rabbet.base import dtypes
+from rabbet.base.errors import ShapeError
+from rabbet.base.sizes import Dim, product
+from rabbet.graph.nodes import Primitive, Step
+from rabbet.graph.values import Type, Value
+from rabbet.primitives.batching import with_batch
+from rabbet.primitives.shapes import addressable, matrix_transpose, one_dtype, reshaped
+
+
+def _infer(a: Type, b: Type) -> Type:
+    if min(len(a.shape), len(b.shape)) < 2 or a.shape[:-2] != b.shape[:-2]:
+        raise ShapeError(f"matmul: {a.shape} and {b.shape} are not equal stacks of matrices")
+    if a.shape[-1] != b.shape[-2]:
+        raise ShapeError(
+            f"matmul: the first operand has {a.shape[-1]} columns (shape {a.shape}) but the "
+            f"second has {b.shape[-2]} rows (shape {b.shape})."
+        )
+    return addressable(one_dtype("matmul", a, b), (*a.shape[:-1], b.shape[-1]))
+
+
+def _compute(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    wide = dtypes.accumulator(a.dtype)
+    return dtypes.convert(dtypes.convert(a, wide) @ dtypes.convert(b, wide), a.dtype)
+
+
+def _gradient(step: Step, g: Value) -> list[Value | None]:
+    a, b = step.inputs
+    return [
+        matmul(g, matrix_transpose(b)) if step.needs[0] else None,
+        matmul(matrix_transpose(a), g) if step.needs[1] else None,
+    ]
+
+
+def _batch(size: Dim, inputs: tuple[Value, Value], batched: tuple[bool, bool]) -> Value:
+    a, b = inputs
+    if b.ndim == 2 and not batched[1]:
+        return stacked_times_matrix(a, b)
+    return matmul(*with_batch(size, inputs, batched))
+
+
+def stacked_times_matrix(a: Value, b: Value) -> Value:
+    """All rows of `a` times one matrix, as one product, so that the matrix's gradient is one."""
+    rows = reshaped(a, (product(a.shape[:-1]), a.shape[-1]))
+    return reshaped(matmul(rows, b), (*a.shape[:-1], b.shape[-1]))
+
+
+# (..., m, k) times (..., k, n). Half types accumulate in float32.
+matmul = Primitive("matmul", _infer, _compute, _gradient, _batch)

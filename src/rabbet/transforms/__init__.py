@@ -1,0 +1,3 @@
+"""Gradients, batching and control flow: graph in, graph out."""
+
+__all__: list[str] = []
