@@ -22,19 +22,16 @@ def allocate(shape: tuple[int, ...], dtype: DType) -> np.ndarray:
     try:
         if size < _WORTH_ALIGNING:
             return np.empty(shape, dtype)
-        raw = np.empty(size + ALIGNMENT, np.uint8)
+        raw = _Block((size + ALIGNMENT,), np.uint8)
     except (MemoryError, ValueError):
         raise too_large(shape, dtype) from None
     # A view refers to the last array in its chain of bases. A base of another class ends that chain
     # at the result, whose reference count therefore tells whether anything else can see it.
-    return np.ndarray(shape, dtype, _Block(raw), -raw.ctypes.data % ALIGNMENT)
+    return np.ndarray(shape, dtype, raw, -raw.ctypes.data % ALIGNMENT)
 
 
 class _Block(np.ndarray):
     """The memory behind an aligned array, which only that array refers to."""
-
-    def __new__(cls, raw: np.ndarray) -> "_Block":
-        return raw.view(cls)
 
 
 def owns_memory(data: np.ndarray) -> bool:

@@ -1,4 +1,4 @@
-"""`rb.config`: settings from defaults, a TOML file, `RABBET_*` variables and code, in that order."""
+"""`rb.config`: settings from defaults, a TOML file, `RABBET_*` variables and code, in turn."""
 
 import os
 from collections.abc import Callable, Iterator

@@ -155,9 +155,9 @@ transpose: Primitive = Primitive(
 def _check_window(outer: Shape, starts: Shape, steps: tuple[int, ...], shape: Shape) -> None:
     for size, start, step, count in zip(outer, starts, steps, shape, strict=True):
         ends = (start, start + step * (count - 1))
-        if isinstance(size, int) and isinstance(count, int) and count:
-            if any(isinstance(end, int) and not 0 <= end < size for end in ends):
-                raise ShapeError(f"a window of shape {shape} at {starts} leaves shape {outer}")
+        known = isinstance(size, int) and isinstance(count, int) and count
+        if known and any(isinstance(end, int) and not 0 <= end < size for end in ends):
+            raise ShapeError(f"a window of shape {shape} at {starts} leaves shape {outer}")
 
 
 def _window(starts: Any, steps: Any, shape: Any) -> tuple[Any, ...]:
