@@ -1,0 +1,107 @@
+"""The primitives that hold graphs: `scan`, `while` and `cond`.
+
+Their gradient and batching rules are written in these same primitives, so the modules that hold
+the rules attach them. No result is weak, and an operand's weak flag is ignored.
+"""
+
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+
+from rabbet.base import dtypes
+from rabbet.base.errors import ShapeError
+from rabbet.base.sizes import Dim
+from rabbet.graph.interpreter import interpret
+from rabbet.graph.nodes import Graph, Primitive
+from rabbet.graph.values import Type, Value
+from rabbet.primitives.shapes import addressable
+
+T = TypeVar("T")
+FLAG = Type(dtypes.bool_, ())
+
+
+def split(items: Sequence[T], *counts: int) -> list[list[T]]:
+    """Consecutive groups with these counts, and then the rest."""
+    groups, start = [], 0
+    for count in counts:
+        groups.append(list(items[start : start + count]))
+        start += count
+    return [*groups, list(items[start:])]
+
+
+def strong_types(values: Sequence[Value]) -> list[Type]:
+    return [Type(value.dtype, value.shape) for value in values]
+
+
+def _expect(what: str, given: Sequence[Type], expected: Sequence[Type]) -> None:
+    if [type[:2] for type in given] != [type[:2] for type in expected]:
+        shown = [", ".join(map(str, types)) for types in (given, expected)]
+        raise ShapeError(f"{what} are ({shown[0]}) where ({shown[1]}) are expected")
+
+
+def _infer_scan(
+    *operands: Type, body: Graph, length: Dim, reverse: bool, consts: int, carries: int
+) -> list[Type]:
+    fixed, carry, x_rows = split(strong_types(body.inputs), consts, carries)
+    updated, y_rows = split(strong_types(body.outputs), carries)
+    xs, ys = ([addressable(t.dtype, (length, *t.shape)) for t in rows] for rows in (x_rows, y_rows))
+    _expect("scan: the operands", operands, fixed + carry + xs)
+    _expect("scan: the new carries", updated, carry)
+    return carry + ys
+
+
+def _run_scan(
+    *operands: np.ndarray, body: Graph, length: int, reverse: bool, consts: int, carries: int
+) -> list[np.ndarray]:
+    fixed, carry, xs = split(operands, consts, carries)
+    rows: Any = body.outputs[carries:]
+    ys = [np.empty((length, *row.shape), row.dtype) for row in rows]
+    for step in range(length)[:: -1 if reverse else 1]:
+        results = interpret(body, [*fixed, *carry, *(x[step, ...] for x in xs)])
+        carry = results[:carries]
+        for y, row in zip(ys, results[carries:]):
+            y[step] = row
+    return carry + ys
+
+
+# (*consts, *carry, *xs) -> (*carry, *ys), through a body from (*consts, *carry, *rows of xs) to
+# (*carry, *rows of ys). With `reverse` the last rows come first; row i of ys is still of row i.
+scan = Primitive("scan", _infer_scan, _run_scan, heavy=True)
+
+
+def _infer_while(*operands: Type, test: Graph, body: Graph, consts: int) -> list[Type]:
+    carry = strong_types(body.inputs[consts:])
+    for graph in (test, body):
+        _expect("while: the operands", operands, strong_types(graph.inputs))
+    _expect("while: the test's results", strong_types(test.outputs), [FLAG])
+    _expect("while: the new carries", strong_types(body.outputs), carry)
+    return carry
+
+
+def _run_while(*operands: np.ndarray, test: Graph, body: Graph, consts: int) -> list[np.ndarray]:
+    fixed, carry = split(operands, consts)
+    while interpret(test, fixed + carry)[0]:
+        carry = interpret(body, fixed + carry)
+    return carry
+
+
+# (*consts, *carry) -> carry. Both graphs take the operands; `test` gives one bool.
+while_ = Primitive("while", _infer_while, _run_while, heavy=True)
+
+
+def _infer_cond(*operands: Type, branches: tuple[Graph, Graph]) -> list[Type]:
+    results = strong_types(branches[0].outputs)
+    for branch in branches:
+        _expect("cond: the operands", operands, [FLAG, *strong_types(branch.inputs)])
+        _expect("cond: a branch's results", strong_types(branch.outputs), results)
+    return results
+
+
+# (predicate, *operands) -> the results of branches[predicate].
+cond = Primitive(
+    "cond",
+    _infer_cond,
+    lambda predicate, *operands, branches: interpret(branches[bool(predicate)], operands),
+    heavy=True,
+)
