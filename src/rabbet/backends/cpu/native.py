@@ -1,0 +1,57 @@
+"""LLVM text to machine code, and machine code into the process. llvmlite is imported on use."""
+
+import importlib
+import itertools
+from functools import cache
+from typing import Any
+
+from rabbet.backends.cpu.printer import Module
+from rabbet.backends.cpu.target import Target
+
+_library_numbers = itertools.count()
+
+
+@cache
+def _llvm() -> Any:
+    llvm = importlib.import_module("llvmlite.binding")
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    return llvm
+
+
+@cache
+def _machine(target: Target) -> Any:
+    llvm = _llvm()
+    system = llvm.get_process_triple().split("-", 1)[1]
+    triple = f"{target.architecture}-{system}"
+    return llvm.Target.from_triple(triple).create_target_machine(
+        cpu=target.processor, opt=2, reloc="pic", codemodel="small"
+    )
+
+
+@cache
+def _linker() -> Any:
+    return _llvm().create_lljit_compiler(use_jit_link=True, suppress_errors=True)
+
+
+def new_module(target: Target) -> Module:
+    bits = 8 * target.vector_bytes
+    return Module(f'"min-legal-vector-width"="{bits}" "prefer-vector-width"="{bits}" "no-builtins"')
+
+
+def assemble(text: str, target: Target, readable: bool = False) -> Any:
+    """An object file, or with `readable` its assembly."""
+    llvm, machine = _llvm(), _machine(target)
+    # A context of its own, since one keeps every constant and type that it has ever seen.
+    with llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
+        module.triple, module.data_layout = machine.triple, str(machine.target_data)
+        module.verify()
+        return machine.emit_assembly(module) if readable else machine.emit_object(module)
+
+
+def load(code: bytes, *symbols: str) -> Any:
+    """A mapping from symbols to addresses. The code is unloaded when the mapping is dropped."""
+    library = _llvm().JITLibraryBuilder().add_object_img(code).add_current_process()
+    for symbol in symbols:
+        library.export_symbol(symbol)
+    return library.link(_linker(), f"rabbet{next(_library_numbers)}")
