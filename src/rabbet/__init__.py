@@ -1,0 +1,15 @@
+"""Rabbet: a small, fast tensor compiler and deep-learning library with exact types."""
+
+from rabbet import array as _array
+from rabbet import jit as _jit
+from rabbet import transforms as _transforms
+from rabbet import tree
+from rabbet.array import *
+from rabbet.base.version import __version__
+from rabbet.jit import *
+from rabbet.transforms import *
+
+__all__ = ["__version__", "tree"]
+__all__ += _array.__all__
+__all__ += _transforms.__all__
+__all__ += _jit.__all__

@@ -1,0 +1,453 @@
+"""The array type. Its methods hand their work to the modules that define the functions."""
+
+import copy
+from collections.abc import Callable, Iterator
+from typing import Any, Self
+
+import numpy as np
+
+from rabbet.array import operations as op
+from rabbet.array.convert import as_value, concrete, is_operand, kind_of, operand
+from rabbet.array.devices import device_of, placed
+from rabbet.array.handle import Absent, Handle, peek, read
+from rabbet.base import dtypes
+from rabbet.base.arguments import as_axis
+from rabbet.base.dtypes import DType
+from rabbet.base.errors import DTypeError, ShapeError
+from rabbet.base.sizes import product
+from rabbet.graph.builder import thread
+from rabbet.graph.values import Const, Value
+from rabbet.primitives import shapes
+
+_new = object.__new__
+Operator = Callable[["Array", Any], "Array"]
+
+
+def wrap(value: Value) -> "Array":
+    """A new array that holds a value, which no other array may hold."""
+    array = _new(Array)
+    trace = thread.trace
+    array._value = value if trace is None or type(value) is not Const else trace.lift(value)
+    return array
+
+
+def wrap_from(source: Value, result: Value) -> "Array":
+    """A new array for a function's result, which may be the function's operand itself."""
+    return wrap(shapes.identity(result) if result is source else result)
+
+
+def _operate(operation: op.Operation, *operands: Any) -> Any:
+    """An operator's result, which is weak if all its operands are, as with Python's numbers."""
+    if not all(map(is_operand, operands)):
+        return NotImplemented
+    items = list(map(operand, operands))
+    result = operation.apply(items)
+    weak = all(kind_of(item)[1] for item in items)
+    return wrap(shapes.identity(result, weak=True) if weak else result)
+
+
+def _operator(operation: op.Operation) -> Operator:
+    def forward(self: "Array", other: Any, /) -> "Array":
+        result = operation.quickly(self, other)
+        return _operate(operation, self, other) if result is None else wrap(result)
+
+    return forward
+
+
+def _operators(operation: op.Operation) -> tuple[Operator, Operator, Operator]:
+    forward = _operator(operation)
+
+    def reflected(self: "Array", other: Any, /) -> "Array":
+        result = operation.quickly(other, self)
+        return _operate(operation, other, self) if result is None else wrap(result)
+
+    def in_place(self: "Array", other: Any, /) -> "Array":
+        if assignment.combine_in_place(self, operation, other):
+            return self
+        return assignment.store(self, forward(self, other), operation.name)
+
+    return forward, reflected, in_place
+
+
+def _unary(operation: op.Operation) -> Callable[["Array"], "Array"]:
+    def apply(self: "Array", /) -> "Array":
+        return _operate(operation, self) if peek(self).type.weak else wrap(operation.of_one(self))
+
+    return apply
+
+
+def _no_out(out: Any) -> None:
+    """Methods take `out` only because NumPy's functions, such as `np.sum(x)`, pass it on."""
+    if out is not None:
+        raise DTypeError("Rabbet has no out=. Assign the result, or use rb.copyto.")
+
+
+def _one_or_many(items: tuple[Any, ...]) -> Any:
+    return items[0] if len(items) == 1 else items
+
+
+class Array(Handle):
+    """An n-dimensional array: a value behind a mutable handle. `rb.asarray` makes one.
+
+    Assignment changes this array and never another; no two arrays are views of each other.
+    Each method is the function of the same name.
+    """
+
+    __slots__ = ("_is_slice",)
+    _is_slice: bool  # set only on slices, which refuse assignment
+    # NumPy's operators leave `ndarray + x` to us, and its functions still take x as data.
+    __array_priority__ = 1000
+    __hash__ = None  # type: ignore[assignment]
+
+    def __init__(self, data: Any, /, dtype: Any = None) -> None:
+        self._value = creation.asarray(data, dtype=dtype, copy=True)._value
+
+    @property
+    def dtype(self) -> DType:
+        return peek(self).dtype
+
+    @property
+    def shape(self) -> tuple[Any, ...]:
+        value = peek(self)
+        return value.shape if type(value) is Const else tuple(map(named.shown, value.shape))
+
+    @property
+    def ndim(self) -> int:
+        return len(peek(self).shape)
+
+    @property
+    def size(self) -> Any:
+        return named.shown(product(peek(self).shape))
+
+    @property
+    def itemsize(self) -> int:
+        return self.dtype.itemsize
+
+    @property
+    def nbytes(self) -> Any:
+        return self.size * self.itemsize
+
+    @property
+    def device(self) -> str:
+        return device_of(peek(self))
+
+    @property
+    def T(self) -> "Array":
+        return self.transpose()
+
+    @property
+    def mT(self) -> "Array":
+        return products.matrix_transpose(self)
+
+    @property
+    def real(self) -> "Array":
+        return elementwise.real(self)
+
+    @property
+    def imag(self) -> "Array":
+        return elementwise.imag(self)
+
+    @property
+    def at(self) -> "assignment.At":
+        """`x.at[i].set(v)`, `.add`, `.multiply`, `.min` and `.max` give an updated copy."""
+        return assignment.At(self)
+
+    __add__, __radd__, __iadd__ = _operators(op.add)
+    __sub__, __rsub__, __isub__ = _operators(op.subtract)
+    __mul__, __rmul__, __imul__ = _operators(op.multiply)
+    __truediv__, __rtruediv__, __itruediv__ = _operators(op.divide)
+    __floordiv__, __rfloordiv__, __ifloordiv__ = _operators(op.floor_divide)
+    __mod__, __rmod__, __imod__ = _operators(op.remainder)
+    __pow__, __rpow__, __ipow__ = _operators(op.power)
+    __and__, __rand__, __iand__ = _operators(op.bitwise_and)
+    __or__, __ror__, __ior__ = _operators(op.bitwise_or)
+    __xor__, __rxor__, __ixor__ = _operators(op.bitwise_xor)
+    __lshift__, __rlshift__, __ilshift__ = _operators(op.left_shift)
+    __rshift__, __rrshift__, __irshift__ = _operators(op.right_shift)
+    __eq__ = _operator(op.equal)  # type: ignore[assignment]
+    __ne__ = _operator(op.not_equal)  # type: ignore[assignment]
+    __lt__, __le__ = _operator(op.less), _operator(op.less_equal)
+    __gt__, __ge__ = _operator(op.greater), _operator(op.greater_equal)
+    __neg__, __pos__ = _unary(op.negative), _unary(op.positive)
+    __abs__, __invert__ = _unary(op.absolute), _unary(op.invert)
+
+    def __matmul__(self, other: Any, /) -> "Array":
+        return products.matmul(self, other) if is_operand(other) else NotImplemented
+
+    def __rmatmul__(self, other: Any, /) -> "Array":
+        return products.matmul(other, self) if is_operand(other) else NotImplemented
+
+    def __imatmul__(self, other: Any, /) -> "Array":
+        return assignment.store(self, self.__matmul__(other), "matmul")
+
+    def __divmod__(self, other: Any, /) -> tuple["Array", "Array"]:
+        return self // other, self % other
+
+    def __rdivmod__(self, other: Any, /) -> tuple["Array", "Array"]:
+        return other // self, other % self
+
+    def __getitem__(self, key: Any, /) -> "Array":
+        return indexing.get_item(self, key)
+
+    def __setitem__(self, key: Any, value: Any, /) -> None:
+        assignment.set_item(self, key, value)
+
+    def __len__(self) -> int:
+        if not self.ndim:
+            raise DTypeError("an array with no axes has no length, and cannot be iterated over")
+        return self.shape[0].__index__()
+
+    def __iter__(self) -> Iterator["Array"]:
+        return map(self.__getitem__, range(len(self)))
+
+    def __contains__(self, item: Any) -> bool:
+        return bool((self == item).any())
+
+    def item(self, *position: Any) -> Any:
+        """The only element, or the one at a position, as a Python number."""
+        data = concrete(self)
+        if not position and data.size != 1:
+            raise ShapeError(f"only one element converts to a number, not shape {data.shape}")
+        return data.item(*position)
+
+    def tolist(self) -> Any:
+        """The elements as nested lists of Python numbers."""
+        return concrete(self).tolist()
+
+    def _number(self, kind: str, accepted: frozenset[DType]) -> Any:
+        if self.ndim or self.dtype not in accepted:
+            raise DTypeError(f"a {peek(self).type} array does not convert to {kind}")
+        return self.item()
+
+    def __bool__(self) -> bool:
+        data = concrete(self, "Python branches on this array")
+        if data.size != 1:
+            raise ShapeError(
+                f"the truth of an array of shape {data.shape} is ambiguous. Use .any() or .all()."
+            )
+        return bool(data.item())
+
+    def __index__(self) -> int:
+        return self._number("an index", dtypes.INTEGER)
+
+    def __int__(self) -> int:
+        return int(self._number("an int", dtypes.REAL | dtypes.BOOL))
+
+    def __float__(self) -> float:
+        return float(self._number("a float", dtypes.REAL | dtypes.BOOL))
+
+    def __complex__(self) -> complex:
+        return complex(self._number("a complex number", dtypes.ALL))
+
+    def __round__(self, ndigits: int | None = None) -> Any:
+        return round(self._number("a number", dtypes.REAL), ndigits)
+
+    def __repr__(self) -> str:
+        return interchange.text_of(self, type(self).__name__)
+
+    def __str__(self) -> str:
+        return interchange.text_of(self, None)
+
+    def __format__(self, spec: str) -> str:
+        return format(self._number("a number", dtypes.ALL), spec) if spec else str(self)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return interchange.to_numpy(self, dtype, copy)
+
+    def __array_namespace__(self, /, *, api_version: str | None = None) -> Any:
+        return interchange.namespace(api_version)
+
+    def __dlpack__(
+        self,
+        /,
+        *,
+        stream: Any = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> Any:
+        return interchange.to_dlpack(self, stream, max_version, dl_device, copy)
+
+    def __dlpack_device__(self, /) -> tuple[int, int]:
+        return interchange.DLPACK_CPU
+
+    def __getstate__(self) -> tuple[Any, dict[str, Any]]:
+        """The data, and the attributes that a subclass adds."""
+        data = self._value if type(self._value) is Absent else concrete(self)
+        return data, self._attributes()
+
+    def __setstate__(self, state: tuple[Any, dict[str, Any]]) -> None:
+        data, attributes = state
+        self._value = data if type(data) is Absent else as_value(data)
+        for name, attribute in attributes.items():
+            object.__setattr__(self, name, attribute)
+
+    def _attributes(self) -> dict[str, Any]:
+        own, slots = object.__getstate__(self)  # type: ignore[misc]
+        found: dict[str, Any] = {**(own or {}), **slots}
+        return {name: found[name] for name in found.keys() - {"_value", "_is_slice"}}
+
+    def __copy__(self) -> Self:
+        twin = _new(type(self))
+        twin._value = self._value if type(self._value) is Absent else self.copy()._value
+        for name, attribute in self._attributes().items():
+            object.__setattr__(twin, name, attribute)
+        return twin
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        twin = memo[id(self)] = self.__copy__()
+        for name, attribute in self._attributes().items():
+            object.__setattr__(twin, name, copy.deepcopy(attribute, memo))
+        return twin
+
+    def copy(self) -> "Array":
+        """The same elements in an array of their own, which can be assigned to."""
+        value = read(self)
+        return wrap(shapes.copy(value) if thread.trace is None else shapes.identity(value))
+
+    def to_device(self, device: Any, /, *, stream: Any = None) -> "Array":
+        """The same elements on a device."""
+        if stream is not None:
+            raise ValueError("to_device takes no stream")
+        value = read(self)
+        return wrap_from(value, placed(value, device))
+
+    def astype(self, dtype: Any, *, copy: bool = True) -> "Array":
+        return datatypes.astype(self, dtype, copy=copy)
+
+    def reshape(self, *shape: Any) -> "Array":
+        return manipulation.reshape(self, _one_or_many(shape))
+
+    def transpose(self, *axes: Any) -> "Array":
+        """The axes in the order given, or else reversed."""
+        order = _one_or_many(axes) if axes else None
+        return manipulation.permute_dims(self, range(self.ndim)[::-1] if order is None else order)
+
+    def swapaxes(self, axis1: Any, axis2: Any) -> "Array":
+        """The array with two axes exchanged."""
+        order = list(range(self.ndim))
+        first, second = as_axis(axis1, self.ndim, "axis1"), as_axis(axis2, self.ndim, "axis2")
+        order[first], order[second] = second, first
+        return manipulation.permute_dims(self, order)
+
+    def flatten(self) -> "Array":
+        """The elements along one axis, in row-major order."""
+        return manipulation.reshape(self, -1)
+
+    ravel = flatten
+
+    def squeeze(self, axis: Any = None) -> "Array":
+        return manipulation.squeeze(self, axis)
+
+    def repeat(self, repeats: Any, axis: Any = None) -> "Array":
+        return manipulation.repeat(self, repeats, axis)
+
+    def take(self, indices: Any, axis: Any = None) -> "Array":
+        return indexing.take(self, indices, axis)
+
+    def fill(self, value: Any) -> None:
+        """Set every element."""
+        self[...] = value
+
+    def conj(self) -> "Array":
+        return elementwise.conj(self)
+
+    def clip(self, min: Any = None, max: Any = None) -> "Array":
+        return elementwise.clip(self, min, max)
+
+    def round(self, decimals: int = 0) -> "Array":
+        return elementwise.round(self, decimals)
+
+    def dot(self, other: Any) -> "Array":
+        """NumPy's `dot`: over this array's last axis and the other's last but one."""
+        rank = as_value(other).ndim
+        if not rank or not self.ndim:
+            return elementwise.multiply(self, other)
+        return products.tensordot(self, other, axes=((-1,), (max(rank - 2, 0),)))
+
+    def sum(
+        self, axis: Any = None, dtype: Any = None, out: None = None, keepdims: bool = False
+    ) -> "Array":
+        _no_out(out)
+        return reductions.sum(self, axis, dtype=dtype, keepdims=keepdims)
+
+    def prod(
+        self, axis: Any = None, dtype: Any = None, out: None = None, keepdims: bool = False
+    ) -> "Array":
+        _no_out(out)
+        return reductions.prod(self, axis, dtype=dtype, keepdims=keepdims)
+
+    def mean(
+        self, axis: Any = None, dtype: Any = None, out: None = None, keepdims: bool = False
+    ) -> "Array":
+        _no_out(out)
+        return reductions.mean(self, axis, dtype=dtype, keepdims=keepdims)
+
+    def var(
+        self,
+        axis: Any = None,
+        dtype: Any = None,
+        out: None = None,
+        ddof: float = 0,
+        keepdims: bool = False,
+    ) -> "Array":
+        _no_out(out)
+        x = self if dtype is None else self.astype(dtype)
+        return reductions.var(x, axis, correction=ddof, keepdims=keepdims)
+
+    def std(
+        self,
+        axis: Any = None,
+        dtype: Any = None,
+        out: None = None,
+        ddof: float = 0,
+        keepdims: bool = False,
+    ) -> "Array":
+        _no_out(out)
+        x = self if dtype is None else self.astype(dtype)
+        return reductions.std(x, axis, correction=ddof, keepdims=keepdims)
+
+    def max(self, axis: Any = None, out: None = None, keepdims: bool = False) -> "Array":
+        _no_out(out)
+        return reductions.max(self, axis, keepdims=keepdims)
+
+    def min(self, axis: Any = None, out: None = None, keepdims: bool = False) -> "Array":
+        _no_out(out)
+        return reductions.min(self, axis, keepdims=keepdims)
+
+    def all(self, axis: Any = None, out: None = None, keepdims: bool = False) -> "Array":
+        _no_out(out)
+        return reductions.all(self, axis, keepdims=keepdims)
+
+    def any(self, axis: Any = None, out: None = None, keepdims: bool = False) -> "Array":
+        _no_out(out)
+        return reductions.any(self, axis, keepdims=keepdims)
+
+    def argmax(self, axis: Any = None, *, keepdims: bool = False) -> "Array":
+        return reductions.argmax(self, axis, keepdims=keepdims)
+
+    def argmin(self, axis: Any = None, *, keepdims: bool = False) -> "Array":
+        return reductions.argmin(self, axis, keepdims=keepdims)
+
+    def cumsum(self, axis: Any = None, dtype: Any = None) -> "Array":
+        """`cumulative_sum`, of the flattened array if no axis is given."""
+        return reductions.cumulative_sum(self.ravel() if axis is None else self, axis, dtype=dtype)
+
+    def cumprod(self, axis: Any = None, dtype: Any = None) -> "Array":
+        """`cumulative_prod`, of the flattened array if no axis is given."""
+        return reductions.cumulative_prod(self.ravel() if axis is None else self, axis, dtype=dtype)
+
+
+# These modules make Arrays, so they can be imported only once the class exists.
+from rabbet.array import (  # noqa: E402
+    assignment,
+    creation,
+    datatypes,
+    elementwise,
+    indexing,
+    interchange,
+    manipulation,
+    named,
+    products,
+    reductions,
+)

@@ -1,0 +1,83 @@
+"""Arrays leaving Rabbet and entering it: NumPy, DLPack, the standard's namespace, and text."""
+
+import sys
+from typing import Any
+
+import numpy as np
+
+from rabbet.array.convert import concrete
+from rabbet.array.core import Array, wrap
+from rabbet.array.creation import asarray
+from rabbet.array.devices import CPU, device_of
+from rabbet.array.handle import peek
+from rabbet.base import dtypes
+from rabbet.base.errors import StateError
+from rabbet.base.memory import dense_copy
+from rabbet.graph.builder import thread
+from rabbet.graph.values import Const
+
+API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
+DLPACK_CPU = (1, 0)
+
+
+def namespace(api_version: str | None) -> Any:
+    if api_version is not None and api_version not in API_VERSIONS:
+        raise ValueError(f"api_version must be one of {API_VERSIONS}, not {api_version!r}")
+    return sys.modules["rabbet"]
+
+
+def to_numpy(x: Array, dtype: Any, copy: bool | None) -> np.ndarray:
+    """A read-only view, which keeps Rabbet from reusing the memory, or a copy."""
+    data = concrete(x, "NumPy needs this array's value", "Use Rabbet's functions on it.")
+    if dtype is not None and np.dtype(dtype) != data.dtype:
+        if copy is False:
+            raise ValueError(f"converting {data.dtype} to {np.dtype(dtype)} needs a copy")
+        if np.dtype(dtype) in dtypes.ALL:
+            return thread.quietly(dtypes.convert, data, np.dtype(dtype)).copy()
+        return data.astype(dtype)
+    if copy:
+        return dense_copy(data, data.dtype)
+    view = data.view()
+    view.flags.writeable = False
+    return view
+
+
+def to_dlpack(x: Array, stream: Any, max_version: Any, dl_device: Any, copy: bool | None) -> Any:
+    """A copy unless `copy=False`: PyTorch, for one, ignores DLPack's read-only flag."""
+    if copy is False and (max_version is None or max_version < (1, 0)):
+        raise BufferError("this consumer's DLPack cannot mark memory read-only, so it needs a copy")
+    data = to_numpy(x, None, copy is not False)
+    return data.__dlpack__(stream=stream, max_version=max_version, dl_device=dl_device)
+
+
+def from_dlpack(x: Any, /, *, device: Any = None, copy: bool | None = None) -> Array:
+    """An array that borrows another library's memory, and never writes to it."""
+    if isinstance(x, Array):
+        return asarray(x, device=device, copy=copy)
+    if not hasattr(x, "__dlpack__"):
+        raise AttributeError(f"from_dlpack: a {type(x).__name__} has no __dlpack__ method")
+    on_host = tuple(x.__dlpack_device__()) == DLPACK_CPU
+    data = np.from_dlpack(x) if on_host else np.from_dlpack(x, device="cpu", copy=copy)
+    if copy is None and device in (None, CPU):
+        return wrap(Const(data)) if data.flags.aligned else asarray(data)
+    return asarray(data, device=device, copy=copy)
+
+
+def text_of(x: Array, name: str | None) -> str:
+    """The elements as NumPy prints them; with a class's `name`, the dtype and device too."""
+    try:
+        value = peek(x)
+    except StateError as error:
+        return f"{type(x).__name__}(<{error}>)"
+    if not isinstance(value, Const) or thread.trace is not None:
+        return f"{type(x).__name__}(<traced {value.type}>)"
+    data = concrete(value)
+    if data.dtype == dtypes.bfloat16:
+        data = data.astype(np.float32)
+    if name is None:
+        return str(data)
+    notes = [np.array2string(data, separator=", ", prefix=f"{name}(")]
+    notes += [f"shape={data.shape}"] * (data.size == 0 and data.ndim > 1)
+    notes += [f"dtype={value.dtype}"]
+    notes += [f"device={device_of(value)!r}"] * (device_of(value) != CPU)
+    return f"{name}({', '.join(notes)})"
