@@ -1,0 +1,144 @@
+"""What the text in a table's cells means: a number, a category, or nothing."""
+
+import math
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+TEXT = np.dtypes.StringDType()
+_MISSING = frozenset(["", "?", "na", "n/a", "#n/a", "<na>", "nan", "null", "\\n"])
+# These are good names for a category, but among numbers they stand for a gap.
+_NO_NUMBER = _MISSING | {"none", "-", "--", "–", "—", "."}
+_SIGNS = str.maketrans({"−": "-", "\xa0": " ", "\u202f": " ", "\u2009": " ", "’": "'"})
+_UNITS = re.compile(r"^([+-]?)[$€£¥] ?| ?[$€£¥]$")
+_NUMBER = {
+    decimal: re.compile(
+        rf"[+-]?(?:(?:[1-9]\d{{0,2}}(?:[{group} ']\d{{3}})+|\d+)(?:[{decimal}]\d*)?|[{decimal}]\d+)"
+        r"(?:[eE][+-]?\d+)?",
+        re.ASCII,
+    )
+    for decimal, group in (".,", ",.")
+}
+
+
+def is_missing(text: str) -> bool:
+    """Whether a cell says that there is no value."""
+    return text.casefold() in _MISSING
+
+
+def to_number(text: str, decimal: str) -> float | None:
+    """The number in a cell, NaN if it is missing, or None if it is something else."""
+    if text.casefold() in _NO_NUMBER:
+        return math.nan
+    text = text.translate(_SIGNS)
+    sign, divisor = 1, 1
+    if text[0] == "(" and text[-1] == ")":
+        text, sign = text[1:-1], -1
+    if text.endswith("%"):
+        text, divisor = text[:-1].rstrip(), 100
+    text = _UNITS.sub(r"\1", text)
+    if not _NUMBER[decimal].fullmatch(text):
+        return sign * float(text) if text.lower() in ("inf", "+inf", "-inf") else None
+    digits = re.sub("[, ']" if decimal == "." else "[. ']", "", text).replace(",", ".")
+    return sign * float(digits) / divisor
+
+
+def to_numbers(cells: NDArray[Any], decimal: str) -> tuple[NDArray[np.float64], NDArray[np.bool]]:
+    """A column's numbers, with NaN for the others, and which cells are neither number nor gap."""
+    values = _plain_numbers(cells, decimal)
+    if values is not None:
+        return values, np.zeros(len(cells), bool)
+    distinct, which = factorize(cells)
+    numbers = [to_number(text, decimal) for text in distinct]
+    wrong = np.array([number is None for number in numbers], bool)
+    return np.array(numbers, np.float64)[which], wrong[which]
+
+
+def _plain_numbers(cells: NDArray[Any], decimal: str) -> NDArray[np.float64] | None:
+    """The whole column in NumPy, if it has no units, no grouping and no text."""
+    if any(to_number(text, decimal) is None for text in cells[:20].tolist()):
+        return None
+    # float() reads "1_2" as twelve.
+    if any(has(cells, mark).any() for mark in ("_" if decimal == "." else "_.")):
+        return None
+    if decimal == ",":
+        cells = np.strings.replace(cells, ",", ".")
+    try:
+        return cells.astype(np.float64)
+    except ValueError:
+        short = np.flatnonzero(np.strings.str_len(cells) <= max(map(len, _NO_NUMBER)))
+    distinct, which = factorize(cells[short])
+    cells = cells.copy()
+    cells[short[np.array([text.casefold() in _NO_NUMBER for text in distinct], bool)[which]]] = (
+        "nan"
+    )
+    try:
+        return cells.astype(np.float64)
+    except ValueError:
+        return None
+
+
+def has(cells: NDArray[Any], mark: str) -> NDArray[np.bool]:
+    """Which cells contain `mark`."""
+    return np.strings.find(cells, mark) >= 0
+
+
+def decimal_evidence(cells: NDArray[Any]) -> tuple[str | None, int | None]:
+    """The decimal mark that a column's cells prove, and a row that reads both ways (1,234)."""
+    votes: Counter[str] = Counter()
+    doubtful = None
+    for mark in ".,":
+        rows = np.flatnonzero(has(cells, mark))
+        stride = len(rows) // 500 + 1
+        for row in rows[::stride].tolist():
+            point, comma = to_number(cells[row], "."), to_number(cells[row], ",")
+            if (point is None) != (comma is None):
+                votes["." if comma is None else ","] += stride
+            elif point is not None and not math.isnan(point) and doubtful is None:
+                doubtful = row
+    return (votes.most_common(1)[0][0] if votes else None), doubtful
+
+
+def factorize(values: NDArray[Any]) -> tuple[list[Any], NDArray[np.intp]]:
+    """The distinct values, as Python's own, and the place of each value among them."""
+    if values.dtype.kind in "biuf":
+        distinct, which = np.unique(values, return_inverse=True)
+        return distinct.tolist(), which
+    # Hashing is linear, where NumPy would sort the strings.
+    items = values.tolist()
+    places = {item: place for place, item in enumerate(dict.fromkeys(items))}
+    return list(places), np.fromiter(map(places.__getitem__, items), np.intp, len(items))
+
+
+def category(value: object) -> str:
+    """The text that stands for a category; the empty text is the category of missing values."""
+    text = unicodedata.normalize("NFC", str(value))
+    return "" if is_missing(text) else text
+
+
+def codes_of(values: NDArray[Any], known: Sequence[Any]) -> NDArray[np.int32]:
+    """The place of each value among the `known` categories, or -1.
+
+    A spreadsheet turns true into TRUE, and pandas turns 1 into 1.0, so a value with no exact
+    match may take a category that is only spelt another way.
+    """
+    exact = {category(each): code for code, each in enumerate(known)}
+    loose: dict[object, int] = {}
+    for text, code in exact.items():
+        key = _meaning(text)
+        loose[key] = -1 if key in loose else code
+    distinct, which = factorize(values)
+    texts = map(category, distinct)
+    codes = [exact[text] if text in exact else loose.get(_meaning(text), -1) for text in texts]
+    return np.array(codes, np.int32)[which]
+
+
+def _meaning(text: str) -> object:
+    number = to_number(text.replace(",", "."), ".")
+    # Beyond 2**53 distinct identifiers would round to one float.
+    return number if number is not None and abs(number) < 2**53 else text.casefold()

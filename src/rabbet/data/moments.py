@@ -1,0 +1,39 @@
+"""Means and spreads in float64, taken a piece at a time."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rabbet.data.errors import DataError
+
+
+def mean_and_scale(
+    pieces: Iterable[NDArray[Any]], axes: tuple[int, ...], name: str
+) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+    """The mean and the standard deviation over `axes`; the scale of a constant is 1.
+
+    Axis 0, along which the pieces were cut, is dropped, and the other `axes` keep a size of 1.
+    """
+    count, origin = 0, None
+    mean = squares = np.zeros(())
+    with np.errstate(over="ignore", invalid="ignore"):
+        for piece in pieces:
+            if origin is None:
+                # Measured from one of its own values, a constant has no spread at all.
+                first = tuple(slice(1 if axis in axes else None) for axis in range(piece.ndim))
+                origin = piece[first].astype(np.float64)
+            values = piece - origin
+            size = values.size // origin.size
+            own_mean = values.mean(axes, keepdims=True)
+            values -= own_mean
+            own_squares = np.square(values, out=values).sum(axes, keepdims=True)
+            gap = own_mean - mean
+            squares = squares + own_squares + gap**2 * (count * size / (count + size))
+            count += size
+            mean = mean + gap * (size / count)
+    if not np.isfinite(squares).all():
+        raise DataError(f"{name}: the values are too large to be scaled. Use a larger unit.")
+    spread = np.sqrt(squares / count)[0]
+    return (origin + mean)[0], np.where(spread > 0, spread, 1.0)

@@ -1,0 +1,257 @@
+"""Finds the inputs and the targets in whatever a user points at."""
+
+import dataclasses
+import math
+import os
+import re
+from collections.abc import Callable, Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rabbet.data import hdf5
+from rabbet.data.dataset import Dataset
+from rabbet.data.delimited import read_table
+from rabbet.data.errors import DataError, counted, listed, note, quoted, suggestion
+from rabbet.data.idx import read_idx, starts_like_idx
+from rabbet.data.npy import read_npy, read_npz
+from rabbet.data.pictures import Pictures, find_pictures, is_hidden, is_picture
+from rabbet.data.rows import Rows, mapped
+from rabbet.data.streams import MOST_AXES, naming, opened
+from rabbet.data.table import Table
+
+_WORDS = {
+    "inputs": {"x", "input", "inputs", "image", "images", "data", "features"},
+    "targets": {"y", "output", "outputs", "label", "labels", "target", "targets"},
+    "train": {"train", "training"},
+    "test": {"test", "testing", "t10k"},
+    "validation": {"val", "valid", "validation"},
+}
+_ARRAY_FILE = re.compile(r".*(\.npy|[-._]idx\d?|ubyte)(\.gz)?", re.IGNORECASE)
+_MOST_CLASSES = 1_000_000
+Named = NDArray[Any] | hdf5.Stored | Path
+
+
+@dataclasses.dataclass
+class Source:
+    """Rows as they were read. `classes` and `mean` are what the file itself declares."""
+
+    name: str
+    inputs: Rows | Table | Pictures
+    targets: NDArray[Any] | None = None
+    classes: list[Any] | None = None
+    mean: NDArray[Any] | None = None
+
+    def __len__(self) -> int:
+        if isinstance(self.inputs, Table):
+            return len(self.inputs)
+        return len(self.inputs.paths) if isinstance(self.inputs, Pictures) else self.inputs.shape[0]
+
+
+@dataclasses.dataclass(frozen=True)
+class Hints:
+    """What the caller knows that helps to read a file."""
+
+    target: str | None = None
+    columns: Collection[str] = ()
+    decimal: str | None = None
+    labelled: bool = True
+
+
+def read(data: Any, hints: Hints) -> tuple[Source, Source | None]:
+    """The rows of `data`, and its test rows if it comes with a split of its own."""
+    if isinstance(data, str | os.PathLike):
+        path = Path(data).expanduser()
+        with naming(path):
+            return _read_folder(path, hints) if path.is_dir() else _read_file(path, hints)
+    if isinstance(data, Mapping) or hasattr(data, "columns"):
+        return Source("the table", Table.of_columns(data, "the table")), None
+    if isinstance(data, Dataset):
+        data = data.take(np.arange(len(data)))
+    pair = isinstance(data, tuple) and len(data) == 2 and hints.labelled
+    try:
+        arrays = dict(zip("xy", map(np.asarray, data))) if pair else {"x": np.asarray(data)}
+    except ValueError as error:
+        raise DataError(f"The rows do not make an array ({error}).") from None
+    return _source("the array", arrays["x"], arrays.get("y")), None
+
+
+def _read_file(path: Path, hints: Hints) -> tuple[Source, Source | None]:
+    with opened(path) as (stream, _):
+        start = stream.read(8)
+    suffix = path.suffix.lower()
+    if suffix in (".xlsx", ".xls", ".ods", ".parquet", ".json", ".jsonl"):
+        raise DataError(f"{path}: {suffix} files are not read. Save the table as CSV.")
+    if suffix in (".pkl", ".pickle", ".pt"):
+        raise DataError(f"{path}: a pickle can run code and is never loaded. Save it as .npz.")
+    if start == hdf5.SIGNATURE or suffix in (".h5", ".hdf5", ".hdf"):
+        return _assemble(str(path), hdf5.open_hdf5(path), hints)
+    if start.startswith(b"PK\3\4") or suffix == ".npz":
+        return _assemble(str(path), read_npz(path), hints)
+    if is_picture(path):
+        return Source(str(path), Pictures([path])), None
+    if start.startswith(b"\x93NUMPY") or starts_like_idx(start) or _ARRAY_FILE.fullmatch(path.name):
+        targets = None if hints.target is None else Path(hints.target).expanduser()
+        return _source(str(path), path, targets), None
+    expected = [*hints.columns, *([hints.target] if hints.target else [])]
+    return Source(str(path), read_table(path, expected, hints.decimal)), None
+
+
+def _read_folder(folder: Path, hints: Hints) -> tuple[Source, Source | None]:
+    entries = sorted(entry for entry in folder.iterdir() if not is_hidden(entry.name))
+    arrays: dict[str, Named] = {}
+    for entry in entries:
+        if _ARRAY_FILE.fullmatch(entry.name) and entry.is_file():
+            # An unpacked file sorts before the archive that it came from.
+            arrays.setdefault(entry.name.removesuffix(".gz"), entry)
+    if any(_says(name, "inputs") or _says(name, "targets") for name in arrays):
+        return _assemble(str(folder), arrays, hints)
+    parts = {
+        part: entry
+        for entry in entries
+        for part in ("train", "test", "validation")
+        if entry.is_dir() and entry.name.lower() in _WORDS[part]
+    }
+    # "train" may also be a class, beside "bus" and "car".
+    if "train" in parts and len(parts) == sum(entry.is_dir() for entry in entries):
+        if len(parts) == 3:
+            note(f"{parts['validation']}: not used; the score comes from {parts['test']}.")
+        test = parts.get("test") or parts.get("validation")
+        return _read_classes(parts["train"], hints), test and _read_classes(test, hints)
+    return _read_classes(folder, hints), None
+
+
+def _read_classes(folder: Path, hints: Hints) -> Source:
+    """Pictures, labelled by the first folder that each is in."""
+    pictures, strays = find_pictures(folder)
+    if not pictures:
+        found = f" It holds {listed((path.name for path in strays), 4)}." if strays else ""
+        raise DataError(
+            f"{folder}: holds no idx files, .npy files or pictures.{found} For a table or an "
+            "HDF5 file, give the file itself."
+        )
+    labels = None
+    if hints.labelled and any(path.parent != folder for path in pictures):
+        strays += [path for path in pictures if path.parent == folder]
+        pictures = [path for path in pictures if path.parent != folder]
+        labels = np.array([path.relative_to(folder).parts[0] for path in pictures])
+    if strays:
+        names = listed((path.relative_to(folder) for path in strays), 3)
+        note(f"{folder}: skipped {counted(len(strays), 'stray file')}: {names}.")
+    return Source(str(folder), Pictures(pictures), labels)
+
+
+def _says(name: str, role: str) -> bool:
+    words = set(re.split(r"[^a-z0-9]+", name.lower()))
+    # In "data/labels" the first word says nothing.
+    return bool(words & _WORDS[role]) and not (role == "inputs" and words & _WORDS["targets"])
+
+
+def _assemble(name: str, arrays: Mapping[str, Named], hints: Hints) -> tuple[Source, Source | None]:
+    """Pair up named arrays by the words in their names: x_train, t10k-labels, test/input."""
+    if hints.target is not None and hints.target not in arrays:
+        raise DataError(
+            f"{name}: holds no array {quoted(hints.target)}. {suggestion(hints.target, arrays)}"
+        )
+
+    def part_of(key: str) -> str:
+        return next((part for part in ("test", "validation") if _says(key, part)), "train")
+
+    def pick(part: str, role: str, fits: Callable[[str], bool]) -> Named | None:
+        keys = [key for key in arrays if part_of(key) == part and fits(key)]
+        exact = [key for key in keys if key.lower() in _WORDS[role]]
+        if len(exact or keys) > 1:
+            raise DataError(f"{name}: any of {listed(keys)} could be the {role}. Keep one of them.")
+        return arrays[(exact or keys)[0]] if keys else None
+
+    def is_target(key: str) -> bool:
+        if hints.target is not None and part_of(key) == part_of(hints.target):
+            return key == hints.target
+        return key == "arr_1" or _says(key, "targets")
+
+    def is_input(key: str) -> bool:
+        return not is_target(key) and (key == "arr_0" or len(arrays) == 1 or _says(key, "inputs"))
+
+    sources = {}
+    for part in ("train", "test", "validation"):
+        if part == "validation" and "test" in sources:
+            break
+        inputs = pick(part, "inputs", is_input)
+        targets = pick(part, "targets", is_target) if hints.labelled else None
+        if inputs is not None:
+            sources[part] = _source(name, inputs, targets, arrays.get("mean"))
+        elif targets is not None:
+            raise DataError(f"{name}: has {part} targets but no {part} inputs: {listed(arrays)}.")
+    if not sources:
+        raise DataError(
+            f"{name}: holds no inputs, only {listed(arrays) or 'nothing'}. Name the arrays "
+            "'input' and 'output', or 'x' and 'y'."
+        )
+    if hints.labelled and "train" not in sources and _says(next(iter(arrays)), "test"):
+        note(f"{name}: holds only test rows, which are treated as all of the data.")
+    first, *others = sources.values()
+    return first, others[0] if others else None
+
+
+def _values(array: Named) -> NDArray[Any]:
+    if isinstance(array, Path):
+        with opened(array) as (stream, _):
+            is_npy = stream.read(6) == b"\x93NUMPY" or ".npy" in array.name.lower()
+        return read_npy(array) if is_npy else read_idx(array)
+    return array.read() if isinstance(array, hdf5.Stored) else array
+
+
+def _title(array: Named, otherwise: str) -> str:
+    if isinstance(array, np.ndarray):
+        return otherwise
+    return str(array) if isinstance(array, Path) else array.name
+
+
+def _source(name: str, inputs: Named, targets: Named | None, mean: Named | None = None) -> Source:
+    title = _title(inputs, name)
+    rows = inputs if isinstance(inputs, hdf5.Stored) else _values(inputs)
+    if not rows.shape or (0 in rows.shape and isinstance(rows, hdf5.Stored)):
+        raise DataError(f"{title}: holds no rows of inputs (shape {rows.shape}).")
+    source = Source(title, rows)
+    if targets is not None:
+        source.targets = _values(targets)
+        if source.targets.shape[:1] != rows.shape[:1]:
+            raise DataError(
+                f"{_title(targets, name)}: the targets have the shape {source.targets.shape}, but "
+                f"there are {counted(rows.shape[0], 'row')} of inputs in {title}."
+            )
+    if isinstance(rows, hdf5.Stored):
+        _follow_neon(source, rows, targets, mean)
+    return source
+
+
+def _follow_neon(source: Source, rows: hdf5.Stored, targets: Any, mean: Named | None) -> None:
+    """Apply the attributes of neon's HDF5 layout: lshape, nclass and mean."""
+    rows.check()
+    if rows.dtype.kind not in "biuf":
+        raise DataError(f"{rows.name}: the inputs must be real numbers, not {rows.dtype}.")
+    if (shape := _sizes(rows, "lshape")) is not None:
+        if math.prod(shape) != math.prod(rows.shape[1:]):
+            raise DataError(
+                f"{rows.name}: lshape {shape} makes {math.prod(shape):,} values, but each row has "
+                f"{math.prod(rows.shape[1:]):,}."
+            )
+        source.inputs = mapped(rows, lambda batch: batch.reshape(len(batch), *shape))
+    if targets is not None and (count := _sizes(targets, "nclass")) is not None:
+        if len(count) != 1 or count[0] > _MOST_CLASSES:
+            raise DataError(f"{targets.name}: nclass is {count}, not one number up to a million.")
+        source.classes = list(range(count[0]))
+    source.mean = rows.attribute("mean") if mean is None else _values(mean)
+
+
+def _sizes(dataset: hdf5.Stored, key: str) -> tuple[int, ...] | None:
+    values = dataset.attribute(key)
+    if values is None:
+        return None
+    if values.dtype.kind in "iuf" and 0 < values.size < MOST_AXES:
+        sizes = values.ravel().tolist()
+        if all(size >= 1 and float(size).is_integer() for size in sizes):
+            return tuple(map(int, sizes))
+    raise DataError(f"{dataset.name}: {key} must be positive whole numbers, not {quoted(values)}.")

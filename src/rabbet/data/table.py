@@ -1,0 +1,149 @@
+"""Named columns, from a file or from Python, before anything is learnt from them."""
+
+import dataclasses
+import functools
+import unicodedata
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rabbet.data.cells import TEXT, decimal_evidence, factorize, is_missing, to_numbers
+from rabbet.data.errors import DataError, counted, listed, quoted, suggestion
+from rabbet.data.rows import Index
+
+# How a number such as 1.234 is meant in a file with this delimiter, when no cell proves it.
+_CUSTOMARY = {",": ".", "\t": ".", "|": ".", ";": ","}
+
+
+def name_key(name: str) -> str:
+    """A column's name without its letter case and spacing."""
+    return " ".join(unicodedata.normalize("NFC", name).casefold().replace("_", " ").split())
+
+
+@dataclasses.dataclass
+class Table:
+    """Columns of text or numbers. `lines` gives each row's line in its file."""
+
+    name: str
+    columns: dict[str, NDArray[Any]]
+    lines: NDArray[Any] | None = None
+    delimiter: str = ","
+    decimal: str | None = None
+    _parsed: dict[str, tuple[NDArray[np.float64], NDArray[np.bool]]] = dataclasses.field(
+        default_factory=dict, init=False
+    )
+
+    @classmethod
+    def of_columns(cls, columns: Mapping[Any, Any], name: str) -> "Table":
+        """A table from a dict of columns or a DataFrame. Single values make one row."""
+        arrays = {str(key).strip(): _as_column(column) for key, column in columns.items()}
+        shapes = {key: column.shape for key, column in arrays.items()}
+        if len(set(shapes.values())) != 1 or any(len(shape) != 1 for shape in shapes.values()):
+            raise DataError(f"{name}: columns must be flat and of one length, not {shapes}.")
+        return cls(name, arrays)
+
+    def __len__(self) -> int:
+        return len(next(iter(self.columns.values())))
+
+    def subset(self, rows: Index) -> "Table":
+        """The rows with these numbers."""
+        columns = {name: column[rows] for name, column in self.columns.items()}
+        lines = None if self.lines is None else self.lines[rows]
+        return dataclasses.replace(self, columns=columns, lines=lines)
+
+    def place(self, row: int, column: str) -> str:
+        """Where a cell is, for a message."""
+        line = f"row {row}" if self.lines is None else f"line {self.lines[row]}"
+        return f"{self.name}, {line}, column {quoted(column)}"
+
+    def find(self, name: str) -> str:
+        """This table's spelling of a column's name."""
+        if name in self.columns:
+            return name
+        matches = self._by_key.get(name_key(name), [])
+        if len(matches) > 1:
+            raise DataError(f"{self.name}: {quoted(name)} could be any of {listed(matches)}.")
+        if not matches:
+            raise DataError(
+                f"{self.name}: there is no column {quoted(name)}. {suggestion(name, self.columns)}"
+            )
+        return matches[0]
+
+    def missing(self, name: str) -> NDArray[np.bool]:
+        """Which of a column's cells hold no value."""
+        distinct, which = factorize(self.columns[name])
+        return np.array([is_missing(str(value)) for value in distinct], bool)[which]
+
+    def parsed(self, name: str) -> tuple[NDArray[np.float64], NDArray[np.bool]]:
+        """A column's numbers, with NaN for the others, and which cells are text."""
+        if name not in self._parsed:
+            cells = self.columns[name]
+            if cells.dtype == TEXT:
+                self._parsed[name] = to_numbers(cells, self._decimal_mark(name))
+            else:
+                self._parsed[name] = cells.astype(np.float64), np.zeros(len(cells), bool)
+        return self._parsed[name]
+
+    def numbers(self, name: str, remedy: str = "") -> NDArray[np.float64]:
+        """A column that has to be finite numbers, with NaN where one is missing."""
+        values, text = self.parsed(name)
+        wrong = np.flatnonzero(text | np.isinf(values))
+        if len(wrong):
+            others = f" ({counted(len(wrong), 'such cell')})" if len(wrong) > 1 else ""
+            raise DataError(
+                f"{self.place(wrong[0], name)}: {quoted(self.columns[name][wrong[0]])} is not a "
+                f"finite number{others}. Correct it or leave the cell empty{remedy}."
+            )
+        return values
+
+    def is_numeric(self, name: str) -> bool:
+        """Whether a column is meant as numbers, even if a few of its cells are not."""
+        values, text = self.parsed(name)
+        if not text.any():
+            return True
+        known = values[~np.isnan(values)]
+        if len(known) <= text.sum() or len(np.unique(known)) <= 12:
+            return False  # Codes such as 1, 2, 3, 4+.
+        return text.sum() < 0.05 * len(known) or len(factorize(self.columns[name][text])[0]) <= 5
+
+    @functools.cached_property
+    def _by_key(self) -> dict[str, list[str]]:
+        names: dict[str, list[str]] = {}
+        for name in self.columns:
+            names.setdefault(name_key(name), []).append(name)
+        return names
+
+    @functools.cached_property
+    def _proven_marks(self) -> set[str]:
+        texts = (cells for cells in self.columns.values() if cells.dtype == TEXT)
+        return {mark for cells in texts if (mark := decimal_evidence(cells)[0])}
+
+    def _decimal_mark(self, name: str) -> str:
+        """The mark that the column proves, else the other columns, else the delimiter."""
+        if self.decimal is not None:
+            return self.decimal
+        cells = self.columns[name]
+        mark, doubtful = decimal_evidence(cells)
+        if mark is not None or doubtful is None:
+            return mark or "."
+        customary = _CUSTOMARY[self.delimiter]
+        if len(self._proven_marks) == 1:
+            return next(iter(self._proven_marks))
+        if customary in cells[doubtful]:
+            return customary
+        raise DataError(
+            f"{self.place(doubtful, name)}: {quoted(cells[doubtful])} could have decimals or "
+            "thousands. Give the file's decimal mark: --decimal . or --decimal ,"
+        )
+
+
+def _as_column(column: Any) -> NDArray[Any]:
+    values = np.atleast_1d(np.asarray(column))
+    if values.dtype.kind in "iuf":
+        return values
+    if values.dtype.kind == "S":
+        values = np.strings.decode(values, "utf-8", "replace")
+    texts = ["" if value is None else str(value).strip() for value in values.ravel()]
+    return np.array(texts, TEXT).reshape(values.shape)
