@@ -1,0 +1,210 @@
+"""The arrays among a transformed function's arguments and results."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+from rabbet.array.convert import as_value, is_array, is_named
+from rabbet.array.core import Array, wrap
+from rabbet.array.devices import device_of, placed
+from rabbet.array.handle import Handle, read, write
+from rabbet.array.stateful import Stateful
+from rabbet.base import trees
+from rabbet.base.arguments import as_ints
+from rabbet.base.dtypes import INEXACT
+from rabbet.base.errors import DTypeError, ShapeError
+from rabbet.base.trees import Structure
+from rabbet.graph.builder import thread
+from rabbet.graph.values import Const, Value
+from rabbet.primitives.pointwise import astype
+from rabbet.primitives.shapes import identity
+from rabbet.transforms.tape import alias, or_zeros
+
+
+def is_stateful(thing: Any) -> bool:
+    # Not isinstance, whose look at `__class__` jit would count as a use of the object.
+    return issubclass(type(thing), Stateful)
+
+
+def is_module(thing: Any) -> bool:
+    return hasattr(type(thing), "_rabbet_parameters")
+
+
+def is_numeric(leaf: Any) -> bool:
+    return is_array(leaf) or isinstance(leaf, int | float | complex) or is_named(leaf)
+
+
+def flatten(tree: Any) -> tuple[list[Any], Structure]:
+    """A tree's leaves, among which a Module stays whole, so that it keeps its identity."""
+    return trees.flatten(tree, is_stateful)
+
+
+def fresh(value: Value) -> Array:
+    """An array for a value that others may hold too."""
+    return wrap(alias(value))
+
+
+def result_values(name: str, tree: Any) -> tuple[list[Value], Structure]:
+    """The values of a tree that must hold nothing but arrays and numbers."""
+    leaves, structure = flatten(tree)
+    for index, leaf in enumerate(leaves):
+        if not is_numeric(leaf):
+            path = list(structure.paths("the result"))[index]
+            raise DTypeError(f"{name}: {path} is a {type(leaf).__name__}, not an array")
+    return list(map(as_value, leaves)), structure
+
+
+def matching(what: str, given: Any, like: Value) -> Value | None:
+    """A user's tangent or cotangent for a value, in its dtype. None stands for zero."""
+    if given is None or like.dtype not in INEXACT:
+        return None
+    if not is_numeric(given) and not isinstance(given, list | tuple):
+        raise DTypeError(f"{what} is a {type(given).__name__}, not an array")
+    value = as_value(given)
+    if value.shape != like.shape:
+        raise ShapeError(f"{what} has shape {value.shape}, where {like.shape} is expected")
+    if value.dtype.kind == "c" and like.dtype.kind != "c":
+        raise DTypeError(f"{what} is {value.dtype}, where {like.dtype} is expected")
+    return astype(value, like.dtype)
+
+
+def finished(cotangent: Value | None, like: Value) -> Array:
+    """A gradient or tangent for the user: zeros for None, and on the device of `like`."""
+    value = identity(or_zeros(cotangent, like))
+    on_host = thread.trace is not None or not isinstance(like, Const)
+    return wrap(value if on_host else placed(value, device_of(like)))
+
+
+def check_callable(name: str, fun: Any) -> None:
+    if not callable(fun):
+        raise DTypeError(
+            f"{name} takes a function, not a {type(fun).__name__}. Write {name}(f)(x), and not "
+            f"{name}(f(x))."
+        )
+
+
+def named_like(fun: Any, wrapper: Callable[..., Any]) -> Callable[..., Any]:
+    """`functools.wraps` without `__dict__`, which holds a Module's or a jitted function's state."""
+    for attribute in ("__module__", "__name__", "__qualname__", "__doc__"):
+        if isinstance(text := getattr(fun, attribute, None), str):
+            setattr(wrapper, attribute, text)
+    wrapper.__wrapped__ = fun  # type: ignore[attr-defined]
+    return wrapper
+
+
+def positions(name: str, argnums: Any, count: int, option: str = "argnums") -> tuple[int, ...]:
+    """Which of `count` positional arguments an option names."""
+    numbers = as_ints(argnums, option)
+    if any(not -count <= number < count for number in numbers):
+        raise DTypeError(
+            f"{name}: {option} is {argnums!r}, but the call has {count} positional arguments"
+        )
+    chosen = tuple(number % count for number in numbers)
+    if len(set(chosen)) != len(chosen):
+        raise ShapeError(f"{name}: {option} names an argument twice: {argnums!r}")
+    return chosen
+
+
+class Primals:
+    """The arguments that a function is differentiated by, and a value in them for each gradient.
+
+    The function gets a stand-in for a plain array, so that other uses of that array are constant.
+    A Parameter, alone or in a Module, is itself, so that every use of it counts.
+    """
+
+    def __init__(
+        self, name: str, args: Sequence[Any], chosen: Sequence[int], allow_int: bool = False
+    ) -> None:
+        self._name, self._chosen = name, chosen
+        self._leaves, self._structure = flatten(tuple(args[index] for index in chosen))
+        self._names: dict[int, list[str]] = {}  # of each Module's parameters, by its place
+        self._stand_ins: list[tuple[Handle, Array, Value]] = []
+        self.values: list[Value] = []
+        self.sources: list[Value | None] = []  # the values, with None for those held constant
+        passed = [self._enter(index, leaf, allow_int) for index, leaf in enumerate(self._leaves)]
+        self.args = list(args)
+        for index, tree in zip(chosen, trees.unflatten(self._structure, passed)):
+            self.args[index] = tree
+
+    @cached_property
+    def _paths(self) -> list[str]:
+        children = zip(self._chosen, self._structure.children)
+        return [path for at, child in children for path in child.paths(f"argument {at}")]
+
+    def _add(self, value: Value, varies: bool) -> None:
+        self.values.append(value)
+        self.sources.append(value if varies and value.dtype in INEXACT else None)
+
+    def _enter(self, index: int, leaf: Any, allow_int: bool) -> Any:
+        if is_module(leaf):
+            parameters = leaf._rabbet_parameters()
+            self._names[index] = list(parameters)
+            for parameter in parameters.values():
+                self._add(read(parameter), True)
+            return leaf
+        if not is_numeric(leaf):
+            raise DTypeError(
+                f"{self._name}: {self._paths[index]} is a {type(leaf).__name__}, which has no "
+                "gradient. Pass it as another argument, or keep arrays in tuples, lists, dicts, "
+                "dataclasses and Modules."
+            )
+        value = as_value(leaf)
+        if hasattr(leaf, "requires_grad"):
+            self._add(value, leaf.requires_grad)
+            return leaf
+        if value.dtype not in INEXACT:
+            if not allow_int:
+                raise DTypeError(
+                    f"{self._name}: {self._paths[index]} is {value.dtype}, and only floating-point "
+                    "and complex values have gradients. Write 2.0 for 2, convert with astype, or "
+                    "leave it out of argnums."
+                )
+            self._add(value, False)
+            return leaf
+        stand_in = fresh(value)
+        self._add(read(stand_in), True)
+        if isinstance(leaf, Handle):
+            self._stand_ins.append((leaf, stand_in, self.values[-1]))
+            if getattr(leaf, "_is_slice", False):
+                stand_in._is_slice = True
+        return stand_in
+
+    def write_back(self) -> None:
+        """Pass on to the caller's arrays what the function wrote to their stand-ins."""
+        for original, stand_in, before in self._stand_ins:
+            if (after := read(stand_in)) is not before:
+                write(original, alias(after))
+
+    def tree(self, items: Sequence[Any]) -> tuple[Any, ...]:
+        """One item per value, arranged as the arguments are, with a mapping for each Module."""
+        rest = iter(items)
+        leaves = [
+            leaf._rabbet_gradients({name: next(rest) for name in self._names[index]})
+            if index in self._names
+            else next(rest)
+            for index, leaf in enumerate(self._leaves)
+        ]
+        return trees.unflatten(self._structure, leaves)
+
+    def gradients(self, cotangents: Sequence[Value | None]) -> tuple[Any, ...]:
+        return self.tree(list(map(finished, cotangents, self.values)))
+
+    def tangents(self, tree: Any) -> list[Value | None]:
+        """The inverse of `gradients`, for a tree from the user."""
+        given: list[tuple[int, str, Any]] = []
+        for index, leaf in enumerate(trees.flatten_like(self._structure, tree, "tangents")):
+            if index not in self._names:
+                given.append((index, "", leaf))
+                continue
+            names = self._names[index]
+            leaf = leaf._rabbet_parameters() if is_module(leaf) else leaf
+            if not isinstance(leaf, Mapping) or set(leaf) != set(names):
+                raise ShapeError(
+                    f"{self._name}: {self._paths[index]} is a Module, so its tangent must be a "
+                    f"mapping with the keys {names}"
+                )
+            given += [(index, f".{name}", leaf[name]) for name in names]
+        return [
+            matching(f"{self._name}: the tangent of {self._paths[index]}{name}", leaf, value)
+            for (index, name, leaf), value in zip(given, self.values)
+        ]
