@@ -25,10 +25,10 @@ from rabbet.base import dtypes
 from rabbet.base.dtypes import OF_PYTHON, DType
 from rabbet.base.errors import DTypeError, ShapeError, StateError
 from rabbet.base.sizes import Shape
+from rabbet.graph.builder import thread
 from rabbet.graph.values import Const, Value
 from rabbet.primitives import pointwise, shapes
 from rabbet.primitives.indexing import COMBINE, scatter, scatter_in_place
-from rabbet.graph.builder import thread
 
 # These cannot fail once NumPy has begun to write.
 _SAFE_IN_PLACE = (operations.add, operations.subtract, operations.multiply, operations.divide)
@@ -74,7 +74,9 @@ def _stretched(update: Value, shape: Shape) -> Value:
     while len(sizes) > len(shape) and sizes[0] == 1:
         sizes = sizes[1:]
     if len(sizes) > len(shape) or any(a not in (1, b) for a, b in zip(sizes[::-1], shape[::-1])):
-        raise ShapeError(f"cannot assign a value of shape {update.shape} to a part of shape {shape}")
+        raise ShapeError(
+            f"cannot assign a value of shape {update.shape} to a part of shape {shape}"
+        )
     return shapes.broadcast_to(shapes.reshaped(update, sizes), shape)
 
 
@@ -132,7 +134,9 @@ def _set_in_place(x: Array, key: Any, entries: list[Any], update: Value) -> bool
     if view is not None:
         view[...] = _data(_stretched(update, view.shape) if update.ndim else update)
         return True
-    if any(isinstance(e, Value) and (is_mask(e) or device_of(e) != device_of(update)) for e in entries):
+    if any(
+        isinstance(e, Value) and (is_mask(e) or device_of(e) != device_of(update)) for e in entries
+    ):
         return False
     selection = select(data.shape, entries)
     new = _data(selection.arranged(_stretched(update, selection.shape)))

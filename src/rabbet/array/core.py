@@ -345,12 +345,35 @@ class Array(Handle):
     def take(self, indices: Any, axis: Any = None) -> "Array":
         return indexing.take(self, indices, axis)
 
+    def argsort(self, axis: Any = -1) -> "Array":
+        return sorting.argsort(self, axis)
+
+    def sort(self, axis: Any = -1) -> None:
+        """Sort this array itself, as NumPy's method does. `rb.sort` gives a new one."""
+        self[...] = sorting.sort(self, axis)
+
+    def searchsorted(self, v: Any, side: str = "left", sorter: Any = None) -> "Array":
+        return sorting.searchsorted(self, v, side, sorter)
+
+    def nonzero(self) -> tuple["Array", ...]:
+        return sorting.nonzero(self)
+
+    def diagonal(self, offset: Any = 0, axis1: Any = 0, axis2: Any = 1) -> "Array":
+        """The diagonals of the matrices that two axes make, along a new last axis."""
+        return wrap(products.diagonals(read(self), offset, axis1, axis2))
+
+    def trace(self, offset: Any = 0, axis1: Any = 0, axis2: Any = 1, dtype: Any = None) -> "Array":
+        """The sum of each `diagonal`."""
+        return self.diagonal(offset, axis1, axis2).sum(-1, dtype)
+
     def fill(self, value: Any) -> None:
         """Set every element."""
         self[...] = value
 
     def conj(self) -> "Array":
         return elementwise.conj(self)
+
+    conjugate = conj
 
     def clip(self, min: Any = None, max: Any = None) -> "Array":
         return elementwise.clip(self, min, max)
@@ -450,4 +473,5 @@ from rabbet.array import (  # noqa: E402
     named,
     products,
     reductions,
+    sorting,
 )

@@ -28,10 +28,13 @@ from rabbet.graph.builder import thread
 from rabbet.graph.values import Const, Value
 from rabbet.primitives import elementwise as ew
 from rabbet.primitives import shapes
+from rabbet.primitives.linalg import above_diagonal
 from rabbet.primitives.pointwise import astype, where
 
 
-def asarray(obj: Any, /, dtype: Any = None, *, device: Any = None, copy: bool | None = None) -> Array:
+def asarray(
+    obj: Any, /, dtype: Any = None, *, device: Any = None, copy: bool | None = None
+) -> Array:
     """An array from numbers, nested lists or another array.
 
     Another library's data is copied unless `copy=False`, which borrows it and never writes to it.
@@ -181,19 +184,18 @@ def linspace(
     if endpoint:
         result = where(ew.equal(places, as_value(greatest(count - 1, 1))), last, result)
     dtype = _dtype(dtype, result.dtype)
-    return wrap(placed(astype(ew.floor(result) if dtype in dtypes.INTEGER else result, dtype), device))
-
-
-def above_diagonal(rows: Dim, columns: Dim) -> Value:
-    """How far each place of a matrix lies above the main diagonal."""
-    return shapes.positions((rows, columns), 1) - shapes.positions((rows, columns), 0)
+    return wrap(
+        placed(astype(ew.floor(result) if dtype in dtypes.INTEGER else result, dtype), device)
+    )
 
 
 def _offset(k: Any) -> Value:
     return as_value(as_size(k, "k", None))
 
 
-def eye(n_rows: Any, n_cols: Any = None, /, k: Any = 0, dtype: Any = None, *, device: Any = None) -> Array:
+def eye(
+    n_rows: Any, n_cols: Any = None, /, k: Any = 0, dtype: Any = None, *, device: Any = None
+) -> Array:
     """A matrix with ones on diagonal `k` and zeros elsewhere, float64 by default."""
     rows = as_size(n_rows, "n_rows")
     columns = rows if n_cols is None else as_size(n_cols, "n_cols")

@@ -14,6 +14,7 @@ from rabbet.base.arguments import as_int
 from rabbet.graph.values import Value
 from rabbet.primitives import elementwise as ew
 from rabbet.primitives import pointwise, shapes
+from rabbet.primitives.linalg import conjugated
 
 
 def _named(function: Any, operation: Operation, doc: str) -> Any:
@@ -65,10 +66,6 @@ def _reciprocal(x: Value) -> Value:
     return 1 / x if x.dtype in dtypes.INEXACT else pointwise.where(ew.equal(ew.abs_(x), 1), x, 0)
 
 
-def conjugated(x: Value) -> Value:
-    return ew.conj(x) if x.dtype in dtypes.COMPLEX else x
-
-
 abs = _unary(op.absolute, "The magnitude; real for complex numbers.")
 acos = _of_one("acos", "The inverse cosine, in radians.")
 acosh = _of_one("acosh", "The inverse hyperbolic cosine.")
@@ -93,7 +90,9 @@ divide = _binary(op.divide, "`x1 / x2`; float64 for integers.")
 equal = _binary(op.equal, "`x1 == x2`.")
 exp = _of_one("exp", "e to the power x.")
 expm1 = _of_one("expm1", "`exp(x) - 1`, accurate near 0.")
-floor = _of_one("floor", "The greatest whole number not above x, in x's dtype.", _rounding(ew.floor))
+floor = _of_one(
+    "floor", "The greatest whole number not above x, in x's dtype.", _rounding(ew.floor)
+)
 floor_divide = _binary(op.floor_divide, "`x1 // x2`; an integer divided by 0 gives 0.")
 greater = _binary(op.greater, "`x1 > x2`.")
 greater_equal = _binary(op.greater_equal, "`x1 >= x2`.")
@@ -170,7 +169,9 @@ def clip(x: Any, /, min: Any = None, max: Any = None) -> Array:
         # A bound beyond the dtype's range limits nothing.
         min = None if type(min) is int and min < 0 and not fits(min, value.dtype) else min
         max = None if type(max) is int and max > 0 and not fits(max, value.dtype) else max
-    limits = [(f, bound) for f, bound in ((ew.maximum, min), (ew.minimum, max)) if bound is not None]
+    limits = [
+        (f, bound) for f, bound in ((ew.maximum, min), (ew.minimum, max)) if bound is not None
+    ]
     result, *bounds = promoted(value, *[bound for _, bound in limits])
     for (limit, _), bound in zip(limits, bounds):
         result = limit(result, bound)

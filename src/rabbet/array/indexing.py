@@ -9,8 +9,7 @@ from rabbet.array.selection import checked, entries_of, select
 from rabbet.base import dtypes
 from rabbet.base.errors import BoundsError, ShapeError
 from rabbet.graph.values import Const, Value
-from rabbet.primitives import shapes
-from rabbet.primitives.indexing import gather
+from rabbet.primitives.indexing import picked_along
 
 _BASIC = frozenset({int, slice, type(None), type(...)})
 
@@ -53,18 +52,6 @@ def take(x: Any, indices: Any, /, axis: Any = None) -> Array:
     """The elements at some indices along an axis, or of the flattened array."""
     value, axis = along(as_value(x), axis)
     return wrap(taken(value, checked(_integers("take", indices), value.shape[axis], axis), axis))
-
-
-def picked_along(x: Value, indices: Value, axis: int) -> Value:
-    """`take_along_axis` for checked indices."""
-    others = shapes.resized(x.shape, axis, 1)
-    shape = shapes.common_shape("take_along_axis", others, indices.shape)
-    x = shapes.broadcast_to(x, shapes.resized(shape, axis, x.shape[axis]))
-    places = [
-        shapes.broadcast_to(indices, shape) if place == axis else shapes.positions(shape, place)
-        for place in range(x.ndim)
-    ]
-    return gather(x, *places, axes=tuple(range(x.ndim)))
 
 
 def take_along_axis(x: Any, indices: Any, /, axis: Any = -1) -> Array:

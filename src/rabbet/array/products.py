@@ -7,16 +7,17 @@ import numpy as np
 
 from rabbet.array.convert import as_value, host_data, promoted
 from rabbet.array.core import Array, wrap
-from rabbet.array.elementwise import conjugated
 from rabbet.array.reductions import wide
 from rabbet.base import dtypes
 from rabbet.base.arguments import as_axes, as_axis, as_int
 from rabbet.base.errors import ShapeError
-from rabbet.base.sizes import product
+from rabbet.base.sizes import least, product
 from rabbet.graph.builder import thread
 from rabbet.graph.values import Const, Value
 from rabbet.primitives import matmul as primitives
 from rabbet.primitives import shapes
+from rabbet.primitives.indexing import gather
+from rabbet.primitives.linalg import conjugated
 from rabbet.primitives.pointwise import astype
 from rabbet.primitives.reductions import reduce_sum
 
@@ -74,7 +75,9 @@ def contracted(
     ]
     stack = tuple(a.shape[axis] for axis in shared[0])
 
-    def matrices(x: Value, first: Sequence[int], rows: Sequence[int], columns: Sequence[int]) -> Value:
+    def matrices(
+        x: Value, first: Sequence[int], rows: Sequence[int], columns: Sequence[int]
+    ) -> Value:
         sizes = (product(x.shape[axis] for axis in axes) for axes in (rows, columns))
         return shapes.reshaped(shapes.permuted(x, [*first, *rows, *columns]), (*stack, *sizes))
 
@@ -110,3 +113,13 @@ def vecdot(x1: Any, x2: Any, /, *, axis: Any = -1) -> Array:
         raise ShapeError(f"vecdot: the vectors have {a.shape[-1]} and {b.shape[-1]} elements")
     terms = conjugated(wide(a)) * wide(b)
     return wrap(astype(reduce_sum(terms, axes=(terms.ndim - 1,)), a.dtype))
+
+
+def diagonals(x: Value, offset: Any, axis1: Any, axis2: Any) -> Value:
+    """The diagonals of the matrices that two axes make, along a new last axis."""
+    axes, offset = as_axes((axis1, axis2), x.ndim, "the diagonal's axes"), as_int(offset, "offset")
+    starts = [least(max(skip, 0), x.shape[axis]) for skip, axis in zip((-offset, offset), axes)]
+    places = shapes.iota(size=least(*[x.shape[axis] - start for axis, start in zip(axes, starts)]))
+    indices = {a: places if n == 0 else places + as_value(n) for a, n in zip(axes, starts)}
+    picked = gather(x, *[indices[axis] for axis in sorted(axes)], axes=tuple(sorted(axes)))
+    return shapes.move_axis(picked, 0, picked.ndim - 1)

@@ -23,7 +23,9 @@ def sorted_axes(x: Value, axis: Any) -> tuple[int, ...]:
 def reduced(result: Value, x: Value, axes: tuple[int, ...], keepdims: bool) -> Array:
     """A reduction's result, with the reduced axes back at size 1 if `keepdims`."""
     if keepdims:
-        result = shapes.reshaped(result, tuple(1 if a in axes else n for a, n in enumerate(x.shape)))
+        result = shapes.reshaped(
+            result, tuple(1 if a in axes else n for a, n in enumerate(x.shape))
+        )
     return wrap_from(x, result)
 
 

@@ -22,12 +22,15 @@ from rabbet.primitives.batching import shifted, with_batch
 from rabbet.primitives.pointwise import astype, chain, where
 from rabbet.primitives.shapes import (
     addressable,
+    broadcast_to,
+    common_shape,
     full,
     full_like,
     iota,
     one_dtype,
     positions,
     reshaped,
+    resized,
     unreduced,
 )
 
@@ -177,3 +180,15 @@ scatter = Primitive(
     _scatter_gradient,
     _batch_scatter,
 )
+
+
+def picked_along(x: Value, indices: Value, axis: int) -> Value:
+    """`take_along_axis` for checked indices."""
+    others = resized(x.shape, axis, 1)
+    shape = common_shape("take_along_axis", others, indices.shape)
+    x = broadcast_to(x, resized(shape, axis, x.shape[axis]))
+    places = [
+        broadcast_to(indices, shape) if place == axis else positions(shape, place)
+        for place in range(x.ndim)
+    ]
+    return gather(x, *places, axes=tuple(range(x.ndim)))

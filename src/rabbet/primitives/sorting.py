@@ -1,0 +1,78 @@
+"""Sorting and searching along the last axis. The order is NumPy's, with NaN greatest."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from rabbet.base import dtypes
+from rabbet.base.sizes import Dim
+from rabbet.graph.nodes import Primitive, Step
+from rabbet.graph.values import Type, Value
+from rabbet.primitives.batching import with_batch
+from rabbet.primitives.indexing import scatter
+from rabbet.primitives.shapes import full_like, one_dtype, positions
+
+
+def comparable(x: np.ndarray) -> np.ndarray:
+    """The same numbers in a dtype that NumPy orders properly, which bfloat16's NaNs are not."""
+    return dtypes.convert(x, dtypes.accumulator(x.dtype))
+
+
+def _argsort(x: np.ndarray, descending: bool) -> np.ndarray:
+    if descending:
+        return x.shape[-1] - 1 - _argsort(x[..., ::-1], False)[..., ::-1]
+    return np.argsort(comparable(x), stable=True).astype(np.int64, copy=False)
+
+
+def _sort(x: np.ndarray, descending: bool) -> np.ndarray:
+    if descending:
+        return _sort(x[..., ::-1], False)[..., ::-1]
+    # Stability, which is slow, shows only in the order of signed zeros and of complex NaNs.
+    stable = x.dtype in dtypes.COMPLEX or (x.dtype in dtypes.FLOAT and not x.all())
+    return dtypes.convert(np.sort(comparable(x), stable=stable), x.dtype)
+
+
+def _sort_gradient(step: Step, g: Value) -> list[Value]:
+    rows = [positions(g.shape, axis) for axis in range(g.ndim - 1)]
+    order = argsort(*step.inputs, **step.params)
+    return [scatter(full_like(g, 0), g, *rows, order, axes=tuple(range(g.ndim)), mode="add")]
+
+
+# Both are stable, in either direction.
+argsort: Primitive = Primitive(
+    "argsort",
+    lambda x, descending: Type(dtypes.int64, x.shape),
+    _argsort,
+    batch=lambda size, inputs, batched, **params: argsort(*inputs, **params),
+)
+sort: Primitive = Primitive(
+    "sort",
+    lambda x, descending: Type(x.dtype, x.shape),
+    _sort,
+    _sort_gradient,
+    lambda size, inputs, batched, **params: sort(*inputs, **params),
+)
+
+
+def _infer_search(table: Type, keys: Type, side: str) -> Type:
+    one_dtype("searchsorted", table, keys)
+    return Type(dtypes.int64, keys.shape)
+
+
+def _search(table: np.ndarray, keys: np.ndarray, side: Any) -> np.ndarray:
+    table, keys = comparable(table), comparable(keys)
+    places = np.empty(keys.shape, np.int64)
+    for row in np.ndindex(table.shape[:-1]):
+        places[row] = np.searchsorted(table[row], keys[row], side)
+    return places
+
+
+def _batch_search(size: Dim, inputs: Sequence[Value], batched: Any, side: str) -> Value:
+    if inputs[0].ndim == 1 and not batched[0]:
+        return searchsorted(*inputs, side=side)
+    return searchsorted(*with_batch(size, inputs, batched), side=side)
+
+
+# Where keys belong in sorted rows. The keys' shape starts with the table's leading axes.
+searchsorted = Primitive("searchsorted", _infer_search, _search, batch=_batch_search)
