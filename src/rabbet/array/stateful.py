@@ -78,7 +78,7 @@ def _change(owner: Stateful, name: str, value: Any) -> None:
         trace = thread.trace
         if trace is not None and id(owner) not in trace.made:
             if not (isinstance(old, Handle) and isinstance(value, Handle)):
-                raise changed_under_trace(owner, name, trace.kind)
+                raise changed_under_trace(type(owner), name, trace.kind)
             if watching.notify is not None:
                 watching.notify(owner, False)
             write(old, identity(read(value)))
@@ -93,9 +93,9 @@ def _change(owner: Stateful, name: str, value: Any) -> None:
             watching.notify(owner, True)
 
 
-def changed_under_trace(owner: Stateful, name: str, kind: str) -> TraceError:
+def changed_under_trace(owner: type, name: str, kind: str) -> TraceError:
     return TraceError(
-        f"{type(owner).__name__}.{name} is changed inside {kind}, whose Python code runs only "
+        f"{owner.__name__}.{name} is changed inside {kind}, whose Python code runs only "
         "while it is traced, so the change would not happen again. Make the change outside, or "
         "keep the value in an array attribute that exists beforehand (see register_buffer)."
     )

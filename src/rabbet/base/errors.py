@@ -29,6 +29,10 @@ class AllocationError(RabbetError, MemoryError):
     """An array too large to allocate."""
 
 
+class NanError(RabbetError, FloatingPointError):
+    """A NaN that a jitted call made while `rb.config.nan_guard` is on."""
+
+
 class TraceError(RabbetError, TypeError):
     """Code under a transform that cannot mean what it means eagerly."""
 

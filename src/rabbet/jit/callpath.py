@@ -1,0 +1,377 @@
+"""The Python between a caller and a program, written out for one signature.
+
+A call path takes `(args, kwargs)`, and returns MISS, with nothing changed, unless they and the
+guards are as it expects. Nothing of the user's is ever in its text: values go in as constants.
+"""
+
+import dataclasses
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from rabbet.array.core import Array
+from rabbet.array.handle import DONATED
+from rabbet.base import trees
+from rabbet.base.dtypes import complex128
+from rabbet.base.sizes import Size, substitute
+from rabbet.base.trees import Structure
+from rabbet.graph.values import Const
+from rabbet.jit import operands
+from rabbet.jit.gates import Gate, holding
+from rabbet.jit.operands import DATA_ALONE, VALUE_ALONE, Miss, slot_for
+from rabbet.jit.placement import move
+from rabbet.jit.programs import Shared
+from rabbet.jit.signature import Form, Identity, Signature, form_of, open_node, static_key
+from rabbet.jit.staging import Origin, Staged, is_slice
+from rabbet.jit.taped import apply_graph
+
+Path = Callable[[tuple[Any, ...], dict[str, Any]], Any]
+MISS = object()
+_MOST_NESTED_LOCKS = 8
+
+
+def _children(box: Any, structure: Structure) -> list[Any]:
+    children, around = open_node(box)
+    if around.keys != structure.keys or around.extra != structure.extra:
+        raise Miss
+    return children
+
+
+def _numpy(leaf: Any) -> np.ndarray:
+    if form_of(leaf) is not Form.NUMPY:
+        raise Miss
+    return np.asarray(leaf)
+
+
+def _refill(box: Any, contents: Any) -> None:
+    """Do to the caller's container what the function did to its stand-in."""
+    if isinstance(box, list):
+        box[:] = contents
+    elif isinstance(box, dict):
+        box.clear()
+        box.update(contents)
+    elif dataclasses.is_dataclass(box):
+        for field in dataclasses.fields(box):
+            object.__setattr__(box, field.name, getattr(contents, field.name))
+    else:
+        vars(box).update(vars(contents))
+
+
+_NAMES = {
+    "MISS": MISS,
+    "MISMATCH": (Miss, AttributeError, KeyError, ValueError),
+    "DONATED": DONATED,
+    "Array": Array,
+    "Const": Const,
+    "new": object.__new__,
+    "ndarray": np.ndarray,
+    "number": np.array,
+    "references": sys.getrefcount,
+    "children": _children,
+    "as_numpy": _numpy,
+    "refill": _refill,
+    "rebuild": trees.rebuild,
+    "substitute": substitute,
+    "static_key": static_key,
+    "is_slice": is_slice,
+    "is_number": operands.is_python_number,
+    "foreign": operands.foreign_value,
+    "copied": operands.copied,
+    "move": move,
+    "holding": holding,
+    "apply_graph": apply_graph,
+}
+
+
+def _items(names: Any) -> str:
+    return "".join(f"{name}, " for name in names)
+
+
+class Writer:
+    """Writes a call path: `check`, then `run` or `run_taped`, then `finish`.
+
+    In the text, `a3` is a leaf of the arguments and `t3` a container of theirs; `v3` and `d3`
+    are an input's value and data; `r3` and `w3` are an output's data and value.
+    """
+
+    def __init__(
+        self, staged: Staged, signature: Signature, forms: list[Form], gates: list[Gate]
+    ) -> None:
+        self.staged, self.signature, self.forms, self.gates = staged, signature, forms, gates
+        self.lines, self.indent = ["def call(t1, kwargs):"], " "
+        self.namespace: dict[str, Any] = dict(_NAMES)
+        self.constants: dict[int, str] = {}
+        self.boxes, self.leaf_count, self.built = ["(t1, kwargs)"], 0, 0
+        self.handles = {i: f"a{n}" for i, n in enumerate(staged.leaves) if forms[n] is Form.ARRAY}
+        self.arguments = list(self.handles.values())
+        for i, handle in enumerate(staged.captured, len(staged.leaves)):
+            self.handles[i] = self.constant(handle)
+        self.writes = {o: i for o, i in staged.writes.items() if i in self.handles}
+
+    def constant(self, thing: Any) -> str:
+        name = self.constants.setdefault(id(thing), f"k{len(self.constants)}")
+        self.namespace[name] = thing
+        return name
+
+    def add(self, *lines: str) -> None:
+        self.lines += [self.indent + line for line in lines]
+
+    def miss_if(self, condition: str) -> None:
+        self.add(f"if {condition}: return MISS")
+
+    @contextmanager
+    def block(self, header: str) -> Iterator[None]:
+        self.add(header)
+        self.indent += " "
+        self.add("pass")
+        yield
+        self.indent = self.indent[:-1]
+
+    @contextmanager
+    def checking(self) -> Iterator[None]:
+        with self.block("try:"):
+            yield
+        self.add("except MISMATCH: return MISS")
+
+    @contextmanager
+    def locked(self, wanted: bool) -> Iterator[None]:
+        if not (wanted and self.gates):
+            yield
+            return
+        locks = ", ".join(f"{self.constant(gate)}.lock" for gate in self.gates)
+        if len(self.gates) > _MOST_NESTED_LOCKS:
+            locks = f"holding({self.constant(self.gates)})"
+        with self.block(f"with {locks}:"):
+            yield
+
+    def check(self, versioned: Any, version: list[object]) -> None:
+        """Take the arguments apart, and check all but the arrays' types."""
+        positional, named = self.signature.structure.children
+        with self.checking():
+            self.boxes.append("t1")
+            self.unpack_children("t1", positional)
+            self.boxes.append("kwargs")
+            self.unpack_children("kwargs", named)
+            known = self.constant(versioned)
+            self.miss_if(f"{self.constant(version)}[0] is not {known}.seen and not {known}.hold()")
+            for guard in self.staged.guards:
+                if not guard.versioned:
+                    self.add(*guard.code(self.constant))
+            self.check_aliases()
+
+    def unpack_children(self, box: str, structure: Structure) -> None:
+        kind, names = structure.kind, []
+        position = len(self.lines)
+        for child in structure.children:
+            names.append(self.unpack(child))
+        inside, self.lines = self.lines[position:], self.lines[:position]
+        if hasattr(kind, "_tree_flatten") or (issubclass(kind, dict) and kind is not dict):
+            self.add(f"[{_items(names)}] = children({box}, {self.constant(structure)})")
+        elif not issubclass(kind, tuple | list | dict):
+            for name, field in zip(names, structure.keys):
+                self.add(f"{name} = getattr({box}, {self.constant(field)})")
+        elif not names:
+            self.miss_if(box)
+        elif kind is dict:
+            keys = self.constant(list(structure.keys))
+            self.miss_if(f"[*{box}] != {keys}")
+            if any(type(key) is not str for key in structure.keys):
+                self.miss_if(
+                    f"static_key((*{box},)) != {self.constant(static_key(structure.keys))}"
+                )
+            self.add(f"{_items(names)}= {box}.values()")
+        else:
+            self.miss_if(f"len({box}) != {len(names)}")
+            self.add(f"{_items(names)}= {box}")
+        self.lines += inside
+
+    def unpack(self, structure: Structure) -> str:
+        """Write the checks of a subtree, and give the name that they expect it under."""
+        if structure.kind is None:
+            self.leaf_count += 1
+            return self.check_leaf(self.leaf_count - 1)
+        if structure.kind is type(None):
+            name = f"none{len(self.lines)}_{len(self.boxes)}_{self.leaf_count}"
+            self.miss_if(f"{name} is not None")
+            return name
+        name = f"t{len(self.boxes)}"
+        self.boxes.append(name)
+        self.miss_if(f"type({name}) is not {self.constant(structure.kind)}")
+        self.unpack_children(name, structure)
+        return name
+
+    def check_leaf(self, n: int) -> str:
+        name, key = f"a{n}", self.signature.leaves[n]
+        if self.forms[n] is Form.NUMBER:
+            exact = "complex" if key.dtype == complex128 else "float"
+            self.miss_if(
+                f"type({name}) is not {exact} and "
+                f"not (is_number({name}) and isinstance({name}, {exact}))"
+            )
+        elif self.forms[n] is not Form.STATIC:
+            pass
+        elif isinstance(key, Identity):
+            self.miss_if(f"{name} is not {self.constant(key.get)}() or {name} is None")
+        elif key[0] in (int, str, bool):
+            kind, value = map(self.constant, key)
+            self.miss_if(f"type({name}) is not {kind} or {name} != {value}")
+        else:
+            self.miss_if(f"static_key({name}) != {self.constant(key)}")
+        return name
+
+    def check_aliases(self) -> None:
+        """The conditions of `Staged.entangled`, and that slices come where slices came."""
+        staged, count = self.staged, len(self.staged.leaves)
+        if self.arguments and (ids := staged.entangled_ids()):
+            self.miss_if(" or ".join(f"id({a}) in {self.constant(ids)}" for a in self.arguments))
+        written = [i for i in self.writes.values() if i < count]
+        if written:
+            names = [self.handles[i] for i in written]
+            others = [name for name in self.arguments if name not in set(names)]
+            captured = self.constant(frozenset(map(id, staged.captured)))
+            self.add(f"ids = {{{_items(f'id({name})' for name in names)}}}")
+            self.miss_if(f"len(ids) != {len(names)} or not ids.isdisjoint({captured})")
+            self.miss_if(f"not ids.isdisjoint(({_items(f'id({name})' for name in others)}))")
+            for i, name in zip(written, names):
+                self.miss_if(f"is_slice({name}) != {i in staged.slices}")
+
+    def fetch(self, private: set[int]) -> list[str]:
+        """Check the inputs' types, and give an expression for the data of each."""
+        staged, data = self.staged, []
+        self.add(*["sizes = {}"] * any(slot.named for slot in staged.slots))
+        # Every value is held before any is counted, so an array given twice is seen as shared.
+        self.add(*[f"v{i} = {handle}._value" for i, handle in self.handles.items()])
+        for i, slot in enumerate(staged.slots):
+            fits, v = self.constant(slot), f"v{i}"
+            data.append(f"{v}.data" if i in self.handles and not slot.named else f"d{i}")
+            if i not in self.handles:
+                self.fetch_foreign(i, i in private)
+            elif slot.named:
+                self.add(f"d{i} = {fits}.fit_named({v}, sizes)")
+            elif i in private:
+                self.add(
+                    f"if {v}.checked is not {self.constant(slot.owned)} or references({v}) != "
+                    f"{VALUE_ALONE} or references({v}.data) != {DATA_ALONE}:",
+                    f" shared = references({v}) != {VALUE_ALONE}",
+                    f" {v} = {fits}.private({v}, shared)",
+                )
+            else:
+                self.add(
+                    f"if {v}.checked not in {self.constant(slot.marks)}: {v} = {fits}.fit({v})"
+                )
+        for size in {size for slot in staged.slots for size in slot.shape}:
+            if isinstance(size, Size) and not operands.is_plain_name(size):
+                given = f"sizes[{self.constant(repr(size))}]"
+                self.miss_if(f"{given} != substitute({self.constant(size)}, sizes)")
+        return data
+
+    def fetch_foreign(self, i: int, private: bool) -> None:
+        slot, n = self.staged.slots[i], self.staged.leaves[i]
+        if self.forms[n] is Form.NUMBER:
+            self.add(f"d{i} = number(a{n})")
+            return
+        array = f"a{n} if type(a{n}) is ndarray else as_numpy(a{n})"
+        self.add(f"d{i} = {self.constant(slot)}.borrow({array}{', sizes' * slot.named})")
+        if private:
+            self.add(f"d{i} = copied(d{i})")
+
+    def run(self, shared: Shared, run: Callable[..., list[Any]]) -> None:
+        staged, program = self.staged, shared.program
+        self.constant(shared)  # The program lives as long as the path does.
+        changes = bool(self.writes or staged.donated)
+        # A reader that holds the values needs no lock: whoever writes next sees them as shared.
+        with self.locked(changes):
+            with self.locked(not changes), self.checking():
+                data = self.fetch(set(program.in_place.values()))
+            for i, slot in enumerate(staged.slots):
+                if slot.device != staged.device:
+                    data[i] = f"move({data[i]}, {self.constant(staged.device)})"
+            sizes = _items(f"sizes[{self.constant(name)}]" for name in program.size_names)
+            kept = {o: i for o, i in program.in_place.items() if i in self.handles}
+            outputs = range(len(staged.graph.outputs))
+            results = _items("_" if o in kept else f"r{o}" for o in outputs)
+            self.add(*[f"w{o} = new(Const)" for o in outputs if o not in kept])
+            if changes:
+                # Python looks for signals after a call, but not after a step of an iterator. From
+                # here until the last write there is no call, so Ctrl-C cannot come between them.
+                given = f"(({_items(data)}),), (({sizes}),)"
+                self.add(f"[[{results}]] = map({self.constant(run)}, {given})")
+            else:
+                self.add(f"[{results}] = {self.constant(run)}(({_items(data)}), ({sizes}))")
+            for o in outputs:
+                if o in kept:
+                    self.add(f"w{o} = v{kept[o]}")
+                else:
+                    self.fill(o)
+            self.commit()
+
+    def fill(self, o: int) -> None:
+        staged, type = self.staged, self.staged.graph.outputs[o].type
+        device = staged.slots[self.writes[o]].device if o in self.writes else staged.device
+        slot = slot_for(type, device)
+        self.constant(slot)  # Its marks mean something only while it lives.
+        data = f"r{o}" if device == staged.device else f"move(r{o}, {self.constant(device)})"
+        mark = "None" if slot.named else self.constant(slot.owned)
+        self.add(f"w{o}.data = {data}; w{o}.weak = {type.weak}; w{o}.checked = {mark}")
+
+    def commit(self) -> None:
+        donated = [i for i in sorted(self.staged.donated) if i in self.handles]
+        self.add(*[f"{self.handles[i]}._value = DONATED" for i in donated])
+        self.add(*[f"{self.handles[i]}._value = w{o}" for o, i in self.writes.items()])
+
+    def run_taped(self) -> None:
+        """Run as one operation of the tapes, which keep the inputs, so nothing is donated."""
+        staged, values = self.staged, []
+        with self.locked(True):
+            with self.checking():
+                self.add(*[f"u{i} = {handle}._value" for i, handle in self.handles.items()])
+                data = self.fetch(set())
+            for i, slot in enumerate(staged.slots):
+                value = f"u{i}" if i in self.handles else f"foreign(a{staged.leaves[i]})"
+                if slot.device != staged.device and slot.type.size != 1:
+                    value = f"Const(move({data[i]}, {self.constant(staged.device)}))"
+                values.append(value)
+            sizes = "sizes" if any(slot.named for slot in staged.slots) else "{}"
+            results = _items(f"w{o}" for o in range(len(staged.graph.outputs)))
+            graph = self.constant(staged.graph)
+            self.add(f"[{results}] = apply_graph({graph}, ({_items(values)}), {sizes})")
+            for o, i in self.writes.items():
+                if (home := staged.slots[i].device) != staged.device:
+                    self.add(f"w{o} = Const(move(w{o}.data, {self.constant(home)}), w{o}.weak)")
+            self.add(*[f"{self.handles[i]}._value = w{o}" for o, i in self.writes.items()])
+
+    def build(self, structure: Structure, origins: Iterator[tuple[Origin, Any]]) -> str:
+        """Write what makes a tree, and give an expression for it."""
+        kind = structure.kind
+        if kind is None:
+            origin, what = next(origins)
+            if origin is Origin.OUTPUT:
+                self.add(f"y{what} = new(Array); y{what}._value = w{what}")
+                return f"y{what}"
+            if origin is Origin.CONSTANT:
+                return self.constant(what)
+            return f"a{what}" if origin is Origin.LEAF else self.boxes[what]
+        parts = [self.build(child, origins) for child in structure.children]
+        if kind is dict:
+            pairs = [f"{self.constant(key)}: {part}" for key, part in zip(structure.keys, parts)]
+            made = f"{{{_items(pairs)}}}"
+        elif kind in (tuple, list):
+            made = f"({_items(parts)})" if kind is tuple else f"[{_items(parts)}]"
+        else:
+            made = f"rebuild({self.constant(structure)}, [{_items(parts)}])"
+        self.built += 1
+        self.add(f"b{self.built} = {made}")
+        return f"b{self.built}"
+
+    def finish(self, name: str) -> Path:
+        (returned, changes), origins = self.staged.tree.children, iter(self.staged.origins)
+        result = self.build(returned, origins)
+        for n, contents in zip(changes.keys, changes.children):
+            self.add(f"refill({self.boxes[n]}, {self.build(contents, origins)})")
+        self.add(f"return {result}")
+        # Named as a file of this package, so that searches for the user's line pass over it.
+        exec(compile("\n".join(self.lines), f"{__file__}<{name!a}>", "exec"), self.namespace)
+        return self.namespace.pop("call")

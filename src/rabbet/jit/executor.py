@@ -1,0 +1,87 @@
+"""Eager work as cached one-node programs: heavy primitives, and everything on a device."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from rabbet.base.settings import config
+from rabbet.graph.builder import bind, run_reference
+from rabbet.graph.interpreter import build, replay
+from rabbet.graph.nodes import Graph, Primitive
+from rabbet.graph.values import Const, Type, Value
+from rabbet.jit.operands import dense
+from rabbet.jit.placement import call_device, device_of, send
+from rabbet.jit.programs import Shared, compiled, digest_once
+from rabbet.jit.taped import jitted_call
+from rabbet.primitives.shapes import broadcast_to
+
+MOST_PROGRAMS = 1024
+
+
+class _Application:
+    """A primitive with its parameters and operand types, equal to those that compute the same."""
+
+    def __init__(
+        self,
+        primitive: Primitive,
+        params: dict[str, Any],
+        operands: tuple[tuple[Type, tuple[int, ...]], ...],
+        device: str,
+    ) -> None:
+        self.primitive, self.params = primitive, params
+        self.operands, self.device = operands, device
+        keys = tuple([(name, _param_key(param)) for name, param in params.items()])
+        self.key = (primitive, keys, operands, device, config._for_programs)
+
+    def __hash__(self) -> int:
+        return hash(self.key)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Application) and self.key == other.key
+
+
+def _param_key(param: Any) -> Any:
+    if type(param) is tuple:
+        return tuple(map(_param_key, param))
+    if isinstance(param, Graph):
+        return digest_once(param)
+    # 1, 1.0 and True are equal, and so are 0.0 and -0.0.
+    return repr(param) if isinstance(param, float | complex | bool | np.generic) else param
+
+
+@functools.lru_cache(MOST_PROGRAMS)
+def _program(application: _Application) -> Shared:
+    def apply(*inputs: Value) -> Sequence[Value]:
+        whole = [broadcast_to(x, type.shape) for x, (type, _) in zip(inputs, application.operands)]
+        if application.primitive is jitted_call:
+            return replay(application.params["graph"], whole)
+        return bind(application.primitive, tuple(whole), application.params)
+
+    graph = build(apply, [type._replace(shape=shape) for type, shape in application.operands])
+    return compiled(graph, {}, application.device, application.primitive.name)
+
+
+def _without_repeats(data: Any) -> Any:
+    """A broadcast's distinct elements: the program repeats them for less than a copy costs."""
+    if not isinstance(data, np.ndarray) or all(data.strides) or not data.size:
+        return data
+    return data[tuple([slice(None) if stride else slice(1) for stride in data.strides])]
+
+
+def execute(primitive: Primitive, inputs: Sequence[Const], params: dict[str, Any]) -> Sequence[Any]:
+    """The data of a primitive's results."""
+    arrays = [_without_repeats(value.data) for value in inputs]
+    places = [(device_of(data), type(data) is np.ndarray and data.size == 1) for data in arrays]
+    device = call_device(places, primitive.name)
+    if device == "cpu" and config.backend == "interpreter":
+        whole = [value.data for value in inputs]
+        return run_reference(primitive, whole, params, primitive.types(inputs, params))
+    operands = tuple([(value.type, data.shape) for value, data in zip(inputs, arrays)])
+    program = _program(_Application(primitive, params, operands, device)).program
+    arrays = [
+        dense(data) if place == device else send(dense(data), device)
+        for data, (place, _) in zip(arrays, places)
+    ]
+    return program.run(tuple(arrays), ())

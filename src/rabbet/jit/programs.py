@@ -1,0 +1,43 @@
+"""Compiling a graph once for everything in the process that needs it."""
+
+import time
+import weakref
+from collections.abc import Mapping
+from typing import Any
+
+from rabbet.backends import backend_for
+from rabbet.base.settings import config, report
+from rabbet.graph.nodes import Graph
+from rabbet.graph.printer import digest
+from rabbet.jit.store import store
+
+_digests: weakref.WeakKeyDictionary[Graph, str] = weakref.WeakKeyDictionary()
+
+
+class Shared:
+    """A back end's program, which lives as long as something holds this."""
+
+    def __init__(self, graph: Graph, reusable: Mapping[int, int], device: str) -> None:
+        # The digest names some parameters by address, so they must outlive the cache entry.
+        self.graph = graph
+        self.program = backend_for(device).compile(graph, reusable, store)
+
+
+_programs: weakref.WeakValueDictionary[Any, Shared] = weakref.WeakValueDictionary()
+
+
+def digest_once(graph: Graph) -> str:
+    if graph not in _digests:
+        _digests[graph] = digest(graph)
+    return _digests[graph]
+
+
+def compiled(graph: Graph, reusable: Mapping[int, int], device: str, name: str) -> Shared:
+    key = (digest_once(graph), tuple(reusable.items()), device, config._for_programs)
+    shared = _programs.get(key)
+    if shared is None:
+        start = time.perf_counter()
+        shared = _programs[key] = Shared(graph, reusable, device)
+        seconds = time.perf_counter() - start
+        report(1, f"compiled {name} for {device}: {len(graph.nodes)} nodes in {seconds:.3f} s")
+    return shared

@@ -1,0 +1,211 @@
+"""A call's arguments, sorted into run-time values and the static rest that selects a program."""
+
+import enum
+import weakref
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from rabbet.array.handle import Handle, peek
+from rabbet.array.stateful import Stateful
+from rabbet.base import trees
+from rabbet.base.dtypes import as_dtype
+from rabbet.base.errors import DTypeError
+from rabbet.base.trees import Structure
+from rabbet.graph.builder import leaked
+from rabbet.graph.values import Const, Type
+from rabbet.jit.operands import Slot, is_python_number, slot_for
+from rabbet.jit.placement import device_of
+from rabbet.transforms.specs import Spec
+
+
+class Form(enum.Enum):
+    """How a leaf of the arguments arrives. One program serves every form of a run-time value."""
+
+    STATIC = enum.auto()
+    ARRAY = enum.auto()
+    NUMPY = enum.auto()  # a NumPy array or inexact scalar, or anything else with `__array__`
+    NUMBER = enum.auto()  # a Python float or complex number
+    SPEC = enum.auto()
+
+
+def form_of(leaf: Any) -> Form:
+    kind = type(leaf)
+    if issubclass(kind, Handle):
+        return Form.ARRAY
+    if issubclass(kind, Stateful):
+        return Form.STATIC
+    if issubclass(kind, np.generic):
+        return Form.STATIC if leaf.dtype.kind in "biuSU" else Form.NUMPY
+    if is_python_number(leaf):
+        return Form.NUMBER
+    return Form.SPEC if kind is Spec else Form.NUMPY if hasattr(kind, "__array__") else Form.STATIC
+
+
+class Identity:
+    """The key of one object, which it does not keep alive if it can help it."""
+
+    def __init__(self, thing: Any) -> None:
+        self.id = id(thing)
+        self.get: Callable[[], Any]
+        try:
+            self.get = weakref.ref(thing)
+        except TypeError:
+            self.get = lambda: thing
+
+    def __hash__(self) -> int:
+        return self.id
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Identity) and self.id == other.id and self.get() is other.get()
+
+    def on_death(self, callback: Callable[[int], None]) -> None:
+        """Have `callback` called with the object's id when it dies, if this key is still alive."""
+        if isinstance(self.get, weakref.ref):
+            self._watcher = weakref.ref(self.get(), lambda _, dead=self.id: callback(dead))  # type: ignore[misc]
+
+
+def static_key(value: Any) -> Any:
+    """Equal for values of one type and the same bits: 1, 1.0 and True differ."""
+    kind = type(value)
+    if issubclass(kind, Stateful) or kind.__eq__ is object.__eq__:
+        return Identity(value)
+    if issubclass(kind, float | complex | np.generic):
+        return kind, np.asarray(value).tobytes()
+    if kind is tuple:
+        return kind, *map(static_key, value)
+    if kind is slice:
+        return kind, static_key((value.start, value.stop, value.step))
+    if kind is set or kind is frozenset:
+        return kind, frozenset(map(static_key, value))
+    try:
+        hash(value)
+    except TypeError:
+        return Identity(value)
+    return kind, value
+
+
+def is_stateful(thing: Any) -> bool:
+    # Not isinstance, whose look at `__class__` would count as a use of the object.
+    return issubclass(type(thing), Stateful)
+
+
+def open_node(container: Any) -> tuple[list[Any], Structure]:
+    """A container's children, and the one level of structure around them."""
+    return trees.flatten(container, lambda thing: thing is not container)
+
+
+def containers(structure: Structure, tree: Any) -> Iterator[Any]:
+    """The containers of a tree, each before those inside it."""
+    if structure.kind is not None and tree is not None:
+        yield tree
+        for below, child in zip(structure.children, open_node(tree)[0]):
+            yield from containers(below, child)
+
+
+@dataclass(frozen=True)
+class Signature:
+    """`(args, kwargs)` without its data: for each leaf, a Slot or a static value's key."""
+
+    structure: Structure
+    odd_keys: tuple[Any, ...]
+    leaves: tuple[Any, ...]
+    donated: frozenset[int]
+    settings: tuple[Any, ...]
+
+
+class _Text(str):
+    __slots__ = ()
+    __repr__ = str.__str__
+
+
+class Arguments:
+    """One call's `(args, kwargs)`, flattened."""
+
+    def __init__(
+        self,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        names: list[str],
+        static: Collection[int | str] = (),
+        donated: Collection[int | str] = (),
+    ) -> None:
+        self.args, self.kwargs, self.names = args, kwargs, names
+        self.leaves, self.structure = trees.flatten((args, kwargs), is_stateful)
+        self.forms = [form_of(leaf) for leaf in self.leaves]
+        owners = self._owners() if static or donated else []
+        self.donated = frozenset(
+            index
+            for index, owner in enumerate(owners)
+            if owner in donated and self.forms[index] is not Form.STATIC
+        )
+        for index, owner in enumerate(owners):
+            if owner in static:
+                leaf = self.leaves[index]
+                if self.forms[index] is Form.ARRAY or isinstance(leaf, np.ndarray):
+                    raise DTypeError(
+                        f"{self.path(index)} is an array, so it cannot be static. Take it out of "
+                        "static_argnums, or pass a number or a tuple."
+                    )
+                self.forms[index] = Form.STATIC
+
+    def _owners(self) -> list[int | str]:
+        """The position or keyword of the argument that each leaf is in."""
+        return [
+            key
+            for group in self.structure.children
+            for key, child in zip(group.keys, group.children)
+            for _ in child.paths()
+        ]
+
+    def make_static(self, indices: set[int]) -> None:
+        self.donated -= indices
+        for index in indices:
+            self.forms[index] = Form.STATIC
+
+    def odd_keys(self) -> tuple[Any, ...]:
+        """The dicts' keys other than strings, since the structure takes 1 for 1.0 and True."""
+        found, pending = [], [self.structure]
+        for structure in pending:
+            pending += [child for child in structure.children if child.kind is not None]
+            if issubclass(structure.kind, dict):
+                found += [static_key(key) for key in structure.keys if type(key) is not str]
+        return tuple(found)
+
+    def written_with(self, texts: list[str]) -> str:
+        """The arguments as Python source, with these texts for the leaves."""
+        args, kwargs = trees.unflatten(self.structure, map(_Text, texts))
+        return ", ".join([*map(repr, args), *[f"{key}={item!r}" for key, item in kwargs.items()]])
+
+    def path(self, index: int) -> str:
+        """A leaf as the function would name it, such as `batch['x']`."""
+        paths: list[str] = []
+        for group in self.structure.children:
+            for key, child in zip(group.keys, group.children):
+                if isinstance(key, int):
+                    key = self.names[key] if key < len(self.names) else f"args[{key}]"
+                paths += child.paths(key)
+        return paths[index]
+
+    def keys(self) -> list[Any]:
+        return [_key(leaf, form) for leaf, form in zip(self.leaves, self.forms)]
+
+
+def _key(leaf: Any, form: Form) -> Any:
+    if form is Form.STATIC:
+        return static_key(leaf)
+    if form is Form.ARRAY:
+        return slot_of(leaf)
+    if form is Form.SPEC:
+        return slot_for(leaf.type, "cpu")
+    data = np.asarray(leaf)
+    return slot_for(Type(as_dtype(data.dtype), data.shape, form is Form.NUMBER), "cpu")
+
+
+def slot_of(handle: Handle) -> Slot:
+    value = peek(handle)
+    if not isinstance(value, Const):
+        raise leaked(value)
+    return slot_for(value.type, device_of(value.data))
