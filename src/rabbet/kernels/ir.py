@@ -12,6 +12,8 @@ only in memory, as uint16. A printer gives these codes their meaning:
     convert                 as C does; a float that becomes an integer must fit it
     bitcast                 between dtypes of one size
     from_half  to_half      float16 bits in a uint16 to float32, and back to nearest even
+    scale(x, n)  exponent  mantissa         x * 2**n; floor(log2 |x|); x scaled into [0.75, 1.5).
+                                            Only with the feature "avx512": see math/floats.py.
     splat  lanes            one value in every lane; each lane's own number
     shuffle(a, b)           attribute: the lanes to take of a followed by b
     extract(a)  insert(a, x)    attribute: the lane

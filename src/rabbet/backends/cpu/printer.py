@@ -253,6 +253,23 @@ class _Printer:
         narrow = self.let(f"fptrunc {self.typed(x)} to {half}")
         return self.let(f"bitcast {half} {narrow} to {_type(op.result)}")
 
+    def avx512(self, verb: str, x: Reg, *others: tuple[str, str]) -> str:
+        """An instruction with every lane enabled, and the usual rounding."""
+        bits, type = 8 * x.dtype.itemsize * x.lanes, _type(x)
+        name = f"llvm.x86.avx512.mask.{verb}.p{'s' if x.dtype.itemsize == 4 else 'd'}.{bits}"
+        rest = [(type, "poison"), (f"i{max(x.lanes, 8)}", "-1"), *[("i32", "4")] * (bits == 512)]
+        return self.external(name, type, [(type, self.name(x)), *others, *rest])
+
+    def op_scale(self, op: Op, x: Reg, n: Reg) -> str:
+        return self.avx512("scalef", x, (_type(n), self.name(n)))
+
+    def op_exponent(self, op: Op, x: Reg) -> str:
+        return self.avx512("getexp", x)
+
+    def op_mantissa(self, op: Op, x: Reg) -> str:
+        # The low bits choose the interval; the high ones make a negative operand give NaN.
+        return self.avx512("getmant", x, ("i32", "15"))
+
     def op_splat(self, op: Any, x: Reg) -> str:
         type, picks = _type(op.result), _vector("i32", op.result.lanes)
         first = self.let(f"insertelement {type} poison, {self.typed(x)}, i32 0")
