@@ -4,7 +4,8 @@ Their gradient and batching rules are written in these same primitives, so the m
 the rules attach them. No result is weak, and an operand's weak flag is ignored.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import numpy as np
@@ -12,9 +13,9 @@ import numpy as np
 from rabbet.base import dtypes
 from rabbet.base.errors import ShapeError
 from rabbet.base.sizes import Dim
-from rabbet.graph.interpreter import interpret
+from rabbet.graph.interpreter import build, interpret
 from rabbet.graph.nodes import Graph, Primitive
-from rabbet.graph.values import Type, Value
+from rabbet.graph.values import Type, Value, Var
 from rabbet.primitives.shapes import addressable
 
 T = TypeVar("T")
@@ -105,3 +106,74 @@ cond = Primitive(
     lambda predicate, *operands, branches: interpret(branches[bool(predicate)], operands),
     heavy=True,
 )
+
+
+@dataclass(frozen=True)
+class Loop:
+    """The parts of a scan's body."""
+
+    body: Graph
+    length: Dim
+    reverse: bool
+    consts: list[Var]
+    carries: list[Var]
+    rows: list[Var]
+    updates: list[Var]
+    ys: list[Var]
+
+    @staticmethod
+    def of(body: Graph, length: Dim, reverse: bool, consts: int, carries: int) -> "Loop":
+        """From a scan's parameters."""
+        parts = split(body.inputs, consts, carries) + split(body.outputs, carries)
+        return Loop(body, length, reverse, *parts)
+
+    @property
+    def batch(self) -> Dim:
+        """The likeliest size of a batch: the first axis of the plainest matrices that vary."""
+        shapes = [var.shape for var in self.carries if var.ndim > 1]
+        shapes = shapes or [var.shape for var in self.rows if var.ndim > 1] or [(1,)]
+        rank = min(map(len, shapes))
+        sizes = [shape[0] for shape in shapes]
+        return max((shape[0] for shape in shapes if len(shape) == rank), key=sizes.count)
+
+
+def loop_over(
+    step: Callable[[list[Value], list[Value], list[Value]], Sequence[Value]],
+    consts: Sequence[Value],
+    carry: Sequence[Value],
+    xs: Sequence[Value],
+    length: Dim,
+    reverse: bool = False,
+) -> list[list[Value]]:
+    """The last carry and the ys of a scan of `step(consts, carry, rows) -> (*carry, *ys)`."""
+    types = strong_types([*consts, *carry]) + [Type(x.dtype, x.shape[1:]) for x in xs]
+    body = build(lambda *values: step(*split(values, len(consts), len(carry))), types)
+    counts = {"consts": len(consts), "carries": len(carry)}
+    results = scan.bind(*consts, *carry, *xs, body=body, length=length, reverse=reverse, **counts)
+    return split(results, len(carry))
+
+
+def loop_while(
+    test: Callable[[list[Value], list[Value]], Value],
+    step: Callable[[list[Value], list[Value]], Sequence[Value]],
+    consts: Sequence[Value],
+    carry: Sequence[Value],
+) -> list[Value]:
+    """The last carry of a loop whose functions take (consts, carry)."""
+    types, count = strong_types([*consts, *carry]), len(consts)
+    graphs = {
+        "test": build(lambda *values: [test(*split(values, count))], types),
+        "body": build(lambda *values: step(*split(values, count)), types),
+    }
+    return list(while_.bind(*consts, *carry, **graphs, consts=count))
+
+
+def choose(
+    predicate: Value,
+    if_false: Callable[..., Sequence[Value]],
+    if_true: Callable[..., Sequence[Value]],
+    operands: Sequence[Value],
+) -> list[Value]:
+    """The results of one of two functions of the operands."""
+    branches = tuple(build(branch, strong_types(operands)) for branch in (if_false, if_true))
+    return list(cond.bind(predicate, *operands, branches=branches))

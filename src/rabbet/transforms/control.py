@@ -1,0 +1,307 @@
+"""`scan`, `while_loop` and `cond`: loops and branches that compile."""
+
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from typing import Any
+
+from rabbet.array.convert import as_value, concrete, is_array, promoted
+from rabbet.array.core import wrap
+from rabbet.array.handle import Handle
+from rabbet.array.tracing import Traced, trace
+from rabbet.base import dtypes, trees
+from rabbet.base.arguments import as_int, as_size
+from rabbet.base.errors import DTypeError, ShapeError, TraceError
+from rabbet.base.sizes import Dim
+from rabbet.graph.builder import thread
+from rabbet.graph.interpreter import build, replay
+from rabbet.graph.nodes import Graph
+from rabbet.graph.values import Type, Value
+from rabbet.primitives import shapes
+from rabbet.primitives.pointwise import astype
+from rabbet.transforms import control_batching, control_gradients
+from rabbet.transforms import control_primitives as primitives
+from rabbet.transforms.carries import (
+    Carry,
+    Closure,
+    MismatchError,
+    arrays_in,
+    converted,
+    flattened,
+    joined,
+    values_of,
+    weakened,
+)
+from rabbet.transforms.control_primitives import split, strong_types
+from rabbet.transforms.leaves import is_numeric, is_stateful
+from rabbet.transforms.tape import alias
+
+control_batching.attach()
+control_gradients.attach()
+
+# Set by `disable_jit`: outside any trace, bodies then run step by step on arrays with values.
+in_python: ContextVar[bool] = ContextVar("in_python", default=False)
+
+
+def scan(
+    f: Callable[[Any, Any], tuple[Any, Any]],
+    init: Any,
+    xs: Any = None,
+    length: Any = None,
+    reverse: bool = False,
+    unroll: int | bool = 1,
+) -> tuple[Any, Any]:
+    """Loop over the first axis of `xs`, with `carry, y = f(carry, x)` at each step.
+
+    It returns the last carry and the stacked `y`s. The carry, `xs` and `y` may be trees of
+    arrays, or None; without `xs`, give `length`. With `reverse` the last row comes first, and
+    `ys[i]` still belongs to `xs[i]`. The carry must keep its structure, shapes and dtypes, but a
+    Python number in `init` takes the dtype that the body gives it.
+
+    `f` is traced, so its Python code does not run at each step. Arrays that it changes, such as
+    batch-norm statistics, are changed at each step, and each step draws new random numbers.
+    `unroll` is accepted for JAX's sake and changes nothing.
+
+        total, partial_sums = rb.scan(lambda c, x: (c + x, c + x), 0.0, rb.arange(4.0))
+    """
+    as_int(int(unroll) if isinstance(unroll, bool) else unroll, "unroll", 0)
+    carry = Carry("scan", init)
+    inputs, x_structure = flattened(xs, "scan: xs")
+    steps = _length(inputs, x_structure, length)
+    if _runs_in_python() and steps:
+        return _scan_in_python(f, carry, inputs, x_structure, steps, bool(reverse))
+    count, rows = len(carry.types), [Type(x.dtype, x.shape[1:]) for x in inputs]
+    y_structures = []
+
+    def step(*values: Value) -> list[Value]:
+        new, y = _pair(f(carry.tree(values[:count]), arrays_in(x_structure, values[count:])))
+        ys, y_structure = flattened(y, "scan: y")
+        y_structures.append(y_structure)
+        return carry.values(new) + ys
+
+    traced = carry.settle(step, rows)
+    closure = Closure.of("scan", traced)
+    fixed, state = closure.read()
+
+    def body(*values: Value) -> list[Value]:
+        consts, old, before, row = split(values, len(fixed), count, len(state))
+        results, after = closure.call(traced, old + row, consts, before)
+        return [*map(converted, results, carry.types), *after, *results[count:]]
+
+    operands = fixed + carry.start() + state
+    results = primitives.scan.bind(
+        *operands,
+        *inputs,
+        body=build(body, strong_types(operands) + rows),
+        length=steps,
+        reverse=bool(reverse),
+        consts=len(fixed),
+        carries=count + len(state),
+    )
+    last, state, ys = split(results, count, len(state))
+    closure.write(state)
+    return carry.result(last), arrays_in(y_structures[-1], ys)
+
+
+def while_loop(
+    cond_fun: Callable[[Any], Any], body_fun: Callable[[Any], Any], init_val: Any
+) -> Any:
+    """Repeat `value = body_fun(value)` for as long as `cond_fun(value)`, and return the value.
+
+    The value is a carry, and the functions are traced, as in `scan`. Nothing bounds the number
+    of steps, so the loop has no gradient: for one, `scan` over the most steps that there can be.
+
+        n = rb.while_loop(lambda n: n * n < 200, lambda n: n + 1, 0)
+    """
+    carry = Carry("while_loop", init_val)
+    if _runs_in_python():
+        values = _fresh(carry.initial)
+        while concrete(_truth(cond_fun(carry.tree(_fresh(values))), "while_loop: cond_fun's")):
+            values = _stepped(carry, values, body_fun(carry.tree(values)))
+        return carry.tree(values)
+
+    def goes_on(*values: Value) -> list[Value]:
+        return [_truth(cond_fun(carry.tree(values)), "while_loop: cond_fun's")]
+
+    step = carry.settle(lambda *values: carry.values(body_fun(carry.tree(values))))
+    test = trace("while_loop", goes_on, carry.types)
+    closure = Closure.of("while_loop", test, step)
+    fixed, state = closure.read()
+    count = len(carry.types)
+
+    def ask(consts: list[Value], values: list[Value]) -> list[Value]:
+        answer, after = closure.call(test, values[:count], consts, values[count:])
+        return answer + values[:count] + after
+
+    def advance(consts: list[Value], values: list[Value]) -> list[Value]:
+        new, after = closure.call(step, values[:count], consts, values[count:])
+        return [*map(converted, new, carry.types), *after]
+
+    start = carry.start() + state
+    if test.written:
+        # Only a body can change the carry, so the test moves there and its answer is carried.
+        results = primitives.loop_while(
+            lambda _, values: values[0],
+            lambda consts, values: ask(consts, advance(consts, values[1:])),
+            fixed,
+            ask(fixed, start),
+        )[1:]
+    else:
+        results = primitives.loop_while(lambda *both: ask(*both)[0], advance, fixed, start)
+    closure.write(results[count:])
+    return carry.result(results[:count])
+
+
+def cond(
+    pred: Any, true_fun: Callable[..., Any], false_fun: Callable[..., Any], *operands: Any
+) -> Any:
+    """`true_fun(*operands)` if the scalar `pred` is true, and otherwise `false_fun(*operands)`.
+
+    Both functions are traced, and must return the same structure, shapes and dtypes. Only the
+    chosen one runs: the other raises nothing, changes no array and adds nothing to a gradient.
+
+        y = rb.cond(x.sum() > 0, rb.sqrt, rb.negative, x)
+    """
+    for name, function in (("true_fun", true_fun), ("false_fun", false_fun)):
+        if not callable(function):
+            raise DTypeError(f"cond: {name} must be a function, not a {type(function).__name__}")
+    predicate = _truth(pred, "cond: pred's")
+    arguments = trees.map_leaves(_as_operand, operands, is_leaf=is_stateful)
+    if _runs_in_python():
+        result = (true_fun if concrete(predicate) else false_fun)(*arguments)
+        values, structure = flattened(result, "cond: result")
+        return arrays_in(structure, _fresh(values))
+    structures: list[trees.Structure] = []
+    if_true = trace("cond", lambda: _branch_result(true_fun(*arguments), structures), [])
+    if_false = trace("cond", lambda: _branch_result(false_fun(*arguments), structures), [])
+    types = _common_types(structures[0], if_true, if_false)
+    closure = Closure.of("cond", if_true, if_false)
+    fixed, state = closure.read()
+
+    def closed(traced: Traced) -> Graph:
+        def branch(*values: Value) -> list[Value]:
+            results, after = closure.call(traced, [], *split(values, len(fixed)))
+            return [*map(converted, results, types), *after]
+
+        return build(branch, strong_types(fixed + state))
+
+    branches = closed(if_false), closed(if_true)
+    results: Sequence[Value]
+    if thread.trace is None:
+        chosen = branches[bool(concrete(predicate))]
+        results = [shapes.identity(x) for x in replay(chosen, fixed + state)]
+    else:
+        results = primitives.cond.bind(predicate, *fixed, *state, branches=branches)
+    closure.write(results[len(types) :])
+    return arrays_in(structures[0], weakened(results, types))
+
+
+def _length(inputs: list[Value], structure: trees.Structure, length: Any) -> Dim:
+    lengths = {} if length is None else {"length": as_size(length, "length")}
+    for path, x in zip(structure.paths("xs"), inputs):
+        if not x.ndim:
+            raise ShapeError(
+                f"scan: {path} is a scalar, which has no axis to loop over. A list is a tree "
+                "here: make an array of it with rb.asarray."
+            )
+        lengths[f"len({path})"] = x.shape[0]
+    if not lengths:
+        raise ShapeError("scan: xs holds no arrays, so give the number of steps as length=")
+    (first, steps), *others = lengths.items()
+    for name, other in others:
+        if other != steps:
+            raise ShapeError(f"scan: {first} is {steps} but {name} is {other}. They must be equal.")
+    return steps
+
+
+def _pair(result: Any) -> Sequence[Any]:
+    if not isinstance(result, tuple | list) or len(result) != 2:
+        found = f"{len(result)} items" if isinstance(result, tuple | list) else "one value"
+        raise TraceError(
+            f"scan: the body must return a pair (carry, y), not {found}. With nothing to "
+            "collect, return (carry, None)."
+        )
+    return result
+
+
+def _truth(flag: Any, whose: str) -> Value:
+    if not is_numeric(flag):
+        raise DTypeError(f"{whose} value must be a bool scalar, not a {type(flag).__name__}")
+    value = as_value(flag)
+    if value.shape != ():
+        raise MismatchError(
+            f"{whose} value must be a scalar, not {value.type}. Reduce it with rb.any or rb.all, "
+            "or choose element by element with rb.where."
+        )
+    return astype(value, dtypes.bool_)
+
+
+def _as_operand(leaf: Any) -> Any:
+    foreign = is_array(leaf) or isinstance(leaf, int | float | complex)
+    return wrap(as_value(leaf)) if foreign and not isinstance(leaf, Handle) else leaf
+
+
+def _branch_result(result: Any, structures: list[trees.Structure]) -> list[Value]:
+    """A branch's leaves, in the order of the first branch's."""
+    structures.append(trees.flatten(result)[1])
+    try:
+        leaves = trees.flatten_like(structures[0], result)
+    except ShapeError:
+        leaves = None
+    if leaves is None or len(leaves) != len(trees.leaves(result)):
+        raise MismatchError(
+            f"cond: true_fun returns {structures[0]} and false_fun returns {structures[1]}, but "
+            "both must return the same structure."
+        )
+    return values_of(leaves, structures[0], "cond: result")
+
+
+def _common_types(structure: trees.Structure, if_true: Traced, if_false: Traced) -> list[Type]:
+    types = []
+    for path, a, b in zip(structure.paths("result"), if_true.graph.outputs, if_false.graph.outputs):
+        if (type := joined(a.type, b.type)) is None:
+            problem = f"cond: {path} is {a.type} from true_fun and {b.type} from false_fun."
+            if a.shape != b.shape:
+                raise MismatchError(f"{problem} Give both one shape, as with rb.broadcast_to.")
+            raise DTypeError(f"{problem} Give both one dtype, with rb.astype.")
+        types.append(type)
+    return types
+
+
+def _runs_in_python() -> bool:
+    return in_python.get() and thread.trace is None
+
+
+def _fresh(values: Sequence[Value]) -> list[Value]:
+    return list(map(alias, values))
+
+
+def _stepped(carry: Carry, old: list[Value], tree: Any) -> list[Value]:
+    """The carry after one step in Python, held to the rules of a traced one."""
+    new = carry.values(tree)
+    pairs = [(a.type, b.type) for a, b in zip(old, new)]
+    carry.check(pairs)
+    types = [joined(*pair) or pair[0] for pair in pairs]
+    return [shapes.identity(converted(x, type), weak=type.weak) for x, type in zip(new, types)]
+
+
+def _scan_in_python(
+    f: Callable[[Any, Any], Any],
+    carry: Carry,
+    inputs: list[Value],
+    x_structure: trees.Structure,
+    steps: Any,
+    reverse: bool,
+) -> tuple[Any, Any]:
+    values, rows, order = _fresh(carry.initial), [], -1 if reverse else 1
+    for index in range(steps)[::order]:
+        row = [shapes.reshaped(shapes.slice_axis(x, 0, index, 1), x.shape[1:]) for x in inputs]
+        new, y = _pair(f(carry.tree(values), arrays_in(x_structure, row)))
+        values = _stepped(carry, values, new)
+        ys, y_structure = flattened(y, "scan: y")
+        rows.append(ys)
+    columns = [promoted(*column) for column in zip(*rows[::order])]
+    stacks = [
+        shapes.concat(*[shapes.reshape(y, shape=(1, *y.shape)) for y in column], axis=0)
+        for column in columns
+    ]
+    return carry.tree(values), arrays_in(y_structure, stacks)

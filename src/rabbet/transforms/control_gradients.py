@@ -1,0 +1,225 @@
+"""The gradient rules of `scan`, `while` and `cond`."""
+
+from collections.abc import Sequence
+from itertools import compress
+from typing import Any
+
+from rabbet.base.dtypes import INEXACT
+from rabbet.base.errors import TraceError
+from rabbet.graph.builder import thread
+from rabbet.graph.interpreter import build, replay
+from rabbet.graph.nodes import Graph, Step
+from rabbet.graph.values import Type, Value, Var
+from rabbet.primitives.shapes import full, stop_gradient
+from rabbet.transforms.barrier import barrier
+from rabbet.transforms.checkpoints import recomputed
+from rabbet.transforms.control_primitives import (
+    Loop,
+    choose,
+    cond,
+    loop_over,
+    scan,
+    split,
+    strong_types,
+    while_,
+)
+from rabbet.transforms.replaying import replay_quietly
+from rabbet.transforms.residuals import to_save
+from rabbet.transforms.step_sums import StepSums
+from rabbet.transforms.subgraphs import ancestors, descendants, effects, evaluate, nodes_for
+from rabbet.transforms.tape import or_zeros, pullback
+
+Cotangent = Value | None
+
+
+def attach() -> None:
+    scan.gradient, while_.gradient, cond.gradient = _scan_gradient, _while_gradient, _cond_gradient
+
+
+def saves_memory(body: Graph) -> bool:
+    """Whether the user has put `checkpoint` in a body, so that its values must not be stacked."""
+    return any(node.primitive in (recomputed, barrier) for node in body.walk())
+
+
+def _passes_gradient(var: Var) -> bool:
+    return var.dtype in INEXACT and not (var.node and var.node.primitive is stop_gradient)
+
+
+def _active(body: Graph, consts: int, carries: int, needs: Any, cotangents: Any) -> list[bool]:
+    """Which of a loop body's inputs lie on a path from one in `needs` to a cotangent."""
+    links = list(zip(body.inputs[consts : consts + carries], body.outputs))
+    varied = set(compress(body.inputs, needs))
+    while True:
+        varied = descendants(body, varied, _passes_gradient)
+        if not (more := [old for old, new in links if new in varied and old not in varied]):
+            break
+        varied.update(more)
+    useful = set(compress(body.outputs, cotangents))
+    while True:
+        useful = ancestors(body, useful, _passes_gradient)
+        if not (more := [new for old, new in links if old in useful and new not in useful]):
+            break
+        useful.update(more)
+    # A carry's last value has a cotangent even if no step reads the one before.
+    useful.update(old for old, new in links if new in useful)
+    return [var in varied and var in useful for var in body.inputs]
+
+
+def _spread(values: Sequence[Any], places: Sequence[Any]) -> list[Any]:
+    """The values at the true places, and None at the others."""
+    remaining = iter(values)
+    return [next(remaining) if place else None for place in places]
+
+
+def _while_gradient(step: Step, *cotangents: Cotangent) -> list[Cotangent]:
+    body, consts = step.params["body"], step.params["consts"]
+    if any(_active(body, consts, len(body.outputs), step.needs, cotangents)):
+        place = f" (at {thread.source.file}:{thread.source.line})" if thread.source else ""
+        raise TraceError(
+            f"while_loop{place} has no gradient, since nothing bounds the number of steps to "
+            "save. Use rb.scan over the most steps that there can be, with rb.cond or rb.where "
+            "to stop early, or pass the loop's operands through rb.stop_gradient."
+        )
+    return [None] * len(step.inputs)
+
+
+def _cond_gradient(step: Step, *cotangents: Cotangent) -> list[Cotangent]:
+    """The chosen branch runs again, so the other leaves nothing to save."""
+    (predicate, *operands), needs = step.inputs, step.needs[1:]
+
+    def backward(branch: Graph) -> Any:
+        def function(*values: Value) -> list[Value]:
+            inputs, given = split(values, len(operands))
+            _, pull = pullback(lambda *xs: replay_quietly(branch, xs), inputs, needs)
+            found = pull(_spread(given, cotangents))
+            return list(map(or_zeros, compress(found, needs), compress(inputs, needs)))
+
+        return function
+
+    if_false, if_true = map(backward, step.params["branches"])
+    given = [*operands, *filter(None, cotangents)]
+    return [None, *_spread(choose(predicate, if_false, if_true, given), needs)]
+
+
+def _scan_gradient(step: Step, *cotangents: Cotangent) -> list[Cotangent]:
+    params = step.params
+    active = _active(params["body"], params["consts"], params["carries"], step.needs, cotangents)
+    if not any(active):
+        return [None] * len(active)
+    return _spread(_Reversal(step, cotangents, active).cotangents(), active)
+
+
+class _Reversal:
+    """A scan's gradient, as a scan that saves values and one that runs the other way.
+
+    The first repeats the scan being differentiated, and the passes merge the two.
+    """
+
+    def __init__(self, step: Step, cotangents: Sequence[Cotangent], active: list[bool]) -> None:
+        self.loop = loop = Loop.of(**step.params)
+        counts = len(loop.consts), len(loop.carries)
+        self.consts, self.start, self.xs = split(step.inputs, *counts)
+        of_consts, of_carries, _ = split(active, *counts)
+        (last, ys), (to_last, to_ys) = (split(x, counts[1]) for x in (step.outputs, cotangents))
+        self.to_last = list(compress(map(or_zeros, to_last, last), of_carries))
+        seeded = of_carries + [cotangent is not None for cotangent in to_ys]
+        # One step forward and backward, from the body's inputs and its outputs' cotangents.
+        self.joint = joint = _there_and_back(loop.body, active, seeded)
+        self.fixed, self.carries, self.rows, self.carried, to_rows = split(
+            joint.inputs, *counts, len(loop.rows), sum(of_carries)
+        )
+        self.updates, y_rows, self.of_consts, self.of_carries, self.of_rows = split(
+            joint.outputs, counts[1], len(loop.ys), sum(of_consts), sum(of_carries)
+        )
+        forward = nodes_for(self.updates + y_rows, ())
+        self.forward = [node for node in joint.nodes if node in forward]
+        # What a gradient rule prints or checks; the forward pass has done the rest already.
+        late = descendants(joint, self.carried + to_rows)
+        self.effects = [node for node in effects(joint) if not late.isdisjoint(node.inputs)]
+        guarded = [var for node in effects(joint) for var in node.outputs]
+        varying = descendants(joint, [*joint.inputs[counts[0] :], *guarded])
+        made = (var for node in joint.nodes for var in node.outputs)
+        self.invariant = {var for var in (*self.fixed, *made) if var not in varying}
+        # Values of the step, and the arrays that have a row of each for every step.
+        self.stacks: dict[Var, Value] = {
+            var: stack
+            for var, stack in zip(
+                [*y_rows, *self.rows, *to_rows], [*ys, *self.xs, *filter(None, to_ys)]
+            )
+            if var not in self.invariant
+        }
+
+    def cotangents(self) -> list[Value]:
+        """Of the active operands."""
+        loop, outer = self.loop, dict(zip(self.fixed, self.consts))
+        sums = StepSums(
+            loop.length,
+            loop.batch,
+            self.invariant,
+            lambda var: evaluate(self.joint, outer, [var])[0],
+            saves_memory(loop.body),
+        )
+        totals = sums.of(self.of_consts)
+        early = {*self.carries, *(var for node in self.forward for var in node.outputs)}
+        missing = [
+            var for var in dict.fromkeys([*sums.stacks, *self.of_rows]) if var not in self.stacks
+        ]
+        kept = [var for var in missing if var in early]
+        emitted = [var for var in missing if var not in early]
+        wanted = [*self.of_carries, *emitted, *(x for a in sums.accumulators for x in a.operands)]
+        wanted += [var for node in self.effects for var in node.inputs]
+        needed = [*wanted, *(x for node in nodes_for(wanted, early) for x in node.inputs)]
+        free = {*self.stacks, *kept, *self.invariant}
+        self._save(kept + to_save(self.forward, self.carries, needed, free))
+        to_first = self._run_backward(sums, wanted, emitted)
+        sums.stacks = self.stacks
+        return [*(total() for total in totals), *to_first, *(self.stacks[x] for x in self.of_rows)]
+
+    def _save(self, saved: list[Var]) -> None:
+        if not saved:
+            return
+        loop, inputs = self.loop, tuple(self.fixed + self.carries + self.rows)
+        body = Graph(inputs, tuple(self.forward), tuple(self.updates + saved)).pruned(effects=False)
+
+        def step(consts: list[Value], carry: list[Value], rows: list[Value]) -> list[Value]:
+            return replay_quietly(body, consts + carry + rows)
+
+        _, stacks = loop_over(step, self.consts, self.start, self.xs, loop.length, loop.reverse)
+        self.stacks.update(zip(saved, stacks))
+
+    def _run_backward(self, sums: StepSums, wanted: list[Var], emitted: list[Var]) -> list[Value]:
+        """Stack `emitted`, fill in the sums' totals, and give the first carry's cotangents."""
+        used = {*wanted, *(x for node in nodes_for(wanted, self.stacks) for x in node.inputs)}
+        given = [var for var in self.stacks if var in used]
+        count = len(self.carried)
+
+        def step(consts: list[Value], carry: list[Value], rows: list[Value]) -> list[Value]:
+            known = dict(zip(self.fixed + self.carried + given, consts + carry[:count] + rows))
+            evaluate(self.joint, known, wanted, self.effects)
+            totals = [
+                accumulator.update(total, *[known[var] for var in accumulator.operands])
+                for accumulator, total in zip(sums.accumulators, carry[count:])
+            ]
+            return [*(known[x] for x in self.of_carries), *totals, *(known[x] for x in emitted)]
+
+        zeros = [full(type.shape, 0, type.dtype) for type, _, _ in sums.accumulators]
+        xs, loop = [self.stacks[var] for var in given], self.loop
+        carry, stacks = loop_over(
+            step, self.consts, self.to_last + zeros, xs, loop.length, not loop.reverse
+        )
+        self.stacks.update(zip(emitted, stacks))
+        sums.totals = carry[count:]
+        return carry[:count]
+
+
+def _there_and_back(body: Graph, active: list[bool], seeded: list[bool]) -> Graph:
+    """(*inputs, *cotangents of seeded outputs) -> (*outputs, *cotangents of active inputs)."""
+
+    def function(*values: Value) -> list[Value]:
+        inputs, given = split(values, len(body.inputs))
+        outputs, pull = pullback(lambda *xs: replay(body, xs), inputs, active)
+        found = compress(pull(_spread(given, seeded)), active)
+        return [*outputs, *map(or_zeros, found, compress(inputs, active))]
+
+    types: list[Type] = strong_types([*body.inputs, *compress(body.outputs, seeded)])
+    return build(function, types)
