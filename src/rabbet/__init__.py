@@ -1,7 +1,7 @@
 """Rabbet: a small, fast tensor compiler and deep-learning library with exact types."""
 
 from rabbet import array as _array
-from rabbet import fft, linalg, tree
+from rabbet import debug, fft, linalg, tree
 from rabbet import jit as _jit
 from rabbet import transforms as _transforms
 from rabbet.array import *
@@ -21,6 +21,7 @@ from rabbet.base.errors import (
     StateError,
     TraceError,
 )
+from rabbet.base.settings import config
 from rabbet.base.version import __version__
 from rabbet.jit import *
 from rabbet.transforms import *
@@ -41,6 +42,8 @@ __all__ = [
     "StateError",
     "TraceError",
     "__version__",
+    "config",
+    "debug",
     "fft",
     "linalg",
     "tree",

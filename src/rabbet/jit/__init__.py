@@ -3,7 +3,8 @@
 from rabbet.graph.builder import executors
 from rabbet.jit.executor import execute
 from rabbet.jit.function import disable_jit, jit
+from rabbet.jit.inspecting import explain, profile
 
-__all__ = ["disable_jit", "jit"]
+__all__ = ["disable_jit", "explain", "jit", "profile"]
 
 executors[:] = [execute]

@@ -20,6 +20,8 @@ from rabbet.jit.operands import Slot, is_python_number, slot_for
 from rabbet.jit.placement import device_of
 from rabbet.transforms.specs import Spec
 
+_BY_IDENTITY: Any = object.__eq__
+
 
 class Form(enum.Enum):
     """How a leaf of the arguments arrives. One program serves every form of a run-time value."""
@@ -70,7 +72,7 @@ class Identity:
 def static_key(value: Any) -> Any:
     """Equal for values of one type and the same bits: 1, 1.0 and True differ."""
     kind = type(value)
-    if issubclass(kind, Stateful) or kind.__eq__ is object.__eq__:
+    if issubclass(kind, Stateful) or kind.__eq__ is _BY_IDENTITY:
         return Identity(value)
     if issubclass(kind, float | complex | np.generic):
         return kind, np.asarray(value).tobytes()
@@ -116,7 +118,9 @@ class Signature:
     settings: tuple[Any, ...]
 
 
-class _Text(str):
+class Verbatim(str):
+    """Text whose repr is itself, so that a prompt shows it without quotes and escapes."""
+
     __slots__ = ()
     __repr__ = str.__str__
 
@@ -176,7 +180,7 @@ class Arguments:
 
     def written_with(self, texts: list[str]) -> str:
         """The arguments as Python source, with these texts for the leaves."""
-        args, kwargs = trees.unflatten(self.structure, map(_Text, texts))
+        args, kwargs = trees.unflatten(self.structure, map(Verbatim, texts))
         return ", ".join([*map(repr, args), *[f"{key}={item!r}" for key, item in kwargs.items()]])
 
     def path(self, index: int) -> str:

@@ -7,9 +7,10 @@ from typing import Any
 from rabbet.base.settings import config
 from rabbet.graph.builder import thread
 from rabbet.graph.interpreter import build, interpret, replay, specialize
-from rabbet.graph.nodes import Graph, Node, Primitive, Step
-from rabbet.graph.values import Type, Value
+from rabbet.graph.nodes import Graph, Primitive, Step
+from rabbet.graph.values import Value
 from rabbet.jit import nan_guard
+from rabbet.transforms.replaying import output_types, replay_quietly
 from rabbet.transforms.tape import or_zeros, pullback
 
 _backwards: weakref.WeakKeyDictionary[Graph, dict[Any, Graph]] = weakref.WeakKeyDictionary()
@@ -26,24 +27,6 @@ def apply_graph(graph: Graph, inputs: Sequence[Any], sizes: dict[str, int]) -> S
     return outputs
 
 
-def _without_effects(node: Node, operands: tuple[Value, ...]) -> Sequence[Value] | None:
-    if not node.ordered:
-        return None
-    if not node.outputs:
-        return []
-    params = {name: _quiet(param) for name, param in node.params.items()}
-    return node.primitive.bind(*operands, **params)
-
-
-def _quiet(param: Any) -> Any:
-    if type(param) is tuple:
-        return tuple(map(_quiet, param))
-    if not isinstance(param, Graph):
-        return param
-    types = [var.type for var in param.inputs]
-    return build(lambda *inputs: replay(param, inputs, _without_effects), types)
-
-
 def _gradient(step: Step, *cotangents: Value | None) -> list[Value | None]:
     """Computes the forward pass again, without its effects, so that nothing need be saved."""
     graph, count = step.params["graph"], len(step.inputs)
@@ -51,7 +34,7 @@ def _gradient(step: Step, *cotangents: Value | None) -> list[Value | None]:
 
     def backward(*values: Value) -> list[Value]:
         inputs, rest = values[:count], iter(values[count:])
-        _, pull = pullback(lambda *xs: replay(graph, xs, _without_effects), inputs, step.needs)
+        _, pull = pullback(lambda *xs: replay_quietly(graph, xs), inputs, step.needs)
         found = pull([cotangent and next(rest) for cotangent in cotangents])
         return [or_zeros(g, x) for g, x, needed in zip(found, inputs, step.needs) if needed]
 
@@ -63,11 +46,11 @@ def _gradient(step: Step, *cotangents: Value | None) -> list[Value | None]:
     return [next(results) if needed else None for needed in step.needs]
 
 
-def _infer(*_: Type, graph: Graph) -> list[Type]:
-    return [var.type for var in graph.outputs]
-
-
 # Only ever applied eagerly, where the executor compiles its graph.
 jitted_call = Primitive(
-    "jitted_call", _infer, lambda *arrays, graph: interpret(graph, arrays), _gradient, heavy=True
+    "jitted_call",
+    output_types,
+    lambda *arrays, graph: interpret(graph, arrays),
+    _gradient,
+    heavy=True,
 )
