@@ -69,7 +69,7 @@ def write(handle: Handle, value: Value) -> None:
         handle._value = trace.lift(value)
     else:
         read(handle)
-        if trace.captures[id(handle)][1] in trace.assumed:
+        if trace.captures[id(handle)][1] in trace.assumed and not trace.immediate:
             raise TraceError(
                 f"Python has already used this array's value inside {trace.kind}, as a size or in "
                 "a branch, so the body cannot change it."

@@ -160,6 +160,7 @@ class Trace:
         self.writes: dict[int, tuple[Any, Var]] = {}
         self.outside: dict[Var, Value] = {}  # what each capture held when it was first read
         self.assumed: set[Var] = set()  # captures whose value Python has looked at
+        self.immediate = False  # it runs once, at once, so Python may look at captured data
         self.made: set[int] = set()  # ids of the Stateful objects made in it, which it may change
         self.rewrite: Callable[..., tuple[Var, ...] | None] | None = None  # may replace a node
 

@@ -97,7 +97,8 @@ def fold(value: Value) -> np.ndarray | None:
             pending.pop()
         elif node is None:
             outside = var.trace.outside.get(var) if var.trace else None
-            data = fold(outside) if isinstance(outside, Var) else None
+            settled = isinstance(outside, Var) or (var.trace and var.trace.immediate)
+            data = fold(outside) if outside is not None and settled else None
             if data is None:
                 return None
             var.trace.assumed.add(var)

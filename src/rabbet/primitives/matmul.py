@@ -39,6 +39,8 @@ def _batch(size: Dim, inputs: tuple[Value, Value], batched: tuple[bool, bool]) -
     a, b = inputs
     if b.ndim == 2 and not batched[1]:
         return stacked_times_matrix(a, b)
+    if a.ndim == 2 and not batched[0]:
+        return matrix_transpose(stacked_times_matrix(matrix_transpose(b), matrix_transpose(a)))
     return matmul(*with_batch(size, inputs, batched))
 
 

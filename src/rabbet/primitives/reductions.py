@@ -8,7 +8,7 @@ import numpy as np
 from rabbet.base import dtypes
 from rabbet.base.dtypes import DType
 from rabbet.base.errors import ShapeError
-from rabbet.base.sizes import Dim, Shape, least, product
+from rabbet.base.sizes import Dim, Shape, least, product, value_range
 from rabbet.graph.nodes import Primitive, Step
 from rabbet.graph.values import Type, Value
 from rabbet.primitives import elementwise as ew
@@ -62,8 +62,10 @@ def _extreme_gradient(step: Step, g: Value) -> list[Value]:
     """Equal shares for the elements that tie."""
     (x,), axes = step.inputs, step.params["axes"]
     chosen = ew.equal(x, unreduced(step.outputs[0], axes, x.shape))
-    count = reduce_sum(astype(chosen, x.dtype), axes=axes)
-    return [where(chosen, unreduced(g / ew.maximum(count, 1), axes, x.shape), 0)]
+    wide = dtypes.accumulator(x.dtype)
+    count = reduce_sum(astype(chosen, wide), axes=axes)
+    share = astype(astype(g, wide) / ew.maximum(count, 1), x.dtype)
+    return [where(chosen, unreduced(share, axes, x.shape), 0)]
 
 
 def _shift(x: Value, axis: int, fill: int, backward: bool, distance: int = 1) -> Value:
@@ -122,7 +124,8 @@ def _running_product_gradient(step: Step, g: Value) -> list[Value]:
     """With t[i] = g[i] + x[i + 1] t[i + 1], found by doubling, it is y[i - 1] t[i]."""
     (x,), axis, reverse = step.inputs, step.params["axis"], step.params["reverse"]
     factor, distance = _shift(x, axis, 1, not reverse), 1
-    while distance < x.shape[axis]:
+    longest = min(value_range(x.shape[axis])[1], 2**40)  # a named size may be anything
+    while distance < longest:
         g = g + chain(_shift(g, axis, 0, not reverse, distance), factor)
         factor = factor * _shift(factor, axis, 1, not reverse, distance)
         distance *= 2

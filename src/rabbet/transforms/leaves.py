@@ -7,15 +7,15 @@ from typing import Any
 from rabbet.array.convert import as_value, is_array, is_named
 from rabbet.array.core import Array, wrap
 from rabbet.array.devices import device_of, placed
-from rabbet.array.handle import Handle, read, write
+from rabbet.array.handle import Handle, peek, read, write
 from rabbet.array.stateful import Stateful
 from rabbet.base import trees
 from rabbet.base.arguments import as_ints
-from rabbet.base.dtypes import INEXACT
-from rabbet.base.errors import DTypeError, ShapeError
+from rabbet.base.dtypes import INEXACT, bool_
+from rabbet.base.errors import DTypeError, ShapeError, TraceError
 from rabbet.base.trees import Structure
 from rabbet.graph.builder import thread
-from rabbet.graph.values import Const, Value
+from rabbet.graph.values import Const, Value, scalar
 from rabbet.primitives.pointwise import astype
 from rabbet.primitives.shapes import identity
 from rabbet.transforms.tape import alias, or_zeros
@@ -46,7 +46,7 @@ def fresh(value: Value) -> Array:
 
 def result_values(name: str, tree: Any) -> tuple[list[Value], Structure]:
     """The values of a tree that must hold nothing but arrays and numbers."""
-    leaves, structure = flatten(tree)
+    leaves, structure = trees.flatten(tree)
     for index, leaf in enumerate(leaves):
         if not is_numeric(leaf):
             path = list(structure.paths("the result"))[index]
@@ -105,6 +105,22 @@ def positions(name: str, argnums: Any, count: int, option: str = "argnums") -> t
     return chosen
 
 
+def spread(structure: Structure, tree: Any, whole: Callable[[Any], bool], path: str) -> list[Any]:
+    """What `tree` has for each leaf of a structure. An item that is `whole` serves all below it."""
+    if structure.kind is None or whole(tree):
+        return [tree for _ in structure.paths()]
+    children, top = trees.flatten(tree, lambda thing: thing is not tree)
+    mappings = isinstance(tree, Mapping) and issubclass(structure.kind, Mapping)
+    if not (top.kind is structure.kind or mappings) or set(top.keys) != set(structure.keys):
+        raise ShapeError(f"{path} is {flatten(tree)[1]} where {structure} is expected")
+    given = dict(zip(top.keys, children))
+    return [
+        item
+        for key, child in zip(structure.keys, structure.children)
+        for item in spread(child, given[key], whole, f"{path}[{key!r}]")
+    ]
+
+
 class Primals:
     """The arguments that a function is differentiated by, and a value in them for each gradient.
 
@@ -115,13 +131,17 @@ class Primals:
     def __init__(
         self, name: str, args: Sequence[Any], chosen: Sequence[int], allow_int: bool = False
     ) -> None:
-        self._name, self._chosen = name, chosen
+        self._name, self._chosen, self._allow_int = name, chosen, allow_int
         self._leaves, self._structure = flatten(tuple(args[index] for index in chosen))
         self._names: dict[int, list[str]] = {}  # of each Module's parameters, by its place
         self._stand_ins: list[tuple[Handle, Array, Value]] = []
         self.values: list[Value] = []
         self.sources: list[Value | None] = []  # the values, with None for those held constant
-        passed = [self._enter(index, leaf, allow_int) for index, leaf in enumerate(self._leaves)]
+        self.handles: dict[int, Handle] = {}  # what holds each source, by its place
+        passed = [
+            self._enter_module(index, leaf) if is_module(leaf) else self._enter(index, leaf)
+            for index, leaf in enumerate(self._leaves)
+        ]
         self.args = list(args)
         for index, tree in zip(chosen, trees.unflatten(self._structure, passed)):
             self.args[index] = tree
@@ -131,17 +151,29 @@ class Primals:
         children = zip(self._chosen, self._structure.children)
         return [path for at, child in children for path in child.paths(f"argument {at}")]
 
-    def _add(self, value: Value, varies: bool) -> None:
-        self.values.append(value)
-        self.sources.append(value if varies and value.dtype in INEXACT else None)
+    def labels(self) -> list[str]:
+        """How the user would name each value."""
+        return [
+            path + suffix
+            for index, path in enumerate(self._paths)
+            for suffix in ([f".{n}" for n in self._names[index]] if index in self._names else [""])
+        ]
 
-    def _enter(self, index: int, leaf: Any, allow_int: bool) -> Any:
-        if is_module(leaf):
-            parameters = leaf._rabbet_parameters()
-            self._names[index] = list(parameters)
-            for parameter in parameters.values():
-                self._add(read(parameter), True)
-            return leaf
+    def _add(self, value: Value, holder: Handle | None = None) -> None:
+        varies = holder is not None and value.dtype in INEXACT
+        if holder is not None and varies:
+            self.handles[len(self.values)] = holder
+        self.values.append(value)
+        self.sources.append(value if varies else None)
+
+    def _enter_module(self, index: int, module: Any) -> Any:
+        parameters = module._rabbet_parameters()
+        self._names[index] = list(parameters)
+        for parameter in parameters.values():
+            self._add(read(parameter), parameter)
+        return module
+
+    def _enter(self, index: int, leaf: Any) -> Any:
         if not is_numeric(leaf):
             raise DTypeError(
                 f"{self._name}: {self._paths[index]} is a {type(leaf).__name__}, which has no "
@@ -150,19 +182,22 @@ class Primals:
             )
         value = as_value(leaf)
         if hasattr(leaf, "requires_grad"):
-            self._add(value, leaf.requires_grad)
+            self._add(value, leaf if leaf.requires_grad else None)
             return leaf
-        if value.dtype not in INEXACT:
-            if not allow_int:
-                raise DTypeError(
-                    f"{self._name}: {self._paths[index]} is {value.dtype}, and only floating-point "
-                    "and complex values have gradients. Write 2.0 for 2, convert with astype, or "
-                    "leave it out of argnums."
-                )
-            self._add(value, False)
-            return leaf
+        if value.dtype in INEXACT:
+            return self._stand_in(leaf, value)
+        if not self._allow_int:
+            raise DTypeError(
+                f"{self._name}: {self._paths[index]} is {value.dtype}, and only floating-point "
+                "and complex values have gradients. Write 2.0 for 2, convert with astype, or "
+                "leave it out of argnums."
+            )
+        self._add(value)
+        return leaf
+
+    def _stand_in(self, leaf: Any, value: Value) -> Array:
         stand_in = fresh(value)
-        self._add(read(stand_in), True)
+        self._add(read(stand_in), stand_in)
         if isinstance(leaf, Handle):
             self._stand_ins.append((leaf, stand_in, self.values[-1]))
             if getattr(leaf, "_is_slice", False):
@@ -189,22 +224,36 @@ class Primals:
     def gradients(self, cotangents: Sequence[Value | None]) -> tuple[Any, ...]:
         return self.tree(list(map(finished, cotangents, self.values)))
 
-    def tangents(self, tree: Any) -> list[Value | None]:
-        """The inverse of `gradients`, for a tree from the user."""
-        given: list[tuple[int, str, Any]] = []
-        for index, leaf in enumerate(trees.flatten_like(self._structure, tree, "tangents")):
-            if index not in self._names:
-                given.append((index, "", leaf))
+    def directions(self, tree: tuple[Any, ...], what: str) -> list[Value | None]:
+        """The inverse of `gradients`, for a tree from the user in which None stands for zeros."""
+        given: list[Any] = []
+        for index, leaf in enumerate(spread(self._structure, tree, lambda x: x is None, what)):
+            if (names := self._names.get(index)) is None:
+                given.append(leaf)
                 continue
-            names = self._names[index]
             leaf = leaf._rabbet_parameters() if is_module(leaf) else leaf
-            if not isinstance(leaf, Mapping) or set(leaf) != set(names):
+            if leaf is not None and not (isinstance(leaf, Mapping) and set(leaf) == set(names)):
                 raise ShapeError(
-                    f"{self._name}: {self._paths[index]} is a Module, so its tangent must be a "
-                    f"mapping with the keys {names}"
+                    f"{what} of {self._paths[index]}, a Module, must be a mapping with the keys "
+                    f"{names}"
                 )
-            given += [(index, f".{name}", leaf[name]) for name in names]
-        return [
-            matching(f"{self._name}: the tangent of {self._paths[index]}{name}", leaf, value)
-            for (index, name, leaf), value in zip(given, self.values)
-        ]
+            given += [leaf and leaf[name] for name in names]
+        labels = [f"{what} of {label}" for label in self.labels()]
+        return list(map(matching, labels, given, self.values))
+
+
+class Operands(Primals):
+    """A custom rule's arguments. Whatever is not a Rabbet array is a constant, of any type."""
+
+    def _enter(self, index: int, leaf: Any) -> Any:
+        if isinstance(leaf, Handle):
+            return self._stand_in(leaf, read(leaf))
+        self._add(scalar(False, bool_))
+        return leaf
+
+    def refuse_writes(self) -> None:
+        if any(peek(stand_in) is not before for _, stand_in, before in self._stand_ins):
+            raise TraceError(
+                f"{self._name} writes to an argument, which its gradient rule cannot account for. "
+                "Write to a .copy(), and return it."
+            )

@@ -11,6 +11,7 @@ from rabbet.graph.builder import Source, level, thread, user_line
 from rabbet.graph.nodes import Primitive, Step
 from rabbet.graph.values import Const, Value
 from rabbet.primitives.shapes import full_like, identity, stop_gradient
+from rabbet.transforms.barrier import barrier
 from rabbet.transforms.cotangents import READS, Cotangents, Part
 
 Backward = Callable[[Sequence[Value | None]], list[Value | None]]
@@ -43,7 +44,11 @@ class Tape:
         tracked = self.tracked
         if tracked.isdisjoint(inputs) or primitive is stop_gradient:
             return
-        if results := [value for value in outputs if value.dtype in INEXACT]:
+        if primitive is barrier:
+            # Pair by pair, so that a constant beside a tracked value stays a constant.
+            for before, after in zip(inputs, outputs):
+                self.record(identity, (before,), {}, (after,))
+        elif results := [value for value in outputs if value.dtype in INEXACT]:
             step = Step(inputs, outputs, params, tuple([value in tracked for value in inputs]))
             node = getattr(outputs[0], "node", None)
             self.entries.append((primitive, step, node.source if node else user_line()))
@@ -79,7 +84,7 @@ class Tape:
             )
         thread.source = source = source and Source(source.file, source.line, True)
         inputs = step.inputs
-        if thread.trace is not self._trace:
+        if self._trace is None and thread.trace is not None:
             step = step._replace(inputs=self._here(inputs), outputs=self._here(step.outputs))
         if primitive in READS and cotangents[0]:
             part = Part(primitive, cotangents[0], step.inputs[1:], step.params, source)
