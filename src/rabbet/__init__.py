@@ -1,10 +1,15 @@
 """Rabbet: a small, fast tensor compiler and deep-learning library with exact types."""
 
+from importlib import import_module as _import_module
+
 from rabbet import array as _array
-from rabbet import debug, fft, linalg, tree
+from rabbet import debug, fft, linalg, testing, tree
 from rabbet import jit as _jit
 from rabbet import transforms as _transforms
 from rabbet.array import *
+from rabbet.array.devices import finders as _finders
+from rabbet.backends.gpu import discovery as _discovery
+from rabbet.backends.gpu.user_kernel import Kernel
 from rabbet.base.errors import (
     AllocationError,
     AxisError,
@@ -33,6 +38,7 @@ __all__ = [
     "DTypeError",
     "DeviceError",
     "FormatError",
+    "Kernel",
     "NanError",
     "RabbetError",
     "RabbetWarning",
@@ -46,8 +52,17 @@ __all__ = [
     "debug",
     "fft",
     "linalg",
+    "testing",
     "tree",
 ]
 __all__ += _array.__all__
 __all__ += _transforms.__all__
 __all__ += _jit.__all__
+
+_finders.append(_discovery)
+
+
+def __getattr__(name: str) -> object:
+    if name == "cudnn":
+        return _import_module("rabbet.cudnn")
+    raise AttributeError(f"module 'rabbet' has no attribute {name!r}")

@@ -2,56 +2,69 @@
 
 import os
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from typing import TYPE_CHECKING, Any
 
 from rabbet.base.errors import SettingError
 
 PASSES = ("simplify", "hoist", "blocks", "fuse", "reuse")
+_LARGEST_FILE = 2**20
+
+
+def _word(value: Any) -> str:
+    return str(value.__name__ if isinstance(value, type) else value).strip().lower()
 
 
 def _choice(*options: str) -> Callable[[Any], str]:
     def parse(value: Any) -> str:
-        if str(value) not in options:
+        if _word(value) not in options:
             raise ValueError(f"one of {', '.join(options)}")
-        return str(value)
+        return _word(value)
 
     return parse
 
 
 def _flag(value: Any) -> bool:
-    word = str(value).lower()
-    if word not in ("1", "true", "yes", "on", "0", "false", "no", "off"):
+    if _word(value) not in ("1", "true", "yes", "on", "0", "false", "no", "off"):
         raise ValueError("true or false")
-    return word in ("1", "true", "yes", "on")
+    return _word(value) in ("1", "true", "yes", "on")
 
 
-def _count(value: Any) -> int:
-    if not str(value).isdecimal():
-        raise ValueError("a whole number, 0 or more")
-    return int(value)
+def _count(most: int) -> Callable[[Any], int]:
+    def parse(value: Any) -> int:
+        if not (_word(value).isdecimal() and int(value) <= most):
+            raise ValueError(f"a whole number from 0 to {most}")
+        return int(value)
+
+    return parse
+
+
+def _folder(value: Any) -> str:
+    if not isinstance(value, str | os.PathLike) or "\0" in os.fsdecode(value):
+        raise ValueError("a folder's path")
+    return os.fsdecode(value)
 
 
 def _passes(value: Any) -> tuple[str, ...]:
-    names = tuple(value.replace(",", " ").split() if isinstance(value, str) else value)
-    if not set(names) <= set(PASSES):
+    given = value.replace(",", " ").split() if isinstance(value, str) else value
+    if not isinstance(given, Iterable) or not (names := set(map(_word, given))) <= set(PASSES):
         raise ValueError(f"a list of some of {', '.join(PASSES)}")
-    return names
+    return tuple(name for name in PASSES if name in names)
 
 
 _SETTINGS: dict[str, tuple[Any, Callable[[Any], Any]]] = {
     "backend": ("compiled", _choice("compiled", "interpreter")),
     "target": ("native", _choice("native", "avx512", "avx2", "neon")),
-    "threads": (0, _count),
+    "threads": (0, _count(4096)),
     "precision": ("float32", _choice("float16", "bfloat16", "float32", "float64")),
-    "cache_dir": ("", os.fspath),
-    "cache_size": (512, _count),
+    "cache_dir": ("", _folder),
+    "cache_size": (512, _count(2**30)),
     "disabled_passes": ((), _passes),
     "debug": (False, _flag),
     "nan_guard": (False, _flag),
     "guard_pages": (False, _flag),
-    "verbosity": (0, _count),
+    "verbosity": (0, _count(9)),
 }
 
 
@@ -59,17 +72,20 @@ _SETTINGS: dict[str, tuple[Any, Callable[[Any], Any]]] = {
 _NOT_FOR_PROGRAMS = ("cache_dir", "cache_size", "verbosity")
 
 
+def _hint(name: str) -> str:
+    import difflib  # Here because it would slow `import rabbet`.
+
+    nearest = difflib.get_close_matches(name.lower(), _SETTINGS, 1)
+    return f"Did you mean {nearest[0]!r}?" if nearest else f"There are: {', '.join(_SETTINGS)}."
+
+
 def _parsed(name: str, value: Any, source: str) -> Any:
     if name not in _SETTINGS:
-        import difflib  # Here because it would slow `import rabbet`.
-
-        nearest = difflib.get_close_matches(name.lower(), _SETTINGS, 1)
-        hint = f"Did you mean {nearest[0]!r}?" if nearest else f"There are: {', '.join(_SETTINGS)}."
-        raise SettingError(f"{source}: there is no setting {name!r}. {hint}")
+        raise SettingError(f"{source}: there is no setting {name!r}. {_hint(name)}")
     try:
         return _SETTINGS[name][1](value)
     except (ValueError, TypeError) as error:
-        raise SettingError(f"{source}: {name} cannot be {value!r} ({error})") from None
+        raise SettingError(f"{source}: {name} cannot be {value!r}: it takes {error}") from None
 
 
 def _settings_file() -> str | None:
@@ -80,15 +96,35 @@ def _settings_file() -> str | None:
     return path if os.path.isfile(path) else None
 
 
+def _decoded(data: bytes) -> str:
+    if len(data) > _LARGEST_FILE:
+        raise ValueError("it is larger than 1 MiB")
+    try:
+        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+    except UnicodeDecodeError:
+        text = data.decode("cp1252")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
 def _read_toml(path: str) -> dict[str, Any]:
     import tomllib  # Here because most imports of Rabbet read no file.
 
     try:
-        with open(path, encoding="utf-8-sig") as file:
-            return tomllib.loads(file.read())
-    except (OSError, ValueError) as error:
+        with open(path, "rb") as file:
+            return tomllib.loads(_decoded(file.read(_LARGEST_FILE + 1)))
+    except (OSError, ValueError, RecursionError) as error:
         cause = error.strerror if isinstance(error, OSError) else error
         raise SettingError(f"{path}: cannot read the settings: {cause}") from None
+
+
+def _from_file(path: str) -> dict[str, tuple[Any, str]]:
+    values = {
+        key.lower(): _parsed(key.lower(), item, path) for key, item in _read_toml(path).items()
+    }
+    if folder := values.get("cache_dir"):
+        beside = os.path.dirname(os.path.abspath(path))
+        values["cache_dir"] = os.path.join(beside, os.path.expanduser(folder))
+    return {name: (value, path) for name, value in values.items()}
 
 
 class Config:
@@ -110,28 +146,39 @@ class Config:
     _for_programs: tuple[Any, ...]  # the values that are part of every program's key
 
     def __init__(self) -> None:
-        vars(self).update({name: default for name, (default, _) in _SETTINGS.items()})
-        vars(self).update(_sources=dict.fromkeys(_SETTINGS, "default"), _listeners=[])
-        self._changed()
+        vars(self)["_listeners"] = []
+        # A wrong file or variable is reported at the first use of a setting. Raised by `import
+        # rabbet`, it would reach users of the command line as a traceback.
+        with suppress(SettingError):
+            self._start()
+
+    def _start(self) -> None:
+        found = {name: (default, "default") for name, (default, _) in _SETTINGS.items()}
         if path := _settings_file():
-            self.load(path)
+            found |= _from_file(path)
         for name in _SETTINGS:
-            variable = f"RABBET_{name.upper()}"
-            if os.environ.get(variable):
-                self._set(name, os.environ[variable], variable)
+            if text := os.environ.get(variable := f"RABBET_{name.upper()}"):
+                found[name] = _parsed(name, text, variable), variable
+        vars(self)["_sources"] = {}
+        self._set(found)
+
+    if not TYPE_CHECKING:  # This would make a type checker accept every attribute.
+
+        def __getattr__(self, name):
+            if name not in (*_SETTINGS, "_sources", "_for_programs"):
+                raise AttributeError(f"rb.config has no setting {name!r}. {_hint(name)}")
+            self._start()
+            return vars(self)[name]
 
     def __setattr__(self, name: str, value: Any) -> None:
-        self._set(name, value, "rb.config")
+        self._set({name: (_parsed(name, value, "rb.config"), "rb.config")})
 
     def __repr__(self) -> str:
         return f"Config({', '.join(f'{name}={getattr(self, name)!r}' for name in _SETTINGS)})"
 
-    def _set(self, name: str, value: Any, source: str) -> None:
-        vars(self)[name] = _parsed(name, value, source)
-        self._sources[name] = source
-        self._changed()
-
-    def _changed(self) -> None:
+    def _set(self, found: dict[str, tuple[Any, str]]) -> None:
+        self._sources.update({name: source for name, (_, source) in found.items()})
+        vars(self).update({name: value for name, (value, _) in found.items()})
         names = [name for name in _SETTINGS if name not in _NOT_FOR_PROGRAMS]
         vars(self)["_for_programs"] = tuple([getattr(self, name) for name in names])
         for listener in self._listeners:
@@ -139,13 +186,7 @@ class Config:
 
     def load(self, path: str | os.PathLike[str]) -> None:
         """Take settings from a TOML file: all of them, or none if one is wrong."""
-        source = os.fspath(path)
-        values = {name: _parsed(name, value, source) for name, value in _read_toml(source).items()}
-        if folder := values.get("cache_dir"):
-            beside = os.path.dirname(os.path.abspath(source))
-            values["cache_dir"] = os.path.join(beside, os.path.expanduser(folder))
-        for name, value in values.items():
-            self._set(name, value, source)
+        self._set(_from_file(os.fspath(path)))
 
     def describe(self) -> dict[str, tuple[Any, str]]:
         """Each setting's value, and where that value came from."""
@@ -153,15 +194,14 @@ class Config:
 
     @contextmanager
     def override(self, **values: Any) -> Iterator[None]:
-        """Change settings for the length of a `with` block."""
+        """Change settings for the length of a `with` block, in every thread."""
         before = self.describe()
         try:
             for name, value in values.items():
                 setattr(self, name, value)
             yield
         finally:
-            for name in values.keys() & before.keys():
-                self._set(name, *before[name])
+            self._set({name: before[name] for name in values if name in before})
 
 
 config = Config()

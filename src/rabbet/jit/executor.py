@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from rabbet.base.settings import config
-from rabbet.graph.builder import bind, run_reference
+from rabbet.graph.builder import bind, run_reference, stays_put
 from rabbet.graph.interpreter import build, replay
 from rabbet.graph.nodes import Graph, Primitive
 from rabbet.graph.values import Const, Type, Value
@@ -73,7 +73,7 @@ def _without_repeats(data: Any) -> Any:
 def execute(primitive: Primitive, inputs: Sequence[Const], params: dict[str, Any]) -> Sequence[Any]:
     """The data of a primitive's results."""
     arrays = [_without_repeats(value.data) for value in inputs]
-    places = [(device_of(data), type(data) is np.ndarray and data.size == 1) for data in arrays]
+    places = [(device_of(data), not stays_put(value)) for value, data in zip(inputs, arrays)]
     device = call_device(places, primitive.name)
     if device == "cpu" and config.backend == "interpreter":
         whole = [value.data for value in inputs]

@@ -160,11 +160,16 @@ class Jitted(_Callable):
 class Bound:
     """A jitted method of one object."""
 
+    __slots__ = ("__func__", "__self__")
+
     def __init__(self, jitted: Jitted, instance: Any) -> None:
         self.__func__, self.__self__ = jitted, instance
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self.__func__(self.__self__, *args, **kwargs)
+
+    def __reduce__(self) -> Any:
+        return Bound, (self.__func__, self.__self__)
 
     def __getattr__(self, name: str) -> Any:
         if name in ("__name__", "__qualname__", "cache_info", "clear_cache"):

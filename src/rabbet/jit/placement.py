@@ -41,4 +41,4 @@ def duplicate(data: Any) -> Any:
     """The same elements, dense, in memory of their own on the same device."""
     if isinstance(data, np.ndarray):
         return dense_copy(data, data.dtype)
-    return send(data.to_host(), data.device)
+    return data.copy()

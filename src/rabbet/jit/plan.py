@@ -6,7 +6,7 @@ from typing import Any
 from rabbet.array import stateful
 from rabbet.base.settings import config
 from rabbet.jit import callpath, nan_guard
-from rabbet.jit.gates import gates_of
+from rabbet.jit.gates import Gate, gates_of
 from rabbet.jit.guards import Attributes, Guard
 from rabbet.jit.programs import Shared, compiled
 from rabbet.jit.signature import Arguments, Form, Signature, form_of, slot_of
@@ -32,6 +32,11 @@ class Versioned:
         return True
 
 
+def _drop_bookkeeping(guards: list[Guard]) -> None:
+    """Stop watching what a call's callbacks changed, such as the list that they append to."""
+    guards[:] = [guard for guard in guards if guard.versioned or guard.holds()]
+
+
 class Plan:
     """One program of a jitted function, and a call path for each way its arguments arrive."""
 
@@ -41,12 +46,13 @@ class Plan:
         self.gates = gates_of(staged.captured)
         self.used = 0  # when a call last looked it up
         self._shared: Shared | None = None
+        self._compiling = Gate()
         self._paths: dict[Any, callpath.Path] = {}
 
     def objection(self, arguments: Arguments) -> str | None:
         """What has changed since the trace, for arguments of this signature, if anything has."""
         staged = self.staged
-        for guard in staged.guards:
+        for guard in list(staged.guards):
             if not guard.holds():
                 part = f".{guard.changed_name()}" if isinstance(guard, Attributes) else ""
                 return guard.label + part
@@ -62,13 +68,14 @@ class Plan:
 
     def shared(self) -> Shared:
         """The program. A plan that only ever runs under eager `grad` does not need it."""
-        if self._shared is None:
-            staged = self.staged
-            self._shared = compiled(staged.graph, staged.reusable(), staged.device, self.name)
-        return self._shared
+        with self._compiling.lock:
+            if self._shared is None:
+                staged = self.staged
+                self._shared = compiled(staged.graph, staged.reusable(), staged.device, self.name)
+            return self._shared
 
     def path(self, arguments: Arguments, taped: bool) -> callpath.Path:
-        key = (tuple(arguments.forms), taped)
+        key = (tuple(arguments.forms), taped, len(self.staged.guards))
         if key not in self._paths:
             writer = callpath.Writer(self.staged, self.signature, arguments.forms, self.gates)
             writer.check(self.versioned, stateful.version)
@@ -76,6 +83,8 @@ class Plan:
                 writer.run_taped()
             else:
                 writer.run(self.shared(), self._runner())
+            if self.staged.graph.ordered and (guards := self.staged.guards):
+                writer.add(f"{writer.constant(_drop_bookkeeping)}({writer.constant(guards)})")
             self._paths[key] = writer.finish(self.name)
         return self._paths[key]
 

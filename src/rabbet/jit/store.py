@@ -69,6 +69,8 @@ class DiskStore:
                 status = os.fstat(file.fileno())
                 if not (stat.S_ISREG(status.st_mode) and _ours_alone(status)):
                     return None
+                if status.st_size > config.cache_size * 2**20:
+                    return None
                 header, code = file.read(len(_FORMAT) + _CHECKSUM_BYTES), file.read()
         except OSError:
             return None

@@ -7,7 +7,6 @@ those hold, the attributes whose names the functions mention anywhere.
 
 import dis
 import functools
-import importlib
 import os
 import random
 import sys
@@ -16,10 +15,10 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import (
+    BuiltinMethodType,
     CodeType,
     FunctionType,
     MemberDescriptorType,
-    MethodType,
     ModuleType,
     SimpleNamespace,
 )
@@ -42,6 +41,7 @@ Owner = tuple[type, str] | None
 _RABBET = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _STANDARD = os.path.dirname(os.__file__) + os.sep
 _ATOMS = frozenset({int, float, complex, bool, str, bytes, type(None)})
+_PYTHONS_STREAM = random.random.__self__  # type: ignore[attr-defined]
 _IMPLICIT = ("__call__", "__getitem__", "__iter__", "forward")
 
 
@@ -64,6 +64,7 @@ class Watch:
     def __init__(self, function: Any, static_arguments: list[Any]) -> None:
         self._guards: dict[tuple[int, Any], Guard] = {}
         self._streams: list[Stream] = []
+        self._shared = {"Python": Stream(_PYTHONS_STREAM, "Python's global random stream")}
         self._seen: dict[int, Any] = {}
         self._used: set[int] = set()
         self._pending: deque[tuple[Any, str, Owner]] = deque()
@@ -77,11 +78,6 @@ class Watch:
     @contextmanager
     def tracing(self) -> Iterator[None]:
         """Note the Stateful objects that the block uses, and refuse what it must not change."""
-        if "random" in self._names and id(np) in self._seen:
-            importlib.import_module("numpy.random")
-        shared = [Stream(random.random.__self__, "Python's global random stream")]  # type: ignore[attr-defined]
-        if "numpy.random" in sys.modules:
-            shared.append(Stream(np.random, "NumPy's global random stream"))
         before, watching.notify = watching.notify, self._notify
         try:
             yield
@@ -90,7 +86,7 @@ class Watch:
             error = self._settle()
         # Another thread, such as a data loader's, may draw while this one traces.
         if threading.active_count() == 1 or self._mentions_random():
-            self._streams += shared
+            self._streams += self._shared.values()
         for stream in self._streams:
             if stream.was_drawn_from():
                 stream.restore()
@@ -108,11 +104,13 @@ class Watch:
         return list(self._guards.values())
 
     def _mentions_random(self) -> bool:
-        return any(
-            "random" in str(getattr(thing, "__name__", "")) or isinstance(thing, random.Random)
-            for thing in self._seen.values()
-            if type(thing) is ModuleType or type(thing) is random.Random
-        ) or ("random" in self._names and any(thing is np for thing in self._seen.values()))
+        return "random" in self._names or id(random) in self._seen
+
+    def _watch_numpys_stream(self) -> None:
+        # NumPy imports its random module at first use, which is too slow to do for every trace.
+        may_draw = "random" in self._names and (id(np) in self._seen or "numpy" in self._names)
+        if "NumPy" not in self._shared and (may_draw or "numpy.random" in sys.modules):
+            self._shared["NumPy"] = Stream(np.random, "NumPy's global random stream")
 
     def _settle(self) -> TraceError | None:
         """Deal with the places that the function itself changed."""
@@ -168,6 +166,7 @@ class Watch:
                 for name in sorted(names & self._names):
                     names.remove(name)
                     self._visit_attribute(holder, name, f"{label}.{name}", owner)
+        self._watch_numpys_stream()
 
     def _guard(self, kind: type[Guard], place: Any, key: Any, label: str, owner: Owner) -> None:
         if (id(place), key) not in self._guards:
@@ -200,7 +199,7 @@ class Watch:
                 )
         elif kind is FunctionType:
             self._visit_function(thing)
-        elif kind is MethodType:
+        elif hasattr(kind, "__func__") and hasattr(kind, "__self__"):  # a method, jitted or not
             self._pending += [(thing.__func__, label, None), (thing.__self__, label, None)]
         elif kind is functools.partial:
             parts = (thing.func, *thing.args, *thing.keywords.values())
@@ -217,7 +216,11 @@ class Watch:
                 self._guard(guards.Elements, thing, None, label, owner)
         elif kind is random.Random or _is_numpy_generator(kind):
             self._streams.append(Stream(thing, f"the random generator {label}"))
+        elif kind is BuiltinMethodType and thing.__self__ is _PYTHONS_STREAM:
+            self._names.add("random")
         elif kind is ModuleType:
+            if thing.__name__ == "numpy.random":
+                self._names.add("random")
             if self._is_users(thing.__name__, vars(thing).get("__file__")):
                 self._holders.append((thing, thing.__name__, None, set(vars(thing))))
         elif issubclass(kind, type):
