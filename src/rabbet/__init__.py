@@ -3,11 +3,12 @@
 from importlib import import_module as _import_module
 
 from rabbet import array as _array
-from rabbet import debug, fft, linalg, testing, tree
+from rabbet import debug, fft, linalg, random, testing, tree
 from rabbet import jit as _jit
 from rabbet import transforms as _transforms
 from rabbet.array import *
 from rabbet.array.devices import finders as _finders
+from rabbet.array.storage import load, save
 from rabbet.backends.gpu import discovery as _discovery
 from rabbet.backends.gpu.user_kernel import Kernel
 from rabbet.base.errors import (
@@ -52,6 +53,9 @@ __all__ = [
     "debug",
     "fft",
     "linalg",
+    "load",
+    "random",
+    "save",
     "testing",
     "tree",
 ]
@@ -63,6 +67,6 @@ _finders.append(_discovery)
 
 
 def __getattr__(name: str) -> object:
-    if name == "cudnn":
-        return _import_module("rabbet.cudnn")
+    if name in ("cudnn", "nn", "optim"):
+        return _import_module(f"rabbet.{name}")
     raise AttributeError(f"module 'rabbet' has no attribute {name!r}")

@@ -1,0 +1,174 @@
+"""Activations. `inplace` is accepted for PyTorch's sake and ignored: the compiler reuses memory."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from rabbet.array.convert import as_value
+from rabbet.array.core import Array, wrap
+from rabbet.base.arguments import as_axis
+from rabbet.base.errors import ShapeError
+from rabbet.graph.nodes import Primitive
+from rabbet.graph.values import Value
+from rabbet.nn.functional.operands import beside, check_option, computed, floating
+from rabbet.primitives import elementwise as ew
+from rabbet.primitives import neural, shapes
+from rabbet.primitives.pointwise import where
+
+
+def relu(input: Any, inplace: bool = False) -> Array:
+    """max(x, 0). NaN stays NaN."""
+    return wrap(ew.relu(as_value(input)))
+
+
+def sigmoid(input: Any) -> Array:
+    """1 / (1 + exp(-x))."""
+    return wrap(ew.sigmoid(floating("sigmoid", input)))
+
+
+def tanh(input: Any) -> Array:
+    """The hyperbolic tangent."""
+    return wrap(ew.tanh(floating("tanh", input)))
+
+
+def softplus(input: Any, beta: float = 1.0, threshold: float = 20.0) -> Array:
+    """log(1 + exp(beta x)) / beta, and x itself where beta x is above `threshold`."""
+
+    def compute(x: Value) -> Value:
+        plain = not isinstance(beta, Array) and beta == 1
+        scaled = x if plain else x * beside(x, beta)
+        y = neural.softplus(scaled) if plain else neural.softplus(scaled) / beside(x, beta)
+        if threshold > 1 - math.log(np.finfo(x.dtype).eps):
+            return y  # up there the two already agree to the last bit
+        return where(scaled > threshold, x, y)
+
+    return computed("softplus", input, compute)
+
+
+def gelu(input: Any, approximate: str = "none") -> Array:
+    """x times the standard normal distribution function of x, or its "tanh" approximation."""
+    check_option("gelu", "approximate", approximate, "none", "tanh")
+    return computed("gelu", input, neural.gelu_tanh if approximate == "tanh" else neural.gelu)
+
+
+def _along(primitive: Primitive, input: Any, axis: Any) -> Array:
+    def compute(x: Value) -> Value:
+        rows = shapes.reshaped(x, x.shape or (1,))
+        along = as_axis(axis, rows.ndim)
+        if rows.shape[along] == 0:
+            return shapes.identity(x)
+        return shapes.reshaped(primitive(rows, axis=along), x.shape)
+
+    return computed(primitive.name, input, compute)
+
+
+def softmax(input: Any, axis: Any = -1) -> Array:
+    """exp(x), scaled to sum to 1 along `axis`."""
+    return _along(neural.softmax, input, axis)
+
+
+def log_softmax(input: Any, axis: Any = -1) -> Array:
+    """The logarithm of `softmax`, without its underflow."""
+    return _along(neural.log_softmax, input, axis)
+
+
+def logsigmoid(input: Any) -> Array:
+    """The logarithm of `sigmoid`, without its underflow."""
+    return computed("logsigmoid", input, lambda x: -neural.softplus(-x))
+
+
+def leaky_relu(input: Any, negative_slope: Any = 0.01, inplace: bool = False) -> Array:
+    """x above zero, and `negative_slope` times x elsewhere."""
+    return computed("leaky_relu", input, lambda x: where(x > 0, x, x * beside(x, negative_slope)))
+
+
+def prelu(input: Any, weight: Any) -> Array:
+    """`leaky_relu` with a learnt slope: one in all, or one for each channel along axis 1."""
+
+    def compute(x: Value) -> Value:
+        slope = beside(x, weight)
+        if slope.shape in ((), (1,)):
+            slope = shapes.reshaped(slope, ())
+        elif slope.shape == x.shape[1:2]:
+            slope = shapes.reshaped(slope, slope.shape + (1,) * (x.ndim - 2))
+        else:
+            raise ShapeError(
+                f"prelu: the weight has shape {slope.shape}, but an input of shape {x.shape} needs "
+                "one slope, or one for each channel along axis 1."
+            )
+        return where(x > 0, x, x * slope)
+
+    return computed("prelu", input, compute)
+
+
+def _elu(x: Value, alpha: Any) -> Value:
+    return where(x > 0, x, ew.expm1(where(x > 0, 0, x)) * beside(x, alpha))
+
+
+def elu(input: Any, alpha: Any = 1.0, inplace: bool = False) -> Array:
+    """x above zero, and alpha (exp(x) - 1) elsewhere."""
+    return computed("elu", input, lambda x: _elu(x, alpha))
+
+
+def selu(input: Any, inplace: bool = False) -> Array:
+    """`elu`, with the constants that keep a mean of 0 and a variance of 1 from layer to layer."""
+    return computed("selu", input, lambda x: _elu(x, 1.6732632423543772) * 1.0507009873554805)
+
+
+def silu(input: Any, inplace: bool = False) -> Array:
+    """x sigmoid(x), also called swish."""
+    return computed("silu", input, lambda x: x * ew.sigmoid(x))
+
+
+def mish(input: Any, inplace: bool = False) -> Array:
+    """x tanh(softplus(x))."""
+    return computed("mish", input, lambda x: x * ew.tanh(neural.softplus(x)))
+
+
+def softsign(input: Any) -> Array:
+    """x / (1 + |x|)."""
+    return computed("softsign", input, lambda x: x / (1 + ew.abs_(x)))
+
+
+def _clamped(x: Value, low: float, high: float) -> Value:
+    """The gradient at either end is zero, as it is for relu."""
+    return where(x <= low, low, where(x >= high, high, x))
+
+
+def hardtanh(
+    input: Any, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False
+) -> Array:
+    """x, held between `min_val` and `max_val`."""
+    if min_val > max_val:
+        raise ShapeError(f"hardtanh: min_val {min_val} is above max_val {max_val}")
+    return computed("hardtanh", input, lambda x: _clamped(x, min_val, max_val))
+
+
+def relu6(input: Any, inplace: bool = False) -> Array:
+    """x, held between 0 and 6."""
+    return hardtanh(input, 0.0, 6.0)
+
+
+def hardsigmoid(input: Any, inplace: bool = False) -> Array:
+    """relu6(x + 3) / 6."""
+    return computed("hardsigmoid", input, lambda x: _clamped(x + 3, 0, 6) / 6)
+
+
+def hardswish(input: Any, inplace: bool = False) -> Array:
+    """x hardsigmoid(x)."""
+    return computed("hardswish", input, lambda x: x * _clamped(x + 3, 0, 6) / 6)
+
+
+def glu(input: Any, axis: Any = -1) -> Array:
+    """The first half along `axis`, times the sigmoid of the second."""
+
+    def compute(x: Value) -> Value:
+        along = as_axis(axis, x.ndim)
+        half = x.shape[along] // 2
+        if 2 * half != x.shape[along]:
+            raise ShapeError(f"glu: axis {along} of shape {x.shape} must have an even size")
+        first, second = (shapes.slice_axis(x, along, start, half) for start in (0, half))
+        return first * ew.sigmoid(second)
+
+    return computed("glu", input, compute)

@@ -1,0 +1,219 @@
+"""Losses. Each is computed and returned in the input's dtype, or in float32 for a half type.
+
+`reduction` is "mean", "sum" or "none". Targets and weights are cast to the input's dtype.
+"""
+
+from typing import Any
+
+from rabbet.array.convert import as_value
+from rabbet.array.core import Array, wrap
+from rabbet.base import dtypes
+from rabbet.base.arguments import as_int
+from rabbet.base.errors import ShapeError
+from rabbet.base.sizes import Shape
+from rabbet.graph.values import Value
+from rabbet.nn.functional.dense import integer_ids, marked
+from rabbet.nn.functional.operands import (
+    beside,
+    check_fraction,
+    check_option,
+    fitting,
+    floating,
+    is_zero,
+    widened,
+)
+from rabbet.primitives import elementwise as ew
+from rabbet.primitives import neural, shapes
+from rabbet.primitives.indexing import check_index
+from rabbet.primitives.neural import counted, mean_over
+from rabbet.primitives.pointwise import astype, chain, where
+from rabbet.primitives.reductions import reduce_sum
+
+
+def _total(x: Value) -> Value:
+    return reduce_sum(x, axes=tuple(range(x.ndim))) if x.ndim else x
+
+
+def _reduced(name: str, losses: Value, reduction: str, shares: Value | None = None) -> Array:
+    """A mean is over the sum of `shares`, where they are given."""
+    check_option(name, "reduction", reduction, "mean", "sum", "none")
+    if reduction != "mean":
+        return wrap(_total(losses) if reduction == "sum" else losses)
+    if shares is None:
+        return wrap(mean_over(losses, tuple(range(losses.ndim))))
+    return wrap(_total(losses) / _total(shares))
+
+
+def _pair(name: str, input: Any, target: Any) -> tuple[Value, Value]:
+    x = widened(floating(name, input))
+    y = beside(x, target)
+    # Broadcasting (n, 1) against (n,) would train, quietly, on every pair of rows.
+    if y.ndim and y.shape != x.shape:
+        raise ShapeError(
+            f"{name}: the input has shape {x.shape} but the target has {y.shape}. Reshape or "
+            "broadcast one to match the other."
+        )
+    return x, y
+
+
+def _spread(x: Value, weight: Any) -> Value:
+    return shapes.broadcast_to(beside(x, weight), x.shape)
+
+
+def _weighted(losses: Value, weight: Any) -> Value:
+    return losses if weight is None else losses * _spread(losses, weight)
+
+
+def _class_axis(name: str, x: Value) -> tuple[int, Shape]:
+    """The axis of the classes, and the shape of the labels."""
+    axis = min(1, x.ndim - 1)
+    if x.ndim == 0 or x.shape[axis] == 0:
+        raise ShapeError(f"{name}: the input must have shape (N, classes, ...), not {x.shape}")
+    return axis, x.shape[:axis] + x.shape[axis + 1 :]
+
+
+def _class_weights(name: str, weight: Any, x: Value, axis: int) -> Value:
+    column = fitting(name, "the weight", weight, x.shape[axis : axis + 1], x.dtype)
+    return shapes.unreduced(column, [other for other in range(x.ndim) if other != axis], x.shape)
+
+
+def _label_loss(
+    name: str, log_p: Value, target: Any, weight: Any, ignore: Any, reduction: str, smoothing: Any
+) -> Array:
+    axis, shape = _class_axis(name, log_p)
+    labels, classes = as_value(target), log_p.shape[axis]
+    if labels.shape != shape:
+        raise ShapeError(
+            f"{name}: an input of shape {log_p.shape} has its {classes} classes along axis {axis} "
+            f"and needs labels of shape {shape}, not {labels.shape}. If the classes are last, "
+            "reshape to (-1, classes) and the labels to (-1,)."
+        )
+    labels, ignore = integer_ids(name, "labels", labels), as_int(ignore, "ignore_index")
+    if labels.dtype == dtypes.uint64 and ignore < 0:
+        counts = shapes.full(shape, True, dtypes.bool_)
+    else:
+        counts = ew.not_equal(astype(labels, dtypes.int64), ignore)
+    message = f"{name}: label {{index}} is out of range for {{size}} classes"
+    labels = check_index(where(counts, labels, 0), size=classes, wrap=False, message=message)
+    chosen = marked(where(counts, labels, -1), classes, axis)
+    shares = astype(counts, log_p.dtype)
+    if weight is not None:
+        weights = _class_weights(name, weight, log_p, axis)
+        log_p, shares = log_p * weights, reduce_sum(where(chosen, weights, 0), axes=(axis,))
+    losses = reduce_sum(where(chosen, -log_p, 0), axes=(axis,))
+    if not is_zero(smoothing):
+        uniform, part = where(counts, -mean_over(log_p, (axis,)), 0), beside(log_p, smoothing)
+        losses = losses * (1 - part) + uniform * part
+    return _reduced(name, losses, reduction, shares)
+
+
+def cross_entropy(
+    input: Any,
+    target: Any,
+    weight: Any = None,
+    *,
+    ignore_index: Any = -100,
+    reduction: str = "mean",
+    label_smoothing: Any = 0.0,
+) -> Array:
+    """The negative log-likelihood of `target` under the softmax of logits of shape (N, C, ...).
+
+    `target` is integer labels of shape (N, ...), or probabilities of the input's shape. A label
+    outside 0 to C - 1, other than `ignore_index`, raises IndexError.
+    """
+    name, x = "cross_entropy", widened(floating("cross_entropy", input))
+    check_fraction(name, "label_smoothing", label_smoothing)
+    axis, _ = _class_axis(name, x)
+    log_p, given = neural.log_softmax(x, axis=axis), as_value(target)
+    if given.shape != x.shape:
+        return _label_loss(name, log_p, target, weight, ignore_index, reduction, label_smoothing)
+    if given.dtype not in dtypes.FLOAT:
+        raise ShapeError(
+            f"{name}: the {given.dtype} target has the input's shape {x.shape}. Give one label for "
+            "each row, or convert probabilities to a floating dtype."
+        )
+    chances = astype(given, x.dtype)
+    if not is_zero(label_smoothing):
+        part = beside(x, label_smoothing)
+        chances = chances * (1 - part) + part / counted(x.shape[axis], x.dtype)
+    if weight is not None:
+        chances = chances * _class_weights(name, weight, x, axis)
+    # A class with no probability adds nothing, even if its logit is -inf.
+    return _reduced(name, -reduce_sum(chain(chances, log_p), axes=(axis,)), reduction)
+
+
+def nll_loss(
+    input: Any,
+    target: Any,
+    weight: Any = None,
+    *,
+    ignore_index: Any = -100,
+    reduction: str = "mean",
+) -> Array:
+    """`cross_entropy` with labels, for an input that holds log-probabilities already."""
+    log_p = widened(floating("nll_loss", input))
+    return _label_loss("nll_loss", log_p, target, weight, ignore_index, reduction, 0)
+
+
+def mse_loss(input: Any, target: Any, *, reduction: str = "mean") -> Array:
+    """The squared difference."""
+    error = ew.subtract(*_pair("mse_loss", input, target))
+    return _reduced("mse_loss", error * error, reduction)
+
+
+def l1_loss(input: Any, target: Any, *, reduction: str = "mean") -> Array:
+    """The absolute difference."""
+    return _reduced("l1_loss", ew.abs_(ew.subtract(*_pair("l1_loss", input, target))), reduction)
+
+
+def _huber(name: str, input: Any, target: Any, delta: float) -> Value:
+    if not delta > 0:
+        raise ShapeError(f"{name}: the point where it turns linear must be above 0, not {delta}")
+    error = ew.subtract(*_pair(name, input, target))
+    size = ew.abs_(error)
+    return where(size < delta, error * error * 0.5, (size - 0.5 * delta) * delta)
+
+
+def huber_loss(input: Any, target: Any, reduction: str = "mean", delta: float = 1.0) -> Array:
+    """Half the squared difference up to `delta`, and linear beyond it."""
+    return _reduced("huber_loss", _huber("huber_loss", input, target, delta), reduction)
+
+
+def smooth_l1_loss(input: Any, target: Any, *, reduction: str = "mean", beta: float = 1.0) -> Array:
+    """`huber_loss` with delta = beta, divided by beta. With beta = 0 it is `l1_loss`."""
+    if beta == 0:
+        return l1_loss(input, target, reduction=reduction)
+    losses = _huber("smooth_l1_loss", input, target, beta) / beta
+    return _reduced("smooth_l1_loss", losses, reduction)
+
+
+def binary_cross_entropy(
+    input: Any, target: Any, weight: Any = None, *, reduction: str = "mean"
+) -> Array:
+    """The cross-entropy of probabilities, with logarithms held above -100 as in PyTorch."""
+    name = "binary_cross_entropy"
+    p, y = _pair(name, input, target)
+    log_p, log_q = ew.maximum(ew.log(p), -100), ew.maximum(ew.log1p(-p), -100)
+    return _reduced(name, _weighted((y - 1) * log_q - y * log_p, weight), reduction)
+
+
+def binary_cross_entropy_with_logits(
+    input: Any, target: Any, weight: Any = None, *, reduction: str = "mean", pos_weight: Any = None
+) -> Array:
+    """`binary_cross_entropy` of the sigmoid of the input, with no overflow or underflow."""
+    name = "binary_cross_entropy_with_logits"
+    x, y = _pair(name, input, target)
+    miss = neural.softplus(-x)
+    if pos_weight is not None:
+        miss = miss * ((_spread(x, pos_weight) - 1) * y + 1)
+    return _reduced(name, _weighted((1 - y) * x + miss, weight), reduction)
+
+
+def kl_div(input: Any, target: Any, *, reduction: str = "mean", log_target: bool = False) -> Array:
+    """target (log(target) - input), for log-probabilities. "batchmean" is the mean of row sums."""
+    check_option("kl_div", "reduction", reduction, "mean", "batchmean", "sum", "none")
+    log_p, y = _pair("kl_div", input, target)
+    losses = chain(ew.exp(y), y - log_p) if log_target else chain(y, ew.log(y) - log_p)
+    if reduction != "batchmean":
+        return _reduced("kl_div", losses, reduction)
+    return wrap(_total(losses) / counted(losses.shape[0] if losses.ndim else 1, losses.dtype))

@@ -1,0 +1,1 @@
+"""The layers, one family to a file. `rabbet.nn` exports them."""

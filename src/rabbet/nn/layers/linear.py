@@ -1,0 +1,111 @@
+"""Dense layers and tables."""
+
+from typing import Any, Self
+
+from rabbet.array import Array, asarray
+from rabbet.base.arguments import as_int
+from rabbet.base.errors import ShapeError
+from rabbet.nn import functional as F
+from rabbet.nn import init
+from rabbet.nn.functional.dense import padding_row
+from rabbet.nn.lazy import size_of
+from rabbet.nn.module import Module
+from rabbet.nn.parameter import Parameter
+
+
+class Linear(Module):
+    """input @ weight.T + bias. With `in_features=None` the size comes from the first input."""
+
+    def __init__(
+        self,
+        in_features: int | None,
+        out_features: int,
+        bias: bool = True,
+        device: Any = None,
+        dtype: Any = None,
+    ) -> None:
+        super().__init__()
+        inputs = None if in_features is None else as_int(in_features, "in_features", 0)
+        self.out_features = as_int(out_features, "out_features", 0)
+        self.weight = Parameter.lazy((self.out_features, inputs), dtype, device)
+        self.bias = Parameter.lazy((self.out_features,), dtype, device) if bias else None
+        if inputs is not None:
+            self._materialize(inputs)
+
+    @property
+    def in_features(self) -> int | None:
+        return size_of(self.weight, 1)
+
+    def _materialize(self, inputs: Any) -> None:
+        fill = init.fan_in_uniform(as_int(inputs, "in_features"))
+        self.weight.materialize((self.out_features, inputs), fill)
+        if self.bias is not None:
+            self.bias.materialize((self.out_features,), fill)
+
+    def reset_parameters(self) -> None:
+        """Draw new weights, uniform within ±1 / sqrt(in_features)."""
+        if self.in_features is not None:
+            for parameter in self.parameters():
+                init.fan_in_uniform(self.in_features)(parameter)
+
+    def forward(self, input: Any) -> Array:
+        if self.weight.is_lazy or (self.bias is not None and self.bias.is_lazy):
+            shape = asarray(input).shape
+            if not shape:
+                raise ShapeError("Linear: the input must have shape (..., features), not ()")
+            self._materialize(self.in_features or shape[-1])
+        return F.linear(*self.operands(input, self.weight, self.bias))
+
+    def extra_repr(self) -> str:
+        sizes = f"in_features={self.in_features}, out_features={self.out_features}"
+        return f"{sizes}, bias={self.bias is not None}"
+
+
+class Embedding(Module):
+    """A table with one learnt row for each integer. Row `padding_idx` starts and stays zero."""
+
+    def __init__(
+        self,
+        num_embeddings: int,
+        embedding_dim: int,
+        padding_idx: int | None = None,
+        *,
+        device: Any = None,
+        dtype: Any = None,
+    ) -> None:
+        super().__init__()
+        self.num_embeddings = rows = as_int(num_embeddings, "num_embeddings", 0)
+        self.embedding_dim = width = as_int(embedding_dim, "embedding_dim", 0)
+        self.padding_idx = None if padding_idx is None else padding_row(padding_idx, rows)
+        self.weight = Parameter.lazy((rows, width), dtype, device)
+        self.weight.materialize((rows, width), self._fill)
+
+    @classmethod
+    def from_pretrained(
+        cls, embeddings: Any, freeze: bool = True, padding_idx: int | None = None
+    ) -> Self:
+        """A layer that holds a copy of a table, frozen unless `freeze` is False."""
+        weight = Parameter(embeddings, not freeze)
+        if weight.ndim != 2:
+            raise ShapeError(f"the table must have shape (rows, width), not {weight.shape}")
+        layer = cls(weight.shape[0], 0, padding_idx)
+        layer.weight, layer.embedding_dim = weight, weight.shape[1]
+        return layer
+
+    def _fill(self, weight: Array) -> None:
+        init.normal_(weight)
+        if self.padding_idx is not None:
+            weight[self.padding_idx] = 0
+
+    def reset_parameters(self) -> None:
+        """Draw new rows from the standard normal distribution."""
+        self._fill(self.weight)
+
+    def forward(self, input: Any) -> Array:
+        # Casting after the look-up touches only the rows used, and sums their gradients wide.
+        rows = F.embedding(input, self.weight, self.padding_idx)
+        return rows if self.compute_dtype is None else rows.astype(self.compute_dtype)
+
+    def extra_repr(self) -> str:
+        padding = "" if self.padding_idx is None else f", padding_idx={self.padding_idx}"
+        return f"{self.num_embeddings}, {self.embedding_dim}{padding}"

@@ -1,0 +1,135 @@
+"""Finding the Modules, parameters and buffers in a Module, and copying it around new arrays."""
+
+import copy
+from collections.abc import Iterator
+from typing import Any
+
+from rabbet.array.core import Array
+from rabbet.array.stateful import Stateful
+from rabbet.nn.parameter import Parameter
+
+_CONTAINERS = (list, tuple, dict)
+
+
+class Holder(Stateful):
+    """The part of Module that this file works with."""
+
+    # Tuples, since jit would have to check a mutable container at every call.
+    _buffers: tuple[str, ...] = ()
+    _unsaved: tuple[str, ...] = ()
+
+
+def joined(prefix: str, name: str) -> str:
+    return f"{prefix}.{name}" if prefix else name
+
+
+def _inside(name: str, container: Any, seen: set[int]) -> Iterator[tuple[str, Any]]:
+    seen.add(id(container))
+    for key, item in container.items() if type(container) is dict else enumerate(container):
+        if id(item) in seen:
+            continue
+        if isinstance(item, Holder | Parameter):
+            yield f"{name}.{key}", item
+        elif type(item) in _CONTAINERS:
+            yield from _inside(f"{name}.{key}", item, seen)
+
+
+def members(module: Holder) -> Iterator[tuple[str, Any]]:
+    """A module's own Modules and Parameters, with those in its public lists, tuples and dicts."""
+    attributes = vars(module)
+    direct = {id(value) for value in attributes.values() if isinstance(value, Holder | Parameter)}
+    for name, value in list(attributes.items()):
+        if isinstance(value, Holder | Parameter):
+            yield name, value
+        elif type(value) in _CONTAINERS and not name.startswith("_"):
+            yield from _inside(name, value, direct)
+
+
+def modules(module: Any, prefix: str, once: bool, seen: set[int]) -> Iterator[tuple[str, Any]]:
+    """Depth first. Without `once`, a shared module comes under each of its names."""
+    seen.add(id(module))
+    yield prefix, module
+    for name, child in members(module):
+        if isinstance(child, Holder) and id(child) not in seen:
+            yield from modules(child, joined(prefix, name), once, seen)
+    if not once:
+        seen.remove(id(module))
+
+
+def own_parameters(module: Holder) -> Iterator[tuple[str, Parameter]]:
+    return ((name, item) for name, item in members(module) if isinstance(item, Parameter))
+
+
+def own_buffers(module: Holder) -> Iterator[tuple[str, Array]]:
+    found = ((name, vars(module).get(name)) for name in module._buffers)
+    return ((name, buffer) for name, buffer in found if buffer is not None)
+
+
+def own_arrays(module: Holder) -> Iterator[tuple[str, Array]]:
+    yield from own_parameters(module)
+    yield from own_buffers(module)
+
+
+def own_state(module: Holder) -> Iterator[tuple[str, Array]]:
+    return ((name, array) for name, array in own_arrays(module) if name not in module._unsaved)
+
+
+def gathered(module: Holder, own: Any, prefix: str, recurse: bool, once: bool) -> Iterator[Any]:
+    """What `own` finds in a module and those below it, under dotted names."""
+    seen: set[int] = set()
+    for path, each in modules(module, prefix, once, set()) if recurse else [(prefix, module)]:
+        for name, array in own(each):
+            if not (once and id(array) in seen):
+                seen.add(id(array))
+                yield joined(path, name), array
+
+
+class Parameters(Iterator[Any]):
+    """What `Module.parameters` gives. An optimizer learns from it whose parameters they are."""
+
+    def __init__(self, module: Any, items: Iterator[Any]) -> None:
+        self.module, self._items = module, items
+
+    def __next__(self) -> Any:
+        return next(self._items)
+
+
+class Skeleton:
+    """A Module as a tree's structure. Modules with the same classes in the same places match."""
+
+    def __init__(self, module: Holder, arrays: list[Array]) -> None:
+        self._module, self._arrays = module, arrays
+        self._key = tuple((name, type(each)) for name, each in modules(module, "", True, set()))
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Skeleton) and self._key == other._key
+
+    def around(self, leaves: list[Any]) -> Any:
+        """New Modules with `leaves` in the arrays' places, and the other attributes shared."""
+        made = {id(old): _like(old, leaf) for old, leaf in zip(self._arrays, leaves)}
+        return _rebuilt(self._module, made)
+
+
+def _like(old: Array, leaf: Any) -> Any:
+    if not isinstance(old, Parameter) or isinstance(leaf, Parameter):
+        return leaf
+    if not hasattr(leaf, "dtype") or not hasattr(leaf, "__array__"):
+        return leaf
+    return Parameter(leaf, old.requires_grad and leaf.dtype.kind not in "biu")
+
+
+def _rebuilt(thing: Any, made: dict[int, Any]) -> Any:
+    if id(thing) in made:
+        return made[id(thing)]
+    if isinstance(thing, Holder):
+        twin = made[id(thing)] = copy.copy(thing)
+        vars(twin).update({name: _rebuilt(value, made) for name, value in vars(thing).items()})
+        return twin
+    if type(thing) is dict:
+        return {key: _rebuilt(value, made) for key, value in thing.items()}
+    if type(thing) in _CONTAINERS:
+        return type(thing)(_rebuilt(item, made) for item in thing)
+    return thing

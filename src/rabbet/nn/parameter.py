@@ -1,0 +1,156 @@
+"""Parameters, and the mapping that holds their gradients."""
+
+import weakref
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Self
+
+from rabbet.array import asarray, copyto
+from rabbet.array.convert import is_array
+from rabbet.array.core import Array
+from rabbet.array.handle import read, write
+from rabbet.array.stateful import note_change
+from rabbet.base import dtypes
+from rabbet.base.errors import DTypeError, ShapeError, TraceError
+from rabbet.graph.builder import thread
+from rabbet.nn import lazy
+
+
+class Parameter(Array):
+    """An array that a Module learns. It is known by its identity, so two layers can share one.
+
+    It holds a copy of `data`. Python numbers and lists become the layers' default dtype.
+    """
+
+    __slots__ = ("_requires_grad",)
+    __hash__ = object.__hash__  # type: ignore[assignment]
+
+    def __init__(self, data: Any, requires_grad: bool = True, *, dtype: Any = None) -> None:
+        plain = isinstance(data, int | float | list | tuple) and not is_array(data)
+        super().__init__(data, lazy.layer_dtype(dtype) if plain else dtype)
+        self._requires_grad = self._allowed(requires_grad)
+
+    @classmethod
+    def lazy(cls, shape: Any, dtype: Any = None, device: Any = None) -> Self:
+        """A Parameter with no value until `materialize`. A size in `shape` may be None."""
+        self: Self = lazy.planned(cls, shape, dtype, device)
+        self._requires_grad = self._allowed(True)
+        return self
+
+    def materialize(self, shape: Any, initializer: Callable[[Array], Any] | None = None) -> None:
+        """If it has no value yet, make zeros of `shape` and let `initializer` fill them in place.
+
+        A lazy layer calls this in `forward`, with the sizes of its input.
+        """
+        lazy.materialize(self, shape, initializer)
+
+    @property
+    def is_lazy(self) -> bool:
+        """Whether it still has no value."""
+        return lazy.plan_of(self) is not None
+
+    @property
+    def requires_grad(self) -> bool:
+        """Whether it is differentiated, updated and decayed. Set it to False to freeze it."""
+        return self._requires_grad
+
+    @requires_grad.setter
+    def requires_grad(self, wanted: bool) -> None:
+        if self._allowed(wanted) == self._requires_grad:
+            return
+        if thread.trace is not None and getattr(self._value, "trace", None) is None:
+            raise TraceError(
+                f"requires_grad is changed inside {thread.trace.kind}, whose Python code runs only "
+                "while it is traced. Change it outside, or use rb.stop_gradient."
+            )
+        self._requires_grad = bool(wanted)
+        note_change()
+
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        """Set `requires_grad`, and return the Parameter."""
+        self.requires_grad = requires_grad
+        return self
+
+    def _allowed(self, requires_grad: bool) -> bool:
+        dtype = (lazy.plan_of(self) or self).dtype
+        if requires_grad and dtype not in dtypes.INEXACT:
+            raise DTypeError(
+                f"a Parameter of dtype {dtype} has no gradient. Give it a floating dtype, or "
+                "requires_grad=False, or make it a buffer."
+            )
+        return bool(requires_grad)
+
+    def __repr__(self) -> str:
+        plan = lazy.plan_of(self)
+        return f"Parameter.lazy({plan.shape}, {plan.dtype})" if plan else super().__repr__()
+
+
+def converted(label: str, source: Any, target: Array) -> Array:
+    """`source` as a value for `target`, which may be lazy: in its dtype and on its device."""
+    plan = lazy.plan_of(target)
+    like, value = plan or target, asarray(source)
+    if not (plan.fits(value.shape) if plan else value.shape == target.shape):
+        raise ShapeError(f"{label} has shape {like.shape}, but was given shape {value.shape}")
+    if value.dtype in dtypes.COMPLEX and like.dtype not in dtypes.COMPLEX:
+        raise DTypeError(f"{label} is {like.dtype}, and cannot hold {value.dtype} values")
+    return asarray(value, like.dtype, device=like.device, copy=True)
+
+
+def store(target: Array, value: Array) -> None:
+    """Put what `converted` gave into its target."""
+    if lazy.plan_of(target):
+        lazy.materialize(target, value.shape, lambda fresh: copyto(fresh, value), pending=False)
+    else:
+        write(target, read(value))
+
+
+class Owners:
+    """The Parameters that gradients belong to, by name. It does not keep them alive."""
+
+    def __init__(self, parameters: Mapping[str, Parameter]) -> None:
+        self._references = {name: weakref.ref(p) for name, p in parameters.items()}
+        self._key = tuple(map(id, parameters.values()))
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._references
+
+    def __getitem__(self, name: str) -> Parameter | None:
+        return self._references[name]()
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+    def __eq__(self, other: object) -> bool:
+        # An id may have passed to a new Parameter, so equal ids are not enough.
+        return (
+            isinstance(other, Owners)
+            and self._key == other._key
+            and all(name in other and self[name] is other[name] for name in self._references)
+        )
+
+
+class Gradients(dict[str, Any]):
+    """A Module's gradient: a dict from its parameters' names to arrays.
+
+    It remembers which Parameters those were, through `rb.tree.map` and `jit` too, so that an
+    optimizer can refuse the gradients of another model with the same names.
+    """
+
+    def __init__(self, items: Any = (), owners: Owners | None = None) -> None:
+        super().__init__(items)
+        self._owners = owners or Owners({})
+
+    def copy(self) -> "Gradients":
+        return Gradients(self, self._owners)
+
+    def __deepcopy__(self, memo: Any) -> "Gradients":
+        return Gradients({name: g.copy() for name, g in self.items()}, self._owners)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)
+
+    def _tree_flatten(self) -> tuple[Iterable[str], Iterable[Any], Owners]:
+        return self, self.values(), self._owners
+
+    @staticmethod
+    def _tree_unflatten(keys: Iterable[str], children: list[Any], owners: Owners) -> "Gradients":
+        return Gradients(zip(keys, children), owners)

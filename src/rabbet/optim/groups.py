@@ -1,0 +1,140 @@
+"""A group of parameters with its settings."""
+
+import math
+from collections.abc import Iterator, Mapping, MutableMapping
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from rabbet.array import Array, asarray, stack, zeros
+from rabbet.array.handle import peek, read, write
+from rabbet.array.stateful import Stateful
+from rabbet.base.dtypes import float64, int64
+from rabbet.base.errors import SettingError
+from rabbet.graph.builder import thread
+from rabbet.nn import Parameter
+
+_BELOW_ONE = ("betas",)
+_UP_TO_ONE = ("rho", "alpha")
+_NOT_NEGATIVE = ("lr", "eps", "weight_decay", "momentum", "lr_decay", "initial_accumulator_value")
+
+
+def _is_number(value: Any) -> bool:
+    return not isinstance(value, bool) and (isinstance(value, Real) or hasattr(value, "dtype"))
+
+
+def _width(default: Any) -> int | None:
+    """How many floats a setting is: 0 for one on its own, and None if it is not numeric."""
+    if isinstance(default, tuple | list) and default and all(map(_is_number, default)):
+        return len(default)
+    return 0 if _is_number(default) else None
+
+
+def _check(name: str, number: float) -> None:
+    if name in _BELOW_ONE and not 0 <= number < 1:
+        raise SettingError(f"each of {name} must be at least 0 and below 1, not {number}")
+    if name in _UP_TO_ONE and not 0 <= number <= 1:
+        raise SettingError(f"{name} must be from 0 to 1, not {number}")
+    if name in _NOT_NEGATIVE and not 0 <= number < math.inf:
+        raise SettingError(f"{name} must be a finite number, 0 or more, not {number}")
+
+
+class ParamGroup(Stateful, MutableMapping[str, Any]):
+    """A dict of "params" and their settings, any of which may be set at any time.
+
+    The floats live in one array, which a compiled step reads as it runs. So they are Python floats
+    outside a trace, and arrays inside one.
+    """
+
+    def __init__(
+        self, params: list[Parameter], defaults: Mapping[str, Any], given: Mapping[str, Any]
+    ) -> None:
+        self.params = tuple(params)
+        places, size = [], 0
+        # A schedule sets initial_lr. Its place is kept, so that adding one recompiles nothing.
+        for name, default in {**defaults, "initial_lr": 0.0}.items():
+            if (width := _width(default)) is not None:
+                places.append((name, size, width))
+                size += width or 1
+        # Tuples, since jit would have to check a mutable container at every call.
+        self._places = tuple(places)
+        self._options: tuple[tuple[str, Any], ...] = ()
+        self.has_momentum = False  # which decides whether there is a buffer for it
+        device = params[0].device if params else None
+        self.numbers = asarray(np.full(size, np.nan), device=device)
+        self.steps = zeros(len(params), int64, device=device)
+        for name, value in {**defaults, **given}.items():
+            self[name] = value
+
+    def _place(self, key: str) -> tuple[int, int] | None:
+        return next(((at, width) for name, at, width in self._places if name == key), None)
+
+    def is_numeric(self, key: str) -> bool:
+        return self._place(key) is not None
+
+    def as_arrays(self) -> dict[str, Any]:
+        """The settings, with each float as an array."""
+        found = dict(self._options)
+        for name, start, width in self._places:
+            parts = tuple(self.numbers[start + n] for n in range(width or 1))
+            found[name] = parts if width else parts[0]
+        return found
+
+    def __getitem__(self, key: str) -> Any:
+        place = self._place(key)
+        if place is None:
+            return list(self.params) if key == "params" else dict(self._options)[key]
+        numbers = self.numbers.tolist() if thread.trace is None else self.numbers
+        found = tuple(numbers[place[0] + n] for n in range(place[1] or 1))
+        if key == "initial_lr" and (thread.trace is not None or math.isnan(found[0])):
+            raise KeyError(key)
+        return found if place[1] else found[0]
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        if key == "params":
+            raise SettingError("a group's params are fixed. Use add_param_group for more.")
+        place = self._place(key)
+        if place is None:
+            self._options = tuple((dict(self._options) | {key: value}).items())
+            return
+        start, width = place
+        if _width(tuple(value) if width and np.ndim(value) else value) != width:
+            wanted = f"{width} numbers" if width else "a number"
+            raise SettingError(f"{key} must be {wanted}, not {value!r}")
+        parts = list(value) if width else [value]
+        if thread.trace is not None and any(isinstance(part, Array) for part in parts):
+            self.has_momentum |= key == "momentum"
+            self.numbers[start : start + len(parts)] = stack([asarray(p, float64) for p in parts])
+            return
+        numbers = [float(part) for part in parts]
+        for number in numbers:
+            _check(key, number)
+        if key == "momentum" and numbers[0] and not self.has_momentum:
+            self.has_momentum = True
+        if thread.trace is None:
+            data = np.array(self.numbers)
+            data[start : start + len(parts)] = numbers
+            write(self.numbers, read(asarray(data, device=self.numbers.device)))
+        else:
+            self.numbers[start : start + len(parts)] = numbers
+
+    def __delitem__(self, key: str) -> None:
+        if key != "initial_lr":
+            raise SettingError(f"a group's {key} can be set, but not removed")
+        self[key] = math.nan
+
+    def __iter__(self) -> Iterator[str]:
+        numeric = [name for name, *_ in self._places if name != "initial_lr" or name in self]
+        return iter(["params", *numeric, *dict(self._options)])
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+    def __eq__(self, other: object) -> bool:
+        return self is other
+
+    __hash__ = object.__hash__
+
+    def __repr__(self) -> str:
+        return repr({**self, "params": [peek(p).type for p in self.params]})

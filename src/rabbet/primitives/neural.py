@@ -1,0 +1,177 @@
+"""Activations and normalisation with closed-form gradients, for float32 and float64.
+
+A gradient rule here repeats the forward pass's costly terms node for node, so that the compiler
+merges them: forward and backward together take one exponential for each element.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from rabbet.base.dtypes import DType
+from rabbet.base.sizes import Dim, product
+from rabbet.graph.nodes import Step
+from rabbet.graph.values import Type, Value, scalar
+from rabbet.primitives import elementwise as ew
+from rabbet.primitives.batching import shifted
+from rabbet.primitives.composite import Composite
+from rabbet.primitives.pointwise import astype, chain, where
+from rabbet.primitives.reductions import reduce_max, reduce_sum
+from rabbet.primitives.shapes import full_like, size_value, unreduced
+
+Axes = tuple[int, ...]
+
+
+def counted(size: Dim, dtype: DType) -> Value:
+    """A size, which may be named, as a number to compute with."""
+    return scalar(size, dtype) if isinstance(size, int) else astype(size_value(size=size), dtype)
+
+
+def _count(x: Value, axes: Axes) -> Value:
+    return counted(product(x.shape[axis] for axis in axes), x.dtype)
+
+
+def mean_over(x: Value, axes: Axes) -> Value:
+    return reduce_sum(x, axes=axes) / _count(x, axes) if axes else x
+
+
+def _along_axis(name: str, body: Callable[..., Value], gradient: Callable[..., Any]) -> Composite:
+    primitive: Composite = Composite(
+        name, body, gradient, lambda size, inputs, _, axis: primitive(*inputs, axis=axis + 1)
+    )
+    return primitive
+
+
+def _pointwise(name: str, body: Callable[[Value], Value], slope: Callable[..., Value]) -> Composite:
+    """`slope(x, y)` is the derivative."""
+    primitive: Composite = Composite(
+        name,
+        body,
+        lambda step, g: [chain(g, slope(*step.inputs, *step.outputs))],
+        lambda size, inputs, _: primitive(*inputs),
+    )
+    return primitive
+
+
+def _spread_sum(x: Value, axis: int) -> Value:
+    return unreduced(reduce_sum(x, axes=(axis,)), (axis,), x.shape)
+
+
+def _below_peak(x: Value, axis: int) -> Value:
+    return x - unreduced(reduce_max(x, axes=(axis,)), (axis,), x.shape)
+
+
+def _softmax(x: Value, axis: int) -> Value:
+    weights = ew.exp(_below_peak(x, axis))
+    return weights * unreduced(1 / reduce_sum(weights, axes=(axis,)), (axis,), x.shape)
+
+
+def _softmax_gradient(step: Step, g: Value) -> list[Value]:
+    (y,) = step.outputs
+    return [y * (g - _spread_sum(g * y, step.params["axis"]))]
+
+
+def _log_softmax(x: Value, axis: int) -> Value:
+    lowered = _below_peak(x, axis)
+    total = reduce_sum(ew.exp(lowered), axes=(axis,))
+    return lowered - unreduced(ew.log(total), (axis,), x.shape)
+
+
+def _log_softmax_gradient(step: Step, g: Value) -> list[Value]:
+    axis = step.params["axis"]
+    return [g - chain(_spread_sum(g, axis), softmax(*step.inputs, axis=axis))]
+
+
+softmax = _along_axis("softmax", _softmax, _softmax_gradient)
+log_softmax = _along_axis("log_softmax", _log_softmax, _log_softmax_gradient)
+
+
+def _decayed(x: Value) -> Value:
+    return ew.exp(-ew.abs_(x))
+
+
+def _softplus_slope(x: Value) -> Value:
+    small = _decayed(x)
+    return where(x < 0, small, 1) / (1 + small)
+
+
+# The sigmoid, from softplus's own exponential. It needs a rule: |x| has no derivative at zero.
+softplus_slope = _pointwise("softplus_slope", _softplus_slope, lambda x, y: y * (1 - y))
+softplus = _pointwise(
+    "softplus", lambda x: ew.relu(x) + ew.log1p(_decayed(x)), lambda x, y: softplus_slope(x)
+)
+
+
+def _normal_cdf(x: Value) -> Value:
+    return ew.erf(x * math.sqrt(0.5)) * 0.5 + 0.5
+
+
+def _gelu_slope(x: Value, y: Value) -> Value:
+    return _normal_cdf(x) + chain(ew.exp(x * x * -0.5), x * (2 * math.pi) ** -0.5)
+
+
+# (1 + tanh(u)) / 2 is sigmoid(2u), which keeps its accuracy in the left tail.
+_LINEAR = 2 * math.sqrt(2 / math.pi)
+_CUBIC = _LINEAR * 0.044715
+
+
+def _tanh_gate(x: Value) -> Value:
+    return ew.sigmoid(x * (x * x * _CUBIC + _LINEAR))
+
+
+def _gelu_tanh_slope(x: Value, y: Value) -> Value:
+    gate = _tanh_gate(x)
+    return gate + chain(gate * (1 - gate), x * (x * x * (3 * _CUBIC) + _LINEAR))
+
+
+gelu = _pointwise("gelu", lambda x: x * _normal_cdf(x), _gelu_slope)
+gelu_tanh = _pointwise("gelu_tanh", lambda x: x * _tanh_gate(x), _gelu_tanh_slope)
+
+
+def _infer_standardize(x: Type, axes: Axes, **_: Any) -> list[Type]:
+    kept = Type(x.dtype, tuple(size for axis, size in enumerate(x.shape) if axis not in axes))
+    return [Type(x.dtype, x.shape), kept, kept]
+
+
+def _standardize(x: Value, axes: Axes, eps: float, center: bool) -> list[Value]:
+    if center:
+        mean = mean_over(x, axes)
+        x = x - unreduced(mean, axes, x.shape)
+    variance = mean_over(x * x, axes)
+    y = x * unreduced(1 / ew.sqrt(variance + eps), axes, x.shape)
+    return [y, mean if center else full_like(variance, 0), variance]
+
+
+def _standardize_gradient(
+    step: Step, g: Value | None, of_mean: Value | None, of_variance: Value | None
+) -> list[Value]:
+    (y, _, variance), axes = step.outputs, step.params["axes"]
+    deviation, count = ew.sqrt(variance + step.params["eps"]), _count(y, axes)
+
+    def spread(values: Value) -> Value:
+        return unreduced(values, axes, y.shape)
+
+    terms = []
+    if g is not None:
+        rest = g - y * spread(mean_over(g * y, axes))
+        if step.params["center"]:
+            rest = rest - spread(mean_over(g, axes))
+        terms.append(rest * spread(1 / deviation))
+    if of_mean is not None and step.params["center"]:
+        terms.append(spread(of_mean / count))
+    if of_variance is not None:
+        terms.append(y * spread(of_variance * deviation * 2 / count))
+    return [sum(terms[1:], terms[0]) if terms else full_like(y, 0)]
+
+
+def _batch_standardize(
+    size: Dim, inputs: Sequence[Value], _: Any, axes: Axes, **params: Any
+) -> list[tuple[Value, bool]]:
+    return [(value, True) for value in standardize.bind(*inputs, axes=shifted(axes), **params)]
+
+
+# (x - mean) / sqrt(variance + eps) over the sorted `axes`, then that mean and that variance.
+# Without `center` the mean is taken to be zero.
+standardize: Composite = Composite(
+    "standardize", _standardize, _standardize_gradient, _batch_standardize, _infer_standardize
+)
