@@ -183,20 +183,29 @@ def _compare(
             outputs = result_values(_NAME, fun(*primals.args))[0]
         return [_wide(y) * _wide(w) for y, w in zip(outputs, weights) if w is not None]
 
+    def slopes(handle: Handle, gradient: np.ndarray, move: np.ndarray, step: float) -> np.ndarray:
+        """The slope that the gradient claims, the one measured, and the latter's rounding error."""
+        value = read(handle)
+        ends = [_as_like(_wide(value) + sign * step * move, value) for sign in (1, -1)]
+        pairs = list(zip(*(results_at(handle, end) for end in ends)))
+        claimed = (gradient * np.nan_to_num(_wide(ends[0]) - _wide(ends[1]))).sum().real
+        measured = sum(np.where(a == b, 0, a - b).sum().real for a, b in pairs)
+        noise = sum(np.linalg.norm(a[np.isfinite(a)]) for a, _ in pairs) * 8 * precision
+        return np.array([claimed, measured, noise]) / (2 * step)
+
     for at, handle in primals.handles.items():
-        value, gradient = read(handle), _wide(read(gradients[at]))
-        sizes = np.abs(_wide(value)[np.isfinite(_wide(value))])
+        data, gradient = _wide(read(handle)), _wide(read(gradients[at]))
+        sizes = np.abs(data[np.isfinite(data)])
         step = eps * ((float(sizes.mean()) if sizes.size else 0) or 1)
         for _ in range(_DIRECTIONS):
-            move = step * _random(rng, value)
-            ends = [_as_like(_wide(value) + sign * move, value) for sign in (1, -1)]
+            move = _random(rng, read(handle))
             with np.errstate(all="ignore"):
-                pairs = list(zip(*(results_at(handle, end) for end in ends)))
-                measured = sum(np.where(a == b, 0, a - b).sum().real for a, b in pairs) / (2 * step)
-                moved = np.nan_to_num(_wide(ends[0]) - _wide(ends[1]))
-                claimed = (gradient * moved).sum().real / (2 * step)
-                noise = sum(np.linalg.norm(a[np.isfinite(a)]) for a, _ in pairs) * precision / step
-                allowed = atol + rtol * np.linalg.norm(gradient) + 4 * noise
+                claimed, measured, noise = slopes(handle, gradient, move, step)
+                allowed = atol + rtol * np.linalg.norm(gradient) + noise
+                if abs(claimed - measured) > allowed:
+                    # Where the gradient vanishes, the error of the step is all that is measured.
+                    wider = slopes(handle, gradient, move, 2 * step)[1]
+                    allowed += abs(wider - measured) / 2
             if not abs(claimed - measured) <= allowed < np.inf:
                 raise AssertionError(
                     f"check_grad: the gradient of order {degree} for {primals.labels()[at]} gives "

@@ -14,9 +14,9 @@ import numpy as np
 from rabbet.base import dtypes
 from rabbet.base.errors import BoundsError, DTypeError, ShapeError
 from rabbet.base.memory import dense_copy
-from rabbet.base.sizes import Dim, product
+from rabbet.base.sizes import Dim, estimate, product
 from rabbet.graph.nodes import Primitive, Step
-from rabbet.graph.values import Type, Value
+from rabbet.graph.values import PRIMITIVES, Type, Value
 from rabbet.primitives import elementwise as ew
 from rabbet.primitives.batching import shifted, with_batch
 from rabbet.primitives.pointwise import astype, chain, where
@@ -123,11 +123,37 @@ def scatter_in_place(
     return x
 
 
+def _surely_distinct(indices: Sequence[Value]) -> bool:
+    """Whether each axis of the indices is counted along by one of them, as `arange` does."""
+    shape = indices[0].shape
+    counted = set(map(_counted_axis, indices))
+    return all(size == 1 or axis in counted for axis, size in enumerate(shape))
+
+
+def _counted_axis(index: Value) -> int | None:
+    """The axis along which an index is an `arange`, if its graph shows that."""
+    node, spread = getattr(index, "node", None), index.shape
+    while node is not None and node.primitive.name in ("broadcast", "identity"):
+        node, spread = node.inputs[0].node, node.inputs[0].shape
+    while node is not None and node.primitive.name in ("reshape", "identity"):
+        node = node.inputs[0].node
+    long = [axis for axis, size in enumerate(spread, index.ndim - len(spread)) if size != 1]
+    return long[0] if node is not None and node.primitive is iota and len(long) == 1 else None
+
+
 def _last_writes(x: Value, indices: Sequence[Value], axes: tuple[int, ...]) -> Value:
     """Which of the indices are the last to name their place."""
     shape = indices[0].shape
-    order = reshaped(iota(size=product(shape)), shape)
+    count = product(shape)
+    order = reshaped(iota(size=count), shape)
     places, leading = tuple(x.shape[axis] for axis in axes), tuple(range(len(axes)))
+    if isinstance(count, int) and count**2 < 4 * estimate(product(places)):
+        # A loop that writes a few places of a long history must not pay for all of it each step.
+        beaten = iota(size=count) > reshaped(order, (count, 1))
+        for index in indices:
+            beaten &= ew.equal(reshaped(index, (count,)), reshaped(index, (count, 1)))
+        rivals = PRIMITIVES["reduce_sum"](astype(beaten, dtypes.int32), axes=(1,))
+        return reshaped(ew.equal(rivals, 0), shape)
     last = scatter(full(places, -1, dtypes.int64), order, *indices, axes=leading, mode="set")
     return ew.equal(gather(last, *indices, axes=leading), order)
 
@@ -146,7 +172,7 @@ def _scatter_gradient(step: Step, g: Value) -> list[Value | None]:
         of_x, of_update = g, read(g)
     elif mode == "set":
         of_x, of_update = write(g, full_like(update, 0), "set"), read(g)
-        if product(indices[0].shape) != 1 and step.needs[1]:
+        if step.needs[1] and not _surely_distinct(indices):
             trailing = range(indices[0].ndim, update.ndim)
             wins = unreduced(_last_writes(x, indices, axes), trailing, update.shape)
             of_update = where(wins, of_update, 0)
@@ -155,7 +181,11 @@ def _scatter_gradient(step: Step, g: Value) -> list[Value | None]:
         zero = ew.equal(update, 0)
         nonzero, count = where(zero, 1, update), astype(zero, dtypes.int64)
         other_zeros = read(write(full(x.shape, 0, dtypes.int64), count, "add")) - count
-        others = where(other_zeros > 0, 0, read(write(x, nonzero, mode)) / nonzero)
+        others = read(write(x, nonzero, mode)) / nonzero
+        # A lone zero stays in the product as a variable, for the second gradient's sake.
+        zeros = where(zero, update, 0)
+        lone = where(other_zeros > 1, 0, read(write(full_like(x, 0), zeros, "add")) - zeros)
+        others = where(other_zeros > 0, chain(lone, others), others)
         of_x, of_update = chain(g, write(full_like(x, 1), update, mode)), chain(read(g), others)
     else:
         kept, taken = ew.equal(x, y), ew.equal(update, read(y))

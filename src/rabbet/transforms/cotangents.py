@@ -2,10 +2,13 @@
 
 from typing import Any, NamedTuple
 
+from rabbet.base.dtypes import HALF, float32
+from rabbet.base.sizes import estimate
 from rabbet.graph.builder import Source, thread
 from rabbet.graph.nodes import Primitive
 from rabbet.graph.values import Type, Value
 from rabbet.primitives.indexing import gather, scatter
+from rabbet.primitives.pointwise import astype
 from rabbet.primitives.shapes import concat, full, resized, slice_, update_slice
 
 READS = (slice_, gather)
@@ -48,10 +51,19 @@ class Cotangents:
         joined = _joined(value.type, parts, gaps=total is None)
         if joined is not None:
             return joined if total is None else total + joined
+        type = value.type
+        if total is None and type.dtype in HALF and any(map(_may_pile_up, parts)):
+            type = Type(float32, type.shape)
         for part in parts:
             thread.source = part.source
-            total = _add_into(total, value.type, part)
-        return total
+            part = part._replace(cotangent=astype(part.cotangent, type.dtype))
+            total = _add_into(total, type, part)
+        return total and astype(total, value.dtype)
+
+
+def _may_pile_up(part: Part) -> bool:
+    """Whether it has indices enough for their duplicates to stall a sum in a half type."""
+    return part.primitive is gather and estimate(part.indices[0].type.size) >= 64
 
 
 def _add_into(total: Value | None, type: Type, part: Part) -> Value:
