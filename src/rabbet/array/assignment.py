@@ -21,6 +21,7 @@ from rabbet.array.selection import (
     select,
     spare_axes,
 )
+from rabbet.array.shortcuts import FULL_WIDTH, plain
 from rabbet.base import dtypes
 from rabbet.base.dtypes import OF_PYTHON, DType
 from rabbet.base.errors import DTypeError, ShapeError, StateError
@@ -55,7 +56,7 @@ def _refuse_slice(x: Array) -> None:
 def _check_cast(name: str, source: DType, target: DType, casting: str) -> None:
     if not can_cast(source, target, casting):
         raise DTypeError(
-            f"{name}: cannot cast {source} to {target} by the rule {casting!r}. Convert with astype."
+            f"{name}: cannot cast {source} to {target} by the rule {casting!r}. Use astype."
         )
 
 
@@ -161,6 +162,12 @@ def _assign(x: Array, key: Any, update: Value) -> None:
 
 def set_item(x: Array, key: Any, value: Any) -> None:
     _refuse_slice(x)
+    if type(value) in (int, float) and (data := _unshared(x)) is not None:
+        view = basic_view(data, key) if data.dtype.kind == "f" and abs(value) < 6e4 else None
+        if view is not None:
+            view.fill(value)
+            return
+        del data
     _assign(x, key, as_value_of(value, x.dtype))
 
 
@@ -185,11 +192,11 @@ def copyto(dst: Array, src: Any, casting: str = "same_kind", where: Any = True) 
 
 def combine_in_place(x: Array, operation: operations.Operation, other: Any) -> bool:
     """Do `x += other` or its like in x's own memory, if that cannot be told from the long way."""
-    if operation not in _SAFE_IN_PLACE or operations.plain(x) is None or other is x:
+    right = other if type(other) in OF_PYTHON else plain(other)
+    if right is None or other is x or operation not in _SAFE_IN_PLACE:
         return False
-    right = other if type(other) in OF_PYTHON else operations.plain(other)
-    data = None if right is None else _unshared(x)
-    if data is None:
+    data = _unshared(x)
+    if data is None or data.dtype not in FULL_WIDTH:
         return False
     try:
         thread.quietly(operation.ufunc, data, right, data)

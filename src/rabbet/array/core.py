@@ -1,15 +1,18 @@
 """The array type. Its methods hand their work to the modules that define the functions."""
 
 import copy
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any, Self
 
 import numpy as np
 
 from rabbet.array import operations as op
-from rabbet.array.convert import as_value, concrete, is_operand, kind_of, operand
+from rabbet.array import shortcuts
+from rabbet.array.convert import as_value, concrete, host_data, is_operand, kind_of, operand
 from rabbet.array.devices import device_of, placed
 from rabbet.array.handle import Absent, Handle, peek, read
+from rabbet.array.shortcuts import tried
 from rabbet.base import dtypes
 from rabbet.base.arguments import as_axis
 from rabbet.base.dtypes import DType
@@ -20,6 +23,7 @@ from rabbet.graph.values import Const, Value
 from rabbet.primitives import shapes
 
 _new = object.__new__
+_ORDERED = dtypes.REAL | dtypes.BOOL
 Operator = Callable[["Array", Any], "Array"]
 
 
@@ -46,34 +50,25 @@ def _operate(operation: op.Operation, *operands: Any) -> Any:
     return wrap(shapes.identity(result, weak=True) if weak else result)
 
 
-def _operator(operation: op.Operation) -> Operator:
-    def forward(self: "Array", other: Any, /) -> "Array":
-        result = operation.quickly(self, other)
-        return _operate(operation, self, other) if result is None else wrap(result)
-
-    return forward
+def _operator(operation: op.Operation, swapped: bool = False) -> Operator:
+    long_way = functools.partial(_operate, operation)
+    return shortcuts.binary(operation.ufunc, operation.direct, long_way, swapped)
 
 
 def _operators(operation: op.Operation) -> tuple[Operator, Operator, Operator]:
     forward = _operator(operation)
-
-    def reflected(self: "Array", other: Any, /) -> "Array":
-        result = operation.quickly(other, self)
-        return _operate(operation, other, self) if result is None else wrap(result)
 
     def in_place(self: "Array", other: Any, /) -> "Array":
         if assignment.combine_in_place(self, operation, other):
             return self
         return assignment.store(self, forward(self, other), operation.name)
 
-    return forward, reflected, in_place
+    return forward, _operator(operation, swapped=True), in_place
 
 
 def _unary(operation: op.Operation) -> Callable[["Array"], "Array"]:
-    def apply(self: "Array", /) -> "Array":
-        return _operate(operation, self) if peek(self).type.weak else wrap(operation.of_one(self))
-
-    return apply
+    long_way = functools.partial(_operate, operation)
+    return shortcuts.unary(operation.ufunc, operation.direct, long_way)
 
 
 def _no_out(out: Any) -> None:
@@ -108,8 +103,10 @@ class Array(Handle):
 
     @property
     def shape(self) -> tuple[Any, ...]:
-        value = peek(self)
-        return value.shape if type(value) is Const else tuple(map(named.shown, value.shape))
+        value = self._value
+        if type(value) is Const and thread.trace is None:
+            return value.data.shape
+        return tuple(map(named.shown, peek(self).shape))
 
     @property
     def ndim(self) -> int:
@@ -133,7 +130,9 @@ class Array(Handle):
 
     @property
     def T(self) -> "Array":
-        return self.transpose()
+        """The axes reversed."""
+        data = host_data(self)
+        return self.transpose() if data is None else shortcuts.held(data.T)
 
     @property
     def mT(self) -> "Array":
@@ -171,6 +170,7 @@ class Array(Handle):
     __neg__, __pos__ = _unary(op.negative), _unary(op.positive)
     __abs__, __invert__ = _unary(op.absolute), _unary(op.invert)
 
+    @tried(shortcuts.matmul)
     def __matmul__(self, other: Any, /) -> "Array":
         return products.matmul(self, other) if is_operand(other) else NotImplemented
 
@@ -205,7 +205,9 @@ class Array(Handle):
 
     def item(self, *position: Any) -> Any:
         """The only element, or the one at a position, as a Python number."""
-        data = concrete(self)
+        data = self._value.data if type(self._value) is Const else None
+        if type(data) is not np.ndarray or thread.trace is not None:
+            data = concrete(self)
         if not position and data.size != 1:
             raise ShapeError(f"only one element converts to a number, not shape {data.shape}")
         return data.item(*position)
@@ -214,10 +216,16 @@ class Array(Handle):
         """The elements as nested lists of Python numbers."""
         return concrete(self).tolist()
 
+    def tobytes(self) -> bytes:
+        """The elements' bytes, in row-major order."""
+        return concrete(self).tobytes()
+
     def _number(self, kind: str, accepted: frozenset[DType]) -> Any:
-        if self.ndim or self.dtype not in accepted:
+        data = host_data(self)
+        value = peek(self) if data is None else data
+        if value.shape.count(1) != value.ndim or value.dtype not in accepted:
             raise DTypeError(f"a {peek(self).type} array does not convert to {kind}")
-        return self.item()
+        return self.item() if data is None else data.item()
 
     def __bool__(self) -> bool:
         data = concrete(self, "Python branches on this array")
@@ -228,13 +236,13 @@ class Array(Handle):
         return bool(data.item())
 
     def __index__(self) -> int:
-        return self._number("an index", dtypes.INTEGER)
+        return self._number("an index", frozenset() if self.ndim else dtypes.INTEGER)
 
     def __int__(self) -> int:
-        return int(self._number("an int", dtypes.REAL | dtypes.BOOL))
+        return int(self._number("an int", _ORDERED))
 
     def __float__(self) -> float:
-        return float(self._number("a float", dtypes.REAL | dtypes.BOOL))
+        return float(self._number("a float", _ORDERED))
 
     def __complex__(self) -> complex:
         return complex(self._number("a complex number", dtypes.ALL))
@@ -283,7 +291,8 @@ class Array(Handle):
             object.__setattr__(self, name, attribute)
 
     def _attributes(self) -> dict[str, Any]:
-        own, slots = object.__getstate__(self)  # type: ignore[misc]
+        state: Any = object.__getstate__(self)
+        own, slots = state
         found: dict[str, Any] = {**(own or {}), **slots}
         return {name: found[name] for name in found.keys() - {"_value", "_is_slice"}}
 
@@ -312,9 +321,11 @@ class Array(Handle):
         value = read(self)
         return wrap_from(value, placed(value, device))
 
+    @tried(shortcuts.cast)
     def astype(self, dtype: Any, *, copy: bool = True) -> "Array":
         return datatypes.astype(self, dtype, copy=copy)
 
+    @tried(shortcuts.reshape_spread)
     def reshape(self, *shape: Any) -> "Array":
         return manipulation.reshape(self, _one_or_many(shape))
 
@@ -388,24 +399,28 @@ class Array(Handle):
             return elementwise.multiply(self, other)
         return products.tensordot(self, other, axes=((-1,), (max(rank - 2, 0),)))
 
+    @tried(shortcuts.total)
     def sum(
         self, axis: Any = None, dtype: Any = None, out: None = None, keepdims: bool = False
     ) -> "Array":
         _no_out(out)
         return reductions.sum(self, axis, dtype=dtype, keepdims=keepdims)
 
+    @tried(shortcuts.product)
     def prod(
         self, axis: Any = None, dtype: Any = None, out: None = None, keepdims: bool = False
     ) -> "Array":
         _no_out(out)
         return reductions.prod(self, axis, dtype=dtype, keepdims=keepdims)
 
+    @tried(shortcuts.mean)
     def mean(
         self, axis: Any = None, dtype: Any = None, out: None = None, keepdims: bool = False
     ) -> "Array":
         _no_out(out)
         return reductions.mean(self, axis, dtype=dtype, keepdims=keepdims)
 
+    @tried(shortcuts.variance)
     def var(
         self,
         axis: Any = None,
@@ -430,28 +445,35 @@ class Array(Handle):
         x = self if dtype is None else self.astype(dtype)
         return reductions.std(x, axis, correction=ddof, keepdims=keepdims)
 
+    @tried(shortcuts.greatest)
     def max(self, axis: Any = None, out: None = None, keepdims: bool = False) -> "Array":
         _no_out(out)
         return reductions.max(self, axis, keepdims=keepdims)
 
+    @tried(shortcuts.least)
     def min(self, axis: Any = None, out: None = None, keepdims: bool = False) -> "Array":
         _no_out(out)
         return reductions.min(self, axis, keepdims=keepdims)
 
+    @tried(shortcuts.every)
     def all(self, axis: Any = None, out: None = None, keepdims: bool = False) -> "Array":
         _no_out(out)
         return reductions.all(self, axis, keepdims=keepdims)
 
+    @tried(shortcuts.some)
     def any(self, axis: Any = None, out: None = None, keepdims: bool = False) -> "Array":
         _no_out(out)
         return reductions.any(self, axis, keepdims=keepdims)
 
+    @tried(shortcuts.argmax)
     def argmax(self, axis: Any = None, *, keepdims: bool = False) -> "Array":
         return reductions.argmax(self, axis, keepdims=keepdims)
 
+    @tried(shortcuts.argmin)
     def argmin(self, axis: Any = None, *, keepdims: bool = False) -> "Array":
         return reductions.argmin(self, axis, keepdims=keepdims)
 
+    @tried(shortcuts.running_sum)
     def cumsum(self, axis: Any = None, dtype: Any = None) -> "Array":
         """`cumulative_sum`, of the flattened array if no axis is given."""
         return reductions.cumulative_sum(self.ravel() if axis is None else self, axis, dtype=dtype)

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from rabbet.array import shortcuts
 from rabbet.array.convert import (
     as_value,
     as_value_of,
@@ -18,6 +19,7 @@ from rabbet.array.convert import (
 )
 from rabbet.array.core import Array, wrap, wrap_from
 from rabbet.array.devices import CPU, as_device, created, device_of, placed
+from rabbet.array.shortcuts import tried
 from rabbet.base import dtypes
 from rabbet.base.arguments import as_int, as_shape, as_size
 from rabbet.base.dtypes import OF_PYTHON, DType
@@ -78,12 +80,14 @@ def full(shape: Any, fill_value: Any, dtype: Any = None, *, device: Any = None) 
 
 def zeros(shape: Any, dtype: Any = None, *, device: Any = None) -> Array:
     """An array of zeros, float64 by default."""
-    return _filled(as_shape(shape), 0, _dtype(dtype), device)
+    result = shortcuts.filled(shape, 0, dtype) if device is None else None
+    return _filled(as_shape(shape), 0, _dtype(dtype), device) if result is None else result
 
 
 def ones(shape: Any, dtype: Any = None, *, device: Any = None) -> Array:
     """An array of ones, float64 by default."""
-    return _filled(as_shape(shape), 1, _dtype(dtype), device)
+    result = shortcuts.filled(shape, 1, dtype) if device is None else None
+    return _filled(as_shape(shape), 1, _dtype(dtype), device) if result is None else result
 
 
 def empty(shape: Any, dtype: Any = None, *, device: Any = None) -> Array:
@@ -98,6 +102,7 @@ def full_like(x: Any, /, fill_value: Any, dtype: Any = None, *, device: Any = No
     return _filled(like.shape, fill_value, _dtype(dtype, like.dtype), device)
 
 
+@tried(shortcuts.zeros_like)
 def zeros_like(x: Any, /, dtype: Any = None, *, device: Any = None) -> Array:
     """Zeros with the shape of x, and by default its dtype and device."""
     return full_like(x, 0, dtype, device=device)
@@ -137,6 +142,9 @@ def arange(
     start: Any, /, stop: Any = None, step: Any = 1, dtype: Any = None, *, device: Any = None
 ) -> Array:
     """Numbers from `start` up to, but without, `stop`. With one argument, from 0 up to it."""
+    simple = stop is dtype is device is thread.trace is None and type(start) is type(step) is int
+    if simple and step == 1 and 0 <= start < 2**20:
+        return shortcuts.held(np.arange(start))
     start, stop = (0, start) if stop is None else (start, stop)
     start, stop, step = bounds = _bound(start, "start"), _bound(stop, "stop"), _bound(step, "step")
     if step == 0:
@@ -154,7 +162,7 @@ def arange(
         raise ShapeError(f"arange: cannot count from {start} to {stop} by {step}")
     counted = dtypes.float64 if dtype == dtypes.bfloat16 else dtype
     try:
-        data = thread.quietly(np.arange, *bounds, dtype=counted)
+        data = thread.quietly(lambda: np.arange(start, stop, step, counted))
     except (MemoryError, ValueError):
         raise too_large((math.ceil((stop - start) / step),), dtype) from None
     except OverflowError:

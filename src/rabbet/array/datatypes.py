@@ -6,9 +6,11 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
+from rabbet.array import shortcuts
 from rabbet.array.convert import as_value, dtype_of, is_array, is_named, kind_of, operand
 from rabbet.array.core import Array, wrap_from
 from rabbet.array.devices import placed
+from rabbet.array.shortcuts import tried
 from rabbet.base import dtypes
 from rabbet.base.dtypes import OF_PYTHON, DType
 from rabbet.base.errors import DTypeError
@@ -26,6 +28,7 @@ KINDS = {
 _CASTINGS = ("no", "equiv", "safe", "same_kind", "unsafe")
 
 
+@tried(shortcuts.cast)
 def astype(x: Any, dtype: Any, /, *, copy: bool = True, device: Any = None) -> Array:
     """x in another dtype. Float to integer truncates, saturates, and takes NaN to 0."""
     value = as_value(x)
@@ -97,7 +100,7 @@ def finfo(type: Any, /) -> FloatLimits:
     dtype = dtypes.real_part(dtype_of(type))
     if dtype not in dtypes.FLOAT:
         raise ValueError(f"finfo needs a floating dtype, not {dtype}. Use iinfo for integers.")
-    info = ml_dtypes.finfo(dtype)
+    info = ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
     eps, high, low = float(info.eps), float(info.max), float(info.min)
     normal, subnormal = float(info.smallest_normal), float(info.smallest_subnormal)
     return FloatLimits(info.bits, eps, high, low, normal, subnormal, dtype)

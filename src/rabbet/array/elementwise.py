@@ -6,9 +6,11 @@ from typing import Any
 import numpy as np
 
 from rabbet.array import operations as op
+from rabbet.array import shortcuts
 from rabbet.array.convert import as_value, fits, inexact, promoted
 from rabbet.array.core import Array, wrap, wrap_from
 from rabbet.array.operations import Operation
+from rabbet.array.shortcuts import tried
 from rabbet.base import dtypes
 from rabbet.base.arguments import as_int
 from rabbet.graph.values import Value
@@ -19,21 +21,17 @@ from rabbet.primitives.linalg import conjugated
 
 def _named(function: Any, operation: Operation, doc: str) -> Any:
     function.__name__ = function.__qualname__ = operation.name
-    function.__doc__ = doc
+    function.__doc__, function.__module__ = doc, __name__
     return function
 
 
 def _unary(operation: Operation, doc: str) -> Callable[[Any], Array]:
-    def function(x: Any, /) -> Array:
-        return wrap(operation.of_one(x))
-
+    function = shortcuts.unary(operation.ufunc, operation.direct, lambda x: wrap(operation(x)))
     return _named(function, operation, doc)
 
 
 def _binary(operation: Operation, doc: str) -> Callable[[Any, Any], Array]:
-    def function(x1: Any, x2: Any, /) -> Array:
-        return wrap(operation.quickly(x1, x2) or operation(x1, x2))
-
+    function = shortcuts.binary(operation.ufunc, operation.direct, lambda *x: wrap(operation(*x)))
     return _named(function, operation, doc)
 
 
@@ -162,6 +160,7 @@ def _rounded(x: Value, decimals: int) -> Value:
     return ew.round_(x * scale) / scale if decimals > 0 else ew.round_(x / scale) * scale
 
 
+@tried(shortcuts.clip)
 def clip(x: Any, /, min: Any = None, max: Any = None) -> Array:
     """x limited to the range from `min` to `max`, either of which may be None. NaN stays NaN."""
     value = as_value(x)
@@ -178,6 +177,7 @@ def clip(x: Any, /, min: Any = None, max: Any = None) -> Array:
     return wrap_from(value, result)
 
 
+@tried(shortcuts.where)
 def where(condition: Any, x1: Any, x2: Any, /) -> Array:
     """x1 where the condition is true and x2 elsewhere. Only the one chosen gets a gradient."""
     chosen = pointwise.astype(as_value(condition), dtypes.bool_)

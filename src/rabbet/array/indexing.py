@@ -6,9 +6,10 @@ from rabbet.array.convert import as_value, host_data
 from rabbet.array.core import Array, wrap, wrap_from
 from rabbet.array.manipulation import along, taken
 from rabbet.array.selection import checked, entries_of, select
+from rabbet.array.shortcuts import held, plain
 from rabbet.base import dtypes
 from rabbet.base.errors import BoundsError, ShapeError
-from rabbet.graph.values import Const, Value
+from rabbet.graph.values import Value
 from rabbet.primitives.indexing import picked_along
 
 _BASIC = frozenset({int, slice, type(None), type(...)})
@@ -16,21 +17,34 @@ _BASIC = frozenset({int, slice, type(None), type(...)})
 
 def basic_view(data: Any, key: Any) -> Any:
     """NumPy's view for a key without arrays, or None. The long way words any error."""
-    parts = key if type(key) is tuple else (key,)
-    if not _BASIC.issuperset(map(type, parts)):
-        return None
     try:
-        return data[parts if ... in parts else (*parts, ...)]
+        if type(key) is not tuple:
+            return data[key if key is ... else (key, ...)] if type(key) in _BASIC else None
+        if _BASIC.issuperset(map(type, key)):
+            return data[key if ... in key else (*key, ...)]
+        return None
     except (IndexError, TypeError, ValueError):
+        return None
+
+
+def _picked(data: Any, key: Any) -> Any:
+    """NumPy's result for one array of indices or one mask, or None."""
+    index = plain(key)
+    try:
+        # NumPy would wrap a uint64 round to a negative index, and check none against no elements.
+        fit = index is not None and index.ndim and index.dtype.kind in "ib" and data.size
+        return data[index] if fit else None
+    except (IndexError, MemoryError):
         return None
 
 
 def get_item(x: Array, key: Any) -> Array:
     data = host_data(x)
-    view = None if data is None else basic_view(data, key)
-    if view is not None:
+    if data is not None and (view := basic_view(data, key)) is not None:
         # A view would keep the whole array from being updated in place, or freed.
-        result = wrap(Const(view.copy() if 4 * view.size <= data.size else view))
+        result = held(view.copy() if 4 * view.size <= data.size else view)
+    elif data is not None and (picked := _picked(data, key)) is not None:
+        return held(picked)
     else:
         value = as_value(x)
         selection = select(value.shape, entries_of(key))

@@ -1,23 +1,26 @@
 """Arrays leaving Rabbet and entering it: NumPy, DLPack, the standard's namespace, and text."""
 
 import sys
+import warnings
 from typing import Any
 
 import numpy as np
 
+from rabbet.array import capsules
 from rabbet.array.convert import concrete
 from rabbet.array.core import Array, wrap
 from rabbet.array.creation import asarray
 from rabbet.array.devices import CPU, device_of
 from rabbet.array.handle import peek
 from rabbet.base import dtypes
-from rabbet.base.errors import StateError
+from rabbet.base.errors import RabbetWarning, StateError
 from rabbet.base.memory import dense_copy
-from rabbet.graph.builder import thread
+from rabbet.graph.builder import thread, user_line
 from rabbet.graph.values import Const
 
 API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
 DLPACK_CPU = (1, 0)
+_warned_lines: dict[Any, Any] = {}
 
 
 def namespace(api_version: str | None) -> Any:
@@ -29,6 +32,13 @@ def namespace(api_version: str | None) -> Any:
 def to_numpy(x: Array, dtype: Any, copy: bool | None) -> np.ndarray:
     """A read-only view, which keeps Rabbet from reusing the memory, or a copy."""
     data = concrete(x, "NumPy needs this array's value", "Use Rabbet's functions on it.")
+    if any(x._value in getattr(tape, "tracked", ()) for tape in thread.tapes):
+        file, line, _ = user_line() or ("<unknown>", 0, False)
+        message = (
+            "no gradient flows through an array that leaves Rabbet. Use Rabbet's functions on it, "
+            "or say that this is meant with rb.stop_gradient."
+        )
+        warnings.warn_explicit(message, RabbetWarning, file, line, registry=_warned_lines)
     if dtype is not None and np.dtype(dtype) != data.dtype:
         if copy is False:
             raise ValueError(f"converting {data.dtype} to {np.dtype(dtype)} needs a copy")
@@ -47,7 +57,9 @@ def to_dlpack(x: Array, stream: Any, max_version: Any, dl_device: Any, copy: boo
     if copy is False and (max_version is None or max_version < (1, 0)):
         raise BufferError("this consumer's DLPack cannot mark memory read-only, so it needs a copy")
     data = to_numpy(x, None, copy is not False)
-    return data.__dlpack__(stream=stream, max_version=max_version, dl_device=dl_device)
+    if min(data.strides, default=0) < 0:
+        raise BufferError("not every consumer takes a reversed array, so this one needs a copy")
+    return capsules.exported(data, stream=stream, max_version=max_version, dl_device=dl_device)
 
 
 def from_dlpack(x: Any, /, *, device: Any = None, copy: bool | None = None) -> Array:
@@ -57,7 +69,7 @@ def from_dlpack(x: Any, /, *, device: Any = None, copy: bool | None = None) -> A
     if not hasattr(x, "__dlpack__"):
         raise AttributeError(f"from_dlpack: a {type(x).__name__} has no __dlpack__ method")
     on_host = tuple(x.__dlpack_device__()) == DLPACK_CPU
-    data = np.from_dlpack(x) if on_host else np.from_dlpack(x, device="cpu", copy=copy)
+    data = capsules.imported(x) if on_host else capsules.imported(x, device="cpu", copy=copy)
     if copy is None and device in (None, CPU):
         return wrap(Const(data)) if data.flags.aligned else asarray(data)
     return asarray(data, device=device, copy=copy)

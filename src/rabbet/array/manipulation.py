@@ -1,21 +1,25 @@
 """Rearranging, joining and repeating arrays."""
 
+import math
 from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
+from rabbet.array import shortcuts
 from rabbet.array.convert import as_value, concrete, is_named, promoted
 from rabbet.array.core import Array, wrap, wrap_from
 from rabbet.array.named import shown
+from rabbet.array.shortcuts import tried
 from rabbet.base import dtypes
 from rabbet.base.arguments import as_axes, as_axis, as_sequence, as_shape, as_size
 from rabbet.base.errors import DTypeError, ShapeError
 from rabbet.base.memory import allocate
-from rabbet.base.sizes import Dim, least, product
+from rabbet.base.sizes import Dim, least, names_in, product, substitute
 from rabbet.graph.values import Const, Value
 from rabbet.primitives import elementwise as ew
 from rabbet.primitives import shapes
+from rabbet.primitives.checks import require
 from rabbet.primitives.indexing import gather
 
 
@@ -35,19 +39,39 @@ def taken(x: Value, indices: Value, axis: int) -> Value:
     return shapes.permuted(picked, order)
 
 
+@tried(shortcuts.reshape)
 def reshape(x: Any, /, shape: Any, *, copy: bool | None = None) -> Array:
     """The same elements, in row-major order, in another shape. One size may be -1."""
     value, sizes = as_value(x), as_shape(shape, minimum=-1)
     if -1 in sizes:
         known = product(size for size in sizes if size != -1)
         total = value.type.size
-        if sizes.count(-1) > 1 or known == 0 or total // known * known != total:
+        if sizes.count(-1) > 1 or known == 0 or not _may_equal(total // known * known, total):
             raise ShapeError(f"reshape: an array of shape {value.shape} cannot take shape {sizes}")
         sizes = shapes.resized(sizes, sizes.index(-1), total // known)
+    wanted, total = product(sizes), value.type.size
+    if wanted != total and _may_equal(wanted, total):
+        message = f"reshape: at this call's sizes, shape {value.shape} cannot take shape {sizes}"
+        require(ew.equal(as_value(wanted), as_value(total)), message=message)
+        value = shapes.slice_axis(flat(value), 0, 0, wanted)
     result = wrap(shapes.reshape(value, shape=sizes))
     return result.copy() if copy else result
 
 
+def _may_equal(rounded: Dim, total: Dim) -> bool:
+    """Whether the sizes are equal if the divisions in them are exact, like n // 2 * 2 and n."""
+    if rounded == total or isinstance(rounded, int):
+        return rounded == total
+    # Multiples of every small number and of large powers of two, each dividing the next.
+    names, unit = sorted(names_in(rounded) | names_in(total)), math.factorial(1024)
+    for order in (names, names[::-1]):
+        values = {name: unit**power for power, name in enumerate(order, 1)}
+        if substitute(rounded, values) == substitute(total, values):
+            return True
+    return False
+
+
+@tried(shortcuts.permute)
 def permute_dims(x: Any, /, axes: Any) -> Array:
     """The array with its axes in another order."""
     value = as_value(x)
@@ -111,6 +135,8 @@ def _parts(name: str, arrays: Iterable[Any]) -> list[Value]:
 
 def concat(arrays: Iterable[Any], /, axis: Any = 0) -> Array:
     """The arrays joined along an axis, or flattened and joined if it is None."""
+    if (result := shortcuts.joined(arrays, axis, False)) is not None:
+        return result
     parts = _parts("concat", arrays)
     if axis is None:
         return wrap(shapes.concat(*map(flat, parts), axis=0))
@@ -119,6 +145,8 @@ def concat(arrays: Iterable[Any], /, axis: Any = 0) -> Array:
 
 def stack(arrays: Iterable[Any], /, axis: Any = 0) -> Array:
     """Arrays of one shape joined along a new axis."""
+    if (result := shortcuts.joined(arrays, axis, True)) is not None:
+        return result
     parts = _parts("stack", arrays)
     shape, axis = parts[0].shape, as_axis(axis, parts[0].ndim + 1)
     for part in parts:
@@ -219,7 +247,7 @@ def repeat(x: Any, repeats: Any, /, axis: Any = None) -> Array:
 
 
 def diff(x: Any, /, n: Any = 1, axis: Any = -1, prepend: Any = None, append: Any = None) -> Array:
-    """The differences of neighbours along an axis, taken `n` times; for bools, whether they differ."""
+    """The differences of neighbours along an axis, taken `n` times; for bools, `!=`."""
     result = value = as_value(x)
     axis, order = as_axis(axis, value.ndim), as_size(n, "n").__index__()
     if order and (prepend is not None or append is not None):

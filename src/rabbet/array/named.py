@@ -7,7 +7,7 @@ from typing import Any
 
 from rabbet.array import core
 from rabbet.array.convert import as_value
-from rabbet.base.sizes import Dim, Size
+from rabbet.base.sizes import Dim, Size, greatest
 from rabbet.graph.builder import thread
 
 
@@ -84,6 +84,9 @@ class NamedSize:
 
     def __pos__(self) -> "NamedSize":
         return self
+
+    def __abs__(self) -> Any:
+        return shown(greatest(self._rabbet_size, -self._rabbet_size))
 
     def __divmod__(self, other: Any) -> tuple[Any, Any]:
         return self // other, self % other

@@ -1,4 +1,4 @@
-"""Elementwise operations on what users pass, with NumPy's choice of dtypes; those with operators."""
+"""Elementwise operations with NumPy's choice of dtypes, and those that have operators."""
 
 from collections.abc import Callable
 from functools import cache
@@ -8,7 +8,7 @@ import numpy as np
 
 from rabbet.array.convert import fits, kind_of, operand, strong, widened
 from rabbet.base import dtypes
-from rabbet.base.dtypes import OF_PYTHON, DType
+from rabbet.base.dtypes import DType
 from rabbet.base.errors import DTypeError
 from rabbet.graph.builder import thread
 from rabbet.graph.values import Const, Value
@@ -17,18 +17,9 @@ from rabbet.primitives import shapes
 from rabbet.primitives.checks import require
 from rabbet.primitives.pointwise import Elementwise, astype, where
 
-_FULL_WIDTH = dtypes.ALL - dtypes.HALF
+# NumPy rounds these once in the half types too, so the shortcut serves every dtype.
+_EXACT = (np.add, np.subtract, np.multiply, np.divide, np.negative)
 _PYTHON_KINDS = (dtypes.bool_, int, float, complex)
-
-
-def plain(x: Any) -> Any:
-    """The data of an array on which NumPy's ufuncs follow Rabbet's rules, or else None."""
-    value = getattr(x, "_value", None)
-    if type(value) is Const and not value.weak:
-        data = value.data
-        if type(data) is np.ndarray and data.dtype in _FULL_WIDTH:
-            return data
-    return None
 
 
 @cache
@@ -56,8 +47,18 @@ class Operation:
 
     def __init__(self, name: str, ufunc: Any, body: Callable[..., Value]) -> None:
         self.name, self.ufunc, self.body = name, ufunc, body
-        # Small eager work is mostly overhead, so it skips the graph where the ufunc is the reference.
-        self.direct = not isinstance(body, Elementwise) or body.function is ufunc
+
+    @property
+    def direct(self) -> frozenset[DType]:
+        """The dtypes for which `ufunc` itself is the reference, and so may be called directly."""
+        if isinstance(self.body, Elementwise):
+            if self.body.function is not self.ufunc or self.body.heavy:
+                return frozenset()
+            if isinstance(self.body, ew.Refined):
+                return dtypes.ALL - dtypes.HALF - dtypes.COMPLEX
+        elif self.ufunc is np.reciprocal:
+            return dtypes.FLOAT - dtypes.HALF
+        return dtypes.ALL if self.ufunc in _EXACT else dtypes.ALL - dtypes.HALF
 
     def __call__(self, *operands: Any) -> Value:
         return self.apply([operand(x) for x in operands])
@@ -69,35 +70,6 @@ class Operation:
     def cast(self, items: list[Any]) -> list[Value]:
         loop = _loop_dtypes(self.name, self.ufunc, tuple(map(kind_of, items)))
         return list(map(widened, items, loop))
-
-    def quickly(self, x1: Any, x2: Any) -> Const | None:
-        """The result straight from NumPy, or None. The long way words any error."""
-        if self.direct and thread.trace is None and not thread.tapes:
-            a, b = plain(x1), plain(x2)
-            if a is None:
-                if b is None or type(x1) not in OF_PYTHON:
-                    return None
-                a = x1
-            elif b is None:
-                if type(x2) not in OF_PYTHON:
-                    return None
-                b = x2
-            try:
-                data = thread.quietly(self.ufunc, a, b)
-            except Exception:
-                return None
-            return Const(data if type(data) is np.ndarray else np.asarray(data))
-        return None
-
-    def of_one(self, x: Any) -> Value:
-        if self.direct and thread.trace is None and not thread.tapes:
-            data = plain(x)
-            if data is not None and data.dtype.kind == "f":
-                try:
-                    return Const(np.asarray(thread.quietly(self.ufunc, data)))
-                except (MemoryError, TypeError):
-                    pass
-        return self(x)
 
 
 class Comparison(Operation):

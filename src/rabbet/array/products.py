@@ -3,17 +3,15 @@
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
-from rabbet.array.convert import as_value, host_data, promoted
+from rabbet.array import shortcuts
+from rabbet.array.convert import as_value, promoted
 from rabbet.array.core import Array, wrap
 from rabbet.array.reductions import wide
-from rabbet.base import dtypes
+from rabbet.array.shortcuts import tried
 from rabbet.base.arguments import as_axes, as_axis, as_int
 from rabbet.base.errors import ShapeError
 from rabbet.base.sizes import least, product
-from rabbet.graph.builder import thread
-from rabbet.graph.values import Const, Value
+from rabbet.graph.values import Value
 from rabbet.primitives import matmul as primitives
 from rabbet.primitives import shapes
 from rabbet.primitives.indexing import gather
@@ -21,16 +19,10 @@ from rabbet.primitives.linalg import conjugated
 from rabbet.primitives.pointwise import astype
 from rabbet.primitives.reductions import reduce_sum
 
-_BLAS_DTYPES = dtypes.INEXACT - dtypes.HALF
 
-
+@tried(shortcuts.matmul)
 def matmul(x1: Any, x2: Any, /) -> Array:
     """`x1 @ x2`: products of matrices, whose stacks broadcast. A vector acts as a row or column."""
-    a, b = host_data(x1), host_data(x2)
-    if a is not None and b is not None and a.ndim == 2 == b.ndim:
-        small = a.shape[1] == b.shape[0] and a.shape[0] * b.shape[1] < 2**20
-        if small and a.dtype == b.dtype and a.dtype in _BLAS_DTYPES:
-            return wrap(Const(thread.quietly(np.matmul, a, b)))
     return wrap(multiplied(*promoted(x1, x2)))
 
 
@@ -68,7 +60,7 @@ def matrix_transpose(x: Any, /) -> Array:
 def contracted(
     a: Value, b: Value, summed: Sequence[Sequence[int]], shared: Sequence[Sequence[int]] = ((), ())
 ) -> Value:
-    """The product over each operand's `summed` axes: the `shared` axes, then a's others, then b's."""
+    """The product over the `summed` axes. It has the `shared` axes, a's others, then b's."""
     free = [
         [axis for axis in range(x.ndim) if axis not in (*summed[side], *shared[side])]
         for side, x in enumerate((a, b))

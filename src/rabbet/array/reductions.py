@@ -2,9 +2,11 @@
 
 from typing import Any
 
+from rabbet.array import shortcuts
 from rabbet.array.convert import as_value, as_value_of, inexact
 from rabbet.array.core import Array, wrap, wrap_from
 from rabbet.array.manipulation import along
+from rabbet.array.shortcuts import tried
 from rabbet.base import dtypes
 from rabbet.base.arguments import as_axes, as_axis
 from rabbet.base.errors import ShapeError
@@ -63,31 +65,37 @@ def root(x: Value) -> Value:
     return where(ew.equal(x, 0), 0, ew.sqrt(x))
 
 
+@tried(shortcuts.total)
 def sum(x: Any, /, axis: Any = None, *, dtype: Any = None, keepdims: bool = False) -> Array:
     """The sum. Narrow integers and bools give 64-bit integers unless a dtype is given."""
     return _reduce(primitives.reduce_sum, _summable(x, dtype), axis, keepdims)
 
 
+@tried(shortcuts.product)
 def prod(x: Any, /, axis: Any = None, *, dtype: Any = None, keepdims: bool = False) -> Array:
     """The product. Narrow integers and bools give 64-bit integers unless a dtype is given."""
     return _reduce(primitives.reduce_prod, _summable(x, dtype), axis, keepdims)
 
 
+@tried(shortcuts.greatest)
 def max(x: Any, /, axis: Any = None, *, keepdims: bool = False) -> Array:
     """The greatest element, or NaN if there is one. Ties share the gradient."""
     return _reduce(primitives.reduce_max, as_value(x), axis, keepdims)
 
 
+@tried(shortcuts.least)
 def min(x: Any, /, axis: Any = None, *, keepdims: bool = False) -> Array:
     """The least element, or NaN if there is one. Ties share the gradient."""
     return _reduce(primitives.reduce_min, as_value(x), axis, keepdims)
 
 
+@tried(shortcuts.every)
 def all(x: Any, /, axis: Any = None, *, keepdims: bool = False) -> Array:
     """Whether every element is nonzero."""
     return _reduce(primitives.reduce_prod, _truth(x), axis, keepdims)
 
 
+@tried(shortcuts.some)
 def any(x: Any, /, axis: Any = None, *, keepdims: bool = False) -> Array:
     """Whether some element is nonzero."""
     return _reduce(primitives.reduce_sum, _truth(x), axis, keepdims)
@@ -107,6 +115,7 @@ def _mean(x: Value, axes: tuple[int, ...]) -> Value:
     return total / _count(x, axes, total.dtype)
 
 
+@tried(shortcuts.mean)
 def mean(x: Any, /, axis: Any = None, *, dtype: Any = None, keepdims: bool = False) -> Array:
     """The mean; float64 for integers and bools."""
     value = inexact(as_value(x)) if dtype is None else _summable(x, dtype)
@@ -124,6 +133,7 @@ def _spread(x: Any, axis: Any, correction: Any, keepdims: bool, finish: Any) -> 
     return reduced(astype(result, dtypes.real_part(value.dtype)), value, axes, keepdims)
 
 
+@tried(shortcuts.variance)
 def var(x: Any, /, axis: Any = None, *, correction: Any = 0.0, keepdims: bool = False) -> Array:
     """The variance, with the count less `correction` as the divisor."""
     return _spread(x, axis, correction, keepdims, lambda variance: variance)
@@ -140,11 +150,13 @@ def _position(primitive: Any, x: Any, axis: Any, keepdims: bool) -> Array:
     return reduced(primitive(searched, axis=place), value, sorted_axes(value, axis), keepdims)
 
 
+@tried(shortcuts.argmax)
 def argmax(x: Any, /, axis: Any = None, *, keepdims: bool = False) -> Array:
     """The position of the first greatest element, or of the first NaN."""
     return _position(primitives.argmax, x, axis, keepdims)
 
 
+@tried(shortcuts.argmin)
 def argmin(x: Any, /, axis: Any = None, *, keepdims: bool = False) -> Array:
     """The position of the first least element, or of the first NaN."""
     return _position(primitives.argmin, x, axis, keepdims)
@@ -162,6 +174,7 @@ def _running(primitive: Any, x: Value, axis: Any, initial: int | None) -> Array:
     return wrap(result)
 
 
+@tried(shortcuts.running_sum)
 def cumulative_sum(
     x: Any, /, axis: Any = None, *, dtype: Any = None, include_initial: bool = False
 ) -> Array:

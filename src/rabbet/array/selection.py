@@ -135,7 +135,8 @@ def select(shape: Shape, entries: list[Any]) -> Selection:
     picks: dict[int, Value] = {}  # by axis; these broadcast together
     runs: dict[int, Value] = {}  # by axis; slices that may leave a named size, and so are checked
     layout: list[Any] = []  # the result's axes: an axis of the source, None, or "picks"
-    places, axis = [], lead
+    places: list[int] = []
+    axis = lead
     for place, entry in enumerate(entries):
         if entry is None or entry is ...:
             layout += [None] if entry is None else range(axis, axis + spare)

@@ -123,6 +123,8 @@ class Cumulative(Primitive):
 def _running_product_gradient(step: Step, g: Value) -> list[Value]:
     """With t[i] = g[i] + x[i + 1] t[i + 1], found by doubling, it is y[i - 1] t[i]."""
     (x,), axis, reverse = step.inputs, step.params["axis"], step.params["reverse"]
+    if not isinstance(x.shape[axis], int):
+        return [_divided_gradient(x, step.outputs[0], g, axis, reverse)]
     factor, distance = _shift(x, axis, 1, not reverse), 1
     longest = min(value_range(x.shape[axis])[1], 2**40)  # a named size may be anything
     while distance < longest:
@@ -130,6 +132,19 @@ def _running_product_gradient(step: Step, g: Value) -> list[Value]:
         factor = factor * _shift(factor, axis, 1, not reverse, distance)
         distance *= 2
     return [chain(g, _shift(step.outputs[0], axis, 1, reverse))]
+
+
+def _divided_gradient(x: Value, y: Value, g: Value, axis: int, reverse: bool) -> Value:
+    """For a named size, which Python cannot double up to. Past the first zero nothing counts."""
+    zero = ew.equal(x, 0)
+    zeros = cumulative_sum(astype(zero, dtypes.int64), axis=axis, reverse=reverse)
+    first = zero & ew.equal(zeros, 1)
+    beyond = cumulative_prod(where(first, 1, x), axis=axis, reverse=reverse)
+    usual, at_zero = (
+        cumulative_sum(chain(g, products), axis=axis, reverse=not reverse)
+        for products in (y, beyond)
+    )
+    return where(ew.equal(zeros, 0), usual / where(zero, 1, x), where(first, at_zero, 0))
 
 
 cumulative_sum: Cumulative = Cumulative(

@@ -1,0 +1,239 @@
+"""Eager calls that go straight to NumPy, since the cost of a small one is mostly overhead.
+
+A shortcut is tried where no trace or tape is watching and the data is on the host. It gives the
+result that the long way would give, or else returns None or raises; the long way then does the
+work, or words the error.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy import ndarray
+
+from rabbet.array import core
+from rabbet.base import dtypes
+from rabbet.base.dtypes import OF_PYTHON
+from rabbet.graph.builder import thread
+from rabbet.graph.values import Const
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+# NumPy does not follow Rabbet's rules for promoting and accumulating the half types.
+FULL_WIDTH = dtypes.ALL - dtypes.HALF
+_BLAS = dtypes.INEXACT - dtypes.HALF
+_SMALL = 4096  # sums of more elements accumulate in a wider dtype
+_new = object.__new__
+
+
+def held(data: Any) -> "core.Array":
+    """`wrap(Const(data))` outside any trace, without the calls."""
+    value = _new(Const)
+    value.data = data if type(data) is ndarray else np.asarray(data)
+    value.weak, value.checked = False, None
+    array = _new(core.Array)
+    array._value = value
+    return array
+
+
+def plain(x: Any) -> Any:
+    """The data of an array on which NumPy follows Rabbet's rules, or else None."""
+    value = getattr(x, "_value", None)
+    if type(value) is Const and not value.weak:
+        data = value.data
+        if type(data) is ndarray and data.dtype in FULL_WIDTH:
+            return data
+    return None
+
+
+def unary(ufunc: Any, accepted: frozenset[Any], long_way: Callable[[Any], Any]) -> Any:
+    """`long_way`, with `ufunc` as its shortcut for some dtypes."""
+
+    def function(x: Any, /) -> Any:
+        value = getattr(x, "_value", None)
+        if type(value) is Const and thread.trace is None and not thread.tapes and not value.weak:
+            data = value.data
+            if type(data) is ndarray and data.dtype in accepted:
+                try:
+                    return held(thread.quietly(ufunc, data))
+                except Exception:
+                    pass
+        return long_way(x)
+
+    return function
+
+
+def binary(
+    ufunc: Any, accepted: frozenset[Any], long_way: Callable[[Any, Any], Any], swapped: bool = False
+) -> Any:
+    """Likewise for two arrays, or an array and a Python number. `swapped` is for `__radd__`."""
+
+    def function(x1: Any, x2: Any, /) -> Any:
+        a, b = getattr(x1, "_value", None), getattr(x2, "_value", None)
+        if type(a) is Const and thread.trace is None and not thread.tapes and not a.weak:
+            a = a.data
+            if type(b) is Const:
+                b = None if b.weak else b.data
+                fit = type(b) is ndarray and (
+                    b.dtype is a.dtype or (a.dtype in FULL_WIDTH and b.dtype in FULL_WIDTH)
+                )
+            else:
+                b, fit = x2, type(x2) in OF_PYTHON and a.dtype in FULL_WIDTH
+            if fit and type(a) is ndarray and a.dtype in accepted:
+                try:
+                    run = thread.quietly
+                    return held(run(ufunc, b, a) if swapped else run(ufunc, a, b))
+                except Exception:
+                    pass
+        return long_way(x2, x1) if swapped else long_way(x1, x2)
+
+    return function
+
+
+def tried(shortcut: Callable[..., Any]) -> Callable[[Function], Function]:
+    """Try `shortcut` on the first argument's data. It takes only the arguments that it handles."""
+
+    def decorate(long_way: Any) -> Any:
+        @functools.wraps(long_way)
+        def function(x: Any, /, *args: Any, **kwargs: Any) -> Any:
+            value = getattr(x, "_value", None)
+            if type(value) is Const and thread.trace is None and not thread.tapes:
+                data = value.data
+                if type(data) is ndarray and not value.weak:
+                    try:
+                        data = shortcut(data, *args, **kwargs) if kwargs else shortcut(data, *args)
+                    except Exception:
+                        data = None
+                    if data is not None:
+                        return held(data)
+            return long_way(x, *args, **kwargs)
+
+        return function
+
+    return decorate
+
+
+def _reduction(ufunc: Any) -> Callable[..., Any]:
+    reduce = ufunc.reduce
+
+    def shortcut(x: ndarray, axis: Any = None, *, keepdims: bool = False) -> Any:
+        if x.ndim and x.size <= _SMALL and x.dtype in FULL_WIDTH:
+            return thread.quietly(reduce, x, axis, None, None, keepdims)
+        return None
+
+    return shortcut
+
+
+total, product = _reduction(np.add), _reduction(np.multiply)
+greatest, least = _reduction(np.maximum), _reduction(np.minimum)
+every, some = _reduction(np.logical_and), _reduction(np.logical_or)
+
+
+def mean(x: ndarray, axis: Any = None, *, keepdims: bool = False) -> Any:
+    if x.dtype.kind != "f" or (sums := total(x, axis, keepdims=keepdims)) is None:
+        return None
+    return thread.quietly(sums.__truediv__, x.size // sums.size)
+
+
+def variance(x: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
+    offsets: Any = thread.quietly(np.subtract, x, mean(x, axis, keepdims=True))
+    return mean(thread.quietly(np.multiply, offsets, offsets), axis, keepdims=keepdims)
+
+
+def argmax(x: ndarray, axis: Any = None) -> Any:
+    return x.argmax(axis) if x.ndim and x.dtype in FULL_WIDTH else None
+
+
+def argmin(x: ndarray, axis: Any = None) -> Any:
+    return x.argmin(axis) if x.ndim and x.dtype in FULL_WIDTH else None
+
+
+def running_sum(x: ndarray, axis: int) -> Any:
+    return thread.quietly(np.add.accumulate, x, axis + 0) if x.dtype in FULL_WIDTH else None
+
+
+def reshape(x: ndarray, shape: Any) -> Any:
+    result = x.reshape(shape)
+    # NumPy takes any negative size as unknown, and None as the same shape.
+    known = result.shape == shape or (shape >= -1 if type(shape) is int else -1 in shape)
+    return result if known else None
+
+
+def reshape_spread(x: ndarray, first: Any, *others: Any) -> Any:
+    return reshape(x, (first, *others) if others else first)
+
+
+def permute(x: ndarray, axes: Any) -> Any:
+    return x.transpose(*axes) if len(axes) else None
+
+
+def matmul(a: ndarray, other: Any) -> Any:
+    value = other._value
+    b = value.data
+    if type(b) is not ndarray or a.dtype is not b.dtype or a.dtype not in _BLAS:
+        return None
+    # `dot` costs less to call, but scales by a single element in a way that loses 0 * NaN.
+    simple = a.ndim < 3 > b.ndim and a.size > 1 < b.size
+    if simple or a.ndim == b.ndim:
+        return thread.quietly(a.dot, b) if simple else thread.quietly(np.matmul, a, b)
+    return None
+
+
+def cast(x: ndarray, dtype: Any) -> Any:
+    if dtype is x.dtype or (x.dtype in FULL_WIDTH and dtype in _BLAS and x.dtype.kind != "c"):
+        return thread.quietly(x.astype, dtype)
+    return None
+
+
+def where(condition: ndarray, x1: Any, x2: Any, /) -> Any:
+    a, b = plain(x1), plain(x2)
+    if a is not None and b is None and type(x2) in (int, float) and a.dtype.kind == "f":
+        b = thread.quietly(a.dtype.type, x2)
+    if a is None or b is None or condition.dtype is not dtypes.bool_:
+        return None
+    return np.where(condition, a, b)
+
+
+def clip(x: Any, min: Any, max: Any) -> Any:
+    if x.dtype in _BLAS and type(min) in (int, float) and type(max) in (int, float):
+        raised: Any = thread.quietly(np.maximum, x, min)
+        return thread.quietly(np.minimum, raised, max)
+    return None
+
+
+def zeros_like(x: ndarray) -> Any:
+    return np.zeros(x.shape, x.dtype) if x.size <= _SMALL else None
+
+
+def filled(shape: Any, number: int, dtype: Any) -> "core.Array | None":
+    """A small array of zeros or ones."""
+    if thread.trace is not None or thread.tapes:
+        return None
+    try:
+        if (shape if type(shape) is int else math.prod(shape)) > _SMALL:
+            return None
+        data = np.zeros(shape, dtypes.float64 if dtype is None else dtype)
+    except Exception:
+        return None
+    if number:
+        data.fill(number)
+    return held(data) if data.dtype is dtype in dtypes.ALL or dtype is None else None
+
+
+def joined(arrays: Any, axis: Any, stacks: bool) -> "core.Array | None":
+    """`concat`, or `stack` along the first axis."""
+    if thread.trace is not None or thread.tapes or type(arrays) not in (list, tuple):
+        return None
+    parts = list(map(plain, arrays))
+    try:
+        dtype = parts[0].dtype
+        for part in parts:
+            if part.dtype is not dtype:
+                return None
+        if not stacks:
+            return held(np.concatenate(parts, axis))
+        return held(np.array(parts)) if type(axis) is int and not axis else None
+    except Exception:
+        return None
