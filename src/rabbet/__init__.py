@@ -67,6 +67,6 @@ _finders.append(_discovery)
 
 
 def __getattr__(name: str) -> object:
-    if name in ("cudnn", "nn", "optim"):
+    if name in ("cudnn", "data", "nn", "optim", "train"):
         return _import_module(f"rabbet.{name}")
     raise AttributeError(f"module 'rabbet' has no attribute {name!r}")

@@ -8,14 +8,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from rabbet.base.arguments import as_ints
 from rabbet.data.errors import DataError
-from rabbet.data.moments import mean_and_scale
+from rabbet.data.moments import check_scaling, mean_and_scale
 from rabbet.data.pictures import Pictures
 from rabbet.data.rows import Index, Rows, mapped
 from rabbet.data.sources import Source
 from rabbet.data.table import Table
 
 _VALUES_PER_PIECE = 1 << 17
+_PRECISIONS = ("float32", "float64")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,7 +53,9 @@ class ArrayInputs:
         mean, scale = mean_and_scale(_pieces(rows, training), axes, source.name)
         if source.mean is not None:
             mean = _declared_mean(source.mean, shape, stored, source.name)
-        narrow = np.can_cast(rows.dtype, np.float32)
+        # Near the ends of float32's range, the scale or its reciprocal would be lost.
+        moderate = scale.min() > 1e-30 and max(scale.max(), np.abs(mean).max()) < 1e30
+        narrow = moderate and np.can_cast(rows.dtype, np.float32)
         pixels = isinstance(source.inputs, Pictures) or (
             rows.dtype == np.uint8 and int(next(_pieces(rows, training)).max()) > 127
         )
@@ -83,9 +87,14 @@ class ArrayInputs:
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "ArrayInputs":
-        shapes = tuple(fields["shape"]), tuple(fields["stored_shape"])
-        scaling = np.array(fields["mean"], np.float64), np.array(fields["scale"], np.float64)
-        return cls(*shapes, *scaling, np.dtype(fields["precision"]).name, fields["pixels"])
+        shape, stored = (as_ints(fields[key], key, 1) for key in ("shape", "stored_shape"))
+        precision = fields["precision"]
+        if not shape or math.prod(shape) != math.prod(stored) or precision not in _PRECISIONS:
+            raise ValueError("the shapes or the precision are wrong")
+        mean, scale = (np.array(fields[key], np.float64) for key in ("mean", "scale"))
+        with np.errstate(over="ignore"):
+            check_scaling(mean.astype(precision), scale.astype(precision), shape)
+        return cls(shape, stored, mean, scale, precision, bool(fields["pixels"]))
 
 
 def _model_shape(stored: tuple[int, ...]) -> tuple[int, ...]:

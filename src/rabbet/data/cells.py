@@ -4,17 +4,22 @@ import math
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from rabbet.data.errors import listed, note
+
 TEXT = np.dtypes.StringDType()
 _MISSING = frozenset(["", "?", "na", "n/a", "#n/a", "<na>", "nan", "null", "\\n"])
 # These are good names for a category, but among numbers they stand for a gap.
 _NO_NUMBER = _MISSING | {"none", "-", "--", "–", "—", "."}
-_SIGNS = str.maketrans({"−": "-", "\xa0": " ", "\u202f": " ", "\u2009": " ", "’": "'"})
+_FULL_WIDTH = {ord(plain) + 0xFEE0: plain for plain in "0123456789+-.,%"}
+_SIGNS = _FULL_WIDTH | str.maketrans(
+    {"−": "-", "\xa0": " ", "\u202f": " ", "\u2009": " ", "’": "'"}
+)
 _UNITS = re.compile(r"^([+-]?)[$€£¥] ?| ?[$€£¥]$")
 _NUMBER = {
     decimal: re.compile(
@@ -119,6 +124,17 @@ def category(value: object) -> str:
     """The text that stands for a category; the empty text is the category of missing values."""
     text = unicodedata.normalize("NFC", str(value))
     return "" if is_missing(text) else text
+
+
+def note_look_alikes(title: str, categories: Iterable[str]) -> None:
+    """Say if two categories differ only as a slip of the hand would: York and york."""
+    seen: dict[str, str] = {}
+    for text in categories:
+        key = " ".join(unicodedata.normalize("NFKC", text).casefold().split()).rstrip(".")
+        # Single letters, such as a and A, are meant to differ.
+        if len(key) > 1 and seen.setdefault(key, text) != text:
+            note(f"{title} has both {listed([seen[key], text])}, which are kept apart.")
+            return
 
 
 def codes_of(values: NDArray[Any], known: Sequence[Any]) -> NDArray[np.int32]:

@@ -99,7 +99,8 @@ def encoding_of(contents: bytes, path: Path) -> str:
                 "one. Save the file as UTF-8."
             ) from None
     if "\0" in text:
-        raise DataError(f"{path}: holds binary data, not text.")
+        line = text.count("\n", 0, text.index("\0")) + 1
+        raise DataError(f"{path}: holds binary data (a NUL byte on line {line}), not text.")
     return encoding
 
 

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from rabbet.data.array_inputs import ArrayInputs
 from rabbet.data.dataset import Dataset
 from rabbet.data.errors import DataError
+from rabbet.data.moments import check_scaling
 from rabbet.data.pictures import Pictures
 from rabbet.data.sources import Hints, Source, read
 from rabbet.data.table import Table
@@ -104,7 +105,7 @@ class Encoder:
             fields = json.loads(text)
             if fields["format"] == _FORMAT:
                 return cls._from_fields(fields)
-        except (ValueError, KeyError, TypeError, RecursionError) as error:
+        except (ValueError, KeyError, TypeError, OverflowError, RecursionError) as error:
             raise DataError(f"{name}: is damaged ({type(error).__name__}: {error}).") from None
         raise DataError(f"{name}: has format {fields['format']!r}. Upgrade Rabbet to read it.")
 
@@ -112,9 +113,12 @@ class Encoder:
     def _from_fields(cls, fields: dict[str, Any]) -> "Encoder":
         targets: Classes | Quantities | None = None
         if "classes" in fields:
-            targets = Classes(**fields["classes"])
+            targets = Classes(list(fields["classes"]["labels"]))
+            if not targets.labels or set(map(type, targets.labels)) - {str, int, float, bool}:
+                raise ValueError("the labels are not text or numbers")
         elif "quantities" in fields:
             targets = Quantities(**fields["quantities"])
+            check_scaling(targets.mean, targets.scale, (len(targets.mean),))
         if "table" in fields:
             return cls(TableInputs.from_json(fields["table"]), targets)
         return cls(ArrayInputs.from_json(fields["array"]), targets)
@@ -126,7 +130,7 @@ class Encoder:
 def _kept_columns(source: Source, keep: tuple[str, ...]) -> dict[str, list[Any]]:
     inputs = source.inputs
     if isinstance(inputs, Table):
-        return {name: inputs.columns[inputs.find(name)].tolist() for name in keep}
+        return {name: inputs.columns[name].tolist() for name in inputs.find_all(keep)}
     if keep:
         raise DataError(f"{source.name}: is not a table, so it has no columns to keep.")
     return {"file": list(map(str, inputs.paths))} if isinstance(inputs, Pictures) else {}

@@ -25,9 +25,10 @@ class Batch(NamedTuple):
 class Loader:
     """Batches of a dataset, in an order that depends only on the seed and the epoch.
 
-    The last short batch is kept. With `pad` it is filled up with the epoch's first rows, so that
-    all batches have one shape and share one compiled program. A thread keeps `prefetch` batches
-    ready; by default it does so only where there is more work than a copy from memory.
+    The last short batch is kept; with fewer rows than `min_size` it joins the one before. With
+    `pad` it is filled up with the epoch's first rows, so that all batches have one shape and share
+    one compiled program. A thread keeps `prefetch` batches ready; by default it does so only where
+    there is more work than a copy from memory.
 
         for inputs, targets in Loader(dataset, 128):    # each pass is the next epoch
             step(inputs, targets)
@@ -43,6 +44,7 @@ class Loader:
         augment: Augment | None = None,
         pad: bool = False,
         prefetch: int | None = None,
+        min_size: int = 1,
     ) -> None:
         self.dataset = dataset
         self.batch_size = operator.index(batch_size)
@@ -55,10 +57,12 @@ class Loader:
         if prefetch is None:
             prefetch = 0 if dataset.in_memory and augment is None else 4
         self.prefetch = operator.index(prefetch)
+        self.min_size = operator.index(min_size)
         self._passes = 0
 
     def __len__(self) -> int:
-        return -(-len(self.dataset) // self.batch_size)
+        full, rest = divmod(len(self.dataset), self.batch_size)
+        return max(1, full + (rest >= (1 if self.pad else max(self.min_size, 1))))
 
     def __iter__(self) -> Iterator[tuple[NDArray[Any], NDArray[Any] | None]]:
         self._passes += 1
@@ -66,7 +70,7 @@ class Loader:
 
     def batches(self, epoch: int = 0, start: int = 0) -> Iterator[Batch]:
         """The batches of `epoch`, from the one numbered `start`."""
-        count, size = len(self.dataset), self.batch_size
+        count, size, last = len(self.dataset), self.batch_size, len(self) - 1
         if self.shuffle:
             order = shuffled(count, self.seed, epoch, self.dataset._blocks())
         else:
@@ -76,11 +80,11 @@ class Loader:
 
         def batch(number: int) -> Batch:
             first = number * size
-            rows = order[first : first + size]
+            rows = order[first : None if number == last else first + size]
             inputs, targets = self.dataset.take(rows)
             if self.augment is not None:
                 inputs = self.augment(inputs, rows, self.seed, epoch)
-            return Batch(inputs, targets, min(size, count - first))
+            return Batch(inputs, targets, min(len(rows), count - first))
 
         numbers = range(start, len(self))
         return _ahead(batch, numbers, self.prefetch) if self.prefetch > 0 else map(batch, numbers)

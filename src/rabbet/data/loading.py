@@ -66,7 +66,7 @@ def load(
                 f"{listed(table.columns, 30)}."
             )
         target = table.find(target)
-        ignore, categorical = list(map(table.find, ignore)), list(map(table.find, categorical))
+        ignore, categorical = table.find_all(ignore), table.find_all(categorical)
         names = [name for name in table.columns if name != target and name not in ignore]
         task = task or ("classification" if target in categorical else None)
     elif ignore or categorical:

@@ -9,6 +9,15 @@ from numpy.typing import NDArray
 from rabbet.data.errors import DataError
 
 
+def check_scaling(mean: Any, scale: Any, shape: tuple[int, ...]) -> None:
+    """Refuse a stored mean and scale that `mean_and_scale` cannot have given for this shape."""
+    for values in map(np.asarray, (mean, scale)):
+        if values.dtype.kind != "f" or np.broadcast_shapes(values.shape, shape) != shape:
+            raise ValueError(f"the scaling does not fit rows of shape {shape}")
+    if not (np.isfinite(mean).all() and np.isfinite(scale).all() and np.min(scale) > 0):
+        raise ValueError("a mean is not finite, or a scale is not positive")
+
+
 def mean_and_scale(
     pieces: Iterable[NDArray[Any]], axes: tuple[int, ...], name: str
 ) -> tuple[NDArray[np.float64], NDArray[np.float64]]:

@@ -1,16 +1,21 @@
 """NumPy's .npy and .npz files, read without pickle and without trusting their headers."""
 
+import io
 import os
 import tokenize
+import warnings
 import zipfile
 from pathlib import Path
 from typing import IO, Any
 
+import numpy as np
 from numpy.lib import format as npy_format
 from numpy.typing import NDArray
 
 from rabbet.data.errors import DataError, quoted
 from rabbet.data.streams import naming, opened, read_array
+
+_MOST_HEADER = 10_000
 
 
 def read_npy(path: str | os.PathLike[str]) -> NDArray[Any]:
@@ -39,13 +44,20 @@ def read_npz(path: str | os.PathLike[str]) -> dict[str, NDArray[Any]]:
     return arrays
 
 
+def _header(stream: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
+    first = npy_format.read_magic(stream) == (1, 0)
+    # NumPy would make room for as long a header as the file claims.
+    length = stream.read(2 if first else 4)
+    header = io.BytesIO(length + stream.read(min(int.from_bytes(length, "little"), _MOST_HEADER)))
+    parse = npy_format.read_array_header_1_0 if first else npy_format.read_array_header_2_0
+    with warnings.catch_warnings(action="ignore"):  # Of files that Python 2 wrote.
+        return parse(header)
+
+
 def _read(stream: IO[bytes], room: int, name: str) -> NDArray[Any]:
     try:
-        if npy_format.read_magic(stream) == (1, 0):
-            shape, fortran_order, dtype = npy_format.read_array_header_1_0(stream)
-        else:
-            shape, fortran_order, dtype = npy_format.read_array_header_2_0(stream)
-    except (ValueError, TypeError, SyntaxError, IndexError, tokenize.TokenError):
+        shape, fortran_order, dtype = _header(stream)
+    except (ValueError, TypeError, SyntaxError, IndexError, RecursionError, tokenize.TokenError):
         raise DataError(f"{name}: is not a NumPy array, or its header is damaged.") from None
     if dtype.hasobject:
         raise DataError(

@@ -29,7 +29,7 @@ _WORDS = {
     "test": {"test", "testing", "t10k"},
     "validation": {"val", "valid", "validation"},
 }
-_ARRAY_FILE = re.compile(r".*(\.npy|[-._]idx\d?|ubyte)(\.gz)?", re.IGNORECASE)
+ARRAY_FILE = re.compile(r".*(\.npy|[-._]idx\d?|ubyte)(\.gz)?", re.IGNORECASE)
 _MOST_CLASSES = 1_000_000
 Named = NDArray[Any] | hdf5.Stored | Path
 
@@ -66,6 +66,9 @@ def read(data: Any, hints: Hints) -> tuple[Source, Source | None]:
         path = Path(data).expanduser()
         with naming(path):
             return _read_folder(path, hints) if path.is_dir() else _read_file(path, hints)
+    if isinstance(data, list) and data and all(isinstance(row, Mapping) for row in data):
+        names = dict.fromkeys(name for row in data for name in row)
+        data = {name: [row.get(name) for row in data] for name in names}
     if isinstance(data, Mapping) or hasattr(data, "columns"):
         return Source("the table", Table.of_columns(data, "the table")), None
     if isinstance(data, Dataset):
@@ -92,7 +95,7 @@ def _read_file(path: Path, hints: Hints) -> tuple[Source, Source | None]:
         return _assemble(str(path), read_npz(path), hints)
     if is_picture(path):
         return Source(str(path), Pictures([path])), None
-    if start.startswith(b"\x93NUMPY") or starts_like_idx(start) or _ARRAY_FILE.fullmatch(path.name):
+    if start.startswith(b"\x93NUMPY") or starts_like_idx(start) or ARRAY_FILE.fullmatch(path.name):
         targets = None if hints.target is None else Path(hints.target).expanduser()
         return _source(str(path), path, targets), None
     expected = [*hints.columns, *([hints.target] if hints.target else [])]
@@ -103,7 +106,7 @@ def _read_folder(folder: Path, hints: Hints) -> tuple[Source, Source | None]:
     entries = sorted(entry for entry in folder.iterdir() if not is_hidden(entry.name))
     arrays: dict[str, Named] = {}
     for entry in entries:
-        if _ARRAY_FILE.fullmatch(entry.name) and entry.is_file():
+        if ARRAY_FILE.fullmatch(entry.name) and entry.is_file():
             # An unpacked file sorts before the archive that it came from.
             arrays.setdefault(entry.name.removesuffix(".gz"), entry)
     if any(_says(name, "inputs") or _says(name, "targets") for name in arrays):

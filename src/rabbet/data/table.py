@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import unicodedata
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -70,6 +70,14 @@ class Table:
                 f"{self.name}: there is no column {quoted(name)}. {suggestion(name, self.columns)}"
             )
         return matches[0]
+
+    def find_all(self, names: Iterable[str]) -> list[str]:
+        """`find` for each name. One that is no column's may be several, with commas between."""
+        found = []
+        for name in names:
+            parts = [name] if name_key(name) in self._by_key else name.split(",")
+            found += [self.find(part) for part in parts if part.strip()]
+        return found
 
     def missing(self, name: str) -> NDArray[np.bool]:
         """Which of a column's cells hold no value."""

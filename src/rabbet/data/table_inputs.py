@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from rabbet.data.cells import category, codes_of, factorize
+from rabbet.data.cells import category, codes_of, factorize, note_look_alikes
 from rabbet.data.delimited import UNNAMED
 from rabbet.data.errors import DataError, counted, listed, note, quoted
-from rabbet.data.moments import mean_and_scale
+from rabbet.data.moments import check_scaling, mean_and_scale
 from rabbet.data.rows import Index, Rows
 from rabbet.data.sources import Source
 from rabbet.data.table import Table
@@ -130,7 +130,14 @@ class TableInputs:
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "TableInputs":
         numbers = [NumberColumn(**column) for column in fields["numbers"]]
-        return cls(fields["names"], numbers, [CategoryColumn(**c) for c in fields["categories"]])
+        categories = [CategoryColumn(**column) for column in fields["categories"]]
+        for column in numbers:
+            check_scaling(column.mean, column.scale, ())
+        texts = [*fields["names"], *(column.name for column in numbers)]
+        texts += [text for column in categories for text in (column.name, *column.categories)]
+        if set(map(type, texts)) != {str} or {type(column.gaps) for column in numbers} - {bool}:
+            raise ValueError("a column's name, category or flag has the wrong type")
+        return cls(list(fields["names"]), numbers, categories)
 
 
 class _OneHotRows:
@@ -189,4 +196,5 @@ def _learn_categories(
             f"{title} has {len(counts):,} categories; the {_MOST_CATEGORIES:,} commonest are kept."
         )
     commonest = sorted(counts, key=lambda text: (-counts[text], text))[:_MOST_CATEGORIES]
+    note_look_alikes(title, commonest)
     return CategoryColumn(name, sorted(commonest))

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from rabbet.data.cells import TEXT, category, codes_of, factorize
+from rabbet.data.cells import TEXT, category, codes_of, factorize, note_look_alikes
 from rabbet.data.errors import DataError, counted, listed, note, quoted
 from rabbet.data.moments import mean_and_scale
 from rabbet.data.rows import Index
@@ -151,6 +151,7 @@ def learn_targets(source: Source, task: str, training: Index) -> Classes | Quant
             labels = list(map(int, labels))
     else:
         labels = sorted({category(text) or text for text in factorize(values[training])[0]})
+        note_look_alikes(f"{source.name}: the target", labels)
     if len(labels) < 2:
         raise DataError(
             f"{source.name}: the training rows have only the class {listed(labels)}, so there is "

@@ -1,0 +1,156 @@
+"""`rabbet train`."""
+
+import json
+from typing import Any
+
+import click
+
+from rabbet.train import Recipe, run
+from rabbet.train import folder as files
+from rabbet.train.runs import Result
+
+option = click.option
+_COUNT = click.IntRange(min=1)
+
+
+def _columns(context: object, parameter: object, values: tuple[str, ...]) -> list[str] | None:
+    return list(values) or None
+
+
+@click.command()
+@click.argument("recipe", required=False)
+@option(
+    "--data",
+    "path",
+    metavar="PATH",
+    help="CSV, TSV, HDF5, .npz, or a folder of idx files, .npy files or pictures.  "
+    "[default: the UCI optical digits]",
+)
+@option(
+    "--target",
+    metavar="COLUMN",
+    help="What to predict: a column, an array's name, or the labels' file.",
+)
+@option("--test-data", metavar="PATH", help="Test rows, in place of a held-out part.")
+@option("--test-fraction", type=float, help="The part to hold out.  [default: 0.2]")
+@option(
+    "--validation",
+    "validation_fraction",
+    type=float,
+    metavar="FRACTION",
+    help="The part of the training rows that picks the best epoch.  [default: 0]",
+)
+@option(
+    "--ignore",
+    metavar="COLUMNS",
+    multiple=True,
+    callback=_columns,
+    help="Columns to leave out, with commas between.",
+)
+@option(
+    "--categorical",
+    metavar="COLUMNS",
+    multiple=True,
+    callback=_columns,
+    help="Columns whose numbers are codes.",
+)
+@option(
+    "--task",
+    type=click.Choice(["classification", "regression"]),
+    help="[default: told from the targets]",
+)
+@option(
+    "--decimal", type=click.Choice([".", ","]), help="The decimal mark, where a table is ambiguous."
+)
+@option("--image-size", type=_COUNT, metavar="N", help="Resize pictures to N by N pixels.")
+@option("--flip/--no-flip", default=None, help="Mirror half of the training images.")
+@option(
+    "--crop",
+    type=click.IntRange(min=0),
+    metavar="N",
+    help="Shift training images by up to N pixels.",
+)
+@option("--model", metavar="[mlp|convnet]", help="[default: mlp]")
+@option(
+    "--optimizer",
+    metavar="NAME",
+    help="SGD, Adam, AdamW, RMSprop, Adagrad or Adadelta.  [default: AdamW]",
+)
+@option("--lr", type=float, help="The learning rate.")
+@option("--schedule", metavar="[cosine|step|constant]", help="[default: cosine]")
+@option("--epochs", type=_COUNT, metavar="N", help="[default: 5 to 50, by the number of rows]")
+@option("--batch-size", type=_COUNT, metavar="N", help="[default: 32; 128 from 10,000 rows]")
+@option(
+    "--patience",
+    type=_COUNT,
+    metavar="N",
+    help="Stop after N epochs with no better validation loss.",
+)
+@option(
+    "--precision",
+    metavar="DTYPE",
+    help="float32 or float64; float16 or bfloat16 for mixed precision.",
+)
+@option("--device", metavar="NAME", help="One that `rabbet info` lists.  [default: cpu]")
+@option(
+    "--seed",
+    type=click.IntRange(min=0),
+    metavar="N",
+    help="Fixes the split, the weights and the order.  [default: 0]",
+)
+@option("--out", metavar="DIR", help="The run's folder.  [default: a new one under runs/]")
+@option("--resume", is_flag=True, help="Go on from the last checkpoint, if there is one.")
+@option("--overwrite", is_flag=True, help="Replace the run in --out.")
+@option("--plots/--no-plots", default=None, help="[default: drawn if Matplotlib is installed]")
+@option("--quiet", "-q", is_flag=True, help="Show no progress.")
+@option("--json", "as_json", is_flag=True, help="Print the result as one JSON object.")
+def train(recipe: str | None, **given: Any) -> None:
+    """Train a model, and score it on held-out rows.
+
+    RECIPE is a TOML file that describes the run. Options take precedence over it.
+    """
+    if recipe is not None and not recipe.lower().endswith(".toml"):
+        if given["path"] is not None:
+            raise click.UsageError(f"{recipe} is not a .toml recipe, and --data is given too.")
+        recipe, given["path"] = None, recipe
+
+    def taken(names: str) -> dict[str, Any]:
+        return {name: given[name] for name in names.split()}
+
+    described = (Recipe() if recipe is None else Recipe.read(recipe)).updated(
+        data=taken(
+            "path target test_data test_fraction validation_fraction ignore categorical task "
+            "decimal image_size flip crop"
+        ),
+        model={"name": given["model"]},
+        optimizer={"type": given["optimizer"], "lr": given["lr"]},
+        schedule={"type": given["schedule"]},
+        train=taken("epochs batch_size patience precision device seed"),
+    )
+    result = run(
+        described, **taken("out resume overwrite"), progress=not given["quiet"], plot=given["plots"]
+    )
+    if given["as_json"]:
+        click.echo(json.dumps(result.report))
+    if not (given["as_json"] and given["quiet"]):
+        click.echo("\n".join(_closing_lines(result)), err=given["as_json"])
+
+
+def _closing_lines(result: Result) -> list[str]:
+    report, folder = result.report, result.folder
+    lines = []
+    if "best_epoch" in report:
+        lines.append(f"Kept epoch {report['best_epoch']}, which had the least validation loss.")
+    if "test_accuracy" in report:
+        score = f"Test accuracy: {report['test_accuracy']:.2%}"
+        baseline = f"always the commonest class: {report['baseline_accuracy']:.2%}"
+    else:
+        score = f"Test RMSE: {report['test_rmse']:,.6g}"
+        baseline = f"always the mean: {report['baseline_rmse']:,.6g}"
+    area = f", AUC {report['test_auc']:.3f}" if "test_auc" in report else ""
+    lines.append(f"{score}{area} on {report['test_rows']:,} rows ({baseline})")
+    if drawn := [
+        str(p) for name in (files.CURVES, files.CONFUSION) if (p := folder / name).exists()
+    ]:
+        lines.append(f"Plots: {', '.join(drawn)}")
+    return [*lines, f"Model saved in {folder}"]

@@ -1,0 +1,223 @@
+"""A run's description, as TOML: the data, the layers, the optimizer and the schedule."""
+
+import copy
+import math
+import os
+import tomllib
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import tomli_w
+
+from rabbet.data.delimited import encoding_of
+from rabbet.data.errors import quoted, suggestion
+from rabbet.data.sources import ARRAY_FILE
+from rabbet.data.streams import opened
+from rabbet.train import models, parts
+from rabbet.train.errors import RecipeError
+
+_FORMAT = 1
+_MOST_BYTES = 1 << 20
+
+
+class _Key(NamedTuple):
+    kind: type
+    least: float = -math.inf
+    most: float = math.inf
+    options: tuple[str, ...] = ()
+
+
+_SECTIONS: dict[str, dict[str, _Key]] = {
+    "data": {
+        "path": _Key(str),
+        "target": _Key(str),
+        "test_data": _Key(str),
+        "test_fraction": _Key(float, 0, 1),
+        "validation_fraction": _Key(float, 0, 1),
+        "ignore": _Key(list),
+        "categorical": _Key(list),
+        "task": _Key(str, options=("classification", "regression")),
+        "decimal": _Key(str, options=(".", ",")),
+        "image_size": _Key(int, 1, 4096),
+        "flip": _Key(bool),
+        "crop": _Key(int, 0),
+    },
+    "model": {"name": _Key(str, options=models.NAMES)},
+    "optimizer": {},
+    "schedule": {
+        "type": _Key(str, options=("cosine", "step", "constant")),
+        "warmup_steps": _Key(int, 0, 2**53),
+        "min_lr": _Key(float, 0),
+        "step_size": _Key(int, 1, 2**31),
+        "gamma": _Key(float, 0),
+    },
+    "train": {
+        "epochs": _Key(int, 1, 2**31),
+        "batch_size": _Key(int, 1, 2**31),
+        "seed": _Key(int, 0, 2**63 - 1),
+        "patience": _Key(int, 1),
+        "max_grad_norm": _Key(float, 0),
+        "accumulate": _Key(int, 1, 2**31),
+        "label_smoothing": _Key(float, 0, 1),
+        "precision": _Key(str, options=("float32", "float64", "float16", "bfloat16")),
+        "device": _Key(str),
+    },
+}
+_KINDS = {
+    str: "text in quotation marks",
+    int: "a whole number",
+    float: "a number",
+    bool: "true or false",
+    list: "a list of column names",
+}
+
+
+class Recipe:
+    """A run's description. Each section is a dict with the keys of the TOML table of its name.
+
+    Whatever is left out gets a default that suits the data. `docs/training.md` lists the keys.
+
+        Recipe(data={"path": "houses.csv", "target": "price"}, train={"epochs": 20})
+    """
+
+    def __init__(
+        self,
+        *,
+        data: Mapping[str, Any] | None = None,
+        model: Mapping[str, Any] | None = None,
+        optimizer: Mapping[str, Any] | None = None,
+        schedule: Mapping[str, Any] | None = None,
+        train: Mapping[str, Any] | None = None,
+    ) -> None:
+        self.data = _checked("data", data)
+        self.model = _checked("model", model)
+        self.optimizer = _checked("optimizer", optimizer)
+        self.schedule = _checked("schedule", schedule)
+        self.train = _checked("train", train)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Recipe) and vars(self) == vars(other)
+
+    def __repr__(self) -> str:
+        return f"Recipe({', '.join(f'{name}={keys}' for name, keys in vars(self).items() if keys)})"
+
+    @classmethod
+    def read(cls, path: str | os.PathLike[str]) -> "Recipe":
+        """The recipe in a TOML file. Relative paths in it start from the file's folder."""
+        path = Path(path)
+        with opened(path) as (stream, _):
+            contents = stream.read(_MOST_BYTES + 1)
+        if len(contents) > _MOST_BYTES:
+            raise RecipeError(f"{path}: is over 1 MB long, so it is not a recipe.")
+        text = contents.decode(encoding_of(contents, path))
+        try:
+            sections = tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n"))
+        except (ValueError, RecursionError) as error:
+            raise RecipeError(f"{path}: is not valid TOML: {error}.") from None
+        try:
+            if (version := sections.pop("format", _FORMAT)) != _FORMAT:
+                raise RecipeError(f"has format {quoted(version)}. Upgrade Rabbet to read it.")
+            for name in sections:
+                if name not in _SECTIONS:
+                    raise _unknown("the top level", name, [*_SECTIONS, "format"])
+            recipe = cls(**sections)
+        except RecipeError as error:
+            raise RecipeError(f"{path}: {error}") from None
+        return anchored(recipe, path.parent)
+
+    def updated(self, **sections: Mapping[str, Any]) -> "Recipe":
+        """A copy with these keys changed. Naming another model, optimizer or schedule drops the
+        keys of the old one."""
+        merged = dict(vars(self))
+        for name, changes in sections.items():
+            if name not in _SECTIONS:
+                raise _unknown("a recipe", name, _SECTIONS)
+            given = {key: value for key, value in changes.items() if value is not None}
+            kind = str(merged[name].get("type", "")).casefold()
+            other = kind and str(given.get("type", kind)).casefold() != kind
+            merged[name] = given if other or (name == "model" and given) else merged[name] | given
+        return Recipe(**merged)
+
+    def to_toml(self) -> str:
+        """The recipe as text, from which `read` makes an equal one."""
+        sections = {name: keys for name, keys in vars(self).items() if keys}
+        return tomli_w.dumps({"format": _FORMAT, **sections})
+
+
+def anchored(recipe: Recipe, folder: Path) -> Recipe:
+    """`recipe` with absolute paths, those that were relative starting from `folder`."""
+    data = recipe.data
+    paths = {
+        key: os.path.abspath(folder / os.path.expanduser(data[key]))
+        for key in ("path", "test_data", "target")
+        if key in data
+    }
+    # The target is a file only beside a lone array, and otherwise a name.
+    if "target" in paths and not ARRAY_FILE.fullmatch(data["target"]):
+        del paths["target"]
+    return recipe.updated(data=paths)
+
+
+def _unknown(place: str, key: str, known: Collection[str]) -> RecipeError:
+    home = next((name for name, keys in _SECTIONS.items() if key in keys), None)
+    home = "optimizer" if key == "lr" else home
+    hint = f"It belongs under [{home}]." if home else suggestion(key, known)
+    return RecipeError(f"{place} has no key {quoted(key)}. {hint}")
+
+
+def _checked(section: str, given: Mapping[str, Any] | None) -> dict[str, Any]:
+    if given is None:
+        return {}
+    if not isinstance(given, Mapping):
+        raise RecipeError(f"{section} must be a table: write [{section}] with its keys under it.")
+    values = {key: _plain(value) for key, value in given.items() if value is not None}
+    if section == "optimizer":
+        return parts.checked_optimizer(values)
+    keys = _SECTIONS[section]
+    for key, value in values.items():
+        if (section, key) == ("model", "layers"):
+            values[key] = models.checked_layers(value)
+        elif key in keys:
+            values[key] = _checked_value(f"[{section}] {key}", value, keys[key])
+        else:
+            raise _unknown(f"[{section}]", key, [*keys, *["layers"] * (section == "model")])
+    if values.keys() >= {"name", "layers"}:
+        raise RecipeError("[model] takes either a name or layers, not both.")
+    if section == "schedule":
+        for key, kind in (("min_lr", "cosine"), ("step_size", "step"), ("gamma", "step")):
+            if key in values and values.get("type", "cosine") != kind:
+                raise RecipeError(f'[schedule] {key} applies only with type = "{kind}".')
+    return values
+
+
+def _plain(value: Any) -> Any:
+    """A copy of the value as TOML would give it back, so that a saved recipe equals its source."""
+    if isinstance(value, Mapping):
+        return {key: _plain(item) for key, item in value.items() if item is not None}
+    if isinstance(value, list | tuple):
+        return list(map(_plain, value))
+    if isinstance(value, np.generic | np.ndarray):
+        return value.tolist()
+    return os.fspath(value) if isinstance(value, os.PathLike) else copy.copy(value)
+
+
+def _checked_value(place: str, value: Any, key: _Key) -> Any:
+    if key.kind is list and isinstance(value, str):
+        value = [value]
+    if key.kind is float and type(value) is int and abs(value) < 2**63:
+        value = float(value)
+    if type(value) is not key.kind or (key.kind is list and set(map(type, value)) - {str}):
+        raise RecipeError(f"{place} must be {_KINDS[key.kind]}, not {quoted(value)}.")
+    if key.kind is str and "\0" in value:
+        raise RecipeError(f"{place} holds a NUL character.")
+    if key.options:
+        if value.casefold() not in key.options:
+            hint = suggestion(value, key.options)
+            raise RecipeError(f"{place} cannot be {quoted(value)}. {hint}")
+        return value.casefold()
+    if key.kind in (int, float) and not (key.least <= value <= key.most and value != math.inf):
+        limit = f"at most {key.most:,}" if value > key.most else f"at least {key.least}"
+        raise RecipeError(f"{place} must be a finite number of {limit}, not {quoted(value)}.")
+    return value

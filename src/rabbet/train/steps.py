@@ -1,0 +1,136 @@
+"""The compiled work of training: one update, and one batch of evaluation."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+import rabbet as rb
+import rabbet.nn.functional as F
+from rabbet import nn, optim
+from rabbet.base.arguments import as_int
+from rabbet.data import Loader
+from rabbet.nn.metrics import accuracy
+from rabbet.train.checkpoints import on_host
+
+
+def device_of(model: nn.Module) -> str:
+    """Where the model's weights are. A jitted call takes NumPy arrays there by itself."""
+    return next((str(parameter.device) for parameter in model.parameters()), "cpu")
+
+
+@contextlib.contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Evaluation mode, after which each layer is in the mode that it was in."""
+    modes = [(module, module.training) for module in model.modules()]
+    model.eval()
+    try:
+        yield
+    finally:
+        for module, training in modes:
+            module.training = training
+
+
+def _default_loss(outputs: Any, targets: Any) -> Any:
+    if rb.isdtype(targets.dtype, ("integral", "bool")) and targets.shape != outputs.shape:
+        labels = targets.astype(rb.int32) if targets.dtype == rb.bool else targets
+        return F.cross_entropy(outputs, labels)
+    lone = outputs.shape == (*targets.shape, 1)
+    return F.mse_loss(outputs[..., 0] if lone else outputs, targets)
+
+
+def _is_traceable(schedule: Any) -> bool:
+    """Whether a schedule can advance inside the compiled step. A user's rule may need Python."""
+    if not isinstance(schedule, optim.lr_scheduler.LRScheduler):
+        return False
+    try:
+        rb.eval_shape(schedule.step)
+    except (TypeError, ValueError):
+        return False
+    return True
+
+
+class Steps:
+    """A model's training step and evaluation, each compiled once for each shape of batch.
+
+    `schedule`, if any, advances after each update of the weights.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: Any,
+        loss: Callable[..., Any] | None,
+        schedule: Any,
+        accumulate: int,
+        max_norm: float | None,
+        scaler: Any,
+    ) -> None:
+        self._model, self._accumulate = model, as_int(accumulate, "accumulate", 1)
+        measure = loss or _default_loss
+        accumulator = None
+        if self._accumulate > 1:
+            accumulator = optim.Accumulator(optimizer, accumulate, max_norm, scaler)
+            self._flush = rb.jit(accumulator.flush)
+        compiled_schedule = accumulator is None and _is_traceable(schedule)
+        self._schedule = None if compiled_schedule else schedule
+        self.parts = {"scaler": scaler, "accumulator": accumulator}
+
+        def forward(model: nn.Module, inputs: Any, targets: Any) -> tuple[Any, Any]:
+            outputs = model(inputs)
+            return measure(outputs, inputs if targets is None else targets), outputs
+
+        def update(inputs: Any, targets: Any) -> Any:
+            def objective(model: nn.Module) -> tuple[Any, Any]:
+                value, _ = forward(model, inputs, targets)
+                return (value if scaler is None else scaler.scale(value)), value
+
+            grads, value = rb.grad(objective, has_aux=True)(model)
+            if accumulator is not None:
+                accumulator.step(grads, float(inputs.shape[0]))
+            elif scaler is not None:
+                scaler.step(optimizer, grads, max_norm)
+            else:
+                optimizer.step(
+                    grads if max_norm is None else optim.clip_grad_norm(grads, max_norm)[0]
+                )
+            if compiled_schedule:
+                schedule.step()
+            return value
+
+        self._update = rb.jit(update)
+        self._forward = rb.jit(lambda inputs, targets: forward(model, inputs, targets))
+
+    def train(self, inputs: Any, targets: Any, number: int, count: int) -> Any:
+        """Learn from batch `number` of an epoch's `count`, counted from 1, and give its loss."""
+        loss = self._update(inputs, targets)
+        if number % self._accumulate:
+            if number < count:
+                return loss
+            self._flush()
+        if self._schedule is not None:
+            self._schedule.step()
+        return loss
+
+    def evaluate(
+        self, loader: Loader, metrics: Mapping[str, Callable[..., Any]] | None
+    ) -> dict[str, float]:
+        """The mean loss, and each metric over all the rows at once."""
+        targets = loader.dataset.targets
+        if metrics is None:
+            labelled = targets is not None and targets.ndim == 1 and targets.dtype.kind in "biu"
+            metrics = {"accuracy": accuracy} if labelled else {}
+        total, kept = 0.0, []
+        with evaluating(self._model):
+            for batch in loader.batches():
+                loss, outputs = self._forward(batch.inputs, batch.targets)
+                total += float(loss) * batch.size
+                if metrics:
+                    truth = batch.inputs if batch.targets is None else batch.targets
+                    kept.append(rb.tree.map(on_host, (outputs, truth)))
+        scores = {"loss": total / len(loader.dataset)}
+        if metrics:
+            whole = rb.tree.map(lambda *pieces: np.concatenate(pieces), *kept)
+            scores |= {name: float(metric(*whole)) for name, metric in metrics.items()}
+        return scores
