@@ -120,7 +120,8 @@ class _Reversal:
         counts = len(loop.consts), len(loop.carries)
         self.consts, self.start, self.xs = split(step.inputs, *counts)
         of_consts, of_carries, _ = split(active, *counts)
-        (last, ys), (to_last, to_ys) = (split(x, counts[1]) for x in (step.outputs, cotangents))
+        last, ys = split(step.outputs, counts[1])
+        to_last, to_ys = split(cotangents, counts[1])
         self.to_last = list(compress(map(or_zeros, to_last, last), of_carries))
         seeded = of_carries + [cotangent is not None for cotangent in to_ys]
         # One step forward and backward, from the body's inputs and its outputs' cotangents.
@@ -141,13 +142,8 @@ class _Reversal:
         made = (var for node in joint.nodes for var in node.outputs)
         self.invariant = {var for var in (*self.fixed, *made) if var not in varying}
         # Values of the step, and the arrays that have a row of each for every step.
-        self.stacks: dict[Var, Value] = {
-            var: stack
-            for var, stack in zip(
-                [*y_rows, *self.rows, *to_rows], [*ys, *self.xs, *filter(None, to_ys)]
-            )
-            if var not in self.invariant
-        }
+        given = zip([*y_rows, *self.rows, *to_rows], [*ys, *self.xs, *filter(None, to_ys)])
+        self.stacks = {var: stack for var, stack in given if var not in self.invariant}
 
     def cotangents(self) -> list[Value]:
         """Of the active operands."""

@@ -6,7 +6,7 @@ the rules attach them. No result is weak, and an operand's weak flag is ignored.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -106,6 +106,10 @@ cond = Primitive(
     lambda predicate, *operands, branches: interpret(branches[bool(predicate)], operands),
     heavy=True,
 )
+CONTROL = frozenset({scan, while_, cond})
+
+# (consts, carry, rows of xs) -> (*carry, *rows of ys)
+StepFunction = Callable[[list[Value], list[Value], list[Value]], Sequence[Value]]
 
 
 @dataclass(frozen=True)
@@ -130,27 +134,55 @@ class Loop:
     @property
     def batch(self) -> Dim:
         """The likeliest size of a batch: the first axis of the plainest matrices that vary."""
-        shapes = [var.shape for var in self.carries if var.ndim > 1]
-        shapes = shapes or [var.shape for var in self.rows if var.ndim > 1] or [(1,)]
+        shapes = [var.shape for var in self.carries + self.rows if var.ndim > 1] or [(1,)]
         rank = min(map(len, shapes))
         sizes = [shape[0] for shape in shapes]
         return max((shape[0] for shape in shapes if len(shape) == rank), key=sizes.count)
 
 
+class Scan(NamedTuple):
+    """A scan that is yet to be applied: its loop, and its operands."""
+
+    loop: Loop
+    consts: list[Value]
+    start: list[Value]
+    xs: list[Value]
+
+    @staticmethod
+    def of(loop: Loop, operands: Sequence[Value]) -> "Scan":
+        return Scan(loop, *split(operands, len(loop.consts), len(loop.carries)))
+
+    def with_step(self, step: StepFunction, consts: list[Value], xs: list[Value]) -> "Scan":
+        """A scan of the same steps from the same start, with another body."""
+        params = _scan_params(step, consts, self.start, xs, self.loop.length, self.loop.reverse)
+        return Scan(Loop.of(**params), consts, self.start, xs)
+
+
+def _scan_params(
+    step: StepFunction,
+    consts: Sequence[Value],
+    carry: Sequence[Value],
+    xs: Sequence[Value],
+    length: Dim,
+    reverse: bool,
+) -> dict[str, Any]:
+    types = strong_types([*consts, *carry]) + [Type(x.dtype, x.shape[1:]) for x in xs]
+    body = build(lambda *values: step(*split(values, len(consts), len(carry))), types)
+    counts = {"consts": len(consts), "carries": len(carry)}
+    return {"body": body, "length": length, "reverse": reverse, **counts}
+
+
 def loop_over(
-    step: Callable[[list[Value], list[Value], list[Value]], Sequence[Value]],
+    step: StepFunction,
     consts: Sequence[Value],
     carry: Sequence[Value],
     xs: Sequence[Value],
     length: Dim,
     reverse: bool = False,
 ) -> list[list[Value]]:
-    """The last carry and the ys of a scan of `step(consts, carry, rows) -> (*carry, *ys)`."""
-    types = strong_types([*consts, *carry]) + [Type(x.dtype, x.shape[1:]) for x in xs]
-    body = build(lambda *values: step(*split(values, len(consts), len(carry))), types)
-    counts = {"consts": len(consts), "carries": len(carry)}
-    results = scan.bind(*consts, *carry, *xs, body=body, length=length, reverse=reverse, **counts)
-    return split(results, len(carry))
+    """The last carry and the ys of a scan."""
+    params = _scan_params(step, consts, carry, xs, length, reverse)
+    return split(scan.bind(*consts, *carry, *xs, **params), len(carry))
 
 
 def loop_while(

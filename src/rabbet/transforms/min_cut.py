@@ -2,6 +2,7 @@
 
 from collections import defaultdict, deque
 from collections.abc import Hashable
+from itertools import pairwise
 
 SOURCE, SINK = "source", "sink"
 UNCUT = 1 << 200
@@ -45,7 +46,7 @@ class Network:
         while path:
             vertex = path[-1]
             if vertex == SINK:
-                edges = list(zip(path, path[1:]))
+                edges = list(pairwise(path))
                 flow = min(room[a][b] for a, b in edges)
                 for a, b in edges:
                     room[a][b] -= flow

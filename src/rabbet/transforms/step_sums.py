@@ -7,7 +7,7 @@ the rows stay independent.
 """
 
 from collections.abc import Callable, Collection
-from functools import cache, reduce
+from functools import cache, partial, reduce
 from operator import add
 from typing import Any, NamedTuple
 
@@ -96,7 +96,7 @@ class StepSums:
             return self._reduction(var, ())
         if (kept := self._coefficients(node)) is not None:
             plans = [
-                (lambda x=x: self.outside(x)) if place in kept else self._total(x)
+                partial(self.outside, x) if place in kept else self._total(x)
                 for place, x in enumerate(node.inputs)
             ]
             return lambda: bind(node.primitive, tuple(plan() for plan in plans), node.params)[0]

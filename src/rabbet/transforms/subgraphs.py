@@ -6,6 +6,7 @@ from typing import Any
 from rabbet.graph.builder import bind, thread
 from rabbet.graph.nodes import Graph, Node
 from rabbet.graph.values import Value, Var
+from rabbet.transforms.control_primitives import CONTROL
 
 
 def descendants(
@@ -65,7 +66,11 @@ def effects(graph: Graph) -> list[Node]:
     return [node for node in graph.nodes if node.ordered or node.checks]
 
 
-def map_graphs(params: dict[str, Any], function: Callable[[Graph], Graph]) -> dict[str, Any]:
+def has_control(graph: Graph) -> bool:
+    return any(node.primitive in CONTROL for node in graph.nodes)
+
+
+def map_graphs(params: dict[str, Any], function: Callable[[Graph], Any]) -> dict[str, Any]:
     """A node's parameters with each body or branch passed through a function."""
 
     def visit(param: Any) -> Any:

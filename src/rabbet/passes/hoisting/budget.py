@@ -1,0 +1,65 @@
+"""What doing a loop's work for all steps at once gains, and how much memory it may take."""
+
+from rabbet.base.sizes import estimate
+from rabbet.graph.nodes import Node
+from rabbet.graph.values import Var
+from rabbet.passes.hoisting.invariants import invariant_values
+from rabbet.primitives.matmul import matmul
+from rabbet.primitives.pointwise import Elementwise
+from rabbet.primitives.reductions import Reduction
+from rabbet.transforms import costs
+from rabbet.transforms.control_primitives import Scan
+
+# A new stack may be this many times the loop's own stacks, or of this many bytes in any case.
+_GROWTH, _ALWAYS_AFFORDABLE = 4, 8 << 20
+# Fetching a weight for one step's few rows costs as much as this many rows of products.
+WEIGHT_FETCH = 24
+_MEETING = 1 << 18  # of making threads that share out the batch wait for each other
+_LANES = 16
+
+
+class Budget:
+    """frugal: the user has asked to save memory, so only small stacks may be made."""
+
+    def __init__(self, given: Scan, frugal: bool) -> None:
+        self.loop = loop = given.loop
+        self.invariant = invariant_values(given)
+        own = sum(map(costs.row_bytes, {*loop.rows, *loop.ys}))
+        known = isinstance(loop.length, int) and not frugal
+        floor = _ALWAYS_AFFORDABLE // max(estimate(loop.length), 1) if known else 0
+        self._limit = own // 16 if frugal else max(_GROWTH * own, floor)
+
+    def affords(self, var: Var) -> bool:
+        return costs.row_bytes(var) <= self._limit
+
+    def can_batch(self, node: Node) -> bool:
+        """Whether the node can run for all steps at once."""
+        if node.ordered or node.primitive.batch is None or any(node.graphs()):
+            return False
+        if node.checks and self.loop.body.ordered:
+            return False
+        return node.primitive in costs.VIEWS or all(map(self.affords, node.outputs))
+
+    def weight_of(self, node: Node) -> Var | None:
+        """The one matrix that a product multiplies by at every step."""
+        if node.primitive is not matmul or node.inputs[0].ndim != 2:
+            return None
+        return next((var for var in node.inputs if var in self.invariant), None)
+
+    def gain(self, node: Node) -> int:
+        """Of running a node for all steps at once, leaving aside the traffic that this adds."""
+        if node.primitive in costs.VIEWS:
+            return 0
+        if (weight := self.weight_of(node)) is not None:
+            return WEIGHT_FETCH * costs.elements(weight)
+        if node.checks or self.mixes_rows(node):
+            return _MEETING
+        if isinstance(node.primitive, Elementwise) and costs.elements(node.outputs[0]) < _LANES:
+            return node.primitive.cost * _LANES // 2
+        return 4
+
+    def mixes_rows(self, node: Node) -> bool:
+        """Whether the node reduces over the batch."""
+        if not isinstance(node.primitive, Reduction) or self.loop.batch == 1:
+            return False
+        return 0 in node.params["axes"] and node.inputs[0].shape[0] == self.loop.batch
