@@ -3,8 +3,8 @@
 from typing import Any
 
 from rabbet.base.errors import StateError, TraceError
-from rabbet.graph.builder import leaked, thread
-from rabbet.graph.values import Value, Var
+from rabbet.graph.builder import leaked, open_devices, thread
+from rabbet.graph.values import Const, Value, Var
 
 
 class Absent:
@@ -50,6 +50,8 @@ def read(handle: Handle) -> Value:
     if trace is None or (type(value) is Var and value.trace is trace):
         if type(value) is Absent:
             raise StateError(value.reason)
+        if open_devices and type(value) is Const:
+            value.resident = True
         return value
     known = trace.writes.get(id(handle)) or trace.captures.get(id(handle))
     if known:

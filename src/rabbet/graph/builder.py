@@ -65,6 +65,7 @@ class _Thread(threading.local):
 
 thread = _Thread()
 executors: list[Executor] = []  # `rabbet/__init__.py` supplies it
+open_devices: list[str] = []  # until it has one, nothing keeps track of `Const.resident`
 
 
 def user_line() -> Source | None:
@@ -116,7 +117,16 @@ def evaluate(
         results = executors[0](primitive, inputs, params)
     else:
         results = run_reference(primitive, arrays, params, types)
-    return tuple([Const(data, type.weak) for data, type in zip(results, types)])
+    outputs = tuple([Const(data, type.weak) for data, type in zip(results, types)])
+    if open_devices and any(map(stays_put, inputs)):
+        for value in outputs:
+            value.resident = True
+    return outputs
+
+
+def stays_put(value: Const) -> bool:
+    """Whether it is an error to use this value with one on another device."""
+    return hasattr(value, "resident") and value.type.size != 1
 
 
 def run_reference(

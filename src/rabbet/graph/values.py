@@ -45,6 +45,8 @@ class Buffer(Protocol):
 
     def to_host(self) -> np.ndarray: ...
 
+    def copy(self) -> "Buffer": ...
+
 
 def _operator(name: str, swapped: bool = False) -> Any:
     def apply(self: "Value", other: Any) -> "Value":
@@ -98,7 +100,10 @@ class Value:
 class Const(Value):
     """A value whose data is at hand: a NumPy array in native byte order, or a device's Buffer."""
 
-    __slots__ = ("checked", "data", "weak")
+    __slots__ = ("checked", "data", "resident", "weak")
+    # Set, while a device is open, on what a user's array holds and on what comes of it. Host data
+    # without it, such as a NumPy operand or a rule's own constant, follows the other operands.
+    resident: bool
 
     def __init__(self, data: Any, weak: bool = False) -> None:
         self.data = data
