@@ -64,7 +64,7 @@ def _cast(name: str, source: Any, dtype: DType, casting: str) -> Value:
     """`source` in a dtype, if NumPy's rule allows; a Python number takes any width of its kind."""
     item = operand(source)
     given, weak = kind_of(item)
-    if not weak or dtypes.kind_rank(given) > dtypes.kind_rank(dtype):
+    if not weak or given == dtypes.bool_ or dtypes.kind_rank(given) > dtypes.kind_rank(dtype):
         _check_cast(name, given, dtype, casting)
     return as_value_of(item, dtype)
 

@@ -128,7 +128,4 @@ def convert(data: np.ndarray, dtype: DType) -> np.ndarray:
         result = np.where(high | low | np.isnan(data), 0, data).astype(dtype)
         result[high], result[low] = limits.max, limits.min
         return result
-    if dtype == bfloat16:
-        # Through float32, as ml_dtypes does it.
-        return data.astype(float32).astype(dtype)
     return data.astype(dtype)

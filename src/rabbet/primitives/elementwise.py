@@ -11,9 +11,34 @@ import numpy as np
 from rabbet.base import dtypes
 from rabbet.base.dtypes import ALL, BOOL, COMPLEX, FLOAT, INEXACT, INTEGER, NUMERIC, REAL, DType
 from rabbet.graph.values import Value
+from rabbet.primitives import references
 from rabbet.primitives.pointwise import Elementwise as E
 from rabbet.primitives.pointwise import astype, chain, where
 from rabbet.primitives.shapes import full_like
+
+
+class Refined(E):
+    """A function whose complex form in NumPy misses 4 ULP, and so is computed with more bits."""
+
+    def __init__(self, *arguments: Any, of_complex: Any = None, **rest: Any) -> None:
+        super().__init__(*arguments, **rest)
+        self.of_complex = of_complex or self.function
+
+    def _compute(self, *arrays: np.ndarray, **params: Any) -> Any:
+        dtype = arrays[0].dtype
+        if dtype not in COMPLEX:
+            return super()._compute(*arrays)
+        wide = np.complex128 if dtype == dtypes.complex64 else np.clongdouble
+        return self.of_complex(*[x.astype(wide) for x in arrays]).astype(dtype)
+
+
+class _Power(Refined):
+    def _compute(self, *arrays: np.ndarray, **params: Any) -> Any:
+        (x, y), result = arrays, np.asarray(super()._compute(*arrays))
+        if x.dtype in FLOAT and (roots := y == 0.5).any():
+            # For some layouts NumPy takes a square root, which differs from pow at -0 and -inf.
+            np.copyto(result, np.abs(x), where=roots & ((x == 0) | np.isinf(x)))
+        return result
 
 
 def _test(name: str, accepted: frozenset[DType], reference: Any) -> E:
@@ -22,6 +47,10 @@ def _test(name: str, accepted: frozenset[DType], reference: Any) -> E:
 
 def _function(name: str, reference: Any, *derivatives: Any, accepted: Any = INEXACT) -> E:
     return E(name, accepted, reference, derivative=derivatives, cost=16)
+
+
+def _refined(name: str, reference: Any, derivative: Any, of_complex: Any = None) -> E:
+    return Refined(name, INEXACT, reference, derivative=derivative, cost=16, of_complex=of_complex)
 
 
 def _through(g: Value, *_: Value) -> Value:
@@ -46,26 +75,17 @@ def _if_chosen(g: Value, x: Value, other: Value, y: Value) -> Value:
 
 def _power_base(a: Value, b: Value, y: Value) -> Value:
     # At b = 0 the power is constant, though 0 * a ** -1 is not finite at a = 0.
-    return b * power(where(equal(b, 0) & equal(a, 0), 1, a), b - 1)
+    # The base goes in unchanged, so that this power shares its logarithm with the forward one.
+    return where(equal(b, 0) & equal(a, 0), 0, b * power(a, b - 1))
 
 
 def _share(part: Value, whole: Value) -> Value:
     return where(equal(whole, 0), 0, part / whole)
 
 
-def _sigmoid(x: np.ndarray) -> np.ndarray:
-    small = np.exp(-np.abs(x))
-    return np.where(x < 0, small, 1) / (1 + small)
-
-
-def _elementwise_math(function: Any) -> Any:
-    return lambda x: np.vectorize(function, otypes=[np.float64])(x).astype(x.dtype)
-
-
-def _make_complex(real: np.ndarray, imag: np.ndarray) -> np.ndarray:
-    result = real.astype(np.result_type(real.dtype, np.complex64))
-    result.imag = imag
-    return result
+def _first_weight(a: Value, b: Value) -> Value:
+    """exp(a) / (exp(a) + exp(b)). Equal infinities, which have no difference, share equally."""
+    return sigmoid(where(equal(a, b) & isinf(a), 0, a - b))
 
 
 add = E("add", ALL, np.add, gradient=(_through, _through))
@@ -86,12 +106,10 @@ negative = E("negative", NUMERIC, np.negative, gradient=lambda g, x, y: -g)
 abs_ = E("abs", ALL, np.abs, gradient=_abs_gradient, result=dtypes.real_part)
 sign = E("sign", NUMERIC, np.sign, gradient=_sign_gradient)
 _CHOICE = (_if_chosen, lambda g, a, b, y: _if_chosen(g, b, a, y))
-maximum = E("maximum", ALL, np.maximum, gradient=_CHOICE)
-minimum = E("minimum", ALL, np.minimum, gradient=_CHOICE)
+maximum = E("maximum", ALL, np.maximum, gradient=_CHOICE, widen=False)
+minimum = E("minimum", ALL, np.minimum, gradient=_CHOICE, widen=False)
 # Its gradient reads the result, so the operand need not be kept.
-relu = E(
-    "relu", REAL, lambda x: np.where(x <= 0, 0, x), gradient=lambda g, x, y: where(y <= 0, 0, g)
-)
+relu = E("relu", REAL, references.relu, gradient=lambda g, x, y: where(y <= 0, 0, g))
 copysign = E(
     "copysign",
     FLOAT,
@@ -134,13 +152,13 @@ conj: E = E("conj", COMPLEX, np.conj, gradient=lambda g, x, y: conj(g))
 make_complex: E = E(
     "make_complex",
     frozenset({dtypes.float32, dtypes.float64}),
-    _make_complex,
+    references.make_complex,
     gradient=(lambda g, *_: real(g), lambda g, *_: -imag(g)),
     result=lambda dtype: dtypes.promote_pair(dtype, dtypes.complex64),
 )
 
 sqrt = E("sqrt", INEXACT, np.sqrt, derivative=lambda x, y: 0.5 / y, cost=6)
-power: E = E(
+power: E = _Power(
     "power",
     NUMERIC,
     np.power,
@@ -148,24 +166,24 @@ power: E = E(
     cost=48,
 )
 exp: E = _function("exp", np.exp, lambda x, y: y)
-expm1 = _function("expm1", np.expm1, lambda x, y: exp(x))
+expm1 = _refined("expm1", np.expm1, lambda x, y: exp(x))
 log: E = _function("log", np.log, lambda x, y: 1 / x)
-log1p = _function("log1p", np.log1p, lambda x, y: 1 / (1 + x))
-log2 = _function("log2", np.log2, lambda x, y: (1 / math.log(2)) / x)
-log10 = _function("log10", np.log10, lambda x, y: (1 / math.log(10)) / x)
+log1p = _refined("log1p", np.log1p, lambda x, y: 1 / (1 + x), references.complex_log1p)
+log2 = _refined("log2", np.log2, lambda x, y: (1 / math.log(2)) / x)
+log10 = _refined("log10", np.log10, lambda x, y: (1 / math.log(10)) / x)
 sin: E = _function("sin", np.sin, lambda x, y: cos(x))
 cos: E = _function("cos", np.cos, lambda x, y: -sin(x))
-tan = _function("tan", np.tan, lambda x, y: 1 + y * y)
-asin = _function("asin", np.arcsin, lambda x, y: 1 / sqrt((1 - x) * (1 + x)))
+tan = _refined("tan", np.tan, lambda x, y: 1 + y * y)
+asin = _refined("asin", np.arcsin, lambda x, y: 1 / sqrt((1 - x) * (1 + x)))
 acos = _function("acos", np.arccos, lambda x, y: -1 / sqrt((1 - x) * (1 + x)))
-atan = _function("atan", np.arctan, lambda x, y: 1 / (1 + x * x))
+atan = _refined("atan", np.arctan, lambda x, y: 1 / (1 + x * x))
 sinh: E = _function("sinh", np.sinh, lambda x, y: cosh(x))
 cosh: E = _function("cosh", np.cosh, lambda x, y: sinh(x))
-tanh = _function("tanh", np.tanh, lambda x, y: 1 - y * y)
-asinh = _function("asinh", np.arcsinh, lambda x, y: 1 / cosh(y))
+tanh = _refined("tanh", np.tanh, lambda x, y: 1 - y * y)
+asinh = _refined("asinh", np.arcsinh, lambda x, y: 1 / cosh(y))
 acosh = _function("acosh", np.arccosh, lambda x, y: 1 / (sqrt(x - 1) * sqrt(x + 1)))
-atanh = _function("atanh", np.arctanh, lambda x, y: 1 / ((1 - x) * (1 + x)))
-sigmoid: E = _function("sigmoid", _sigmoid, lambda x, y: y * (1 - y), accepted=FLOAT)
+atanh = _refined("atanh", np.arctanh, lambda x, y: 1 / ((1 - x) * (1 + x)))
+sigmoid: E = _function("sigmoid", references.sigmoid, lambda x, y: y * (1 - y), accepted=FLOAT)
 hypot: E = _function(
     "hypot", np.hypot, lambda a, b, y: _share(a, y), lambda a, b, y: _share(b, y), accepted=FLOAT
 )
@@ -179,14 +197,14 @@ atan2 = _function(
 logaddexp = _function(
     "logaddexp",
     np.logaddexp,
-    lambda a, b, y: sigmoid(a - b),
-    lambda a, b, y: sigmoid(b - a),
+    lambda a, b, y: _first_weight(a, b),
+    lambda a, b, y: _first_weight(b, a),
     accepted=FLOAT,
 )
 erf = E(
     "erf",
     FLOAT,
-    _elementwise_math(math.erf),
+    references.erf,
     derivative=lambda x, y: exp(-(x * x)) * (2 / math.sqrt(math.pi)),
     cost=16,
     heavy=True,

@@ -1,0 +1,69 @@
+import numpy as np
+import pytest
+from support.array_cases import evaluate
+from support.modes import assert_matches, sample
+
+import rabbet as rb
+
+# x has the shape (n, 4).
+EXPRESSIONS = [
+    "x / x.shape[0], x * x.shape[0] ** -0.5, x + (2 * x.size - 1) // 3, x.mean(0), x.var(0)",
+    "xp.arange(x.shape[0]), xp.arange(1, x.shape[0] + 4, 2), xp.arange(x.shape[0], 0, -1)",
+    "x.reshape(-1), x.reshape(-1, 2), x.reshape(2, x.shape[0], -1), xp.zeros((x.shape[0], 2))",
+    "x[1:] - x[:-1], x[::-1], x[::2], x[:2], x[-2:], x[1:-1], x[-1], x[3:0:-2]",
+    "x[: x.shape[0] // 2], x[x.shape[0] // 2 :], x[: x.shape[0] - 1], y[: x.shape[0], 0]",
+    "xp.tril(x @ x.T), xp.eye(x.shape[0]), xp.linspace(0, 1, x.shape[0]), xp.diff(x, axis=0)",
+    "xp.roll(x, 2, axis=0), xp.concat([x, x]), xp.tile(x, (2, 1)), xp.repeat(x, 2, axis=0)",
+    "xp.pad(x, 2), xp.pad(x, 3, 'reflect'), xp.sort(x, axis=0), xp.einsum('ij,kj->ik', x, x)",
+    "xp.fft.fft(x, axis=0), xp.fft.fftfreq(x.shape[0]), xp.linalg.svdvals(x), x.diagonal(-1)",
+    "xp.where(x.shape[0] > 2, x, 0), xp.fft.fftshift(x), xp.fft.ifftshift(x)",
+]
+
+
+def over_rows(function):
+    return rb.jit(function).compile(rb.Spec(("n", 4), rb.float64))
+
+
+@pytest.mark.parametrize("expression", EXPRESSIONS)
+def test_one_program_serves_every_size(expression):
+    y = sample((9, 2), "float64")
+    function = over_rows(lambda x: evaluate(expression, rb, x, rb.asarray(y)))
+    for rows in (1, 2, 5, 8):
+        x = sample((rows, 4), "float64")
+        assert_matches(function(x), evaluate(expression, np, x, y), f"{rows} rows", ulps=64)
+
+
+def test_gradients_serve_every_size():
+    gradient = rb.grad(lambda x: (x[1:] * x[:-1]).sum() + x.cumprod(0).mean() + x[::2].prod())
+    function = over_rows(gradient)
+    for rows in (1, 4, 7):
+        x = sample((rows, 4), "float64").round(0)
+        assert_matches(function(x), np.asarray(gradient(x)), ulps=64)
+
+
+@pytest.mark.parametrize("shape", [lambda n: (-1, 2, 4), lambda n: (n // 2, 2, 4)])
+def test_a_reshape_that_needs_a_multiple_is_checked_at_each_call(shape):
+    function = over_rows(lambda x: x.reshape(shape(x.shape[0])))
+    x = sample((6, 4), "float64")
+    assert_matches(function(x), x.reshape(3, 2, 4))
+    with pytest.raises(ValueError, match=r"shape \(n, 4\)"):
+        function(x[:5])
+
+
+def test_a_reshape_that_can_never_fit_raises_at_once():
+    with pytest.raises(ValueError, match="reshape"):
+        over_rows(lambda x: x.reshape(x.shape[0], 3))
+
+
+def test_a_named_slice_beyond_the_axis_raises():
+    function = over_rows(lambda x: x + rb.ones((3, 4))[: x.shape[0]])
+    with pytest.raises(IndexError, match="size 3"):
+        function(rb.ones((4, 4)))
+
+
+@pytest.mark.parametrize(
+    "function", [lambda x: x if x.shape[0] > 2 else -x, lambda x: range(x.shape[0]), len, list]
+)
+def test_python_cannot_branch_on_a_named_size(function):
+    with pytest.raises(rb.TraceError, match="named size n"):
+        over_rows(function)

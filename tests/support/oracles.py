@@ -1,0 +1,110 @@
+"""What each elementwise primitive must give, from NumPy and mpmath alone.
+
+One that has a NumPy namesake is held to that, and needs no line here: bit for bit if it is in
+EXACT, and otherwise within 4 ULP.
+"""
+
+import mpmath
+import numpy as np
+from support.edges import widened
+
+from rabbet.base import dtypes
+
+EXACT = {
+    *("add", "subtract", "multiply", "divide", "sqrt", "floor_divide", "remainder", "chain"),
+    *("negative", "abs", "sign", "maximum", "minimum", "relu", "copysign", "nextafter", "where"),
+    *("floor", "ceil", "trunc", "round", "real", "imag", "conj", "make_complex"),
+}
+
+
+def _erf(x):
+    def one(number):
+        head = float(exact := mpmath.erf(number)) if 0 < abs(number) < 30 else np.sign(number)
+        return np.longdouble(str(exact)) if 0 < abs(head) < 1 else np.copysign(head, number)
+
+    with mpmath.workdps(30):
+        return np.array([one(number) for number in x.astype(float).tolist()], x.dtype)
+
+
+def _threefry(key, counter):
+    """The cipher as its paper gives it, on Python's integers."""
+
+    def one(key, counter):
+        words = [key % 2**32, key >> 32]
+        words.append(0x1BD11BDA ^ words[0] ^ words[1])
+        x, y = counter % 2**32 + words[0], ((counter >> 32) + words[1]) % 2**32
+        for step in range(20):
+            turn = (13, 15, 26, 6, 17, 29, 16, 24)[step % 8]
+            x = (x + y) % 2**32
+            y = (y << turn | y >> 32 - turn) % 2**32 ^ x
+            if step % 4 == 3:
+                k = step // 4 + 1
+                x, y = (x + words[k % 3]) % 2**32, (y + words[(k + 1) % 3] + k) % 2**32
+        return x | y << 32
+
+    return np.array(list(map(one, key.tolist(), counter.tolist())), np.uint64)
+
+
+@np.errstate(all="ignore")
+def cast(x, dtype):
+    """NumPy's cast, but that a float saturates as an integer, and NaN gives 0."""
+    if x.dtype in dtypes.COMPLEX and dtype in dtypes.REAL:
+        x = x.real
+    if x.dtype in dtypes.FLOAT and dtype in dtypes.INTEGER:
+        info = np.iinfo(dtype)
+        numbers = x.astype(np.float64).tolist()
+        return np.array(
+            [int(min(max(n, info.min), info.max)) if n == n else 0 for n in numbers], dtype
+        )
+    # ml_dtypes has no cast between the two half types.
+    return (x.astype(np.float32) if x.dtype in dtypes.HALF else x).astype(dtype)
+
+
+def _through_float32(function):
+    """bfloat16 behaves as NumPy's float16 does, and ml_dtypes differs in a few corners."""
+
+    def compute(*arrays):
+        if arrays[0].dtype != dtypes.bfloat16:
+            return function(*arrays)
+        return function(*[x.astype(np.float32) for x in arrays]).astype(dtypes.bfloat16)
+
+    return compute
+
+
+_OWN = {
+    "relu": lambda x: np.where(x <= 0, np.zeros_like(x), x),
+    "chain": lambda g, derivative: np.where(g == 0, np.zeros_like(g), g * derivative),
+    "make_complex": lambda a, b: np.stack([a, b], axis=1).view(f"c{2 * a.itemsize}").ravel(),
+    "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
+    "erf": _erf,
+    "threefry": _threefry,
+    "round": np.rint,
+    **{name: _through_float32(getattr(np, name)) for name in ("sign", "floor_divide", "remainder")},
+}
+
+
+def oracle(name):
+    """The function, or None where nobody has said what the primitive should give."""
+    return _OWN.get(name) or getattr(np, name, None)
+
+
+def arity(name):
+    function = getattr(np, name, None) if name != "round" else np.rint
+    if isinstance(function, np.ufunc):
+        return function.nin
+    return 1 if name in ("real", "imag") else _OWN[name].__code__.co_argcount
+
+
+@np.errstate(all="ignore")
+def true_values(name, *operands):
+    """An inexact function, with more bits than its operands have."""
+    wide = [widened(x) for x in operands]
+    if name == "log1p" and wide[0].dtype.kind == "c":
+        z = wide[0]  # NumPy's rounds 1 + z
+        return np.where(abs(z) < 0.25, 2 * np.arctanh(z / (2 + z)), np.log1p(z))
+    if name == "power" and wide[0].dtype.kind == "f":
+        # glibc's long double pow takes -2**63 for a positive number beside an infinite base.
+        return np.where(
+            np.isinf(wide[0]), np.power(*[x.astype(float) for x in wide]), np.power(*wide)
+        )
+    return oracle(name)(*wide)
