@@ -96,25 +96,20 @@ def _settings_file() -> str | None:
     return path if os.path.isfile(path) else None
 
 
-def _decoded(data: bytes) -> str:
-    if len(data) > _LARGEST_FILE:
-        raise ValueError("it is larger than 1 MiB")
-    try:
-        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-    except UnicodeDecodeError:
-        text = data.decode("cp1252")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
-
-
 def _read_toml(path: str) -> dict[str, Any]:
     import tomllib  # Here because most imports of Rabbet read no file.
 
+    cause: object = "it is larger than 1 MiB"
     try:
-        with open(path, "rb") as file:
-            return tomllib.loads(_decoded(file.read(_LARGEST_FILE + 1)))
+        with open(path, encoding="utf-8-sig") as file:
+            text = file.read(_LARGEST_FILE + 1)
+        if len(text) <= _LARGEST_FILE:
+            return tomllib.loads(text)
+    except UnicodeDecodeError:
+        cause = "it is not UTF-8, as TOML must be. Save it as UTF-8."
     except (OSError, ValueError, RecursionError) as error:
         cause = error.strerror if isinstance(error, OSError) else error
-        raise SettingError(f"{path}: cannot read the settings: {cause}") from None
+    raise SettingError(f"{path}: cannot read the settings: {cause}")
 
 
 def _from_file(path: str) -> dict[str, tuple[Any, str]]:

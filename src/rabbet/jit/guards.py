@@ -142,12 +142,22 @@ class Contents(Guard):
 
 
 class Attributes(Guard):
-    """The names and then the values in a Stateful object's dict."""
+    """The names and then the values in a Stateful object's dict. `key` is its class."""
 
     versioned = True
 
+    def __init__(self, attributes: dict[str, Any], kind: type) -> None:
+        super().__init__(attributes, kind, kind.__name__, None)
+        self._before = dict(attributes)
+
     def current(self) -> list[Any]:
-        return [*self.place, *self.place.values()]
+        # After `model.eval()` and `model.train()` the dict repeats what the class says.
+        own = {
+            name: value
+            for name, value in self.place.items()
+            if value is not getattr(self.key, name, MISSING)
+        }
+        return [*own, *own.values()]
 
     def changed_name(self) -> str:
         before, now = (
@@ -160,9 +170,8 @@ class Attributes(Guard):
         return "__dict__"
 
     def restore(self) -> None:
-        attributes, half = self.place, len(self.expected) // 2
-        attributes.clear()
-        attributes.update(zip(self.expected[:half], self.expected[half:]))
+        self.place.clear()
+        self.place.update(self._before)
 
 
 class Length(Guard):

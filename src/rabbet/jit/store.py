@@ -89,6 +89,8 @@ class DiskStore:
             path.parent.mkdir(0o700, parents=True, exist_ok=True)
             if not self._trusted(path.parent):
                 return
+            if path.is_symlink():
+                path.unlink()  # Or the file that it leads to would be overwritten.
             with atomic_write(path, durable=False) as file:
                 os.chmod(file.name, 0o600)
                 file.write(entry)

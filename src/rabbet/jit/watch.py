@@ -144,7 +144,7 @@ class Watch:
         watching.notify = None
         try:
             label = type(thing).__name__
-            self._guards[id(thing), None] = guards.Attributes(vars(thing), type(thing), label, None)
+            self._guards[id(thing), None] = guards.Attributes(vars(thing), type(thing))
             for name, value in vars(thing).items():
                 self._pending.append((value, f"{label}.{name}", (type(thing), name)))
             self._pending.append((type(thing), label, None))
