@@ -1,39 +1,115 @@
 """Where arrays live: every `device=`, `x.device` and `to_device` comes through here."""
 
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, Protocol
+
+import numpy as np
 
 from rabbet.base.errors import DeviceError
-from rabbet.graph.builder import thread
-from rabbet.graph.values import Value
+from rabbet.graph.builder import Trace, leaked, thread
+from rabbet.graph.nodes import Primitive, Step
+from rabbet.graph.values import Buffer, Const, Type, Value
 from rabbet.primitives import shapes
 
 CPU = "cpu"
+# From this size on, one repeated number is spread on the device instead of being sent whole.
+_WORTH_FILLING = 1 << 16
+
+
+class Device(Protocol):
+    name: str
+
+    def upload(self, data: np.ndarray) -> Buffer: ...
+
+
+class Finder(Protocol):
+    def device_names(self) -> tuple[str, ...]: ...
+
+    def runtime_for(self, device: str) -> Device: ...
+
+
+finders: list[Finder] = []  # `rabbet/__init__.py` supplies it
 
 
 def devices() -> tuple[str, ...]:
-    """The names of the devices that arrays can live on."""
-    return (CPU,)
+    """The names of the devices that arrays can live on, the CPU first."""
+    return (CPU, *finders[0].device_names())
 
 
 def as_device(device: Any) -> str:
     """The full name of a device that a user gave; None is the CPU."""
-    if device is None:
-        return CPU
-    if device not in devices():
-        raise DeviceError(f"there is no device {device!r}. The devices are {devices()}.")
-    return str(device)
+    if not isinstance(device, str | None):
+        raise DeviceError(f"a device is a name such as 'cpu', 'cuda' or 'opencl', not {device!r}")
+    return CPU if device is None or device == CPU else finders[0].runtime_for(device).name
 
 
 def device_of(value: Value) -> str:
-    return CPU
+    """A traced value is where its program runs."""
+    if isinstance(value, Const):
+        return CPU if isinstance(value.data, np.ndarray) else value.data.device
+    return thread.trace.device if thread.trace else CPU
 
 
 def placed(value: Value, device: Any) -> Value:
     """The value on a device, or where it is for None. It may be the value itself."""
-    as_device(device)
-    return value
+    if device is None:
+        return value
+    target = as_device(device)
+    if thread.trace is not None:
+        _run_on(thread.trace, target)
+        return value
+    if not isinstance(value, Const):
+        raise leaked(value)
+    source = device_of(value)
+    if source == target:
+        return value
+    data = value.data if source == CPU else value.data.to_host()
+    moved = Const(data if target == CPU else _sent(data, target), value.weak)
+    for tape in thread.tapes:
+        tape.record(transfer, (value,), {"source": source}, (moved,))
+    return moved
 
 
 def created(value: Value, device: Any) -> Value:
     """A new array's value, which may be a mere broadcast: eagerly it gets memory of its own."""
-    return placed(value if thread.trace is not None else shapes.copy(value), device)
+    moved = placed(value, device)
+    return shapes.copy(value) if moved is value and thread.trace is None else moved
+
+
+def _sent(data: np.ndarray, device: str) -> Buffer:
+    upload = finders[0].runtime_for(device).upload
+    if data.size < _WORTH_FILLING or any(data.strides):
+        return upload(data)
+    filled: Any = shapes.broadcast(Const(upload(np.asarray(data.flat[0]))), shape=data.shape)
+    return filled.data
+
+
+def _enclosing(trace: Trace | None) -> Iterator[Trace]:
+    while trace is not None:
+        yield trace
+        trace = trace.parent
+
+
+def _run_on(innermost: Trace, device: str) -> None:
+    """A program runs on one device, which is the CPU until something names another."""
+    for trace in _enclosing(innermost):
+        if trace.device not in (CPU, device):
+            raise DeviceError(
+                f"this {trace.kind} runs on {trace.device}, so no array in it can be on {device}. "
+                "Move arrays before or after the call."
+            )
+        trace.device = device
+
+
+def _transfer_gradient(step: Step, g: Value) -> list[Value]:
+    return [g if thread.trace is not None else placed(g, step.params["source"])]
+
+
+# What a tape records of a move. Inside a program, where all is on one device, it changes nothing.
+transfer: Primitive = Primitive(
+    "transfer",
+    lambda x, source: Type(x.dtype, x.shape, x.weak),
+    lambda x, source: x,
+    _transfer_gradient,
+    lambda size, inputs, batched, source: transfer(*inputs, source=source),
+)

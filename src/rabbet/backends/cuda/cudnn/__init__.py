@@ -1,0 +1,1 @@
+"""cuDNN 9, typed. `rabbet.cudnn` is its public face."""

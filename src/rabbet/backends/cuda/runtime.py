@@ -1,0 +1,207 @@
+"""A CUDA device: its primary context, one stream, modules and graphs."""
+
+import functools
+import hashlib
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+from cuda.bindings import driver
+
+from rabbet.backends.cuda import compiler
+from rabbet.backends.cuda.dialect import PRELUDE
+from rabbet.backends.cuda.signature import compile_user_kernel
+from rabbet.backends.gpu.launch import Entry, Launch, Limits, Parameter
+from rabbet.backends.gpu.runtime import Runtime, Span
+from rabbet.backends.protocol import CodeStore
+from rabbet.base import native
+from rabbet.base.errors import AllocationError, DeviceError
+
+_OLDEST_DRIVER = 13000
+# An upload up to this size is copied and queued, and a larger one is waited for.
+_QUEUED_UPLOAD = 1 << 16
+
+
+def call(name: str, *arguments: Any) -> Any:
+    """The result of a driver function, if it has one."""
+    status, *results = getattr(driver, name)(*arguments)
+    if status == driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
+        raise AllocationError(f"the CUDA device is out of memory ({name})")
+    if status != driver.CUresult.CUDA_SUCCESS:
+        raise DeviceError(f"{name} failed with {status.name}")
+    return results[0] if results else None
+
+
+def count_devices() -> int:
+    try:
+        call("cuInit", 0)
+        version, count = call("cuDriverGetVersion"), call("cuDeviceGetCount")
+    except (RuntimeError, OSError) as error:
+        cause = error if isinstance(error, DeviceError) else "libcuda cannot be loaded"
+        raise DeviceError(
+            f"there is no usable CUDA driver and GPU ({cause}). Check that nvidia-smi works."
+        ) from None
+    if version < _OLDEST_DRIVER:
+        raise DeviceError(
+            f"the NVIDIA driver is for CUDA {version // 1000}.{version % 1000 // 10}, and Rabbet "
+            f"needs one for CUDA {_OLDEST_DRIVER // 1000} or later."
+        )
+    if not count:
+        raise DeviceError("the CUDA driver finds no GPU. Check CUDA_VISIBLE_DEVICES.")
+    return count
+
+
+def open_device(name: str, index: int) -> "Cuda":
+    return Cuda(name, call("cuDeviceGet", index))
+
+
+def address(span: Span) -> int:
+    return native.c_integer(span.block.handle + span.offset, native.ADDRESS, "a device address")
+
+
+class _Owned:
+    """A driver object, which is destroyed at a safe time after this has gone."""
+
+    def __init__(self, runtime: "Cuda", handle: Any, destroy: str) -> None:
+        self.handle = handle
+        weakref.finalize(self, runtime.garbage.append, (destroy, handle))
+
+
+class Cuda(Runtime):
+    replays = True
+
+    def __init__(self, name: str, device: Any) -> None:
+        def attribute(key: str) -> int:
+            number = getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{key}")
+            return call("cuDeviceGetAttribute", number, device)
+
+        block: Any = tuple(attribute(f"MAX_BLOCK_DIM_{axis}") for axis in "XYZ")
+        grid: Any = tuple(attribute(f"MAX_GRID_DIM_{axis}") for axis in "XYZ")
+        shared = attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
+        limits = Limits(attribute("MAX_THREADS_PER_BLOCK"), block, grid, shared)
+        description = call("cuDeviceGetName", 256, device).partition(b"\0")[0].decode()
+        super().__init__(name, description, limits, call("cuDeviceTotalMem", device))
+        major, minor = (attribute(f"COMPUTE_CAPABILITY_{part}") for part in ("MAJOR", "MINOR"))
+        self.architecture = 10 * major + minor
+        self.garbage: list[tuple[str, Any]] = []
+        self.libraries: dict[str, Any] = {}  # the handles of cuBLAS and cuDNN
+        self._context = call("cuDevicePrimaryCtxRetain", device)
+        with self.active():
+            flags = driver.CUstream_flags.CU_STREAM_NON_BLOCKING.value
+            self.stream = call("cuStreamCreate", flags)
+
+    def load(
+        self, source: str, kernels: Mapping[str, tuple[Parameter, ...]], store: CodeStore
+    ) -> list[Entry]:
+        text = PRELUDE + source
+        digest = hashlib.blake2b(text.encode()).hexdigest()
+        key = f"cubin sm_{self.architecture} nvrtc {compiler.version()} {digest}"
+        cubin = store.get(key)
+        if cubin is None:
+            cubin = compiler.compile_cubin(text, self.architecture)[0]
+            store.put(key, cubin)
+        module = self._module(cubin)
+        return [self._entry(module, name, name, params) for name, params in kernels.items()]
+
+    def load_user_kernel(self, source: str, name: str, options: Sequence[str]) -> Entry:
+        cubin, symbol, parameters = compile_user_kernel(source, name, self.architecture, options)
+        entry = self._entry(self._module(cubin), symbol, name, parameters)
+        # Without this a launch may ask for 48 KiB at most.
+        key = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        with self.active():
+            call("cuFuncSetAttribute", entry.handle, key, self.limits.shared - entry.shared)
+        return entry
+
+    def record(self, work: Callable[[], None]) -> Callable[[], None] | None:
+        mode = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
+        with self.active():
+            self._collect()
+            call("cuStreamBeginCapture", self.stream, mode)
+            try:
+                try:
+                    work()
+                finally:
+                    # The stream takes no other work until this, however the capture went.
+                    graph = _Owned(self, call("cuStreamEndCapture", self.stream), "cuGraphDestroy")
+                ready = call("cuGraphInstantiate", graph.handle, 0)
+            except (DeviceError, AllocationError):
+                return None
+        return functools.partial(self._replay, _Owned(self, ready, "cuGraphExecDestroy"))
+
+    def _replay(self, graph: _Owned) -> None:
+        with self.active():
+            call("cuGraphLaunch", graph.handle, self.stream)
+
+    def _module(self, cubin: bytes) -> _Owned:
+        with self.active():
+            self._collect()
+            return _Owned(self, call("cuModuleLoadData", cubin), "cuModuleUnload")
+
+    def _entry(
+        self, module: _Owned, symbol: str, name: str, parameters: tuple[Parameter, ...]
+    ) -> Entry:
+        keys = driver.CUfunction_attribute
+        with self.active():
+            function = call("cuModuleGetFunction", module.handle, symbol.encode())
+            most = call(
+                "cuFuncGetAttribute", keys.CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK, function
+            )
+            shared = call("cuFuncGetAttribute", keys.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function)
+        return Entry(name, function, parameters, most, shared, None, module)
+
+    def _collect(self) -> None:
+        if self.garbage:
+            self._synchronize()
+        while self.garbage:
+            call(*self.garbage.pop())
+
+    @contextmanager
+    def _driving(self) -> Iterator[None]:
+        # Pushed and popped, so that another library on this thread keeps its own current device.
+        call("cuCtxPushCurrent", self._context)
+        try:
+            yield
+        finally:
+            call("cuCtxPopCurrent")
+
+    def _reserve(self, nbytes: int) -> int | None:
+        try:
+            return int(call("cuMemAlloc", native.c_integer(nbytes, native.SIZE, "a size")))
+        except AllocationError:
+            return None
+
+    def _release(self, handle: int) -> None:
+        self._synchronize()
+        call("cuMemFree", handle)
+
+    def _write(self, handle: int, offset: int, data: np.ndarray) -> None:
+        # The driver has staged pageable memory by the time it returns, but not pinned memory,
+        # which a user's array may be.
+        queued = data.nbytes <= _QUEUED_UPLOAD
+        source = data.copy() if queued else data
+        call("cuMemcpyHtoDAsync", handle + offset, source.ctypes.data, data.nbytes, self.stream)
+        if not queued:
+            self._synchronize()
+
+    def _read(self, data: np.ndarray, handle: int, offset: int) -> None:
+        call("cuMemcpyDtoHAsync", data.ctypes.data, handle + offset, data.nbytes, self.stream)
+        self._synchronize()
+
+    def _copy(self, target: int, to: int, source: int, start: int, nbytes: int) -> None:
+        call("cuMemcpyDtoDAsync", target + to, source + start, nbytes, self.stream)
+
+    def _launch(self, launch: Launch, handles: list[int]) -> None:
+        arrays = iter(handles)
+        values = [
+            native.c_value(next(arrays), native.ADDRESS, "a device address") if v is None else v
+            for v in launch.values
+        ]
+        table = np.array([value.ctypes.data for value in values], native.ADDRESS)
+        sizes = (*launch.grid, *launch.block, launch.shared)
+        pointers = table.ctypes.data if values else 0
+        call("cuLaunchKernel", launch.entry.handle, *sizes, self.stream, pointers, 0)
+
+    def _synchronize(self) -> None:
+        call("cuStreamSynchronize", self.stream)

@@ -1,0 +1,1 @@
+"""What CUDA and OpenCL share: memory, launches, one schedule and one printer."""

@@ -1,0 +1,188 @@
+"""The loop IR as C. The text is the same for every dialect: a prelude defines the rb_ words.
+
+C leaves signed overflow undefined, so integer arithmetic is done unsigned. Registers have one lane.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from rabbet.backends.gpu.launch import Parameter
+from rabbet.base import dtypes
+from rabbet.base.dtypes import DType
+from rabbet.kernels.ir import Block, For, Function, If, Op, Reg, Variable
+
+_TYPES = {dtype: f"{dtype.kind}{8 * dtype.itemsize}" for dtype in dtypes.REAL - dtypes.HALF}
+_TYPES[dtypes.bool_] = "bool"
+_WRAPPING = {"add": "+", "sub": "-", "mul": "*", "shl": "<<"}
+_INFIX = _WRAPPING | {"div": "/", "rem": "%", "and": "&", "or": "|", "xor": "^", "shr": ">>"}
+_INFIX |= {"lt": "<", "le": "<=", "eq": "==", "ne": "!="}
+_FUNCTIONS = {name: name for name in ("fma", "sqrt", "floor", "ceil", "trunc", "rint")}
+_FUNCTIONS |= {"abs": "fabs", "from_half": "rb_from_half", "to_half": "rb_to_half"}
+# Pointers to shared memory need a qualifier in OpenCL, and must not have one in CUDA.
+_SPACES = {"global": "rb_global ", "shared": "rb_in_shared ", "private": ""}
+
+
+def parameters_of(function: Function) -> tuple[Parameter, ...]:
+    """The parameters that `kernel_text` declares."""
+    return tuple(
+        Parameter(f"p{n}", "char*", "output", None)
+        if reg.dtype is None
+        else Parameter(f"p{n}", _TYPES[reg.dtype], "value", reg.dtype)
+        for n, reg in enumerate(function.parameters)
+    )
+
+
+def kernel_text(function: Function, threads: int) -> str:
+    """A kernel for blocks of `threads`, from its opening parenthesis on: it has no name yet."""
+    printer = _Printer(function)
+    printer.block(function.body, 1)
+    declared = [
+        f"rb_global char *{p.name}" if p.is_array else f"{p.declared} {p.name}"
+        for p in parameters_of(function)
+    ]
+    lines = [f"({', '.join(declared)}) {{ /* {threads} threads */", *printer.top, *printer.lines]
+    return "\n".join([*lines, "}\n"])
+
+
+def named_kernel(name: str, threads: int, text: str) -> str:
+    return f"rb_kernel({threads}) {name}{text}"
+
+
+def _literal(number: Any, dtype: DType) -> str:
+    if dtype == dtypes.bool_:
+        return "true" if number else "false"
+    if dtype in dtypes.INTEGER:
+        if -(2**31) < number < 2**31:
+            return f"({_TYPES[dtype]}){number}" if number >= 0 else f"({_TYPES[dtype]})({number})"
+        return f"({_TYPES[dtype]})rb_wide({number % 2**64:#x})"
+    if math.isfinite(number):
+        mantissa, exponent = float(number).hex().split("p")
+        return f"({mantissa.rstrip('0')}p{exponent}{'f' * (dtype == dtypes.float32)})"
+    unsigned = dtypes.unsigned_like(dtype)
+    bits = int(np.array(number, dtype).view(unsigned))
+    return f"rb_{_TYPES[dtype]}_of_bits({_literal(bits, unsigned)})"
+
+
+def _bitcast(x: str, source: DType, target: DType) -> str:
+    if source in dtypes.FLOAT:
+        return f"({_TYPES[target]})rb_bits_of_{_TYPES[source]}({x})"
+    if target in dtypes.FLOAT:
+        return f"rb_{_TYPES[target]}_of_bits(({_TYPES[dtypes.unsigned_like(target)]}){x})"
+    return f"({_TYPES[target]}){x}"
+
+
+class _Printer:
+    def __init__(self, function: Function) -> None:
+        self.names: dict[Reg | Variable, str] = {
+            reg: f"p{n}" for n, reg in enumerate(function.parameters)
+        }
+        self.spaces: dict[Reg, str] = dict.fromkeys(function.parameters, "global")
+        self.top: list[str] = []  # declarations, which OpenCL wants outermost
+        self.lines: list[str] = []
+
+    def name(self, thing: Reg | Variable) -> str:
+        assert thing.lanes == 1, "a device's registers have one lane"
+        if isinstance(thing, Reg) and thing.number is not None:
+            return _literal(thing.number, thing.dtype)
+        if thing not in self.names:
+            self.names[thing] = f"v{len(self.names)}"
+            if isinstance(thing, Variable):
+                self.top.append(f"  {_TYPES[thing.dtype]} {self.names[thing]};")
+        return self.names[thing]
+
+    def block(self, block: Block, depth: int) -> None:
+        indent = "  " * depth
+        for statement in block.statements:
+            if isinstance(statement, Op):
+                if text := self.statement(statement):
+                    self.lines.append(indent + text)
+                continue
+            if isinstance(statement, If):
+                self.lines.append(f"{indent}if ({self.name(statement.condition)}) {{")
+                self.block(statement.then, depth + 1)
+                if statement.otherwise.statements:
+                    self.lines.append(f"{indent}}} else {{")
+                    self.block(statement.otherwise, depth + 1)
+            elif isinstance(statement, For):
+                i, start, stop, step = map(self.name, statement[:4])
+                self.lines.append(
+                    f"{indent}for (i64 {i} = {start}; {i} < {stop}; {i} += {step}) {{"
+                )
+                self.block(statement.body, depth + 1)
+            else:
+                self.lines.append(f"{indent}for (;;) {{")
+                self.block(statement.body, depth + 1)
+            self.lines.append(f"{indent}}}")
+
+    def statement(self, op: Op) -> str:
+        code, result, operands, attribute = op
+        args = [self.name(reg) for reg in operands]
+        if result is None:
+            return self.effect(op, args)
+        name = self.name(result)
+        if code == "local":
+            nbytes, self.spaces[result] = attribute
+            qualifier = "rb_shared " * (self.spaces[result] == "shared")
+            self.top.append(f"  {qualifier}rb_aligned char {name}[{max(nbytes, 1)}];")
+            return ""
+        if code == "offset":
+            space = self.spaces[result] = self.spaces[operands[0]]
+            return f"{_SPACES[space]}char *{name} = {args[0]} + {args[1]};"
+        return f"{_TYPES[result.dtype]} {name} = {self.expression(op, result.dtype, args)};"
+
+    def effect(self, op: Op, args: list[str]) -> str:
+        match op.code:
+            case "store":
+                store = f"{self.element(op, op.operands[2].dtype, args)} = {args[2]};"
+                return f"if ({args[3]}) {store}" if len(args) > 3 else store
+            case "set":
+                return f"{self.name(op.attribute)} = {args[0]};"
+            case "leave_unless":
+                return f"if (!{args[0]}) break;"
+            case "barrier":
+                return "rb_barrier();"
+            case "return":
+                return "return;"
+        assert op.code == "prefetch", f"the C printer has no statement {op.code}"
+        return ""
+
+    def element(self, op: Op, dtype: DType, args: list[str]) -> str:
+        stored = "u8" if dtype == dtypes.bool_ else _TYPES[dtype]
+        index = f"{args[1]} + {_literal(op.attribute, dtypes.int64)}" if op.attribute else args[1]
+        return f"(({_SPACES[self.spaces[op.operands[0]]]}{stored} *){args[0]})[{index}]"
+
+    def expression(self, op: Op, dtype: DType, args: list[str]) -> str:
+        code, target = op.code, _TYPES[dtype]
+        wide = "u64" if dtype.itemsize == 8 else "u32"
+        if dtype in dtypes.INTEGER:
+            if code in _WRAPPING:
+                return f"({target})(({wide}){args[0]} {_WRAPPING[code]} ({wide}){args[1]})"
+            if code in ("neg", "abs"):
+                negated = f"({target})(({wide})0 - ({wide}){args[0]})"
+                return negated if code == "neg" else f"{args[0]} < 0 ? {negated} : {args[0]}"
+        if code in _INFIX:
+            return f"{args[0]} {_INFIX[code]} {args[1]}"
+        if code in _FUNCTIONS:
+            return f"{_FUNCTIONS[code]}({', '.join(args)})"
+        match code:
+            case "neg":
+                return f"-{args[0]}"
+            case "select":
+                return f"{args[0]} ? {args[1]} : {args[2]}"
+            case "convert":
+                return f"({target}){args[0]}"
+            case "bitcast":
+                return _bitcast(args[0], op.operands[0].dtype, dtype)
+            case "load":
+                load = self.element(op, dtype, args)
+                return f"{args[2]} ? {load} : ({target})0" if len(args) > 2 else load
+            case "get":
+                return self.name(op.attribute)
+            case "special":
+                return f"rb_{op.attribute}"
+        assert code == "call" and isinstance(op.attribute, str), f"the C printer has no {code}"
+        # Both dialects overload the C library's names, and OpenCL has no sinf.
+        single = dtype == dtypes.float32 and op.attribute.endswith("f")
+        return f"{op.attribute[:-1] if single else op.attribute}({', '.join(args)})"

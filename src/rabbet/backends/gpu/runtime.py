@@ -1,0 +1,146 @@
+"""What a kind of device must provide, and what is built on that alone."""
+
+import gc
+import os
+import threading
+import weakref
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from rabbet.backends.gpu.launch import Entry, Launch, Limits, Parameter
+from rabbet.backends.gpu.memory import Block, DeviceBuffer, Pool
+from rabbet.backends.protocol import CodeStore
+from rabbet.base.errors import AllocationError, DeviceError
+from rabbet.base.memory import dense_copy
+
+
+class Span(NamedTuple):
+    """Memory that starts `offset` bytes into a block."""
+
+    block: Block
+    offset: int = 0
+
+
+class Hoarder(Protocol):
+    def let_go(self) -> None:
+        """Drop the memory that is only kept for speed."""
+
+
+class Runtime(ABC):
+    """One device and its one queue. Any thread may call any public method."""
+
+    replays = False  # whether `record` works
+
+    def __init__(self, name: str, description: str, limits: Limits, capacity: int) -> None:
+        self.name, self.description, self.limits = name, description, limits
+        self.pool = Pool(self._reserve, self._release, capacity)
+        self.hoarders: weakref.WeakSet[Hoarder] = weakref.WeakSet()
+        self.entries: weakref.WeakValueDictionary[str, Entry] = weakref.WeakValueDictionary()
+        self._lock, self._process = threading.RLock(), os.getpid()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        from rabbet.backends.gpu.discovery import runtime_for  # It imports this module.
+
+        return runtime_for, (self.name,)
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        """The device, for this thread alone."""
+        if os.getpid() != self._process:
+            raise DeviceError(
+                f"{self.name} was opened before this process was forked, and its driver does not "
+                "survive that. Start workers with multiprocessing's 'spawn' method."
+            )
+        with self._lock, self._driving():
+            yield
+
+    def allocate(self, nbytes: int) -> Block:
+        with self.active():
+            block = self.pool.take(nbytes)
+            if block is None:
+                for hoarder in list(self.hoarders):
+                    hoarder.let_go()
+                gc.collect()
+                self.pool.trim()
+                block = self.pool.take(nbytes)
+            if block is None:
+                raise AllocationError(
+                    f"cannot allocate {nbytes:,} bytes on {self.name}, which has "
+                    f"{self.pool.capacity:,}, of which Rabbet holds {self.pool.reserved:,}"
+                )
+            return block
+
+    def upload(self, data: np.ndarray) -> DeviceBuffer:
+        buffer = DeviceBuffer(self, data.shape, data.dtype)
+        self.write(buffer.block, data)
+        return buffer
+
+    def write(self, block: Block, data: np.ndarray, offset: int = 0) -> None:
+        """Once this returns, `data` may change."""
+        if data.size:
+            dense = data if data.flags.c_contiguous else dense_copy(data, data.dtype)
+            with self.active():
+                self._write(block.handle, offset, dense.reshape(-1).view(np.uint8))
+
+    def read(self, data: np.ndarray, block: Block, offset: int = 0) -> None:
+        """Fill dense `data`, when all earlier work is done."""
+        if data.size:
+            with self.active():
+                self._read(data.reshape(-1).view(np.uint8), block.handle, offset)
+
+    def copy(self, target: Block, source: Block, nbytes: int, to: int = 0, start: int = 0) -> None:
+        if nbytes:
+            with self.active():
+                self._copy(target.handle, to, source.handle, start, nbytes)
+
+    def launch(self, launch: Launch, arrays: Sequence[Block]) -> None:
+        if all(launch.grid):
+            with self.active():
+                self._launch(launch, [block.handle for block in arrays])
+
+    def synchronize(self) -> None:
+        with self.active():
+            self._synchronize()
+
+    def record(self, work: Callable[[], None]) -> Callable[[], None] | None:
+        """What queues again all that `work` would queue, or None if that cannot be recorded."""
+        return None
+
+    @abstractmethod
+    def load(
+        self, source: str, kernels: Mapping[str, tuple[Parameter, ...]], store: CodeStore
+    ) -> list[Entry]:
+        """Compile the printer's text, whose kernels have these names and parameters."""
+
+    @abstractmethod
+    def load_user_kernel(self, source: str, name: str, options: Sequence[str]) -> Entry:
+        """Compile a user's text, and ask the compiler for a kernel's parameters."""
+
+    @abstractmethod
+    def _driving(self) -> Any:
+        """A context in which the driver may be called, and its errors become Rabbet's."""
+
+    @abstractmethod
+    def _reserve(self, nbytes: int) -> Any: ...
+
+    @abstractmethod
+    def _release(self, handle: Any) -> None: ...
+
+    @abstractmethod
+    def _write(self, handle: Any, offset: int, data: np.ndarray) -> None: ...
+
+    @abstractmethod
+    def _read(self, data: np.ndarray, handle: Any, offset: int) -> None: ...
+
+    @abstractmethod
+    def _copy(self, target: Any, to: int, source: Any, start: int, nbytes: int) -> None: ...
+
+    @abstractmethod
+    def _launch(self, launch: Launch, handles: list[Any]) -> None: ...
+
+    @abstractmethod
+    def _synchronize(self) -> None: ...

@@ -1,0 +1,44 @@
+"""The devices that a test runs on. `pytest -m gpu` runs every such test on CUDA."""
+
+import numpy as np
+import pytest
+
+import rabbet as rb
+
+
+def require(device):
+    """CUDA tests are skipped without a GPU, and OpenCL's without a driver, which CI installs."""
+    try:
+        rb.zeros((), device=device)
+    except rb.DeviceError as error:
+        pytest.skip(str(error))
+    return device
+
+
+@pytest.fixture(params=["opencl", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return require(request.param)
+
+
+@pytest.fixture
+def opencl():
+    return require("opencl")
+
+
+@pytest.fixture
+def stand_in(opencl):
+    """The device "cuda", on a stand-in for the driver."""
+    pytest.importorskip("cuda.bindings")
+    from support.cuda_stand_in import standing_in
+
+    with standing_in() as driver:
+        yield driver
+
+
+def on(device, *arrays):
+    moved = [rb.asarray(x, device=device) for x in arrays]
+    return moved[0] if len(moved) == 1 else moved
+
+
+def normal(*shape, dtype=np.float32, seed=0):
+    return np.random.default_rng([seed, *shape]).standard_normal(shape).astype(dtype)
