@@ -117,7 +117,7 @@ def _widen(fun: Callable[..., Any], primals: Primals, chosen: Sequence[int]) -> 
             write(handle, value)
 
 
-def _random(rng: np.random.Generator, like: Value) -> np.ndarray:
+def _random(rng: "np.random.Generator", like: Value) -> np.ndarray:
     real, imaginary = rng.standard_normal((2, *map(int, like.shape)))
     return np.asarray(real + 1j * imaginary if like.dtype in dtypes.COMPLEX else real)
 
