@@ -1,6 +1,7 @@
 """Layers and models, with PyTorch's arguments, defaults, weight shapes and state_dict keys."""
 
-from rabbet.nn import functional, init
+from rabbet.nn import functional, init, metrics
+from rabbet.nn.chainer import load_chainer
 from rabbet.nn.layers.activations import (
     ELU,
     GELU,
@@ -23,12 +24,21 @@ from rabbet.nn.layers.activations import (
     Softsign,
     Tanh,
 )
+from rabbet.nn.layers.attention import MultiheadAttention
 from rabbet.nn.layers.containers import (
     ModuleDict,
     ModuleList,
     ParameterDict,
     ParameterList,
     Sequential,
+)
+from rabbet.nn.layers.convolution import (
+    Conv1d,
+    Conv2d,
+    Conv3d,
+    ConvTranspose1d,
+    ConvTranspose2d,
+    ConvTranspose3d,
 )
 from rabbet.nn.layers.dropout import Dropout, Dropout1d, Dropout2d, Dropout3d
 from rabbet.nn.layers.linear import Embedding, Linear
@@ -55,7 +65,31 @@ from rabbet.nn.layers.normalization import (
     LocalResponseNorm,
     RMSNorm,
 )
+from rabbet.nn.layers.pooling import (
+    AdaptiveAvgPool1d,
+    AdaptiveAvgPool2d,
+    AdaptiveAvgPool3d,
+    AdaptiveMaxPool1d,
+    AdaptiveMaxPool2d,
+    AdaptiveMaxPool3d,
+    AvgPool1d,
+    AvgPool2d,
+    AvgPool3d,
+    MaxPool1d,
+    MaxPool2d,
+    MaxPool3d,
+    Upsample,
+)
+from rabbet.nn.layers.recurrent.cells import GRUCell, LSTMCell, RNNCell
+from rabbet.nn.layers.recurrent.sequences import GRU, LSTM, RNN
 from rabbet.nn.layers.reshaping import Flatten, Identity, Unflatten
+from rabbet.nn.layers.transformer import (
+    Transformer,
+    TransformerDecoder,
+    TransformerDecoderLayer,
+    TransformerEncoder,
+    TransformerEncoderLayer,
+)
 from rabbet.nn.module import Module
 from rabbet.nn.parameter import Parameter
 
@@ -63,12 +97,30 @@ __all__ = [
     "ELU",
     "GELU",
     "GLU",
+    "GRU",
+    "LSTM",
+    "RNN",
     "SELU",
+    "AdaptiveAvgPool1d",
+    "AdaptiveAvgPool2d",
+    "AdaptiveAvgPool3d",
+    "AdaptiveMaxPool1d",
+    "AdaptiveMaxPool2d",
+    "AdaptiveMaxPool3d",
+    "AvgPool1d",
+    "AvgPool2d",
+    "AvgPool3d",
     "BCELoss",
     "BCEWithLogitsLoss",
     "BatchNorm1d",
     "BatchNorm2d",
     "BatchNorm3d",
+    "Conv1d",
+    "Conv2d",
+    "Conv3d",
+    "ConvTranspose1d",
+    "ConvTranspose2d",
+    "ConvTranspose3d",
     "CrossEntropyLoss",
     "Dropout",
     "Dropout1d",
@@ -76,6 +128,7 @@ __all__ = [
     "Dropout3d",
     "Embedding",
     "Flatten",
+    "GRUCell",
     "GroupNorm",
     "Hardsigmoid",
     "Hardswish",
@@ -87,6 +140,7 @@ __all__ = [
     "InstanceNorm3d",
     "KLDivLoss",
     "L1Loss",
+    "LSTMCell",
     "LayerNorm",
     "LeakyReLU",
     "Linear",
@@ -94,16 +148,21 @@ __all__ = [
     "LogSigmoid",
     "LogSoftmax",
     "MSELoss",
+    "MaxPool1d",
+    "MaxPool2d",
+    "MaxPool3d",
     "Mish",
     "Module",
     "ModuleDict",
     "ModuleList",
+    "MultiheadAttention",
     "NLLLoss",
     "PReLU",
     "Parameter",
     "ParameterDict",
     "ParameterList",
     "RMSNorm",
+    "RNNCell",
     "ReLU",
     "ReLU6",
     "Sequential",
@@ -114,7 +173,15 @@ __all__ = [
     "Softplus",
     "Softsign",
     "Tanh",
+    "Transformer",
+    "TransformerDecoder",
+    "TransformerDecoderLayer",
+    "TransformerEncoder",
+    "TransformerEncoderLayer",
     "Unflatten",
+    "Upsample",
     "functional",
     "init",
+    "load_chainer",
+    "metrics",
 ]

@@ -25,13 +25,19 @@ class Composite(Primitive):
         batch: Callable[..., Any] | None,
         infer: Callable[..., Any] | None = None,
     ) -> None:
-        super().__init__(name, infer or _like_first, self._compute, gradient, batch)
+        super().__init__(name, infer or _like_first, reference_of(body), gradient, batch)
         self.body = body
 
-    def _compute(self, *arrays: np.ndarray, **params: Any) -> Any:
+
+def reference_of(body: Callable[..., Any]) -> Callable[..., Any]:
+    """A function of values as one of NumPy arrays."""
+
+    def compute(*arrays: np.ndarray, **params: Any) -> Any:
         with level(None):
-            result = self.body(*map(Const, arrays), **params)
+            result = body(*map(Const, arrays), **params)
         return list(map(fold, result)) if isinstance(result, list) else fold(result)
+
+    return compute
 
 
 def _like_first(x: Type, *_: Type, **__: Any) -> Type:
