@@ -1,0 +1,1 @@
+"""Recurrent networks: ordinary code over `scan`, so a user's own cell is as fast as these."""
