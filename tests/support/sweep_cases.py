@@ -27,6 +27,12 @@ from rabbet.graph.values import PRIMITIVES, Literal, Type
 
 # A primitive's name, and its test file under tests/.
 TESTED_ELSEWHERE = {"callback": "jit/test_callbacks.py"}
+TESTED_ELSEWHERE |= dict.fromkeys(
+    ["conv", "conv_input", "conv_weight"], "nn/functional/test_convolution.py"
+)
+TESTED_ELSEWHERE |= dict.fromkeys(
+    ["max_pool", "sum_pool", "unpool"], "nn/functional/test_pooling.py"
+)
 ENTRIES = {}
 ROW = 19  # longer than any vector, with a tail
 

@@ -1,0 +1,114 @@
+"""Resizing images by interpolation."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from rabbet.array.core import Array
+from rabbet.base.arguments import as_sequence
+from rabbet.base.errors import ShapeError
+from rabbet.base.sizes import Shape
+from rabbet.graph.values import Const, Value
+from rabbet.nn.functional.images import channels_last, image_result, per_axis
+from rabbet.nn.functional.operands import check_option, floating, widened
+from rabbet.primitives.indexing import gather
+from rabbet.primitives.pointwise import where
+from rabbet.primitives.pooling import unpool
+from rabbet.primitives.shapes import move_axis
+from rabbet.primitives.windows import Window
+
+_RANKS = {"linear": 1, "bilinear": 2, "bicubic": 2, "trilinear": 3}
+_CUBIC = -0.75  # the slope of the cubic kernel at 1, as PyTorch has it
+
+
+def fixed_space(name: str, space: Shape) -> tuple[int, ...]:
+    sizes = tuple(n for n in space if isinstance(n, int))
+    if sizes != space:
+        raise ShapeError(f"{name}: these arguments need images of a fixed size, not {space}")
+    return sizes
+
+
+def taken(x: Value, axis: int, places: np.ndarray) -> Value:
+    return move_axis(gather(x, Const(places.astype(np.int64)), axes=(axis,)), 0, axis)
+
+
+def mixed(x: Value, axis: int, places: np.ndarray, weights: np.ndarray) -> Value:
+    """Weighted sums along an axis. `places` and `weights` are (taps, results)."""
+    terms = []
+    for tap, shares in zip(places, weights):
+        share = Const(shares.astype(x.dtype).reshape(-1, *(1,) * (x.ndim - axis - 1)))
+        term = taken(x, axis, tap) * share
+        terms.append(term if shares.all() else where(Const(share.data != 0), term, 0))
+    return sum(terms[1:], terms[0])
+
+
+def _blend(mode: str, n: int, sources: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The places and weights that interpolate at fractional positions."""
+    cubic = mode == "bicubic"
+    sources = sources if cubic else sources.clip(0)
+    places = np.floor(sources) + np.arange(-cubic, 2 + cubic)[:, None]
+    far = np.abs(places - sources)
+    weights = 1 - far
+    if cubic:
+        near = ((_CUBIC + 2) * far - (_CUBIC + 3)) * far * far + 1
+        weights = np.where(far <= 1, near, _CUBIC * (((far - 5) * far + 8) * far - 4))
+    return places.clip(0, n - 1), weights
+
+
+def _factors(scale_factor: Any, rank: int) -> tuple[float, ...]:
+    factors = tuple(map(float, as_sequence(scale_factor)))
+    if len(factors) not in (1, rank) or not all(0 < factor < math.inf for factor in factors):
+        raise ShapeError(
+            f"interpolate: scale_factor must be one positive number or {rank}, not {scale_factor}"
+        )
+    return factors * (rank // len(factors))
+
+
+def interpolate(
+    input: Any,
+    size: Any = None,
+    scale_factor: Any = None,
+    mode: str = "nearest",
+    align_corners: bool | None = None,
+    recompute_scale_factor: bool | None = None,
+) -> Array:
+    """Resize (N, C, *space) images to `size`, or by `scale_factor`.
+
+    `mode` is "nearest", "nearest-exact", "linear", "bilinear", "bicubic" or "trilinear".
+    """
+    name = "interpolate"
+    x = floating(name, input)
+    rank = x.ndim - 2
+    check_option(name, "mode", mode, "nearest", "nearest-exact", *_RANKS)
+    if rank not in (1, 2, 3) or _RANKS.get(mode, rank) != rank:
+        raise ShapeError(
+            f"{name}: mode {mode!r} needs an input of shape (N, C) and then "
+            f"{_RANKS.get(mode, '1 to 3')} more axes, not {x.shape}"
+        )
+    if (size is None) == (scale_factor is None):
+        raise ShapeError(f"{name}: give either size or scale_factor")
+    if align_corners is not None and mode not in _RANKS:
+        raise ShapeError(f"{name}: align_corners has no meaning for mode {mode!r}")
+    y, space = channels_last(name, x, rank), fixed_space(name, x.shape[2:])
+    factors = None if scale_factor is None else _factors(scale_factor, rank)
+    if factors:
+        size = [math.floor(n * factor) for n, factor in zip(space, factors)]
+    size = per_axis(name, "the size of the result", size, rank)
+    if not factors or recompute_scale_factor:
+        factors = tuple(count / n for n, count in zip(space, size))
+    if mode not in _RANKS and all(factor.is_integer() for factor in factors):
+        window = Window.tiling(tuple(map(int, factors)))
+        return image_result(unpool(y, window=window, space=size), x)
+    y = widened(y)
+    for axis, (n, count, factor) in enumerate(zip(space, size, factors), 1):
+        steps = np.arange(count)
+        if mode not in _RANKS:
+            # PyTorch finds these in float32, and a tie must fall on the same side.
+            centres = (steps + 0.5 * (mode != "nearest")).astype(np.float32)
+            y = taken(y, axis, np.minimum(np.floor(centres * np.float32(1 / factor)), n - 1))
+        elif align_corners:
+            y = mixed(y, axis, *_blend(mode, n, steps * ((n - 1) / max(count - 1, 1))))
+        else:
+            y = mixed(y, axis, *_blend(mode, n, (steps + 0.5) / factor - 0.5))
+    return image_result(y, x)
