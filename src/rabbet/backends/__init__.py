@@ -1,9 +1,14 @@
 """Schedules, printers and runtimes, a folder for each kind of device."""
 
+from importlib import import_module
+
 from rabbet.backends.interpreter import Interpreter
 from rabbet.backends.protocol import Backend
+from rabbet.base.settings import config
 
 
 def backend_for(device: str) -> Backend:
-    """The back end that the settings select for a device."""
-    return Interpreter()
+    """The back end that the settings select for a device. Each is imported on use."""
+    if config.backend == "interpreter":
+        return Interpreter()
+    return import_module("rabbet.backends.cpu.backend").selected() or Interpreter()

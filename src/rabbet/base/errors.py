@@ -29,6 +29,10 @@ class AllocationError(RabbetError, MemoryError):
     """An array too large to allocate."""
 
 
+class KernelError(RabbetError, ArithmeticError):
+    """In debug mode, a compiled kernel whose result is not the reference's."""
+
+
 class NanError(RabbetError, FloatingPointError):
     """A NaN that a jitted call made while `rb.config.nan_guard` is on."""
 

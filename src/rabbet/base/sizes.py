@@ -6,12 +6,12 @@ Arithmetic gives a plain int whenever no name is left.
 
 import math
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, Union
 
 from rabbet.base.errors import TraceError
 
-Dim: TypeAlias = "int | Size"
-Shape: TypeAlias = "tuple[Dim, ...]"
+Dim: TypeAlias = Union[int, "Size"]
+Shape: TypeAlias = tuple[Dim, ...]
 
 
 class Atom(NamedTuple):

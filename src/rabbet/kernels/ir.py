@@ -27,6 +27,9 @@ only in memory, as uint16. A printer gives these codes their meaning:
                             through the first argument
     address                 attribute: a Function
     special                 attribute: what a device provides, such as its thread's number
+    atomic_load(pointer)  atomic_store(pointer, x)  atomic_add(pointer, x)  pause
+    swap_if(pointer, old, new)      on the CPU, for int64, in one total order. atomic_add gives the
+                                    value before it, and swap_if whether it wrote.
     barrier  return  leave_unless(c)    the last, directly in a Repeat's body, ends that loop
 """
 

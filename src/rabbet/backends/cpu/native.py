@@ -2,6 +2,7 @@
 
 import importlib
 import itertools
+import sys
 from functools import cache
 from typing import Any
 
@@ -49,9 +50,16 @@ def assemble(text: str, target: Target, readable: bool = False) -> Any:
         return machine.emit_assembly(module) if readable else machine.emit_object(module)
 
 
-def load(code: bytes, *symbols: str) -> Any:
+def load(code: bytes, *symbols: str, **imports: int) -> Any:
     """A mapping from symbols to addresses. The code is unloaded when the mapping is dropped."""
     library = _llvm().JITLibraryBuilder().add_object_img(code).add_current_process()
     for symbol in symbols:
         library.export_symbol(symbol)
+    for symbol, address in imports.items():
+        library.import_symbol(symbol, address)
     return library.link(_linker(), f"rabbet{next(_library_numbers)}")
+
+
+def versions() -> str:
+    """What machine code depends on, besides its source and its target."""
+    return f"{importlib.import_module('llvmlite').__version__} {sys.platform} {sys.version}"

@@ -347,6 +347,25 @@ class _Printer:
         level = ("i32", str(op.attribute or 3))
         self.external("llvm.prefetch.p0", "void", [address, ("i32", "0"), level, ("i32", "1")])
 
+    def op_atomic_load(self, op: Op, pointer: Reg) -> str:
+        return self.let(f"load atomic i64, {self.typed(pointer)} seq_cst, align 8")
+
+    def op_atomic_store(self, op: Op, pointer: Reg, x: Reg) -> None:
+        self.lines.append(f"store atomic {self.typed(x)}, {self.typed(pointer)} seq_cst, align 8")
+
+    def op_atomic_add(self, op: Op, pointer: Reg, x: Reg) -> str:
+        return self.let(f"atomicrmw add {self.typed(pointer)}, {self.typed(x)} seq_cst")
+
+    def op_swap_if(self, op: Op, *operands: Reg) -> str:
+        pair = self.let(f"cmpxchg {', '.join(map(self.typed, operands))} seq_cst seq_cst")
+        return self.let(f"extractvalue {{ i64, i1 }} {pair}, 1")
+
+    def op_pause(self, op: Op) -> None:
+        if op.attribute == "x86_64":
+            self.external("llvm.x86.sse2.pause", "void", [])
+        else:
+            self.external("llvm.aarch64.isb", "void", [("i32", "15")])
+
     def op_get(self, op: Op) -> str:
         return self.values[op.attribute]
 

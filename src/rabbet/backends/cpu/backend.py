@@ -1,0 +1,144 @@
+"""The CPU back end: from a graph, through the passes and a plan, to loaded machine code."""
+
+import hashlib
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from rabbet.backends.cpu import images, native
+from rabbet.backends.cpu.emitter import Emitter, operands_of, work_of
+from rabbet.backends.cpu.extensions import PASSES
+from rabbet.backends.cpu.guarded import GuardedProgram
+from rabbet.backends.cpu.program import Image, Program
+from rabbet.backends.cpu.runtime import runtime
+from rabbet.backends.cpu.target import Target, host_targets, selected_target, thread_count
+from rabbet.backends.describing import info_of, memory_of
+from rabbet.backends.protocol import CodeStore, KernelInfo, Report
+from rabbet.base.memory import dense_copy
+from rabbet.base.settings import config
+from rabbet.base.sizes import estimate, substitute
+from rabbet.graph.interpreter import size_names
+from rabbet.graph.nodes import Graph, Node
+from rabbet.graph.printer import digest
+from rabbet.kernels import scalars
+from rabbet.passes.members import Device
+from rabbet.passes.pipeline import optimize
+from rabbet.passes.plan import plan
+from rabbet.passes.steps import Call
+
+_BRIEF = 1 << 18  # work that ends sooner than another thread could take the GIL
+_PROFILED_RUNS = 7
+
+
+def _computes(node: Node) -> bool:
+    operands = [var.dtype for var in node.inputs]
+    return scalars.has_kernel(node.primitive.name, operands, node.outputs[0].dtype)
+
+
+_DEVICE = Device(_computes, operands_of)
+
+
+class _NoStore:
+    def get(self, key: str) -> None:
+        return None
+
+    def put(self, key: str, code: bytes) -> None:
+        pass
+
+
+class Cpu:
+    def __init__(self, target: Target, threads: int) -> None:
+        self.target, self.threads = target, threads
+
+    def _emit(
+        self, graph: Graph, reusable: Mapping[int, int], timed: bool = False
+    ) -> tuple[Graph, Emitter]:
+        names, graph = size_names(graph), optimize(graph)
+        for rewrite in PASSES:
+            graph = rewrite(graph)
+        return graph, Emitter(
+            plan(graph, reusable, _DEVICE), names, self.target, self.threads, timed
+        )
+
+    def text(self, graph: Graph, reusable: Mapping[int, int]) -> str:
+        """The program in LLVM's language."""
+        return self._text(self._emit(graph, reusable)[1])
+
+    def _text(self, emitter: Emitter) -> str:
+        return native.new_module(self.target).text({"rabbet_main": emitter.main.function})
+
+    def _image(self, emitter: Emitter, store: CodeStore) -> Image:
+        text, made = self._text(emitter), emitter.plan
+        extras: list[Any] = []
+        for storage in emitter.arrays:
+            if storage.role == "constant":
+                extras.append(dense_copy(storage.key.data, storage.type.dtype))
+            elif storage.role in ("temporary", "counters"):
+                extras.append(storage.type)
+        sizes = emitter.nbytes, emitter.scratch_bytes, work_of(made.steps) > _BRIEF
+        image = Image(b"", emitter.names, emitter.handlers, extras, *sizes)
+        if images.storable(image):
+            return image._replace(code=native.assemble(text, self.target))
+        key = f"cpu {self.target.name} {native.versions()} {hashlib.sha256(text.encode()).hexdigest()}"
+        if (code := store.get(key)) is None:
+            store.put(key, code := native.assemble(text, self.target))
+        return image._replace(code=code)
+
+    def _load(self, image: Image, graph: Graph, reusable: Any, store: CodeStore) -> Program:
+        kind = GuardedProgram if config.guard_pages else Program
+        return kind(image, graph, reusable, self.threads, runtime(self.target, store))
+
+    def compile(self, graph: Graph, reusable: Mapping[int, int], store: CodeStore) -> Program:
+        reusable = {} if "reuse" in config.disabled_passes else reusable
+        options = self.target.name, self.threads, config._for_programs, sorted(reusable.items())
+        key = f"cpu program {native.versions()} {np.__version__} {options} {digest(graph)}"
+        if (data := store.get(key)) is not None:
+            return self._load(images.from_bytes(data), graph, reusable, store)
+        image = self._image(self._emit(graph, reusable)[1], store)
+        if images.storable(image):
+            store.put(key, images.as_bytes(image))
+        return self._load(image, graph, reusable, store)
+
+    def _infos(self, emitter: Emitter, sizes: Mapping[str, int]) -> list[KernelInfo]:
+        infos = []
+        for number, (step, flops, _) in enumerate(emitter.jobs):
+            hosted = isinstance(step, Call) and operands_of(step.node) is None
+            place = "host" if hosted else "cpu"
+            infos.append(info_of(step, number, place, estimate(substitute(flops, sizes), 1)))
+        return infos
+
+    def explain(self, graph: Graph, reusable: Mapping[int, int]) -> Report:
+        graph, emitter = self._emit(graph, reusable)
+        scratch = f"\nscratch for each of {self.threads} threads: {emitter.scratch_bytes} bytes"
+        return Report(
+            graph, self._infos(emitter, {}), memory_of(emitter.plan, emitter.nbytes) + scratch
+        )
+
+    def profile(
+        self, graph: Graph, inputs: tuple[Any, ...], sizes: Mapping[str, int]
+    ) -> list[tuple[KernelInfo, int, float]]:
+        with config.override(guard_pages=False):
+            emitter, store = self._emit(graph, {}, timed=True)[1], _NoStore()
+            image = self._image(emitter, store)
+            counters = np.zeros((len(emitter.jobs), 2), np.int64)
+            extras = [x if isinstance(x, np.ndarray) else counters for x in image.extras]
+            program = self._load(image._replace(extras=extras), graph, {}, store)
+        readings = []
+        # A program with effects runs once. Any other shows each kernel's best time.
+        for _ in range(1 if graph.ordered else _PROFILED_RUNS):
+            counters[:] = 0
+            program.run(inputs, tuple(sizes[name] for name in program.size_names))
+            readings.append(counters.copy())
+        rows = zip(self._infos(emitter, sizes), np.min(readings, 0).tolist(), emitter.jobs)
+        return [
+            (info, runs, nanoseconds / 1e9 / min(abreast, self.threads))
+            for info, (runs, nanoseconds), (_, _, abreast) in rows
+        ]
+
+
+def selected() -> Cpu | None:
+    """None on a processor that has none of the targets' instructions."""
+    if config.target == "native" and not host_targets():
+        return None
+    return Cpu(selected_target(), thread_count())

@@ -1,0 +1,119 @@
+"""What a running program asks of Python: a reference, an error, or debug mode's comparison."""
+
+import ctypes
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from rabbet.backends.comparison import compare_step
+from rabbet.base.sizes import Size, names_in, substitute
+from rabbet.graph.builder import level, run_reference
+from rabbet.graph.interpreter import specialize_params
+from rabbet.graph.nodes import Node
+from rabbet.graph.values import Type
+from rabbet.passes.places import Place, Storage
+from rabbet.passes.steps import Call, Step
+from rabbet.primitives.checks import require
+from rabbet.primitives.indexing import out_of_range
+
+
+class Handler(Protocol):
+    def __call__(self, address: int) -> None:
+        """Act on the arguments that begin at this address."""
+
+
+def _words(address: int, count: int) -> list[int]:
+    return list((ctypes.c_int64 * count).from_address(address))
+
+
+def dispatcher(handlers: Sequence[Handler]) -> Callable[[int], None]:
+    def handle(address: int) -> None:
+        with level(None):
+            handlers[_words(address, 1)[0] - 1](address + 8)
+
+    return handle
+
+
+class Failure(NamedTuple):
+    """A check's error, from the value at fault and the size that it was checked against."""
+
+    of_index: bool
+    message: str
+
+    @staticmethod
+    def of(node: Node) -> "Failure":
+        return Failure(node.primitive is not require, node.params["message"])
+
+    def __call__(self, address: int) -> None:
+        if self.of_index:
+            index, size = _words(address, 2)
+            raise out_of_range(index, size, self.message)
+        raise ValueError(self.message)
+
+
+def _names(thing: Any) -> set[str]:
+    if isinstance(thing, Size):
+        return names_in(thing)
+    return set().union(*map(_names, thing)) if type(thing) is tuple else set()
+
+
+class Windows:
+    """A handler that is given places as NumPy arrays, with the values of the names in play."""
+
+    def __init__(self, places: Iterable[Place], nodes: Iterable[Node], act: Any) -> None:
+        self.places, self.act = list(places), act
+        sizes = [place[1:] for place in self.places]
+        for node in nodes:
+            sizes += [tuple(node.params.values()), *[var.shape for var in node.outputs]]
+        self.names = sorted(_names(tuple(sizes)))
+        self.arguments: list[str | Storage] = [*self.names, *[p.storage for p in self.places]]
+
+    def __call__(self, address: int) -> None:
+        words = _words(address, len(self.arguments))
+        sizes = dict(zip(self.names, words))
+        starts = words[len(self.names) :]
+        self.act([_window(place, start, sizes) for place, start in zip(self.places, starts)], sizes)
+
+
+def _window(place: Place, start: int, sizes: dict[str, int]) -> np.ndarray:
+    shape, strides, offset = substitute(place[1:], sizes)
+    if 0 in shape:
+        return np.empty(shape, place.dtype)
+    item = place.dtype.itemsize
+    end = offset + 1 + sum((n - 1) * stride for n, stride in zip(shape, strides) if stride > 0)
+    memory = (ctypes.c_char * (end * item)).from_address(start)
+    return np.ndarray(shape, place.dtype, memory, offset * item, [s * item for s in strides])
+
+
+class HostCall(Windows):
+    def __init__(self, call: Call) -> None:
+        super().__init__(call.operands + call.results, [call.node], self._run)
+        self.node = call.node
+
+    def _run(self, arrays: list[np.ndarray], sizes: dict[str, int]) -> None:
+        node, count = self.node, len(self.node.inputs)
+        operands, results = arrays[:count], arrays[count:]
+        if node.primitive.ordered:  # it may keep them, and this memory is about to be reused
+            operands = [np.array(x) for x in operands]
+        params = specialize_params(node.params, sizes) if sizes else node.params
+        types = [Type(result.dtype, result.shape) for result in results]
+        for result, value in zip(results, run_reference(node.primitive, operands, params, types)):
+            result[...] = value
+
+
+class Watch:
+    """Debug mode's handlers for one step: `before` keeps its operands, `after` judges it."""
+
+    def __init__(self, step: Step, number: int) -> None:
+        kept = threading.local()
+
+        def keep(arrays: list[np.ndarray], _: Any) -> None:
+            kept.reads = {var: np.array(x) for var, x in zip(step.reads, arrays)}
+
+        def judge(arrays: list[np.ndarray], sizes: dict[str, int]) -> None:
+            compare_step(step, number, vars(kept).pop("reads"), arrays, sizes)
+
+        self.before = Windows(step.reads.values(), (), keep)
+        self.after = Windows([place for _, place in step.writes], step.nodes, judge)

@@ -1,0 +1,114 @@
+"""Loaded machine code, and the memory that a call of it needs."""
+
+import functools
+import weakref
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rabbet.backends.cpu import frame, native
+from rabbet.backends.cpu.host import Handler, dispatcher
+from rabbet.backends.cpu.runtime import Runtime
+from rabbet.base import dtypes
+from rabbet.base.memory import allocate
+from rabbet.base.native import c_array
+from rabbet.base.sizes import Dim, substitute
+from rabbet.graph.nodes import Graph
+from rabbet.graph.values import Type
+from rabbet.passes.arena import aligned
+
+# Workspaces that no call is using. All programs share them, so that one thread needs only one.
+_idle: list[np.ndarray] = []
+_PAGE = 4096
+_SMALL = 2048  # bytes, below which `allocate` only calls NumPy
+
+
+class Image(NamedTuple):
+    """A compiled program. A call passes it the workspace, its inputs, its new outputs, and then
+    `extras`: constants as arrays, and as types the temporaries that guard pages keep apart.
+    """
+
+    code: bytes
+    names: tuple[str, ...]
+    handlers: Sequence[Handler]
+    extras: Sequence[np.ndarray | Type]
+    nbytes: Dim  # of the arena
+    scratch_bytes: Dim  # for each thread
+    unlocks: bool  # it runs long enough to be worth releasing the GIL for
+
+
+def _release(needs: list[int]) -> None:
+    _idle[:] = [space for space in _idle if space.size > 2 * max(needs, default=0)]
+
+
+class Program:
+    def __init__(
+        self,
+        image: Image,
+        graph: Graph,
+        reusable: Mapping[int, int],
+        threads: int,
+        runtime: Runtime,
+    ) -> None:
+        self.in_place, self.size_names = dict(reusable), image.names
+        library = native.load(image.code, "rabbet_main", **runtime.symbols)
+        fresh = [var.type for n, var in enumerate(graph.outputs) if n not in reusable]
+        words = frame.ARRAYS + 1 + len(graph.inputs) + len(fresh) + len(image.extras)
+        needs: list[int] = []
+        weakref.finalize(self, _release, needs).atexit = False
+
+        @functools.lru_cache(256)
+        def prepared(sizes: tuple[int, ...]) -> tuple[Any, ...]:
+            values = dict(zip(image.names, sizes))
+            arena, scratch = substitute((image.nbytes, image.scratch_bytes), values)
+            start = aligned(8 * words)
+            # A page apart, so that no thread's prefetcher takes lines from the next one.
+            stride = aligned(scratch) + _PAGE
+            total = start + aligned(arena) + threads * stride
+            shapes = [substitute(type.shape, values) for type in fresh]
+            if total >= 2**63:
+                for shape, type in zip([*shapes, (total,)], [*fresh, Type(dtypes.uint8, ())]):
+                    allocate(shape, type.dtype)
+            needs[:] = [max([total, *needs])]
+            fields = library["rabbet_main"], runtime.pool(threads), image.unlocks, start
+            header = c_array(
+                [*fields, total - threads * stride, stride, *sizes], dtypes.int64, "size"
+            )
+            makers = [
+                (
+                    np.empty
+                    if substitute(type.nbytes, values) < _SMALL and 0 not in shape
+                    else allocate,
+                    shape,
+                    type.dtype,
+                )
+                for shape, type in zip(shapes, fresh)
+            ]
+            return header, total, makers
+
+        count = iter(range(len(graph.inputs), len(graph.inputs) + len(fresh)))
+        order = [
+            3 + (reusable[n] if n in reusable else next(count)) for n in range(len(graph.outputs))
+        ]
+        self.prepared, self.order, self.handle = prepared, order, dispatcher(image.handlers)
+        self.enter, self.extras = runtime.enter, tuple(image.extras)
+
+    def run(self, inputs: tuple[Any, ...], sizes: tuple[int, ...]) -> list[Any]:
+        global _idle
+        header, nbytes, makers = self.prepared(sizes)
+        made = [make(shape, dtype) for make, shape, dtype in makers]
+        try:
+            space = _idle.pop()
+        except IndexError:
+            space = header
+        if space.size < nbytes:
+            del space
+            space = allocate((nbytes,), dtypes.uint8)
+        items = (self.handle, header, space, *inputs, *made, *self.extras)
+        results = [items[n] for n in self.order]
+        # Python handles a signal after each call, but not after unpacking. Once the program has
+        # written to its inputs, nothing may raise before the caller has the results.
+        [_] = map(self.enter, (items,))
+        _idle += (space,)
+        return results

@@ -1,0 +1,38 @@
+"""A plan in words, for `rb.explain`, `rb.profile` and debug mode."""
+
+from collections import Counter
+
+from rabbet.backends.protocol import KernelInfo
+from rabbet.base.sizes import Dim
+from rabbet.passes.places import VIEWS
+from rabbet.passes.plan import Plan
+from rabbet.passes.steps import Call, Loop, Matmul, Step
+
+
+def info_of(step: Step, number: int, place: str, flops: int) -> KernelInfo:
+    work = [n for n in step.nodes if n.inputs and n.primitive not in VIEWS] or step.nodes
+    counts = Counter(node.primitive.name for node in work if node.inputs)
+    names = " ".join(name if count == 1 else f"{name}×{count}" for name, count in counts.items())
+    if isinstance(step, Call):
+        kind = step.node.primitive.name
+        shape = ", ".join(str(var.type) for var in step.node.inputs)
+    else:
+        assert isinstance(step, Loop)
+        roles = {axis.role for axis in step.axes} - {"free"}
+        kind = "matmul" if isinstance(step, Matmul) else "reduce" if "reduced" in roles else "loop"
+        shape = "×".join(f"{a.size}{'' if a.role == 'free' else '*'}" for a in step.axes) or "1"
+        shape += f" over {step.a.shape[-1]}*" if isinstance(step, Matmul) else ""
+    results = ", ".join(str(var.type) for var, _ in step.writes)
+    source = next((node.source for node in work if node.source), None)
+    summary = f"{shape}: {names or 'copy'} -> {results}"
+    return KernelInfo(f"{kind}_{number}", summary, place, flops, source)
+
+
+def memory_of(plan: Plan, nbytes: Dim) -> str:
+    """`nbytes` is the arena's size with what the back end adds to it."""
+    fresh = [storage for storage in plan.outputs if storage.role == "output"]
+    return (
+        f"arena for temporaries: {nbytes} bytes\n"
+        f"new results: {len(fresh)}, {sum(storage.type.nbytes for storage in fresh)} bytes\n"
+        f"results written in place of inputs: {len(plan.outputs) - len(fresh)}"
+    )

@@ -1,0 +1,1 @@
+"""From a traced graph to steps over planned memory, for any device."""

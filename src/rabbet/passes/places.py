@@ -1,0 +1,135 @@
+"""Where values live: blocks of memory, and strided windows on them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from rabbet.base.dtypes import DType
+from rabbet.base.sizes import Dim, Shape, dense_strides
+from rabbet.graph.nodes import Node
+from rabbet.graph.values import Type
+from rabbet.primitives import shapes
+
+VIEWS = frozenset({shapes.broadcast, shapes.reshape, shapes.transpose, shapes.slice_, shapes.copy})
+
+
+@dataclass(eq=False)
+class Storage:
+    """A block of memory.
+
+    role: "input" or "output", whose position is `key`; "constant", whose Literal is `key`;
+    "temporary", `offset` bytes into `base`; or what temporaries lie in: the program's "arena", or
+    one thread's "scratch".
+    """
+
+    type: Type
+    role: str
+    key: Any = None
+    base: "Storage | None" = None
+    offset: Dim = 0
+
+    def whole(self) -> "Place":
+        return Place(self, self.type.shape, dense_strides(self.type.shape), 0)
+
+    def located(self) -> tuple["Storage", Dim]:
+        """The outermost block that holds this one, and the distance into it in bytes."""
+        storage, offset = self, 0
+        while storage.base is not None:
+            storage, offset = storage.base, storage.offset + offset  # type: ignore[assignment]
+        return storage, offset
+
+
+class Place(NamedTuple):
+    """Element i is at offset + strides . i, counted in elements."""
+
+    storage: Storage
+    shape: Shape
+    strides: Shape
+    offset: Dim
+
+    @property
+    def dtype(self) -> DType:
+        return self.storage.type.dtype
+
+    @property
+    def dense(self) -> bool:
+        pairs = zip(self.shape, self.strides, dense_strides(self.shape))
+        return 0 in self.shape or all(size == 1 or a == b for size, a, b in pairs)
+
+    def address(self, index: Sequence[Dim]) -> Dim:
+        total = self.offset
+        for position, stride in zip(index, self.strides):
+            if position != 0 and stride != 0:
+                total = total + position * stride
+        return total
+
+    def window(self, starts: Shape, steps: Shape, shape: Shape) -> "Place":
+        strides = tuple([stride * step for stride, step in zip(self.strides, steps)])
+        return Place(self.storage, shape, strides, self.address(starts))
+
+    def part(self, axis: int, start: Dim, count: Dim) -> "Place":
+        offset = self.offset + start * self.strides[axis]
+        return Place(self.storage, shapes.resized(self.shape, axis, count), self.strides, offset)
+
+    def row(self, number: Dim) -> "Place":
+        return Place(self.storage, self.shape[1:], self.strides[1:], self.address((number,)))
+
+    def permuted(self, axes: Sequence[int]) -> "Place":
+        shape, strides = (tuple([sizes[axis] for axis in axes]) for sizes in self[1:3])
+        return Place(self.storage, shape, strides, self.offset)
+
+    def reshaped(self, shape: Shape) -> "Place | None":
+        """The same elements in another shape, if strides can express that."""
+        if shape == self.shape:
+            return self
+        if self.dense:
+            return Place(self.storage, shape, dense_strides(shape), self.offset)
+        runs: list[tuple[Dim, Dim]] = []
+        for size, stride in zip(self.shape, self.strides):
+            if size != 1:
+                joins = bool(runs) and runs[-1][1] == size * stride
+                runs.append((runs.pop()[0] * size if joins else size, stride))
+        strides: list[Dim] = []
+        for size in reversed(shape):
+            if size == 1:
+                strides.append(0)
+                continue
+            if not runs or runs[-1][0] % size != 0:
+                return None
+            left, stride = runs.pop()
+            strides.append(stride)
+            if left != size:
+                runs.append((left // size, stride * size))
+        return Place(self.storage, shape, tuple(reversed(strides)), self.offset)
+
+    def viewed(self, view: Node) -> "Place | None":
+        """The place of a view's result, given that of its operand."""
+        primitive, shape = view.primitive, view.outputs[0].shape
+        if primitive is shapes.transpose:
+            return self.permuted(view.params["axes"])
+        if primitive is shapes.slice_:
+            return self.window(**view.params)
+        if primitive is shapes.broadcast:
+            kept = [0 if size == 1 else stride for size, stride in zip(self.shape, self.strides)]
+            return Place(self.storage, shape, (*[0] * (len(shape) - len(kept)), *kept), self.offset)
+        return self.reshaped(shape)
+
+
+def split_by(sizes: Sequence[Dim], shape: Sequence[Dim]) -> list[list[Dim]] | None:
+    """Each of `sizes` in factors, so that every axis of `shape` is a run of factors too."""
+    wanted = [size for size in reversed(shape) if size != 1]
+    factors: list[list[Dim]] = []
+    for size in sizes:
+        factors.append([])
+        while size != 1:
+            if not wanted:
+                return None
+            other = wanted.pop()
+            factor = other if size % other == 0 else size if other % size == 0 else None
+            if factor is None:
+                return None
+            factors[-1].append(factor)
+            size = size // factor
+            if other != factor:
+                wanted.append(other // factor)
+    return None if wanted else factors

@@ -1,0 +1,31 @@
+"""Tests see neither the user's settings nor their cache, and in CI none may be skipped."""
+
+import atexit
+import os
+import shutil
+import tempfile
+
+import pytest
+
+_home = tempfile.mkdtemp(prefix="rabbet-tests-")
+atexit.register(shutil.rmtree, _home, ignore_errors=True)
+os.environ["RABBET_CACHE_DIR"] = os.path.join(_home, "cache")
+os.environ["XDG_CONFIG_HOME"] = _home
+os.environ.pop("RABBET_CONFIG", None)
+
+
+def _refuse_skip(report, needs_gpu):
+    if os.environ.get("CI") and report.skipped and not needs_gpu:
+        report.outcome = "failed"
+        report.longrepr = f"in CI only a test that needs a GPU may be skipped: {report.longrepr}"
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    return _refuse_skip((yield), item.get_closest_marker("gpu") is not None)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    return _refuse_skip((yield), False)
