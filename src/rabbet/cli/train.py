@@ -77,6 +77,7 @@ def _columns(context: object, parameter: object, values: tuple[str, ...]) -> lis
     help="SGD, Adam, AdamW, RMSprop, Adagrad or Adadelta.  [default: AdamW]",
 )
 @option("--lr", type=float, help="The learning rate.")
+@option("--max-grad-norm", type=float, metavar="X", help="Clip the gradients to this norm.")
 @option("--schedule", metavar="[cosine|step|constant]", help="[default: cosine]")
 @option("--epochs", type=_COUNT, metavar="N", help="[default: 5 to 50, by the number of rows]")
 @option("--batch-size", type=_COUNT, metavar="N", help="[default: 32; 128 from 10,000 rows]")
@@ -125,7 +126,7 @@ def train(recipe: str | None, **given: Any) -> None:
         model={"name": given["model"]},
         optimizer={"type": given["optimizer"], "lr": given["lr"]},
         schedule={"type": given["schedule"]},
-        train=taken("epochs batch_size patience precision device seed"),
+        train=taken("epochs batch_size patience max_grad_norm precision device seed"),
     )
     result = run(
         described, **taken("out resume overwrite"), progress=not given["quiet"], plot=given["plots"]

@@ -32,10 +32,12 @@ def quoted(value: object) -> str:
 
 
 def listed(values: Iterable[object], limit: int = 12) -> str:
-    """The first few of `values`, quoted."""
+    """`values`, quoted. Of many, the first few and the last, which is often a table's target."""
     items = list(values)
-    more = f" and {len(items) - limit:,} more" if len(items) > limit else ""
-    return ", ".join(map(quoted, items[:limit])) + more
+    if len(items) <= limit + 1:
+        return ", ".join(map(quoted, items))
+    more = len(items) - limit
+    return f"{listed(items[: limit - 1], limit)}, {more:,} more, and {quoted(items[-1])}"
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:

@@ -81,7 +81,7 @@ def save(
         "position": vars(position),
         "random": {"shared": rb.random.get_state(), **streams},
         "best": best,
-        "parts": {name: part.state_dict() for name, part in parts.items()},
+        "parts": {name: state for name, part in parts.items() if (state := part.state_dict())},
     }
     rb.save(path, checkpoint)
 
@@ -111,15 +111,15 @@ def restore(
     states = checkpoint["parts"]
     # A callback with no state of its own may come and go.
     wanted = {name for name, part in parts.items() if part.state_dict()}
-    if odd := ({name for name in states if states[name]} - parts.keys()) | (wanted - states.keys()):
-        raise RunError(f"{path}: cannot be resumed, as only one of the runs has a {min(odd)}.")
+    if odd := (states.keys() - parts.keys()) | (wanted - states.keys()):
+        raise RunError(f"{path}: cannot be resumed, as only one of the runs has a {min(map(str, odd))}.")
     try:
         position = Position(**checkpoint["position"])
         counts = (position.epoch, position.batch, position.rows, position.best_epoch or 0)
         if min(counts) < 0 or not len(position.history) == position.epoch >= counts[3]:
             raise ValueError("its position is damaged")
         for name, part in parts.items():
-            if states.get(name):
+            if name in states:
                 part.load_state_dict(states[name])
         for name, stream in _generators(parts["model"]).items():
             stream.state = checkpoint["random"][name]

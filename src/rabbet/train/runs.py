@@ -192,12 +192,17 @@ def _check_same(folder: Path, recipe: Recipe, encoder: data.Encoder) -> None:
     if difference is None:
         path = folder / files.ENCODER
         saved = data.Encoder.from_json(path.read_bytes(), str(path))
-        difference = None if saved.to_json() == encoder.to_json() else "other data"
+        difference = None if _rounded(saved) == _rounded(encoder) else "other data"
     if difference is not None:
         raise RunError(
             f"{folder}: cannot be resumed, as it was started with {difference}. Repeat the first "
             "command, or choose another --out."
         )
+
+
+def _rounded(encoder: data.Encoder) -> Any:
+    """The encoder without the last digits of its scaling, which vary between NumPy's builds."""
+    return json.loads(encoder.to_json(), parse_float=lambda text: f"{float(text):.7g}")
 
 
 def _summary(splits: data.Splits, model: Any, folder: Path) -> str:

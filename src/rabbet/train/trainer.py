@@ -27,7 +27,7 @@ _SAVING_SHARE = 0.04
 # Reading a loss waits for the device, so on a GPU they are read this many at a time.
 _DEVICE_LAG = 32
 _ADVICE = (
-    "Lower the learning rate, clip the gradients (max_grad_norm), and check the data for wild "
+    "Lower the learning rate, clip the gradients (--max-grad-norm), and check the data for wild "
     "values. RABBET_NAN_GUARD=1 finds the operation that makes a NaN."
 )
 
