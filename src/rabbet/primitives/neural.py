@@ -13,7 +13,7 @@ from rabbet.base.sizes import Dim, product
 from rabbet.graph.nodes import Step
 from rabbet.graph.values import Type, Value, scalar
 from rabbet.primitives import elementwise as ew
-from rabbet.primitives.batching import shifted
+from rabbet.primitives.batching import shifted, with_batch
 from rabbet.primitives.composite import Composite
 from rabbet.primitives.pointwise import astype, chain, where
 from rabbet.primitives.reductions import reduce_max, reduce_sum
@@ -99,6 +99,30 @@ def _softplus_slope(x: Value) -> Value:
 softplus_slope = _pointwise("softplus_slope", _softplus_slope, lambda x, y: y * (1 - y))
 softplus = _pointwise(
     "softplus", lambda x: ew.relu(x) + ew.log1p(_decayed(x)), lambda x, y: softplus_slope(x)
+)
+
+
+def _log_chances(p: Value) -> tuple[Value, Value]:
+    return ew.maximum(ew.log(p), -100), ew.maximum(ew.log1p(-p), -100)
+
+
+def _binary_entropy(p: Value, y: Value) -> Value:
+    log_p, log_q = _log_chances(p)
+    return (y - 1) * log_q - y * log_p
+
+
+def _binary_entropy_gradient(step: Step, g: Value) -> list[Value | None]:
+    """It is not zero where a logarithm is held, or a saturated unit could never recover."""
+    p, y = step.inputs
+    of_p = chain(g, (p - y) / ew.maximum(p * (1 - p), 1e-12))
+    return [of_p, chain(g, -ew.subtract(*_log_chances(p))) if step.needs[1] else None]
+
+
+binary_entropy: Composite = Composite(
+    "binary_entropy",
+    _binary_entropy,
+    _binary_entropy_gradient,
+    lambda size, inputs, batched: binary_entropy(*with_batch(size, inputs, batched)),
 )
 
 

@@ -76,13 +76,19 @@ def marked(ids: Value, classes: Dim, axis: int) -> Value:
     return ew.equal(places, shapes.unreduced(astype(ids, dtype), (axis,), shape))
 
 
+def checked_labels(name: str, labels: Any, classes: Any) -> Array:
+    """int64 labels. One outside 0 to classes - 1 raises IndexError, compiled too."""
+    message = f"{name}: label {{index}} is out of range for {{size}} classes"
+    size = as_size(classes, "the number of classes")
+    return wrap(check_index(as_value(labels), size=size, wrap=False, message=message))
+
+
 def one_hot(input: Any, num_classes: Any = -1) -> Array:
     """int64 rows with a 1 at each label. With -1, the largest label sets the count (not in jit)."""
     ids, classes = integer_ids("one_hot", "labels", input), as_size(num_classes, "num_classes", -1)
     if classes == -1:
         classes = max(int(wrap(shapes.identity(ids)).max()) + 1, 0)
-    message = "one_hot: label {index} is out of range for {size} classes"
-    ids = check_index(ids, size=classes, wrap=False, message=message)
+    ids = as_value(checked_labels("one_hot", ids, classes))
     return wrap(astype(marked(ids, classes, ids.ndim), dtypes.int64))
 
 

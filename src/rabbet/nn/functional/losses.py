@@ -3,16 +3,17 @@
 `reduction` is "mean", "sum" or "none". Targets and weights are cast to the input's dtype.
 """
 
+import warnings
 from typing import Any
 
 from rabbet.array.convert import as_value
 from rabbet.array.core import Array, wrap
 from rabbet.base import dtypes
 from rabbet.base.arguments import as_int
-from rabbet.base.errors import ShapeError
+from rabbet.base.errors import RabbetWarning, ShapeError
 from rabbet.base.sizes import Shape
 from rabbet.graph.values import Value
-from rabbet.nn.functional.dense import integer_ids, marked
+from rabbet.nn.functional.dense import checked_labels, integer_ids, marked
 from rabbet.nn.functional.operands import (
     beside,
     check_fraction,
@@ -24,7 +25,7 @@ from rabbet.nn.functional.operands import (
 )
 from rabbet.primitives import elementwise as ew
 from rabbet.primitives import neural, shapes
-from rabbet.primitives.indexing import check_index
+from rabbet.primitives.checks import require
 from rabbet.primitives.neural import counted, mean_over
 from rabbet.primitives.pointwise import astype, chain, where
 from rabbet.primitives.reductions import reduce_sum
@@ -47,13 +48,13 @@ def _reduced(name: str, losses: Value, reduction: str, shares: Value | None = No
 def _pair(name: str, input: Any, target: Any) -> tuple[Value, Value]:
     x = widened(floating(name, input))
     y = beside(x, target)
-    # Broadcasting (n, 1) against (n,) would train, quietly, on every pair of rows.
     if y.ndim and y.shape != x.shape:
-        raise ShapeError(
-            f"{name}: the input has shape {x.shape} but the target has {y.shape}. Reshape or "
-            "broadcast one to match the other."
-        )
-    return x, y
+        message = f"{name}: the input has shape {x.shape} but the target has {y.shape}"
+        # Broadcasting (n, 1) against (n,) would train, quietly, on every pair of rows.
+        if y.ndim > x.ndim or any(a not in (1, b) for a, b in zip(y.shape[::-1], x.shape[::-1])):
+            raise ShapeError(f"{message}. Reshape one to match the other.")
+        warnings.warn(f"{message}, so the target is repeated.", RabbetWarning, stacklevel=3)
+    return x, shapes.broadcast_to(y, x.shape)
 
 
 def _spread(x: Value, weight: Any) -> Value:
@@ -93,8 +94,7 @@ def _label_loss(
         counts = shapes.full(shape, True, dtypes.bool_)
     else:
         counts = ew.not_equal(astype(labels, dtypes.int64), ignore)
-    message = f"{name}: label {{index}} is out of range for {{size}} classes"
-    labels = check_index(where(counts, labels, 0), size=classes, wrap=False, message=message)
+    labels = as_value(checked_labels(name, where(counts, labels, 0), classes))
     chosen = marked(where(counts, labels, -1), classes, axis)
     shares = astype(counts, log_p.dtype)
     if weight is not None:
@@ -193,8 +193,9 @@ def binary_cross_entropy(
     """The cross-entropy of probabilities, with logarithms held above -100 as in PyTorch."""
     name = "binary_cross_entropy"
     p, y = _pair(name, input, target)
-    log_p, log_q = ew.maximum(ew.log(p), -100), ew.maximum(ew.log1p(-p), -100)
-    return _reduced(name, _weighted((y - 1) * log_q - y * log_p, weight), reduction)
+    message = f"{name}: probabilities must be from 0 to 1. For logits, use {name}_with_logits."
+    require(~((p < 0) | (p > 1)), message=message)
+    return _reduced(name, _weighted(neural.binary_entropy(p, y), weight), reduction)
 
 
 def binary_cross_entropy_with_logits(
