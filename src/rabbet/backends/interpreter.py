@@ -35,7 +35,7 @@ class Interpreter:
         return Report(graph, list(map(_info, graph.nodes)), "NumPy allocates each result")
 
     def profile(
-        self, graph: Graph, inputs: tuple[Any, ...], sizes: Mapping[str, int]
+        self, graph: Graph, reusable: Mapping[int, int], inputs: tuple[Any, ...]
     ) -> list[tuple[KernelInfo, int, float]]:
         rows = []
 
@@ -45,5 +45,5 @@ class Interpreter:
             rows.append((_info(node), 1, time.perf_counter() - start))
             return results
 
-        replay(specialize(graph, sizes), inputs, timed)
+        replay(graph, inputs, timed)
         return rows

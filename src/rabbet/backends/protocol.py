@@ -57,6 +57,9 @@ class Backend(Protocol):
     def explain(self, graph: Graph, reusable: Mapping[int, int]) -> Report: ...
 
     def profile(
-        self, graph: Graph, inputs: tuple[Any, ...], sizes: Mapping[str, int]
+        self, graph: Graph, reusable: Mapping[int, int], inputs: tuple[Any, ...]
     ) -> list[tuple[KernelInfo, int, float]]:
-        """Each kernel, how often one call runs it, and the seconds that those runs take."""
+        """Each kernel, how often one call runs it, and the seconds that those runs take.
+
+        The graph has no named sizes, and the inputs are left as they are.
+        """

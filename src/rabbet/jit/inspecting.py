@@ -159,7 +159,7 @@ def profile(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Profile:
         arrays = [dense(value.data) for value in values]
         inputs = [x if device_of(x) == staged.device else move(x, staged.device) for x in arrays]
         graph = build(lambda *xs: replay_quietly(staged.graph, xs), [x.type for x in staged.slots])
-        timed = backend_for(staged.device).profile(graph, tuple(inputs), {})
+        timed = backend_for(staged.device).profile(graph, staged.reusable(), tuple(inputs))
     rows = [
         KernelTime(k.name, k.summary, k.place, runs, seconds, k.flops * runs, str(k.source or ""))
         for k, runs, seconds in timed

@@ -126,11 +126,11 @@ def scatter_in_place(
 def _surely_distinct(indices: Sequence[Value]) -> bool:
     """Whether each axis of the indices is counted along by one of them, as `arange` does."""
     shape = indices[0].shape
-    counted = set(map(_counted_axis, indices))
+    counted = set(map(counted_axis, indices))
     return all(size == 1 or axis in counted for axis, size in enumerate(shape))
 
 
-def _counted_axis(index: Value) -> int | None:
+def counted_axis(index: Value) -> int | None:
     """The axis along which an index is an `arange`, if its graph shows that."""
     node, spread = getattr(index, "node", None), index.shape
     while node is not None and node.primitive.name in ("broadcast", "identity"):

@@ -17,18 +17,19 @@ from rabbet.backends.describing import info_of, memory_of
 from rabbet.backends.protocol import CodeStore, KernelInfo, Report
 from rabbet.base.memory import dense_copy
 from rabbet.base.settings import config
-from rabbet.base.sizes import estimate, substitute
+from rabbet.base.sizes import estimate
 from rabbet.graph.interpreter import size_names
 from rabbet.graph.nodes import Graph, Node
 from rabbet.graph.printer import digest
 from rabbet.kernels import scalars
+from rabbet.passes.blocks import in_blocks
 from rabbet.passes.members import Device
 from rabbet.passes.pipeline import optimize
 from rabbet.passes.plan import plan
 from rabbet.passes.steps import Call
 
 _BRIEF = 1 << 18  # work that ends sooner than another thread could take the GIL
-_PROFILED_RUNS = 7
+_PROFILED_RUNS = 15
 
 
 def _computes(node: Node) -> bool:
@@ -57,6 +58,8 @@ class Cpu:
         names, graph = size_names(graph), optimize(graph)
         for rewrite in PASSES:
             graph = rewrite(graph)
+        if not ("blocks" in config.disabled_passes or config.debug or config.guard_pages):
+            graph = in_blocks(graph, _DEVICE, self.threads, self.target.cache_bytes)
         return graph, Emitter(
             plan(graph, reusable, _DEVICE), names, self.target, self.threads, timed
         )
@@ -100,37 +103,39 @@ class Cpu:
             store.put(key, images.as_bytes(image))
         return self._load(image, graph, reusable, store)
 
-    def _infos(self, emitter: Emitter, sizes: Mapping[str, int]) -> list[KernelInfo]:
+    def _infos(self, emitter: Emitter) -> list[KernelInfo]:
         infos = []
         for number, (step, flops, _) in enumerate(emitter.jobs):
             hosted = isinstance(step, Call) and operands_of(step.node) is None
             place = "host" if hosted else "cpu"
-            infos.append(info_of(step, number, place, estimate(substitute(flops, sizes), 1)))
+            infos.append(info_of(step, number, place, estimate(flops, 1)))
         return infos
 
     def explain(self, graph: Graph, reusable: Mapping[int, int]) -> Report:
         graph, emitter = self._emit(graph, reusable)
         scratch = f"\nscratch for each of {self.threads} threads: {emitter.scratch_bytes} bytes"
         return Report(
-            graph, self._infos(emitter, {}), memory_of(emitter.plan, emitter.nbytes) + scratch
+            graph, self._infos(emitter), memory_of(emitter.plan, emitter.nbytes) + scratch
         )
 
     def profile(
-        self, graph: Graph, inputs: tuple[Any, ...], sizes: Mapping[str, int]
+        self, graph: Graph, reusable: Mapping[int, int], inputs: tuple[Any, ...]
     ) -> list[tuple[KernelInfo, int, float]]:
         with config.override(guard_pages=False):
-            emitter, store = self._emit(graph, {}, timed=True)[1], _NoStore()
+            emitter, store = self._emit(graph, reusable, timed=True)[1], _NoStore()
             image = self._image(emitter, store)
             counters = np.zeros((len(emitter.jobs), 2), np.int64)
             extras = [x if isinstance(x, np.ndarray) else counters for x in image.extras]
-            program = self._load(image._replace(extras=extras), graph, {}, store)
+            program = self._load(image._replace(extras=extras), graph, reusable, store)
         readings = []
+        changed = set(reusable.values())
+        inputs = tuple(dense_copy(x, x.dtype) if n in changed else x for n, x in enumerate(inputs))
         # A program with effects runs once. Any other shows each kernel's best time.
         for _ in range(1 if graph.ordered else _PROFILED_RUNS):
             counters[:] = 0
-            program.run(inputs, tuple(sizes[name] for name in program.size_names))
+            program.run(inputs, ())
             readings.append(counters.copy())
-        rows = zip(self._infos(emitter, sizes), np.min(readings, 0).tolist(), emitter.jobs)
+        rows = zip(self._infos(emitter), np.min(readings, 0).tolist(), emitter.jobs)
         return [
             (info, runs, nanoseconds / 1e9 / min(abreast, self.threads))
             for info, (runs, nanoseconds), (_, _, abreast) in rows

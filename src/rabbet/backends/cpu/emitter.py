@@ -159,7 +159,7 @@ class Emitter:
             self.scratch_bytes = greatest(self.scratch_bytes, needed)
         if not inside:
             self.nbytes = greatest(self.nbytes, job.end)
-        if self.counters and began:
+        if self.counters and began is not None:
             counters = k.offset(k.pointer(self.counters), 16 * len(self.jobs))
             frame.atomic_add(k, counters, 1)
             frame.atomic_add(k, frame.word(k, counters, 1), frame.nanoseconds(k) - began)
