@@ -2,27 +2,18 @@
 
 import numpy as np
 import pytest
+from support.graphs import graph_of, named, products, trained
 from support.loop_models import MODELS
-from support.loops import assert_same, draw, scalar_of
+from support.loops import assert_same, draw
 
 import rabbet as rb
 import rabbet.nn.functional as F
-from rabbet.array.convert import as_value
-from rabbet.array.core import wrap
-from rabbet.array.tracing import trace
 from rabbet.graph.interpreter import interpret
-from rabbet.graph.values import Type
 from rabbet.graph.verifier import verify
 from rabbet.passes.hoist import hoist
+from rabbet.passes.pipeline import optimize
 
 f32 = np.dtype("float32")
-
-
-def graph_of(function, *shapes, dtype=f32):
-    def flat(*values):
-        return [as_value(leaf) for leaf in rb.tree.leaves(function(*map(wrap, values)))]
-
-    return trace("jit", flat, [Type(dtype, shape) for shape in shapes]).graph
 
 
 def hoisted(function, *shapes):
@@ -31,24 +22,8 @@ def hoisted(function, *shapes):
     return graph
 
 
-def trained(function, argnums=None):
-    def gradients(*args):
-        chosen = tuple(range(len(args))) if argnums is None else argnums
-        return rb.value_and_grad(lambda *args: scalar_of(function(*args)), chosen)(*args)
-
-    return gradients
-
-
-def named(graph, name):
-    return [node for node in graph.nodes if node.primitive.name == name]
-
-
 def bodies(graph):
     return [node.params["body"] for node in named(graph, "scan")]
-
-
-def products(graph):
-    return [(*node.inputs[0].shape, node.inputs[1].shape[-1]) for node in named(graph, "matmul")]
 
 
 def largest_value(graph):
@@ -211,3 +186,12 @@ def test_a_check_that_moves_still_raises():
 
     with pytest.raises(IndexError, match="index 7"):
         interpret(hoisted(function, (3,), (2,)), [np.ones(3, f32), np.array([0, 7], f32)])
+
+
+def test_a_narrow_memory_is_held_transposed_in_both_loops_and_between_them():
+    model, shapes = MODELS["memory"]
+    graph = optimize(graph_of(trained(lambda *args: model(rb.scan, *args)), *shapes))
+    loops = named(graph, "scan")
+    held = {var.shape[-2:] for node in loops for var in node.inputs + node.outputs}
+    assert (5, 48) in held and (48, 5) not in held
+    assert {*loops[1].inputs} & {var for var in loops[0].outputs if var.shape[-2:] == (5, 48)}

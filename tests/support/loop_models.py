@@ -51,6 +51,15 @@ def attention(scan, xs, h, source, w, score):
     return scan(step, h, xs)
 
 
+@model((STEPS, BATCH, 5), (BATCH, 48, 5), (48, 5))
+def memory(scan, keys, memory, decay):
+    def step(memory, key):
+        focus = F.softmax(key[:, None] @ memory.mT, axis=-1)
+        return memory * decay + focus.mT @ key[:, None], (focus @ memory, memory[:, 3:9])
+
+    return scan(step, memory, keys)
+
+
 @model(XS, W, (7, WIDTH))
 def history(scan, xs, w, table):
     def step(states, inputs):

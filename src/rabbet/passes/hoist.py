@@ -7,6 +7,7 @@ from rabbet.graph.interpreter import build, replay
 from rabbet.graph.nodes import Graph, Node
 from rabbet.graph.values import Value
 from rabbet.passes.hoisting.invariants import while_without_invariants
+from rabbet.passes.hoisting.layouts import with_long_rows
 from rabbet.passes.hoisting.merging import merge_repeats
 from rabbet.passes.hoisting.motion import rearranged
 from rabbet.passes.hoisting.pruning import prune
@@ -19,7 +20,16 @@ def hoist(graph: Graph) -> Graph:
     """The same function, with repeated scans merged, dead parts of loops and branches gone, and
     work moved out of loops where that pays. Equal work should have been merged before.
     """
-    return prune(_moved(prune(merge_repeats(graph)))) if has_control(graph) else graph
+    return _laid_out(prune(_moved(prune(merge_repeats(graph))))) if has_control(graph) else graph
+
+
+def _laid_out(graph: Graph) -> Graph:
+    def apply(node: Node, operands: tuple[Value, ...]) -> Sequence[Value] | None:
+        if node.primitive is not scan:
+            return None
+        return with_long_rows(Scan.of(Loop.of(**node.params), operands))
+
+    return build(lambda *inputs: replay(graph, inputs, apply), [var.type for var in graph.inputs])
 
 
 def _moved(graph: Graph) -> Graph:

@@ -3,6 +3,7 @@
 from rabbet.base.settings import config
 from rabbet.graph.nodes import Graph
 from rabbet.passes.hoist import hoist
+from rabbet.passes.lookups import through_tables
 from rabbet.passes.simplify import simplify
 from rabbet.transforms.subgraphs import has_control
 
@@ -10,4 +11,5 @@ from rabbet.transforms.subgraphs import has_control
 def optimize(graph: Graph) -> Graph:
     if has_control(graph) and "hoist" not in config.disabled_passes:
         graph = hoist(simplify(graph, last=False))
-    return simplify(graph)
+    graph = simplify(graph)
+    return graph if "simplify" in config.disabled_passes else through_tables(graph)

@@ -21,6 +21,7 @@ VIEWS = frozenset(
     }
 )
 SOURCES = frozenset({shapes.constant, shapes.iota, shapes.size_value})
+LANES = 16  # elements in a vector
 SMALL_BYTES = 32 << 10  # stacks of rows up to this size tend to stay in cache
 _OVERHEAD = 64  # of one more stack, or of one more operation on a few elements
 _TRANSCENDENTAL = 24

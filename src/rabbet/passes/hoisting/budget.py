@@ -15,7 +15,6 @@ _GROWTH, _ALWAYS_AFFORDABLE = 4, 8 << 20
 # Fetching a weight for one step's few rows costs as much as this many rows of products.
 WEIGHT_FETCH = 24
 _MEETING = 1 << 18  # of making threads that share out the batch wait for each other
-_LANES = 16
 
 
 class Budget:
@@ -54,8 +53,11 @@ class Budget:
             return WEIGHT_FETCH * costs.elements(weight)
         if node.checks or self.mixes_rows(node):
             return _MEETING
-        if isinstance(node.primitive, Elementwise) and costs.elements(node.outputs[0]) < _LANES:
-            return node.primitive.cost * _LANES // 2
+        if (
+            isinstance(node.primitive, Elementwise)
+            and costs.elements(node.outputs[0]) < costs.LANES
+        ):
+            return node.primitive.cost * costs.LANES // 2
         return 4
 
     def mixes_rows(self, node: Node) -> bool:
