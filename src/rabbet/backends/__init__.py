@@ -2,6 +2,7 @@
 
 from importlib import import_module
 
+from rabbet.backends.gpu.discovery import runtime_for
 from rabbet.backends.interpreter import Interpreter
 from rabbet.backends.protocol import Backend
 from rabbet.base.settings import config
@@ -9,6 +10,8 @@ from rabbet.base.settings import config
 
 def backend_for(device: str) -> Backend:
     """The back end that the settings select for a device. Each is imported on use."""
+    if device != "cpu":
+        return import_module("rabbet.backends.gpu.backend").Gpu(runtime_for(device))
     if config.backend == "interpreter":
         return Interpreter()
     return import_module("rabbet.backends.cpu.backend").selected() or Interpreter()

@@ -15,6 +15,16 @@ class CodeStore(Protocol):
     def put(self, key: str, code: bytes) -> None: ...
 
 
+class NoStore:
+    """For code that is used once."""
+
+    def get(self, key: str) -> None:
+        return None
+
+    def put(self, key: str, code: bytes) -> None:
+        pass
+
+
 class KernelInfo(NamedTuple):
     """One kernel of a program, for `rb.explain` and `rb.profile`."""
 

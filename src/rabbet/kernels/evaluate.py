@@ -5,11 +5,18 @@ from typing import Any
 
 from rabbet.base.dtypes import accumulator, int64
 from rabbet.base.sizes import Dim, substitute
+from rabbet.graph.nodes import Node
 from rabbet.kernels import scalars
 from rabbet.kernels.builder import Builder
 from rabbet.kernels.ir import Reg
 from rabbet.passes.places import Storage
 from rabbet.passes.steps import Expr, Store, stride_along, walk
+
+
+def can_evaluate(node: Node) -> bool:
+    """Whether an Elementwise node may be one of a loop's expressions."""
+    operands = [var.dtype for var in node.inputs]
+    return scalars.has_kernel(node.primitive.name, operands, node.outputs[0].dtype)
 
 
 class Evaluator:

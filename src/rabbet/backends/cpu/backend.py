@@ -14,14 +14,14 @@ from rabbet.backends.cpu.program import Image, Program
 from rabbet.backends.cpu.runtime import runtime
 from rabbet.backends.cpu.target import Target, host_targets, selected_target, thread_count
 from rabbet.backends.describing import info_of, memory_of
-from rabbet.backends.protocol import CodeStore, KernelInfo, Report
+from rabbet.backends.protocol import CodeStore, KernelInfo, NoStore, Report
 from rabbet.base.memory import dense_copy
 from rabbet.base.settings import config
 from rabbet.base.sizes import estimate
 from rabbet.graph.interpreter import size_names
-from rabbet.graph.nodes import Graph, Node
+from rabbet.graph.nodes import Graph
 from rabbet.graph.printer import digest
-from rabbet.kernels import scalars
+from rabbet.kernels.evaluate import can_evaluate
 from rabbet.passes.blocks import in_blocks
 from rabbet.passes.members import Device
 from rabbet.passes.pipeline import optimize
@@ -32,20 +32,7 @@ _BRIEF = 1 << 18  # work that ends sooner than another thread could take the GIL
 _PROFILED_RUNS = 15
 
 
-def _computes(node: Node) -> bool:
-    operands = [var.dtype for var in node.inputs]
-    return scalars.has_kernel(node.primitive.name, operands, node.outputs[0].dtype)
-
-
-_DEVICE = Device(_computes, operands_of)
-
-
-class _NoStore:
-    def get(self, key: str) -> None:
-        return None
-
-    def put(self, key: str, code: bytes) -> None:
-        pass
+_DEVICE = Device(can_evaluate, operands_of)
 
 
 class Cpu:
@@ -122,7 +109,7 @@ class Cpu:
         self, graph: Graph, reusable: Mapping[int, int], inputs: tuple[Any, ...]
     ) -> list[tuple[KernelInfo, int, float]]:
         with config.override(guard_pages=False):
-            emitter, store = self._emit(graph, reusable, timed=True)[1], _NoStore()
+            emitter, store = self._emit(graph, reusable, timed=True)[1], NoStore()
             image = self._image(emitter, store)
             counters = np.zeros((len(emitter.jobs), 2), np.int64)
             extras = [x if isinstance(x, np.ndarray) else counters for x in image.extras]

@@ -12,7 +12,6 @@ typedef unsigned long long u64; typedef float f32; typedef double f64;
 #define rb_thread ((i64)threadIdx.x)
 #define rb_block ((i64)blockIdx.x)
 #define rb_barrier() __syncthreads()
-#define rb_claim(word, code) atomicCAS((i32 *)(word), 0, code)
 #define rb_wide(digits) digits##ULL
 #define rb_f32_of_bits __uint_as_float
 #define rb_f64_of_bits(bits) __longlong_as_double((i64)(bits))

@@ -10,14 +10,16 @@ from typing import Any
 import numpy as np
 from cuda.bindings import driver
 
-from rabbet.backends.cuda import compiler
+from rabbet.backends.cuda import compiler, convolution, cublas
 from rabbet.backends.cuda.dialect import PRELUDE
 from rabbet.backends.cuda.signature import compile_user_kernel
+from rabbet.backends.gpu.kernel import Job
 from rabbet.backends.gpu.launch import Entry, Launch, Limits, Parameter
 from rabbet.backends.gpu.runtime import Runtime, Span
 from rabbet.backends.protocol import CodeStore
 from rabbet.base import native
 from rabbet.base.errors import AllocationError, DeviceError
+from rabbet.passes.steps import Call, Matmul, Step
 
 _OLDEST_DRIVER = 13000
 # An upload up to this size is copied and queued, and a larger one is waited for.
@@ -55,10 +57,6 @@ def count_devices() -> int:
 
 def open_device(name: str, index: int) -> "Cuda":
     return Cuda(name, call("cuDeviceGet", index))
-
-
-def address(span: Span) -> int:
-    return native.c_integer(span.block.handle + span.offset, native.ADDRESS, "a device address")
 
 
 class _Owned:
@@ -113,6 +111,14 @@ class Cuda(Runtime):
         with self.active():
             call("cuFuncSetAttribute", entry.handle, key, self.limits.shared - entry.shared)
         return entry
+
+    def address(self, span: Span) -> int:
+        return native.c_integer(span.block.handle + span.offset, native.ADDRESS, "a device address")
+
+    def offload(self, job: Job, step: Step) -> bool:
+        if isinstance(step, Call) and step.node.primitive.name in convolution.PASSES:
+            return convolution.offload(self, job, step)
+        return isinstance(step, Matmul) and cublas.offload(self, job, step)
 
     def record(self, work: Callable[[], None]) -> Callable[[], None] | None:
         mode = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
@@ -191,6 +197,9 @@ class Cuda(Runtime):
 
     def _copy(self, target: int, to: int, source: int, start: int, nbytes: int) -> None:
         call("cuMemcpyDtoDAsync", target + to, source + start, nbytes, self.stream)
+
+    def _clear(self, handle: int, nbytes: int) -> None:
+        call("cuMemsetD8Async", handle, 0, nbytes, self.stream)
 
     def _launch(self, launch: Launch, handles: list[int]) -> None:
         arrays = iter(handles)

@@ -55,7 +55,7 @@ def runtime_for(device: str) -> "Runtime":
     kind, colon, number = device.partition(":")
     if kind not in KINDS or (colon and not (number.isascii() and number.isdecimal())):
         raise DeviceError(
-            f"there is no device {device!r}. A device is 'cpu', 'cuda', 'cuda:1', 'opencl' and so on."
+            f"there is no device {device!r}. A device is 'cpu', 'cuda', 'cuda:1', 'opencl' etc."
         )
     with _opening:
         driver, index = _driver(kind), int(number or 0)

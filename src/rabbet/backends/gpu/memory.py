@@ -5,6 +5,7 @@ let go of it: whatever used it before is ahead in the queue.
 """
 
 import math
+import weakref
 from collections import defaultdict
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -30,14 +31,19 @@ def size_class(nbytes: int) -> int:
 class Block:
     """One allocation, which goes back to its pool when nothing refers to it."""
 
-    __slots__ = ("_home", "handle", "nbytes")
+    __slots__ = ("__weakref__", "handle")
 
-    def __init__(self, handle: Any, nbytes: int, home: list[Any]) -> None:
-        self.handle, self.nbytes, self._home = handle, nbytes, home
+    def __init__(self, handle: Any) -> None:
+        self.handle = handle
 
-    def __del__(self) -> None:
-        # This runs on any thread at any time, even during a graph's capture, so it calls no driver.
-        self._home.append(self.handle)
+
+class _Receipt(weakref.ref[Block]):
+    """What is left of a block. Returning it runs no Python, in which a Ctrl-C would be lost, and
+    calls no driver, which a graph's capture would forbid.
+    """
+
+    __slots__ = ("handle",)
+    handle: Any
 
 
 class Pool:
@@ -50,7 +56,8 @@ class Pool:
         self, reserve: Callable[[int], Any], release: Callable[[Any], None], capacity: int
     ) -> None:
         self._reserve, self._release, self.capacity = reserve, release, capacity
-        self._free: defaultdict[int, list[Any]] = defaultdict(list)
+        self._free: defaultdict[int, list[_Receipt]] = defaultdict(list)
+        self._receipts: dict[int, _Receipt] = {}
         self.reserved = 0
 
     @property
@@ -63,7 +70,7 @@ class Pool:
             return None
         home = self._free[size]
         if home:
-            return Block(home.pop(), size, home)
+            return self._lend(self._redeem(home), home)
         if self.cached > self.capacity // 4:
             self.trim()
         # OpenCL promises memory that it has not got, so the capacity is checked here.
@@ -71,13 +78,22 @@ class Pool:
         if handle is None:
             return None
         self.reserved += size
-        return Block(handle, size, home)
+        return self._lend(handle, home)
+
+    def _lend(self, handle: Any, home: list[_Receipt]) -> Block:
+        block = Block(handle)
+        receipt = _Receipt(block, home.append)
+        receipt.handle, self._receipts[id(receipt)] = handle, receipt
+        return block
+
+    def _redeem(self, home: list[_Receipt]) -> Any:
+        return self._receipts.pop(id(home.pop())).handle
 
     def trim(self) -> None:
         """Give every free block back to the driver."""
         for size, handles in list(self._free.items()):
             while handles:
-                self._release(handles.pop())
+                self._release(self._redeem(handles))
                 self.reserved -= size
 
 

@@ -7,7 +7,7 @@ import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -16,6 +16,10 @@ from rabbet.backends.gpu.memory import Block, DeviceBuffer, Pool
 from rabbet.backends.protocol import CodeStore
 from rabbet.base.errors import AllocationError, DeviceError
 from rabbet.base.memory import dense_copy
+
+if TYPE_CHECKING:
+    from rabbet.backends.gpu.kernel import Job
+    from rabbet.passes.steps import Step
 
 
 class Span(NamedTuple):
@@ -40,7 +44,7 @@ class Runtime(ABC):
         self.pool = Pool(self._reserve, self._release, capacity)
         self.hoarders: weakref.WeakSet[Hoarder] = weakref.WeakSet()
         self.entries: weakref.WeakValueDictionary[str, Entry] = weakref.WeakValueDictionary()
-        self._lock, self._process = threading.RLock(), os.getpid()
+        self.lock, self._process = threading.RLock(), os.getpid()
 
     def __reduce__(self) -> tuple[Any, ...]:
         from rabbet.backends.gpu.discovery import runtime_for  # It imports this module.
@@ -55,7 +59,7 @@ class Runtime(ABC):
                 f"{self.name} was opened before this process was forked, and its driver does not "
                 "survive that. Start workers with multiprocessing's 'spawn' method."
             )
-        with self._lock, self._driving():
+        with self.lock, self._driving():
             yield
 
     def allocate(self, nbytes: int) -> Block:
@@ -97,6 +101,10 @@ class Runtime(ABC):
             with self.active():
                 self._copy(target.handle, to, source.handle, start, nbytes)
 
+    def clear(self, block: Block, nbytes: int) -> None:
+        with self.active():
+            self._clear(block.handle, nbytes)
+
     def launch(self, launch: Launch, arrays: Sequence[Block]) -> None:
         if all(launch.grid):
             with self.active():
@@ -105,6 +113,10 @@ class Runtime(ABC):
     def synchronize(self) -> None:
         with self.active():
             self._synchronize()
+
+    def offload(self, job: "Job", step: "Step") -> bool:
+        """Give a step to a vendor's library, if there is one that takes it."""
+        return False
 
     def record(self, work: Callable[[], None]) -> Callable[[], None] | None:
         """What queues again all that `work` would queue, or None if that cannot be recorded."""
@@ -138,6 +150,9 @@ class Runtime(ABC):
 
     @abstractmethod
     def _copy(self, target: Any, to: int, source: Any, start: int, nbytes: int) -> None: ...
+
+    @abstractmethod
+    def _clear(self, handle: Any, nbytes: int) -> None: ...
 
     @abstractmethod
     def _launch(self, launch: Launch, handles: list[Any]) -> None: ...

@@ -17,7 +17,6 @@ typedef double f64;
 #define rb_thread ((i64)get_local_id(0))
 #define rb_block ((i64)get_group_id(0))
 #define rb_barrier() barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE)
-#define rb_claim(word, code) atomic_cmpxchg((volatile __global i32 *)(word), 0, code)
 #define rb_wide(digits) digits##UL
 #define rb_f32_of_bits as_float
 #define rb_f64_of_bits as_double

@@ -147,6 +147,9 @@ class OpenCL(Runtime):
             self._queue, target, source, byte_count=nbytes, src_offset=start, dst_offset=to
         )
 
+    def _clear(self, handle: Any, nbytes: int) -> None:
+        cl.enqueue_fill_buffer(self._queue, handle, np.uint8(0), 0, nbytes)
+
     def _launch(self, launch: Launch, handles: list[Any]) -> None:
         if launch.shared:
             raise DeviceError(

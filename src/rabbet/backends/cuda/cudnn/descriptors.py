@@ -182,7 +182,7 @@ class ConvolutionDescriptor(Descriptor):
 
 
 class PoolingDescriptor(Descriptor):
-    """`mode` is "max", "average" or "average_exclude_padding". The stride defaults to the window."""
+    """`mode` is "max", "average" or "average_exclude_padding". `stride` defaults to `window`."""
 
     def __init__(self, mode: str, window: Any, padding: Any = 0, stride: Any = None) -> None:
         stride = window if stride is None else stride

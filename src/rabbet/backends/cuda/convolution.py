@@ -1,0 +1,86 @@
+"""A program's convolutions through cuDNN, where it is installed and takes them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from rabbet.backends.cuda.cudnn import calls
+from rabbet.backends.cuda.cudnn.descriptors import (
+    ConvolutionDescriptor,
+    FilterDescriptor,
+    TensorDescriptor,
+)
+from rabbet.backends.gpu.kernel import Job, LibraryCall, unravel
+from rabbet.base import dtypes
+from rabbet.base.errors import DeviceError, RangeError
+from rabbet.base.sizes import product
+from rabbet.passes.places import Place
+from rabbet.passes.steps import Call
+from rabbet.primitives.windows import Window
+
+# cuDNN's name for each primitive, and what its operands and result are, in cuDNN's order.
+PASSES = {
+    "conv": ("Forward", "xwy"),
+    "conv_input": ("BackwardData", "wyx"),
+    "conv_weight": ("BackwardFilter", "xyw"),
+}
+_ALIGNMENT = 16  # bytes, which cuDNN asks of every tensor
+
+
+def offload(runtime: Any, job: Job, call: Call) -> bool:
+    name, roles = PASSES[call.node.primitive.name]
+    operands = call.operands[::-1] if name == "BackwardData" else call.operands
+    places = dict(zip(roles, operands + call.results))
+    x, w, y = (places[role] for role in "xwy")
+    window, groups = call.node.params["window"], call.node.params["groups"]
+    if not _suits(x, w, y, window) or not job.library_may_write(call.results[0]):
+        return False
+    try:
+        chosen = _choose(runtime, name, roles, places, window, groups)
+    except (DeviceError, RangeError):
+        return False
+    # cuDNN's quick kernels for channels-last images want channels-last weights.
+    stored = w.permuted([0, *range(2, len(w.shape)), 1])
+    places["w"] = turned = job.scratch(w.dtype, *stored.shape)
+    workspace = job.scratch(dtypes.uint8, chosen.algorithm.workspace)
+
+    def run(spans: Sequence[Any], _: Any) -> None:
+        *tensors, room = map(runtime.address, spans)
+        chosen(tensors, room)
+
+    if name != "BackwardFilter":
+        _copy(job, turned, stored)
+    job.parts.append(LibraryCall("cuDNN", [*map(places.__getitem__, roles), workspace], run))
+    if name == "BackwardFilter":
+        _copy(job, stored, turned)
+    return True
+
+
+def _suits(x: Place, w: Place, y: Place, window: Window) -> bool:
+    """cuDNN plans for known sizes, and pads both ends of an axis alike."""
+    known = all(isinstance(size, int) and size > 0 for size in x.shape + w.shape + y.shape)
+    aligned = all(p.offset * p.dtype.itemsize % _ALIGNMENT == 0 for p in (x, y))
+    even = window._replace(after=window.before).result(x.shape[1:-1]) == y.shape[1:-1]
+    return known and aligned and even and len(window.size) <= 3 and min(window.before) >= 0
+
+
+def _choose(
+    runtime: Any, name: str, roles: str, places: dict[str, Place], window: Window, groups: int
+) -> calls.Convolution:
+    ones = (1,) * (len(window.size) == 1)  # it has no convolution over one axis
+    dtype, descriptors = places["x"].dtype, list[Any]()
+    for role in roles:
+        first, *rest = places[role].shape
+        channels, space = (rest[0], rest[1:]) if role == "w" else (rest[-1], rest[:-1])
+        kind = FilterDescriptor if role == "w" else TensorDescriptor
+        descriptors.append(kind((first, channels, *ones, *space), dtype, "NHWC"))
+    padding = (0,) * len(ones) + window.before
+    settings = ConvolutionDescriptor(
+        padding, ones + window.stride, ones + window.dilation, groups, dtype
+    )
+    return calls.Convolution(runtime, name, settings, descriptors)
+
+
+def _copy(job: Job, target: Place, source: Place) -> None:
+    with job.each("weights", product(target.shape)) as (k, flat):
+        index = unravel(flat, target.shape)
+        k.write(target, index, k.read(source, index))

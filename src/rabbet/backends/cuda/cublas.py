@@ -1,0 +1,120 @@
+"""Matmuls that cuBLAS can read where they lie."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from rabbet.backends.cuda.scalars import scalar_dtype, scaling_factor
+from rabbet.backends.gpu.discovery import import_extra
+from rabbet.backends.gpu.kernel import Job, LibraryCall, guess, unravel
+from rabbet.backends.gpu.matmul import finish, stack_shape
+from rabbet.base import dtypes, native
+from rabbet.base.errors import AllocationError, DeviceError
+from rabbet.base.sizes import Dim, at_most, product, substitute
+from rabbet.passes.places import Place
+from rabbet.passes.steps import Matmul
+
+DATA_TYPES = {dtypes.float32: 0, dtypes.float64: 1, dtypes.float16: 2, dtypes.bfloat16: 14}
+_WORKSPACE = 32 << 20  # what NVIDIA advises for its newest GPUs
+
+
+class _Stack(NamedTuple):
+    """Matrices whose rows are dense and `leading` apart, or with `turned`, whose columns are."""
+
+    turned: bool
+    leading: Dim
+    stride: Dim
+
+
+def _stack(place: Place) -> _Stack | None:
+    flat = place.reshaped((product(place.shape[:-2]), *place.shape[-2:]))
+    if flat is None or not at_most(0, flat.strides[0]):
+        return None
+    for turned, (outer, inner) in ((False, (1, 2)), (True, (2, 1))):
+        width = flat.shape[inner]
+        leading = width if flat.shape[outer] == 1 else flat.strides[outer]
+        fits = guess(leading) < 2**31 and max(map(guess, flat.shape)) < 2**31
+        if fits and (width == 1 or flat.strides[inner] == 1) and at_most(width, leading):
+            return _Stack(turned, leading, flat.strides[0])
+    return None
+
+
+def _binding() -> Any:
+    return import_extra("cuda", "nvmath.bindings.cublas")
+
+
+def _call(name: str, *arguments: Any) -> Any:
+    cublas = _binding()
+    try:
+        return getattr(cublas, name)(*arguments)
+    except cublas.cuBLASError as error:
+        kind = AllocationError if error.status == cublas.Status.ALLOC_FAILED else DeviceError
+        raise kind(f"cuBLAS's {name} failed with {error}") from None
+    except RuntimeError as error:
+        raise DeviceError(f"cuBLAS cannot be loaded; install the extra 'cuda': {error}") from None
+
+
+def _handle(runtime: Any) -> int:
+    with runtime.active():
+        if "cublas" not in runtime.libraries:
+            # With a workspace of ours it allocates nothing while a graph is being recorded.
+            workspace, handle = runtime.allocate(_WORKSPACE), _call("create")
+            _call("set_stream", handle, int(runtime.stream))
+            _call("set_workspace", handle, workspace.handle, _WORKSPACE)
+            _call("set_math_mode", handle, _binding().Math.DISALLOW_REDUCED_PRECISION_REDUCTION)
+            runtime.libraries["cublas"] = handle, workspace
+        return runtime.libraries["cublas"][0]
+
+
+def _direct(job: Job, step: Matmul) -> Place | None:
+    """The place of the result, if nothing follows the product and cuBLAS can write there."""
+    if len(step.inner) > 1 or step.inner[0].value.kind != "product":
+        return None
+    place = step.writes[0][1].reshaped(tuple(axis.size for axis in step.axes))
+    stack = place and _stack(place)
+    return place if place and stack and not stack.turned and job.library_may_write(place) else None
+
+
+def offload(runtime: Any, job: Job, step: Matmul) -> bool:
+    dtype, shape, depth = step.a.dtype, stack_shape(step), step.a.shape[-1]
+    a, b = _stack(step.a), _stack(step.b)
+    if a is None or b is None:
+        return False
+    direct = _direct(job, step)
+    result = direct or job.scratch(dtype, *shape)
+    c, handle, cublas = _stack(result), _handle(runtime), _binding()
+    assert c is not None
+    wide = scalar_dtype(dtype) == dtypes.float64
+    compute = cublas.ComputeType.COMPUTE_64F if wide else cublas.ComputeType.COMPUTE_32F
+    alpha, beta = scaling_factor(1, dtype, "alpha"), scaling_factor(0, dtype, "beta")
+    turns = [cublas.Operation.T if side.turned else cublas.Operation.N for side in (b, a)]
+
+    def run(spans: Sequence[Any], sizes: Mapping[str, int]) -> None:
+        def c_int(size: Dim, least: int = 0) -> int:
+            return native.c_integer(
+                max(least, substitute(size, sizes)), native.INT, "a matmul's size"
+            )
+
+        # cuBLAS stores by columns, so it sees each matrix transposed, and is asked for c' = b'a'.
+        right, left, target = [
+            (runtime.address(span), DATA_TYPES[dtype], c_int(leading, 1), substitute(stride, sizes))
+            for span, (_, leading, stride) in zip(spans, (b, a, c))
+        ]
+        count, m, n, k = map(c_int, (*shape, depth))
+        if count and m and n:
+            problem = (*turns, n, m, k, alpha.ctypes.data, *right, *left, beta.ctypes.data, *target)
+            with runtime.active():
+                _call(
+                    "gemm_strided_batched_ex",
+                    handle,
+                    *problem,
+                    count,
+                    compute,
+                    cublas.GemmAlgo.DFALT,
+                )
+
+    job.parts.append(LibraryCall("cuBLAS", (step.b, step.a, result), run))
+    if direct is None:
+        with job.each("after_product", product(shape)) as (k, flat):
+            index = unravel(flat, shape)
+            finish(k, step, index, k.read(result, index))
+    return True

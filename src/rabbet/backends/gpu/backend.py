@@ -1,0 +1,82 @@
+"""The back end of every CUDA and OpenCL device."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from rabbet.backends.describing import info_of, memory_of
+from rabbet.backends.gpu.kernel import Kernel, LibraryCall
+from rabbet.backends.gpu.loading import load_kernels
+from rabbet.backends.gpu.memory import DeviceBuffer
+from rabbet.backends.gpu.program import Program
+from rabbet.backends.gpu.runtime import Runtime
+from rabbet.backends.gpu.schedule import Schedule, flops_of
+from rabbet.backends.protocol import CodeStore, KernelInfo, NoStore, Report
+from rabbet.base.settings import config
+from rabbet.base.sizes import estimate
+from rabbet.graph.interpreter import size_names
+from rabbet.graph.nodes import Graph
+
+_THREADS = 256
+_PROFILED_RUNS = 3
+
+
+class Gpu:
+    def __init__(self, runtime: Runtime) -> None:
+        self.runtime = runtime
+        self.most_threads = min(_THREADS, runtime.limits.threads, runtime.limits.block[0])
+
+    def upload(self, data: np.ndarray) -> DeviceBuffer:
+        return self.runtime.upload(data)
+
+    def _schedule(self, graph: Graph, reusable: Mapping[int, int], most_threads: int) -> Schedule:
+        return Schedule(graph, reusable, 1 << most_threads.bit_length() - 1, self.runtime.offload)
+
+    def _load(
+        self, graph: Graph, reusable: Mapping[int, int], store: CodeStore
+    ) -> tuple[Schedule, Program]:
+        most = self.most_threads
+        while True:
+            schedule = self._schedule(graph, reusable, most)
+            parts = [part for job in schedule.jobs.values() for part in job.parts]
+            entries = load_kernels(self.runtime, [p for p in parts if isinstance(p, Kernel)], store)
+            # Only once it is compiled does a kernel tell how many threads its registers allow.
+            limits = [e.most_threads for k, e in entries.items() if e.most_threads < k.threads]
+            if not limits:
+                return schedule, Program(
+                    self.runtime, schedule, entries, reusable, size_names(graph)
+                )
+            most = min(limits)
+
+    def compile(self, graph: Graph, reusable: Mapping[int, int], store: CodeStore) -> Program:
+        return self._load(graph, {} if "reuse" in config.disabled_passes else reusable, store)[1]
+
+    def _infos(self, schedule: Schedule) -> list[KernelInfo]:
+        infos = []
+        for number, step in enumerate(schedule.steps):
+            place = "host"
+            if step in schedule.jobs:
+                parts = schedule.jobs[step].parts
+                libraries = [
+                    f" ({part.library})" for part in parts if isinstance(part, LibraryCall)
+                ]
+                place = "".join([self.runtime.name, *libraries])
+            infos.append(info_of(step, number, place, estimate(flops_of(step), 1)))
+        return infos
+
+    def explain(self, graph: Graph, reusable: Mapping[int, int]) -> Report:
+        schedule = self._schedule(graph, reusable, self.most_threads)
+        memory = memory_of(schedule.plan, schedule.nbytes)
+        return Report(schedule.graph, self._infos(schedule), memory)
+
+    def profile(
+        self, graph: Graph, reusable: Mapping[int, int], inputs: tuple[Any, ...]
+    ) -> list[tuple[KernelInfo, int, float]]:
+        schedule, program = self._load(graph, reusable, NoStore())
+        inputs = tuple(x.copy() if n in reusable.values() else x for n, x in enumerate(inputs))
+        runs = [program.timed(inputs) for _ in range(1 if graph.ordered else _PROFILED_RUNS)]
+        return [
+            (info, len(runs[0][step]), min(sum(run[step]) for run in runs))
+            for step, info in zip(schedule.steps, self._infos(schedule))
+        ]

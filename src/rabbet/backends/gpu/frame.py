@@ -1,0 +1,75 @@
+"""One call's memory and sizes, and the steps that go through the host."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from rabbet.backends.gpu.memory import Block
+from rabbet.backends.gpu.runtime import Runtime, Span
+from rabbet.base.memory import allocate
+from rabbet.base.sizes import substitute
+from rabbet.graph.builder import level, run_reference
+from rabbet.graph.interpreter import specialize_params
+from rabbet.graph.nodes import Node
+from rabbet.graph.values import Type
+from rabbet.passes.places import Place, Storage
+from rabbet.passes.steps import Call
+
+
+class Frame:
+    """`blocks` has each outermost storage. `sizes` has the named sizes, and loops' counters."""
+
+    def __init__(
+        self, runtime: Runtime, blocks: dict[Storage, Block], sizes: dict[str, int]
+    ) -> None:
+        self.runtime, self.blocks, self.sizes = runtime, blocks, sizes
+
+    def value(self, size: Any) -> Any:
+        return substitute(size, self.sizes)
+
+    def span(self, place: Place) -> Span:
+        """Where a place's first element is."""
+        root, offset = place.storage.located()
+        return Span(self.blocks[root], self.value(offset + place.offset * place.dtype.itemsize))
+
+    def _mirror(self, place: Place) -> tuple[np.ndarray, np.ndarray, Span]:
+        """Room on the host for the bytes that a place spans, its window on them, and their home."""
+        (shape, strides), (block, first) = self.value(place[1:3]), self.span(place)
+        strides = [stride * place.dtype.itemsize for stride in strides]
+        reaches = [(size - 1) * stride for size, stride in zip(shape, strides)]
+        before, nbytes = -sum(r for r in reaches if r < 0), sum(map(abs, reaches))
+        room = allocate((nbytes + place.dtype.itemsize,), np.dtype(np.uint8))
+        return (
+            room,
+            np.ndarray(shape, place.dtype, room, before, strides),
+            Span(block, first - before),
+        )
+
+    def fetch(self, place: Place) -> np.ndarray:
+        """A copy on the host, once all earlier work is done."""
+        if 0 in (shape := self.value(place.shape)):
+            return np.empty(shape, place.dtype)
+        room, window, home = self._mirror(place)
+        self.runtime.read(room, *home)
+        return window
+
+    def deposit(self, place: Place, data: np.ndarray) -> None:
+        if data.size:
+            room, window, home = self._mirror(place)
+            if room.nbytes != window.nbytes:
+                self.runtime.read(room, *home)
+            window[...] = data
+            self.runtime.write(home.block, room, home.offset)
+
+    def reference(self, node: Node, operands: Iterable[np.ndarray]) -> list[np.ndarray]:
+        types = [Type(var.dtype, self.value(var.shape)) for var in node.outputs]
+        params = specialize_params(node.params, self.sizes) if self.sizes else node.params
+        with level(None):
+            return run_reference(node.primitive, list(operands), params, types)
+
+    def run_on_host(self, call: Call) -> None:
+        for place, data in zip(
+            call.results, self.reference(call.node, map(self.fetch, call.operands))
+        ):
+            self.deposit(place, data)

@@ -1,0 +1,117 @@
+"""A stable merge sort, in which each element finds its own place by counting those before it."""
+
+from collections.abc import Callable
+from typing import Any
+
+from rabbet.backends.gpu.kernel import Job, Kernel, unravel
+from rabbet.base import dtypes
+from rabbet.base.dtypes import int64
+from rabbet.base.sizes import Dim, at_most, ceil_div, least, product
+from rabbet.kernels.ir import Reg
+from rabbet.kernels.math import floats
+from rabbet.passes.places import Place
+from rabbet.passes.steps import Call
+from rabbet.primitives.sorting import argsort
+
+_FIRST_RUN = 256  # the keys that are ranked by comparing each with all the others
+_WAYS = 32  # the sorted runs that one pass merges
+_LONGEST = 2**33  # that the passes for a named size are made for
+
+
+def count_before(k: Kernel, count: Dim, is_before: Callable[[Dim], Reg]) -> Reg:
+    """How many positions pass a test, where all that do come before all that do not."""
+    low, high = k.variable(k.literal(0, int64)), k.variable(k.index(count))
+    with k.repeat():
+        start, end = k.get(low), k.get(high)
+        k.leave_unless(start < end)
+        middle = (start + end) >> 1
+        passes = is_before(k.name(middle))
+        k.set(low, k.select(passes, middle + 1, start))
+        k.set(high, k.select(passes, end, middle))
+    return k.get(low)
+
+
+def sort_rows(
+    job: Job, rows: Dim, length: Dim, key_of: Callable[[Kernel, Dim, Dim], Reg]
+) -> tuple[Place, Place]:
+    """Each row's int64 keys in rising order, and the position that each came from."""
+    shape = (rows, length)
+    source, target = ((job.scratch(int64, *shape), job.scratch(int64, *shape)) for _ in range(2))
+    with job.each("keys", rows * length) as (k, flat):
+        index = unravel(flat, shape)
+        k.write(source[0], index, key_of(k, *index))
+        k.write(source[1], index, k.index(index[1]))
+    width = 1
+    while not at_most(length, width) and width < _LONGEST:
+        ways = _FIRST_RUN if width == 1 else _WAYS
+        _merge(job, source, target, width, ways)
+        source, target, width = target, source, width * ways
+    return source
+
+
+def _merge(job: Job, source: Any, target: Any, width: int, ways: int) -> None:
+    """Merge each `ways` sorted runs of `width` keys."""
+    keys, (rows, length) = source[0], source[0].shape
+    with job.each("merge", rows * length) as (k, flat):
+        row, own = index = unravel(flat, keys.shape)
+        key, first = k.read(keys, index), own // (width * ways) * (width * ways)
+
+        def precedes(other: Dim) -> Reg:
+            rival = k.read(keys, (row, other))
+            return (rival < key) | (rival.eq(key) & (k.index(other) < k.index(own)))
+
+        rank = k.variable(k.index(first))
+        with k.loop(least(ways, ceil_div(length - first, width))) as way:
+            start = first + way * width
+            if width == 1:
+                before = precedes(start).convert(int64)
+            else:
+                size = least(width, length - start)
+                before = count_before(k, size, lambda n: precedes(start + n))
+            k.set(rank, k.get(rank) + before)
+        place = (row, k.name(k.get(rank)))
+        k.write(target[0], place, key)
+        k.write(target[1], place, k.read(source[1], index))
+
+
+def _ordinal(x: Reg) -> Reg:
+    """An int64 that orders as NumPy sorts: the zeros are equal, and so are NaNs, which are last."""
+    if x.dtype == dtypes.uint64:
+        return (x ^ 2**63).bitcast(int64)
+    if x.dtype not in dtypes.FLOAT:
+        return x.convert(int64)
+    size = floats.fabs(x).bitcast(dtypes.signed_like(x.dtype)).convert(int64)
+    return x.builder.select(x.ne(x), 2**63 - 1, x.builder.select(x < 0, -size, size))
+
+
+def _as_rows(place: Place, leading: int) -> Any:
+    return place.reshaped((product(place.shape[:leading]), product(place.shape[leading:])))
+
+
+def sort(job: Job, call: Call) -> None:
+    x, y = (_as_rows(place, -1) for place in call.operands + call.results)
+
+    def key_of(k: Kernel, row: Dim, column: Dim) -> Reg:
+        key = _ordinal(k.read(x, (row, column)))
+        return ~key if call.node.params["descending"] else key
+
+    _, order = sort_rows(job, x.shape[0], x.shape[1], key_of)
+    with job.each("sorted", product(x.shape)) as (k, flat):
+        index = unravel(flat, x.shape)
+        origin = k.read(order, index)
+        wanted = origin if call.node.primitive is argsort else k.read(x, (index[0], k.name(origin)))
+        k.write(y, index, wanted)
+
+
+def search(job: Job, call: Call) -> None:
+    leading = len(call.operands[0].shape) - 1
+    table, keys, places = (_as_rows(place, leading) for place in call.operands + call.results)
+    with job.each("search", product(keys.shape)) as (k, flat):
+        index = unravel(flat, keys.shape)
+        key = _ordinal(k.read(keys, index))
+
+        def is_before(position: Dim) -> Reg:
+            entry = _ordinal(k.read(table, (index[0], position)))
+            return entry < key if call.node.params["side"] == "left" else entry <= key
+
+        k.write(places, index, count_before(k, table.shape[1], is_before))
