@@ -323,6 +323,18 @@ class _Printer:
             return self.let(f"icmp ne {type} {loaded}, zeroinitializer")
         return loaded
 
+    def fenced(self, type: str, value: str, nbytes: int) -> str:
+        """The same bits, of an origin that LLVM cannot see.
+
+        It merges a narrowing into a masked store, and then stores a lone lane at its old width.
+        """
+        if nbytes % 4:
+            return value
+        floats, name = _vector("float", nbytes // 4), _suffix("float", nbytes // 4)
+        bits = self.let(f"bitcast {type} {value} to {floats}")
+        bits = self.external(f"llvm.arithmetic.fence.{name}", floats, [(floats, bits)])
+        return self.let(f"bitcast {floats} {bits} to {type}")
+
     def op_store(self, op: Op, pointer: Reg, index: Reg, x: Reg, mask: Reg | None = None) -> None:
         element, kind, address, align = self.access(op, x, pointer, index)
         type, value = _vector(element, x.lanes), self.name(x)
@@ -331,6 +343,8 @@ class _Printer:
         if mask is None and index.lanes == 1:
             self.lines.append(f"store {type} {value}, ptr {address}, align {align}")
             return
+        if index.lanes == 1 and x.dtype not in dtypes.FLOAT and x.dtype.itemsize < 8:
+            value = self.fenced(type, value, x.dtype.itemsize * x.lanes)
         name, chosen = self.masked(
             "store" if kind == "ptr" else "scatter", element, x.lanes, kind, mask
         )
