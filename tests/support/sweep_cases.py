@@ -33,6 +33,9 @@ TESTED_ELSEWHERE |= dict.fromkeys(
 TESTED_ELSEWHERE |= dict.fromkeys(
     ["max_pool", "sum_pool", "unpool"], "nn/functional/test_pooling.py"
 )
+TESTED_ELSEWHERE |= dict.fromkeys(
+    ["attention", "attention_backward"], "backends/cpu/test_attention.py"
+)
 ENTRIES = {}
 ROW = 19  # longer than any vector, with a tail
 

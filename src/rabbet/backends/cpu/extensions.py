@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from rabbet.backends.cpu import attention  # noqa: F401
 from rabbet.graph.nodes import Graph
 
 # Each runs on the optimized graph, before it is planned. Importing a package of kernels here

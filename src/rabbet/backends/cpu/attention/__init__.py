@@ -1,0 +1,21 @@
+"""Attention's kernels, which work on one head at a time, in cache."""
+
+from rabbet.backends.cpu.attention.backward import backward
+from rabbet.backends.cpu.attention.decoding import decode, has_few_queries
+from rabbet.backends.cpu.attention.forward import forward
+from rabbet.backends.cpu.kernel import Job, generator
+from rabbet.graph.nodes import Node
+from rabbet.passes.steps import Call
+from rabbet.primitives.attention import attention, attention_backward
+
+
+def _not_empty(node: Node) -> bool:
+    return all(0 not in x.shape for x in node.inputs)
+
+
+@generator(attention, "strided", _not_empty)
+def _attention(job: Job, call: Call) -> None:
+    (decode if has_few_queries(job, call) else forward)(job, call)
+
+
+generator(attention_backward, "strided", _not_empty)(backward)

@@ -1,0 +1,170 @@
+"""The walk over a head's scores that the forward and backward passes share.
+
+A block of scores has a row for each key and a lane for each query. So a softmax needs no work
+across lanes, and keys and values are never transposed.
+"""
+
+import math
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import NamedTuple
+
+from rabbet.backends.cpu.attention.operands import (
+    Problem,
+    bias_of,
+    biased,
+    head_of,
+    is_dropped,
+    read,
+    within,
+)
+from rabbet.backends.cpu.attention.panels import Panel
+from rabbet.backends.cpu.kernel import Kernel, runs
+from rabbet.base import dtypes
+from rabbet.base.sizes import Dim, Shape, ceil_div, estimate, greatest, least
+from rabbet.kernels.ir import Reg
+from rabbet.passes.places import Place
+
+_BLOCK_BYTES = 24 << 10  # of the scores that are in the first-level cache at once
+_KEY_UNIT = 48  # a multiple of every vector's lanes, and of the usual tiles' rows
+
+
+class Queries(NamedTuple):
+    """A run of one head's queries."""
+
+    batch: Shape
+    head: Dim
+    first: Dim
+    size: Dim
+
+    def matrix(self, place: Place) -> Place:
+        """Their part of an array like q."""
+        return head_of(place, self.batch, self.head).part(0, self.first, self.size)
+
+    def rows(self, place: Place) -> Place:
+        """Their part of an array whose axes start with heads and queries."""
+        return within(place, *self.batch, self.head).part(0, self.first, self.size)
+
+
+def _width(p: Problem) -> int:
+    """Queries in a block. Under a causal mask, a wide one wastes work along the diagonal."""
+    queries = estimate(p.queries, 256)
+    most = max(2, (128 if p.causal and queries < 512 else 256) // p.dtype.itemsize // p.lanes)
+    vectors = ceil_div(queries, p.lanes)
+    return ceil_div(vectors, ceil_div(vectors, most)) * p.lanes
+
+
+def _parts(p: Problem, blocks: int) -> int:
+    """Into how many tasks a group of heads is cut, so that few threads are left idle."""
+    groups = estimate(math.prod((*p.batch, p.groups)), 1)
+    for parts in range(1, blocks):
+        if groups * parts >= 0.8 * ceil_div(groups * parts, p.threads) * p.threads:
+            return parts
+    return blocks
+
+
+class Walk:
+    """`tables` is how many panels of the scores' size the caller works on at once."""
+
+    def __init__(self, k: Kernel, p: Problem, tables: int) -> None:
+        self.k, self.p, self.width = k, p, _width(p)
+        fitting = _BLOCK_BYTES // (tables * self.width * p.dtype.itemsize * _KEY_UNIT)
+        self.height = _KEY_UNIT * (1 if p.mask else max(1, fitting))
+        self.usual_keys = self.width if p.causal else min(self.height, estimate(p.keys))
+        self.blocks: Dim = ceil_div(p.queries, self.width)
+        self.units = p.heads // p.groups * self.blocks
+        self.parts = _parts(p, estimate(self.units, 1024))
+        self.keys, self.values = self.panel(p.reach, p.depth), self.panel(p.reach, p.value_depth)
+        self.queries, self.scores = self.panel(p.depth), self.panel(self.height)
+
+    def panel(self, rows: Dim, columns: Dim | None = None) -> Panel:
+        """By default with a column for each query."""
+        return Panel(self.k, self.p.dtype, rows, self.width if columns is None else columns)
+
+    @contextmanager
+    def tasks(self) -> Iterator[tuple[Shape, Dim, Dim]]:
+        """A batch index, a group of heads and a part of its queries; it copies keys and values."""
+        p = self.p
+        with p.tasks(self.k, p.groups, self.parts) as (batch, (group, part)):
+            for panel, place in ((self.keys, p.k), (self.values, p.v)):
+                panel.fill(head_of(place, batch, group).part(0, 0, p.reach))
+            yield batch, group, part
+
+    @contextmanager
+    def query_blocks(self, batch: Shape, group: Dim, part: Dim) -> Iterator[Queries]:
+        """Parts take blocks in turn, since later ones are more work under a causal mask."""
+        k, p = self.k, self.p
+        with k.loop(self.units, part, self.parts) as unit:
+            head, first = unit // self.blocks, unit % self.blocks * self.width
+            size = (
+                self.width if p.queries % self.width == 0 else least(self.width, p.queries - first)
+            )
+            queries = Queries(batch, group * (p.heads // p.groups) + head, first, size)
+            self.queries.fill(queries.matrix(p.q).permuted((1, 0)))
+            with k.loop(p.depth) as row:
+                for column in self.queries.vectors():
+                    self.queries.put(row, column, self.queries.get(row, column) * p.scale)
+            yield queries
+
+    @contextmanager
+    def key_blocks(self, queries: Queries) -> Iterator[tuple[Dim, Dim]]:
+        """The first key and the count of each block that a query sees, with `scores` set."""
+        k, p = self.k, self.p
+        end = least(p.reach, queries.first + queries.size) if p.causal else p.keys
+        with k.loop(end, step=self.height) as first, ExitStack() as stack:
+            count, bias = least(self.height, end - first), None
+            if p.mask:
+                mask = queries.rows(p.mask).part(1, first, count)
+                bias, seen = self._bias(mask)
+                stack.enter_context(k.when(seen))
+            self.scores.multiply(
+                self.keys.rows(first), self.queries, count, p.depth, self.usual_keys
+            )
+            if bias:
+                self._add_bias(bias, mask)
+            if p.causal:
+                self._hide_later(queries.first - first, count)
+            yield first, count
+
+    def _bias(self, mask: Place) -> tuple[Panel, Reg]:
+        """A block of the mask, with its rows as they are, and whether it shows any key."""
+        k, p, bias = self.k, self.p, self.panel(self.width, self.height)
+        seen = k.variable(k.literal(0, dtypes.bool_, p.lanes))
+        with k.loop(1 if mask.strides[0] == 0 else mask.shape[0]) as row:
+            for column, lanes in runs(k, 0, mask.shape[1], p.lanes):
+                value = bias_of(k, mask.row(row), column, p.lanes, lanes, p.dtype)
+                bias.put(row, column, value)
+                k.set(seen, k.get(seen) | value.ne(-math.inf))
+        return bias, k.any(k.get(seen))
+
+    def _add_bias(self, bias: Panel, mask: Place) -> None:
+        turned = None if mask.strides[0] == 0 else self.panel(self.height)
+        if turned:
+            turned.fill_turned(bias, *mask.shape)
+        with self.k.loop(mask.shape[1]) as key:
+            for column in self.scores.vectors():
+                value = turned.get(key, column) if turned else bias.get(0, key, 1)
+                self.scores.put(key, column, biased(self.scores.get(key, column), value, mask))
+
+    def _hide_later(self, diagonal: Dim, count: Dim) -> None:
+        """Row `diagonal` is the key of the first query's own position."""
+        k, whole = self.k, dtypes.signed_like(self.p.dtype)
+        with k.loop(count, greatest(0, diagonal + 1)) as key:
+            lead = k.index(key - diagonal).convert(whole)
+            for column in self.scores.vectors():
+                query = k.lane_numbers(self.p.lanes, whole) + k.index(column).convert(whole)
+                score = self.scores.get(key, column)
+                self.scores.put(key, column, k.select(query < lead, -math.inf, score))
+
+    def lanes_of(self, place: Place, queries: Queries, column: Dim) -> Reg:
+        """A vector of an array that has one number for each query; zeros past the last."""
+        mask = self.k.first_lanes(queries.size - column, self.p.lanes)
+        return read(self.k, queries.rows(place), column, self.p.lanes, mask)
+
+    def dropout(self, queries: Queries, column: Dim) -> list[Reg]:
+        return [self.lanes_of(place, queries, column) for place in self.p.dropout or ()]
+
+    def kept(self, value: Reg, dropout: list[Reg], key: Dim) -> Reg:
+        if not dropout:
+            return value
+        return self.k.select(is_dropped(dropout[0], dropout[1], self.k.index(key)), 0, value)

@@ -1,0 +1,118 @@
+"""The forward pass for too few queries to fill a vector, as when text is generated.
+
+Each query reads keys and values where they lie, and passes over runs of them that it does not see.
+"""
+
+import math
+from contextlib import nullcontext
+
+from rabbet.backends.cpu.attention.operands import (
+    Problem,
+    bias_of,
+    biased,
+    decayed,
+    head_of,
+    is_dropped,
+    read,
+    share_of,
+    within,
+    write,
+)
+from rabbet.backends.cpu.attention.panels import Panel
+from rabbet.backends.cpu.kernel import Job, Kernel, runs
+from rabbet.backends.cpu.tiles import across_each
+from rabbet.base import dtypes
+from rabbet.base.sizes import Dim, at_most, ceil_div, estimate, least
+from rabbet.kernels.ir import Reg
+from rabbet.kernels.math.floats import at_least
+from rabbet.passes.places import Place
+from rabbet.passes.steps import Call
+from rabbet.primitives.attention import lowest_peak
+
+
+def has_few_queries(job: Job, call: Call) -> bool:
+    q = call.operands[0]
+    return at_most(q.shape[-3], max(1, job.target.lanes(q.dtype) // 4))
+
+
+def decode(job: Job, call: Call) -> None:
+    p = Problem(job, call, 3, (1, 1))
+    k, (out, peaks, shares) = job.kernel("attention_decode", p.flops), call.results
+    scores = Panel(k, p.dtype, 1, p.keys, spare=0)
+    with p.tasks(k, p.heads, p.queries) as (batch, (head, query)):
+        group, row = head // (p.heads // p.groups), (*batch, head, query)
+        count = least(p.keys, query + 1) if p.causal else p.keys
+        keys, values = (head_of(x, batch, group).part(0, 0, count) for x in (p.k, p.v))
+        mask = p.mask and within(p.mask, *row)
+        peak = _score(k, p, scores, head_of(p.q, batch, head).row(query), keys, mask)
+        dropout = [k.load(k.at(x, *row), 0, x.dtype) for x in p.dropout or ()]
+        share = _weigh(k, scores, count, peak, dropout)
+        k.store(k.at(peaks, *row), 0, peak)
+        k.store(k.at(shares, *row), 0, share)
+        _mix(k, scores, values, share, head_of(out, batch, head).row(query))
+
+
+def _score(k: Kernel, p: Problem, scores: Panel, q: Place, keys: Place, mask: Place | None) -> Reg:
+    """Set the scores, and give their peak."""
+    lanes, count = p.lanes, keys.shape[0]
+    peak = k.variable(k.literal(lowest_peak(p.dtype), p.dtype, lanes))
+    with k.loop(count, step=lanes) as first:
+        present = k.first_lanes(count - first, lanes)
+        bias = mask and bias_of(k, mask, first, lanes, present, p.dtype)
+        scores.put(0, first, k.literal(-math.inf, p.dtype, lanes))
+        with nullcontext() if bias is None else k.when(k.any(bias.ne(-math.inf))):
+            sums = [k.variable(k.literal(0, p.dtype, lanes)) for _ in range(lanes)]
+            for start, tail in runs(k, 0, p.depth, lanes):
+                part = read(k, q, start, lanes, tail) * p.scale
+                for n, total in enumerate(sums):
+                    key = keys.row(least(first + n, count - 1))
+                    k.set(total, k.fma(part, read(k, key, start, lanes, tail), k.get(total)))
+            score = across_each(k, list(map(k.get, sums)), Reg.__add__)
+            if mask and bias is not None:
+                score = biased(score, bias, mask)
+            if present is not None:
+                score = k.select(present, score, -math.inf)
+            scores.put(0, first, score)
+            k.set(peak, at_least(k.get(peak), score))
+    return k.across_lanes(k.get(peak), at_least)
+
+
+def _weigh(k: Kernel, scores: Panel, count: Dim, peak: Reg, dropout: list[Reg]) -> Reg:
+    """Turn the scores into weights that lack their share, and give that."""
+    total = k.variable(k.literal(0, scores.dtype, scores.lanes))
+    with k.loop(count, step=scores.lanes) as first:
+        weight = decayed(scores.get(0, first) - peak)
+        k.set(total, k.get(total) + weight)
+        if dropout:
+            keys = k.lane_numbers(scores.lanes, dtypes.uint32) + k.index(first).convert(
+                dtypes.uint32
+            )
+            weight = k.select(is_dropped(dropout[0], dropout[1], keys), 0, weight)
+        scores.put(0, first, weight)
+    return share_of(k.across_lanes(k.get(total), Reg.__add__))
+
+
+def _mix(k: Kernel, weights: Panel, values: Place, share: Reg, out: Place) -> None:
+    lanes, (count, depth) = weights.lanes, values.shape
+    vectors = ceil_div(estimate(depth), lanes)
+    width = ceil_div(vectors, ceil_div(vectors, 8)) * lanes
+    with k.loop(depth, step=width) as left:
+        sums = [
+            (
+                start,
+                k.first_lanes(depth - start, lanes),
+                k.variable(k.literal(0, share.dtype, lanes)),
+            )
+            for start in (left + offset for offset in range(0, width, lanes))
+        ]
+        with (
+            k.loop(count, step=lanes) as first,
+            k.when(k.any(weights.get(0, first).ne(0))),
+            k.loop(least(lanes, count - first)) as n,
+        ):
+            weight = weights.get(0, first + n, 1)
+            for start, mask, total in sums:
+                value = read(k, values.row(first + n), start, lanes, mask)
+                k.set(total, k.fma(weight, value, k.get(total)))
+        for start, mask, total in sums:
+            write(k, out, start, k.get(total) * share, mask)

@@ -1,0 +1,71 @@
+"""The forward pass over blocks of queries. What is summed so far fades as the peaks rise."""
+
+from rabbet.backends.cpu.attention.blocks import Queries, Walk
+from rabbet.backends.cpu.attention.operands import Problem, decayed, share_of, write
+from rabbet.backends.cpu.attention.panels import Panel
+from rabbet.backends.cpu.kernel import Job
+from rabbet.base.sizes import Dim, estimate
+from rabbet.kernels.math.floats import at_least
+from rabbet.passes.steps import Call
+from rabbet.primitives.attention import lowest_peak
+
+_PEAK, _TOTAL, _FADING = range(3)  # the rows of the softmax's state
+
+
+def forward(job: Job, call: Call) -> None:
+    p = Problem(job, call, 3, (1, 1))
+    k, (out, peaks, shares) = job.kernel("attention", p.flops), call.results
+    walk, depth = Walk(k, p, 1), p.value_depth
+    state, sums, rows = walk.panel(3), walk.panel(depth), walk.panel(walk.width, depth)
+    with walk.tasks() as task, walk.query_blocks(*task) as queries:
+        sums.clear(depth)
+        for column in state.vectors():
+            state.put(_PEAK, column, k.literal(lowest_peak(p.dtype), p.dtype, p.lanes))
+            state.put(_TOTAL, column, k.literal(0, p.dtype, p.lanes))
+        with walk.key_blocks(queries) as (first, count):
+            _raise_peaks(walk, state, count)
+            _weigh(walk, state, queries, first, count)
+            sums.multiply(
+                walk.values.columns(first),
+                walk.scores,
+                depth,
+                count,
+                estimate(depth),
+                lambda row, column: sums.get(row, column) * state.get(_FADING, column),
+            )
+        with k.loop(queries.size, step=p.lanes) as column:
+            share = share_of(state.get(_TOTAL, column))
+            mask = k.first_lanes(queries.size - column, p.lanes)
+            state.put(_TOTAL, column, share)
+            write(k, queries.rows(peaks), column, state.get(_PEAK, column), mask)
+            write(k, queries.rows(shares), column, share, mask)
+        rows.fill_turned(sums, depth, queries.size)
+        rows.drain(queries.matrix(out), lambda row: state.get(_TOTAL, row, 1))
+
+
+def _raise_peaks(walk: Walk, state: Panel, count: Dim) -> None:
+    k, columns = walk.k, range(0, walk.width, walk.p.lanes)
+    peaks = [k.variable(state.get(_PEAK, column)) for column in columns]
+    with k.loop(count) as key:
+        for column, peak in zip(columns, peaks):
+            k.set(peak, at_least(k.get(peak), walk.scores.get(key, column)))
+    for column, peak in zip(columns, peaks):
+        state.put(_FADING, column, state.get(_PEAK, column) - k.get(peak))
+        state.put(_PEAK, column, k.get(peak))
+
+
+def _weigh(walk: Walk, state: Panel, queries: Queries, first: Dim, count: Dim) -> None:
+    """Turn the scores into weights that lack their share."""
+    k, scores = walk.k, walk.scores
+    with k.loop(walk.width, step=walk.p.lanes) as column:
+        peak, fading = state.get(_PEAK, column), decayed(state.get(_FADING, column))
+        total, dropout = (
+            k.variable(k.literal(0, peak.dtype, peak.lanes)),
+            walk.dropout(queries, column),
+        )
+        with k.loop(count) as key:
+            weight = decayed(scores.get(key, column) - peak)
+            k.set(total, k.get(total) + weight)
+            scores.put(key, column, walk.kept(weight, dropout, first + key))
+        state.put(_FADING, column, fading)
+        state.put(_TOTAL, column, k.fma(state.get(_TOTAL, column), fading, k.get(total)))

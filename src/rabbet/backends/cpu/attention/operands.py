@@ -1,0 +1,112 @@
+"""An attention node's sizes and arrays, its division into tasks, and reading its operands."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from rabbet.backends.cpu.kernel import Job, Kernel
+from rabbet.base import dtypes
+from rabbet.base.dtypes import DType
+from rabbet.base.sizes import Dim, Shape, estimate, least, product
+from rabbet.kernels import scalars
+from rabbet.kernels.ir import Reg
+from rabbet.kernels.math import floats
+from rabbet.kernels.math.coefficients import EXP
+from rabbet.passes.places import Place
+from rabbet.passes.steps import Call
+from rabbet.primitives.attention import noise, split_extras
+
+
+class Problem:
+    """`fixed` operands come before the extras, and each score takes part in `products`, which
+    counts those over the depth of keys and those over the depth of values.
+    """
+
+    def __init__(self, job: Job, call: Call, fixed: int, products: tuple[int, int]) -> None:
+        self.q, self.k, self.v = call.operands[:3]
+        self.mask, self.dropout = split_extras(call.operands[fixed:])
+        self.scale: float = call.node.params["scale"]
+        self.causal: bool = call.node.params["causal"]
+        *batch, self.queries, self.heads, self.depth = self.q.shape
+        self.batch, (self.keys, self.groups, self.value_depth) = tuple(batch), self.v.shape[-3:]
+        self.reach = least(self.keys, self.queries) if self.causal else self.keys
+        self.dtype = dtypes.accumulator(self.q.dtype)
+        self.lanes = job.target.lanes(self.dtype)
+        scores = product((*batch, self.heads, self.queries, self.reach))
+        each = products[0] * self.depth + products[1] * self.value_depth
+        self.flops: Dim = scores * each * (1 if self.causal else 2)
+        self.threads = job.threads_for(
+            estimate(self.flops) / min(self.lanes, estimate(self.queries))
+        )
+
+    @contextmanager
+    def tasks(self, k: Kernel, *sizes: Dim) -> Iterator[tuple[Shape, Shape]]:
+        """Each index of the batch and of `sizes`, as a task where the work is worth sharing."""
+        shape = (*self.batch, *sizes)
+        whole, alone = product(shape), self.threads == 1
+        task = k.tasks(1 if alone else whole)
+        with k.loop(whole if alone else 1) as turn:
+            rest, index = task + turn, []
+            for size in reversed(shape):
+                index.append(k.name(k.index(rest % size), size - 1) if size != 1 else 0)
+                rest = rest // size
+            index.reverse()
+            yield tuple(index[: len(self.batch)]), tuple(index[len(self.batch) :])
+
+
+def within(place: Place, *index: Dim) -> Place:
+    for number in index:
+        place = place.row(number)
+    return place
+
+
+def head_of(place: Place, batch: Shape, head: Dim) -> Place:
+    """One head's matrix, with a row for each position."""
+    return within(place, *batch).permuted((1, 0, 2)).row(head)
+
+
+def read(k: Kernel, line: Place, start: Dim, lanes: int, mask: Reg | None) -> Reg:
+    """Neighbours along a place's one axis, however far apart. Half types are widened."""
+    (stride,), pointer, stored = line.strides, k.at(line), scalars.stored_as(line.dtype)
+    if stride == 1 or line.shape == (1,):
+        loaded = k.load(pointer, start, stored, lanes, mask)
+    elif stride == 0 and mask is None:
+        loaded = k.splat(k.load(pointer, 0, stored), lanes)
+    else:
+        index = (k.lane_numbers(lanes) + k.index(start)) * k.index(stride)
+        loaded = k.load(pointer, index, stored, lanes, mask)
+    return scalars.after_load(loaded, line.dtype)
+
+
+def write(k: Kernel, line: Place, start: Dim, value: Reg, mask: Reg | None) -> None:
+    """Into a place whose one axis is dense."""
+    k.store(k.at(line), start, scalars.before_store(value, line.dtype), mask)
+
+
+def bias_of(k: Kernel, line: Place, start: Dim, lanes: int, mask: Reg | None, dtype: DType) -> Reg:
+    """What an attention mask adds to the scores. Lanes outside `mask` are hidden."""
+    given = read(k, line, start, lanes, mask)
+    if line.dtype == dtypes.bool_:
+        return k.select(given, k.literal(0, dtype), -math.inf)
+    return given.convert(dtype) if mask is None else k.select(mask, given.convert(dtype), -math.inf)
+
+
+def biased(score: Reg, bias: Reg, mask: Place) -> Reg:
+    """A bool mask hides even a score that is NaN."""
+    return floats.select(bias < 0, bias, score) if mask.dtype == dtypes.bool_ else score + bias
+
+
+def is_dropped(seed: Reg, limit: Reg, key: Reg) -> Reg:
+    return noise(seed, key.convert(dtypes.uint32), lambda x, distance: x >> distance) < limit
+
+
+def decayed(x: Reg) -> Reg:
+    """exp of x <= 0, and zero well before weights would make slow subnormals of their products."""
+    n, whole = floats.nearest_multiple(x, math.log(2))
+    r = floats.fma(n, -math.log(2), x)
+    result = floats.fma(floats.polynomial(r, EXP), r, 1) * whole
+    return floats.select(x < floats.by_width(x, -70.0, -650.0), 0, result)
+
+
+def share_of(total: Reg) -> Reg:
+    return floats.select(total.eq(0), 0, 1 / total)

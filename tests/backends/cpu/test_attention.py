@@ -1,0 +1,120 @@
+import tracemalloc
+
+import numpy as np
+import pytest
+from support.attention import Problem, assert_near
+
+import rabbet as rb
+import rabbet.nn.functional as F
+from rabbet.backends.cpu.target import host_targets
+
+attend = F.scaled_dot_product_attention
+TOLERANCES = {"float64": 1e-12, "float32": 1e-5, "float16": 2e-3, "bfloat16": 2e-2}
+
+
+@pytest.fixture(autouse=True, params=host_targets())
+def target(request):
+    with rb.config.override(target=request.param, threads=3, guard_pages=True):
+        yield
+
+
+def assert_right(problem, dtype, seed=0):
+    arrays = problem.arrays(getattr(rb, dtype), seed)
+    results = rb.jit(problem.ours)(*arrays)
+    assert {str(x.dtype) for x in results} == {dtype}
+    assert_near(results, problem.theirs(*arrays), TOLERANCES[dtype])
+
+
+@pytest.mark.parametrize(
+    ("problem", "dtype"),
+    [
+        (Problem(128, 128, 32, 32, causal=True), "float32"),
+        (Problem(70, 211, 19, 81, heads=4, mask="bool bls"), "float32"),
+        (Problem(150, 101, 5, 3, 1, 1, 1, causal=True, mask="float s"), "float64"),
+        (Problem(41, 100, 24, 1, groups=1, batch=1, causal=True, mask="float hls"), "float16"),
+        (Problem(9, 1, 1, 17, mask="bool l", scale=-2.0), "bfloat16"),
+        (Problem(1, 77, 64, 150, heads=4, mask="bool bs"), "float32"),
+        (Problem(2, 35, 7, 9, causal=True, mask="float hls"), "float32"),
+    ],
+)
+def test_kernels_give_pytorchs_values_and_gradients(problem, dtype):
+    assert_right(problem, dtype)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("seed", range(100))
+def test_random_problems_give_pytorchs_values_and_gradients(seed):
+    rng = np.random.default_rng(seed)
+    sizes = [int(np.exp(rng.uniform(0, np.log(most)))) for most in (400, 400, 150, 150)]
+    groups, repeats, batch = rng.integers(1, 4, 3).tolist()
+    axes = "".join(axis for axis in "bhls" if rng.random() < 0.6) or "s"
+    mask = str(rng.choice(["", f"bool {axes}", f"float {axes}"]))
+    problem = Problem(*sizes, groups * repeats, groups, batch, rng.random() < 0.5, mask)
+    assert_right(problem, str(rng.choice(list(TOLERANCES))), seed)
+
+
+@pytest.mark.parametrize("queries", [1, 50])
+def test_dropout_drops_what_the_reference_drops(queries, monkeypatch):
+    problem = Problem(queries, 110, mask="bool s")
+    results = []
+    for backend in (rb.config.backend, "interpreter"):
+        monkeypatch.setattr(rb.config, "backend", backend)
+        rb.random.seed(1)
+        results.append(rb.jit(lambda *arrays: problem.ours(*arrays, 0.3))(*problem.arrays()))
+    assert_near(*results)
+
+
+@pytest.mark.parametrize("queries", [1, 21])
+def test_operands_may_have_any_strides(queries):
+    problem = Problem(queries, 55, 6, 20, mask="float ls")
+    q, k, v, g, mask = problem.arrays()
+    g = np.repeat(g[..., :1], 20, -1)
+    stored = np.repeat(q, 2, -1), k.swapaxes(2, 3), v[..., ::-1, ::-1], g, mask.swapaxes(2, 3)
+
+    def function(q, k, v, g, mask):
+        repeated = rb.broadcast_to(g[..., :1], g.shape)
+        return problem.ours(q[..., ::2], k.mT, v[..., ::-1, ::-1], repeated, mask.mT)
+
+    results = rb.jit(function)(*map(np.ascontiguousarray, stored))
+    assert_near(results, problem.theirs(q, k, v, g, mask))
+
+
+@pytest.mark.parametrize("queries", [1, "l"])
+def test_one_program_serves_every_named_size(queries):
+    problem = Problem(1, 1, heads=4, causal=queries != 1, mask="bool bls")
+    shapes = [
+        ("b", 4, queries, "d"),
+        ("b", 2, "s", "d"),
+        ("b", 2, "s", "e"),
+        ("b", 4, queries, "e"),
+    ]
+    specs = [rb.Spec(shape, rb.float32) for shape in shapes]
+    function = rb.jit(problem.ours).compile(*specs, rb.Spec(("b", 1, queries, "s"), rb.bool))
+    for batch, length, keys, depth, value_depth in ((1, 70, 130, 5, 40), (3, 7, 2, 33, 2)):
+        sized = Problem(1 if queries == 1 else length, keys, depth, value_depth, 4, 2, batch)
+        arrays = sized._replace(mask=problem.mask).arrays()
+        assert_near(function(*arrays), problem.theirs(*arrays))
+
+
+@pytest.mark.parametrize("queries", [1, 20])
+def test_a_nan_spoils_only_the_queries_that_see_it(queries):
+    q, k, v, _, _ = Problem(queries, 60).arrays()
+    seen = np.arange(60) != np.array([7, 8]).reshape(2, 1, 1, 1)
+    expected = np.asarray(attend(q, k, v, seen))
+    k[:, :, 7, 0] = np.nan
+    actual = np.asarray(attend(q, k, v, seen))
+    assert np.array_equal(actual[0], expected[0])
+    assert np.isnan(actual[1]).all()
+
+
+def test_memory_is_linear_in_the_length():
+    length, problem = 4096, Problem(4096, 4096, 4, 4, 1, 1, 1, causal=True, mask="bool s")
+    arrays, function = problem.arrays(), rb.jit(problem.ours)
+    function.compile(*arrays)
+    tracemalloc.start()
+    try:
+        function(*arrays)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < length**2 // 2
