@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
+from support.modes import MODES
 
 import rabbet as rb
-from support.modes import MODES
 
 
 @pytest.mark.parametrize("mode", MODES)

@@ -11,10 +11,10 @@ import weakref
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+from support.modes import sample
 
 import rabbet as rb
 from rabbet import nn, optim
-from support.modes import sample
 
 Pair = collections.namedtuple("Pair", "left right")
 
@@ -137,10 +137,11 @@ def test_misuse_names_its_cause(misuse, message):
 
 def test_a_donated_array_raises_when_used_however_it_was_passed():
     f = rb.jit(lambda state, x: {"w": state["w"] + x}, donate_argnums=0)
+    x = rb.ones(3)
     for call in (f, lambda state, x: f(x=x, state=state)):
-        old, x = {"w": rb.zeros(3)}, rb.ones(3)
+        old = {"w": rb.zeros(3)}
         assert_array_equal(call(old, x)["w"], x)
-        for use in (lambda w: w + 1, np.asarray, double, lambda w: call({"w": w}, x)):
+        for use in (lambda w: w + 1, np.asarray, double, lambda w: f({"w": w}, x)):
             with pytest.raises(rb.StateError, match="donated"):
                 use(old["w"])
 

@@ -8,11 +8,11 @@ import types
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+from support.modes import sample
 
 import rabbet as rb
 import rabbet.nn.functional as F
 from rabbet import nn, optim
-from support.modes import sample
 
 X, Y = sample((8, 4), np.float32), np.arange(8) % 3
 SCALE = 1.0
@@ -186,7 +186,7 @@ def scaled(x):
 
 
 def test_globals_are_watched_through_the_functions_that_are_called(monkeypatch):
-    f = rb.jit(lambda x: [scaled(y) for y in [x]][0])
+    f = rb.jit(lambda x: sum(scaled(y) for y in [x]))
     assert f(3.0) == 3
     monkeypatch.setitem(globals(), "SCALE", 2.0)
     assert f(3.0) == 6

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from rabbet.base.arguments import MOST_AXES
+from rabbet.base.errors import ShapeError
 from rabbet.graph import builder
 from rabbet.graph.values import PRIMITIVES, Type, Value, Var
 
@@ -65,7 +67,13 @@ class Primitive:
 
     def types(self, inputs: Iterable[Value], params: dict[str, Any]) -> list[Type]:
         result = self.infer(*[value.type for value in inputs], **params)
-        return [result] if type(result) is Type else result
+        if type(result) is not Type:
+            return result
+        if len(result.shape) > MOST_AXES:
+            raise ShapeError(
+                f"{self.name} gives {len(result.shape)} axes, and an array has at most {MOST_AXES}"
+            )
+        return [result]
 
     def node(self, inputs: tuple[Var, ...], params: dict[str, Any], source: Any) -> "Node":
         return Node(self, inputs, params, self.types(inputs, params), source)

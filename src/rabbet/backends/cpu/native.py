@@ -2,14 +2,17 @@
 
 import importlib
 import itertools
+import os
 import sys
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 from rabbet.backends.cpu.printer import Module
 from rabbet.backends.cpu.target import Target
 
 _library_numbers = itertools.count()
+# A linker keeps some 10 kB for each library that it ever loaded, until the last of them is dropped.
+_LIBRARIES_PER_LINKER = 32
 
 
 @cache
@@ -17,6 +20,11 @@ def _llvm() -> Any:
     llvm = importlib.import_module("llvmlite.binding")
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
+    # A child forked while another thread is inside LLVM would find this lock held for ever.
+    lock = llvm.ffi.lib._lock
+    os.register_at_fork(
+        before=lock.__enter__, after_in_parent=lock.__exit__, after_in_child=lock.__exit__
+    )
     return llvm
 
 
@@ -30,8 +38,8 @@ def _machine(target: Target) -> Any:
     )
 
 
-@cache
-def _linker() -> Any:
+@lru_cache(1)
+def _linker(generation: int) -> Any:
     return _llvm().create_lljit_compiler(use_jit_link=True, suppress_errors=True)
 
 
@@ -57,7 +65,8 @@ def load(code: bytes, *symbols: str, **imports: int) -> Any:
         library.export_symbol(symbol)
     for symbol, address in imports.items():
         library.import_symbol(symbol, address)
-    return library.link(_linker(), f"rabbet{next(_library_numbers)}")
+    number = next(_library_numbers)
+    return library.link(_linker(number // _LIBRARIES_PER_LINKER), f"rabbet{number}")
 
 
 def versions() -> str:

@@ -59,17 +59,23 @@ def selected_target() -> Target:
 
 
 @cache
-def _quota() -> float:
-    """The cores' worth of time that the container allows."""
-    root = Path("/sys/fs/cgroup")
+def _quota(root: Path = Path("/")) -> float:
+    """The cores' worth of time that this process's control group, and those above it, allow."""
+    groups, quotas = {Path()}, [math.inf]
     with contextlib.suppress(OSError, ValueError):
-        allowed, period = (root / "cpu.max").read_text().split()
-        return int(allowed) / int(period)
-    with contextlib.suppress(OSError, ValueError):
-        allowed, period = ((root / f"cpu/cpu.cfs_{x}_us").read_text() for x in ("quota", "period"))
-        if int(allowed) > 0:
-            return int(allowed) / int(period)
-    return math.inf
+        for line in (root / "proc/self/cgroup").read_text().splitlines():
+            _, controllers, path = line.split(":", 2)
+            if {"", "cpu"} & set(controllers.split(",")):
+                groups |= {group := Path(path.lstrip("/")), *group.parents}
+    for group in groups:
+        version1 = [f"cpu/{group}/cpu.cfs_{name}_us" for name in ("quota", "period")]
+        for files in ([f"{group}/cpu.max"], version1):
+            with contextlib.suppress(OSError, ValueError):
+                text = " ".join((root / "sys/fs/cgroup" / file).read_text() for file in files)
+                allowed, period = map(int, text.split())
+                if allowed > 0:
+                    quotas.append(allowed / period)
+    return min(quotas)
 
 
 def thread_count() -> int:

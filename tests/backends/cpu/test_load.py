@@ -1,0 +1,331 @@
+"""Generated code inside a user's process: threads, children, memory, signals and huge arrays."""
+
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+from support.children import in_child, result_of, start
+from support.modes import sample
+
+import rabbet as rb
+from rabbet.backends.cpu import target
+
+full = pytest.mark.full
+
+
+def test_many_threads_call_one_function_and_each_gets_its_own_answer():
+    w = sample((200, 200), np.float32) / 16
+    f = rb.jit(lambda x, w: rb.tanh(x @ w) @ w)
+
+    def work(seed):
+        x = sample((100 + seed % 2, 200), np.float32, seed)
+        first = np.asarray(f(x, w))
+        assert_allclose(first, np.tanh(x @ w) @ w, atol=1e-4)
+        return all((np.asarray(f(x, w)) == first).all() for _ in range(30))
+
+    with rb.config.override(threads=3), ThreadPoolExecutor(8) as pool:
+        assert all(pool.map(work, range(8)))
+    assert f.cache_info().misses == 2
+
+
+def test_threads_that_share_state_lose_no_write_and_read_no_half_of_one():
+    a, b = rb.zeros(300_000), rb.zeros(300_000)
+
+    @rb.jit
+    def advance():
+        a[...], b[...] = a + 1, b - 1
+
+    torn = rb.jit(lambda: (a + b).any() | (a != a[0]).any())
+
+    def work(_):
+        return any(advance() or torn() for _ in range(25))
+
+    with ThreadPoolExecutor(4) as pool:
+        assert not any(pool.map(work, range(4)))
+    assert (a == 100).all()
+
+
+def test_python_runs_in_other_threads_during_a_long_call():
+    def child():
+        import sys
+        import threading
+        import time
+
+        spin = rb.jit(lambda x: rb.scan(lambda x, _: (rb.sin(x), None), x, None, length=10**12)[0])
+        threading.Thread(target=spin.compile(1.0), args=(1.0,), daemon=True).start()
+        sys.setswitchinterval(1000)  # Only a thread that lets go of the GIL lets another run.
+        begun = time.process_time()
+        while time.process_time() < begun + 0.1:
+            time.sleep(0.01)
+        return True
+
+    assert in_child(child)
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_a_child_process_calls_and_compiles_after_its_parent_has(method):
+    def child(method):
+        import multiprocessing
+        import threading
+
+        x, product = np.ones((300, 300), np.float32), rb.jit(rb.matmul)
+        product(x, x)
+        # The children start while another thread has the workers, or is compiling.
+        stop = threading.Event()
+
+        def keep_busy():
+            while not stop.is_set():
+                product(x, x), rb.jit(lambda x: x + len(sizes))(sizes.append(0) or 1.0)
+
+        sizes, busy = [], threading.Thread(target=keep_busy)
+        busy.start()
+        with multiprocessing.get_context(method).Pool(4 if method == "fork" else 1) as pool:
+            stop.set()
+            results = pool.starmap(product, [(x, x), (x[:200], x), (x[:100], x), (x[:50], x)], 1)
+        busy.join()
+        return [float(result.mean()) for result in results]
+
+    assert in_child(child, method, RABBET_THREADS=3, RABBET_CACHE_SIZE=0) == [300] * 4
+
+
+def growth_in_megabytes(kind, count):
+    import gc
+    import resource
+
+    from rabbet import nn, optim
+
+    model = nn.Sequential(nn.Linear(16, 16), nn.Dropout(), nn.Linear(16, 1))
+    adam, x = optim.Adam(model), np.ones((8, 16), np.float32)
+    step = rb.jit(lambda x: adam.step(grads := rb.grad(lambda m: m(x).sum())(model)) or grads)
+    once = {"steps": lambda n: step(x), "programs": lambda n: rb.jit(lambda x: x * n + 1)(x)}[kind]
+
+    def resident_after(numbers):
+        for n in numbers:
+            once(n)
+        gc.collect()
+        with open("/proc/self/statm") as file:
+            return int(file.read().split()[1]) * resource.getpagesize() / 2**20
+
+    before = resident_after(range(-count // 5, 0))
+    return resident_after(range(count)) - before
+
+
+@pytest.mark.parametrize(
+    ("kind", "count", "most"),
+    [("steps", 100_000, 1), ("programs", 200, 1), pytest.param("programs", 5000, 4, marks=full)],
+)
+def test_memory_stays_flat(kind, count, most):
+    assert in_child(growth_in_megabytes, kind, count, RABBET_CACHE_SIZE=0) < most
+
+
+def compile_and_count():
+    from rabbet.backends.cpu import native
+
+    assembled, assemble = [], native.assemble
+    native.assemble = lambda *args: assembled.append(args) or assemble(*args)
+    f = rb.jit(lambda x, i: (x * np.arange(3.0))[i].sum())
+    value = f(np.ones(3), np.array([1, 2])).item()
+    try:
+        f(np.ones(3), np.array([1, 5]))
+    except IndexError as error:
+        return value, "5" in str(error), len(assembled)
+
+
+def test_processes_share_a_cache_folder_and_rebuild_what_is_damaged(tmp_path):
+    def run():
+        return start(compile_and_count, RABBET_CACHE_DIR=tmp_path)
+
+    for child in [run(), run(), run()]:
+        assert result_of(child)[:2] == [3, True]
+    assert result_of(run()) == [3, True, 0]
+    for path in tmp_path.iterdir():
+        path.write_bytes(path.read_bytes()[:-9])
+    assert result_of(run()) == [3, True, 2]
+    tmp_path.chmod(0o777)
+    assert result_of(run()) == [3, True, 2]
+
+
+def test_a_cache_that_cannot_grow_costs_only_time(tmp_path):
+    def child():
+        import resource
+
+        resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))
+        return rb.jit(lambda x: x + 1)(1.0).item()
+
+    assert in_child(child, RABBET_CACHE_DIR=tmp_path) == 2
+    assert not list(tmp_path.iterdir())
+
+
+V2 = "0::/jobs/one\n"
+V1 = "3:memory:/other\n2:cpu,cpuacct:/jobs/one\n"
+
+
+@pytest.mark.parametrize(
+    ("membership", "files", "threads"),
+    [
+        (V2, {}, 16),
+        (V2, {"cpu.max": "max 100000"}, 16),
+        (V2, {"cpu.max": "250000 100000"}, 3),
+        (V2, {"cpu.max": "1000 100000"}, 1),
+        (V2, {"jobs/cpu.max": "400000 100000", "jobs/one/cpu.max": "800000 100000"}, 4),
+        (V1, {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100"}, 16),
+        (V1, {"cpu/jobs/one/cpu.cfs_quota_us": "200", "cpu/jobs/one/cpu.cfs_period_us": "100"}, 2),
+    ],
+)
+def test_the_thread_count_follows_affinity_and_quotas(
+    tmp_path, monkeypatch, membership, files, threads
+):
+    files = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
+    for name, text in {**files, "proc/self/cgroup": membership}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    quota = target._quota(tmp_path)
+    monkeypatch.setattr(target, "_quota", lambda: quota)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(16))
+    with rb.config.override(threads=0):
+        assert target.thread_count() == threads
+
+
+def test_workers_start_only_for_large_work_and_then_sleep():
+    def child():
+        import os
+        import time
+
+        def states(threads):
+            return [open(f"/proc/self/task/{n}/stat").read().split()[2] for n in threads]
+
+        before, x = set(os.listdir("/proc/self/task")), np.ones((400, 400), np.float32)
+        rb.jit(rb.matmul)(x[:8, :8], x[:8, :8])
+        counts = [len(set(os.listdir("/proc/self/task")) - before)]
+        rb.jit(rb.matmul)(x, x)
+        workers = set(os.listdir("/proc/self/task")) - before
+        while set(states(workers)) != {"S"}:
+            time.sleep(0.01)
+        begun = time.process_time()
+        time.sleep(0.2)
+        return [*counts, len(workers), time.process_time() - begun < 0.01]
+
+    assert in_child(child, RABBET_THREADS=4, OPENBLAS_NUM_THREADS=1) == [0, 3, True]
+
+
+@full
+def test_runs_that_share_their_cores_waste_little_of_them():
+    def child():
+        import os
+        import time
+
+        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
+        w, x = rb.eye(256, dtype=rb.float32), rb.ones((128, 256), dtype=rb.float32)
+        f = rb.jit(lambda x: rb.tanh((x @ w).T @ x)[:128])
+        f(x)
+        begun = time.process_time()
+        for _ in range(5000):
+            f(x)
+        return time.process_time() - begun
+
+    alone = in_child(child, RABBET_THREADS=1)
+    for threads in (2, 16):
+        pair = [start(child, RABBET_THREADS=threads) for _ in range(2)]
+        assert max(map(result_of, pair)) < 3 * alone
+
+
+def test_ctrl_c_stops_any_loop_within_a_second_of_work_and_changes_nothing():
+    def child():
+        import signal
+        import time
+
+        state, w = rb.zeros(1000), rb.eye(300, dtype=rb.float32)
+
+        def endless(body, x):
+            return rb.while_loop(lambda x: x.sum() > -1, body, x)
+
+        def long(body, x, length=10**12):
+            return rb.scan(lambda x, _: (body(x), None), x, None, length=length)[0]
+
+        def counting(x):
+            state[...] = state + 1
+            return rb.sin(x)
+
+        loops = {
+            "while": lambda x: endless(counting, x[0, 0]),
+            "scan": lambda x: long(counting, x[0, 0]),
+            "heavy body": lambda x: long(lambda x: rb.tanh(x @ w), x),
+            "nested": lambda x: long(lambda x: long(lambda x: long(rb.sin, x, 999), x, 999), x[0]),
+            "rows": rb.vmap(lambda row: endless(rb.sin, row)),
+            "host": lambda x: long(rb.linalg.inv, x[:2, :2] + w[:2, :2]),
+        }
+        signal.signal(signal.SIGPROF, lambda *_: signal.raise_signal(signal.SIGINT))
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        late, x = {}, rb.ones((300, 300), dtype=rb.float32)
+        for name, loop in loops.items():
+            f = rb.jit(lambda x, loop=loop: (counting(x), loop(x)), donate_argnums=0).compile(x)
+            begun = time.process_time()
+            signal.setitimer(signal.ITIMER_PROF, 0.05)
+            try:
+                f(x)
+            except KeyboardInterrupt:
+                late[name] = time.process_time() - begun > 1
+        return late, bool(state.any()), float(rb.jit(rb.matmul)(x, x).mean())
+
+    late, changed, product = in_child(child, RABBET_THREADS=2)
+    assert list(late.values()) == [False] * 6, late
+    assert not changed and product == 300
+
+
+@pytest.mark.parametrize("count", [300, pytest.param(20_000, marks=full)])
+def test_ctrl_c_at_any_moment_leaves_state_as_before_a_call_or_as_after_it(count):
+    def child(count):
+        import random
+        import signal
+
+        arrays, argument = [rb.zeros(size) for size in (1, 100, 100_000)], rb.zeros(3)
+
+        @rb.jit
+        def advance(argument):
+            for array in (*arrays, argument):
+                array += 1
+
+        advance(argument)
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        rng = random.Random(0)
+        for _ in range(count):
+            snapshot = rng.choice(arrays).copy()  # The next call must copy this one first.
+            try:
+                signal.setitimer(signal.ITIMER_REAL, rng.uniform(1e-6, 3e-4))
+                while True:
+                    advance(argument)
+            except KeyboardInterrupt:
+                values = np.concatenate([*arrays, argument])
+            if values.min() != values.max() or snapshot[0] > values[0]:
+                return False
+        return bool(values[0] > 1)
+
+    assert in_child(child, count)
+
+
+def test_elements_past_two_to_the_31_are_read_from_the_right_place():
+    # Pages that were never written take no memory.
+    data, far = np.zeros((2**16 + 1, 2**16), np.int8), 2**32 + 5
+    data.reshape(-1)[[far, 2**31 + 7]] = 3, 4
+
+    @rb.jit
+    def f(x, i, row):
+        flat = x.reshape(-1)
+        return flat[i], flat[-(2**16) :].sum(), x[row].argmax(), x[2**15 - 9 :, 7][:99].sum()
+
+    assert [y.item() for y in f(data, rb.asarray(far), rb.asarray(2**16, rb.int32))] == [3, 3, 5, 4]
+
+
+@full
+def test_whole_arrays_of_more_than_two_to_the_31_elements_are_reduced_and_written():
+    count = 2**31 + 77
+
+    @rb.jit
+    def make(i):
+        return (rb.arange(count) == count - 9).astype(rb.int8).at[i].add(2)
+
+    x = make(rb.asarray(count - 3))
+    found = rb.jit(lambda x: (x.argmax(), x.sum(), x[count - 9]))(x)
+    assert [y.item() for y in found] == [count - 3, 3, 1]
