@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from rabbet.array import operations
+from rabbet.array import operations, shortcuts
 from rabbet.array.convert import as_value, as_value_of, host_data, kind_of, operand, strong
 from rabbet.array.core import Array, wrap, wrap_from
 from rabbet.array.datatypes import can_cast
 from rabbet.array.devices import created, device_of, placed
-from rabbet.array.handle import peek, read, write
+from rabbet.array.handle import Absent, peek, read, write
 from rabbet.array.indexing import basic_view
 from rabbet.array.selection import (
     Selection,
@@ -64,7 +64,8 @@ def _cast(name: str, source: Any, dtype: DType, casting: str) -> Value:
     """`source` in a dtype, if NumPy's rule allows; a Python number takes any width of its kind."""
     item = operand(source)
     given, weak = kind_of(item)
-    if not weak or given == dtypes.bool_ or dtypes.kind_rank(given) > dtypes.kind_rank(dtype):
+    adapts = weak and given != dtypes.bool_ and casting != "equiv"
+    if not adapts or dtypes.kind_rank(given) > dtypes.kind_rank(dtype):
         _check_cast(name, given, dtype, casting)
     return as_value_of(item, dtype)
 
@@ -160,15 +161,27 @@ def _assign(x: Array, key: Any, update: Value) -> None:
         write(x, _updated(read(x), entries, update, "set"))
 
 
+def _filled_in_place(x: Array, key: Any, number: float) -> bool:
+    """The shortcut for a number that any float dtype takes. NumPy checks a key before it writes."""
+    data = _unshared(x)
+    if data is None or data.dtype.kind != "f" or not abs(number) < 6e4:
+        return False
+    if (view := basic_view(data, key)) is not None:
+        view.fill(number)
+    elif (index := None if type(key) is tuple else shortcuts.indices(data, key)) is None:
+        return False
+    else:
+        try:
+            data[index] = number
+        except IndexError:
+            return False
+    return True
+
+
 def set_item(x: Array, key: Any, value: Any) -> None:
     _refuse_slice(x)
-    if type(value) in (int, float) and (data := _unshared(x)) is not None:
-        view = basic_view(data, key) if data.dtype.kind == "f" and abs(value) < 6e4 else None
-        if view is not None:
-            view.fill(value)
-            return
-        del data
-    _assign(x, key, as_value_of(value, x.dtype))
+    if type(value) not in (int, float) or not _filled_in_place(x, key, value):
+        _assign(x, key, as_value_of(value, x.dtype))
 
 
 def copyto(dst: Array, src: Any, casting: str = "same_kind", where: Any = True) -> None:
@@ -181,6 +194,9 @@ def copyto(dst: Array, src: Any, casting: str = "same_kind", where: Any = True) 
     _refuse_slice(dst)
     if casting == "no" and isinstance(src, np.ndarray) and not src.dtype.isnative:
         raise DTypeError(f"copyto: cannot cast {src.dtype} to {dst.dtype} by the rule 'no'")
+    if type(dst._value) is Absent and dst._value.plan is not None and where is True:
+        plan = dst._value.plan
+        return plan.assign(dst, wrap(_cast("copyto", src, plan.dtype, casting)))
     can_cast(dst, dst.dtype, casting)
     update = _cast("copyto", src, dst.dtype, casting)
     if where is not True:

@@ -10,6 +10,8 @@ from rabbet.graph.values import Const, Value, Var
 class Absent:
     """What a handle holds in place of a value: the reason that it has none."""
 
+    plan: Any = None  # of a lazy parameter, which can take its first value from `copyto`
+
     def __init__(self, reason: str) -> None:
         self.reason = reason
 

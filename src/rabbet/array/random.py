@@ -370,7 +370,7 @@ def _bucket(chances: Value, unit: Value) -> Value:
 
 
 def _ranked(keys: Value) -> Value:
-    return argsort(keys, axis=0, descending=False)
+    return argsort(keys, descending=False)
 
 
 def _taken(population: Value, index: Value, axis: int) -> Array:

@@ -1,21 +1,16 @@
 """NumPy's .npy and .npz files, read without pickle and without trusting their headers."""
 
-import io
 import os
-import tokenize
-import warnings
 import zipfile
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
-from numpy.lib import format as npy_format
 from numpy.typing import NDArray
 
+from rabbet.base.npy import read_header
 from rabbet.data.errors import DataError, quoted
 from rabbet.data.streams import naming, opened, read_array
-
-_MOST_HEADER = 10_000
 
 
 def read_npy(path: str | os.PathLike[str]) -> NDArray[Any]:
@@ -44,21 +39,11 @@ def read_npz(path: str | os.PathLike[str]) -> dict[str, NDArray[Any]]:
     return arrays
 
 
-def _header(stream: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
-    first = npy_format.read_magic(stream) == (1, 0)
-    # NumPy would make room for as long a header as the file claims.
-    length = stream.read(2 if first else 4)
-    header = io.BytesIO(length + stream.read(min(int.from_bytes(length, "little"), _MOST_HEADER)))
-    parse = npy_format.read_array_header_1_0 if first else npy_format.read_array_header_2_0
-    with warnings.catch_warnings(action="ignore"):  # Of files that Python 2 wrote.
-        return parse(header)
-
-
 def _read(stream: IO[bytes], room: int, name: str) -> NDArray[Any]:
     try:
-        shape, fortran_order, dtype = _header(stream)
-    except (ValueError, TypeError, SyntaxError, IndexError, RecursionError, tokenize.TokenError):
-        raise DataError(f"{name}: is not a NumPy array, or its header is damaged.") from None
+        shape, fortran_order, dtype = read_header(stream)
+    except ValueError as error:
+        raise DataError(f"{name}: {error}.") from None
     if dtype.hasobject:
         raise DataError(
             f"{name}: holds pickled Python objects, which can run code and are never loaded. "

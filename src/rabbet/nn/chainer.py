@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from rabbet.base.errors import FormatError
+from rabbet.base.npy import read_header
 from rabbet.nn import members
 from rabbet.nn.layers.containers import Sequential
 from rabbet.nn.module import Module
@@ -26,6 +27,7 @@ _NAMES = {
     "N": "num_batches_tracked",
 }
 _WRAPPERS = ("updater/model:main/", "predictor/")  # a trainer's snapshot, and L.Classifier
+_DAMAGE = (zipfile.BadZipFile, zlib.error, ValueError, EOFError, RuntimeError, OSError)
 
 
 def load_chainer(
@@ -43,7 +45,11 @@ def load_chainer(
             arrays = _below(arrays, prefix) or arrays
     if path and not (arrays := _below(arrays, path.strip("/") + "/")):
         raise FormatError(f"{file} has nothing under {path!r}")
-    return module.load_state_dict(dict(_translated(module, arrays, "")), strict)
+    try:
+        state = dict(_translated(module, arrays, ""))
+    except (ValueError, IndexError, TypeError) as error:
+        raise FormatError(f"{file}: a recurrent link's gates do not fit ({error})") from None
+    return module.load_state_dict(state, strict)
 
 
 def _read(file: str | os.PathLike[str]) -> Arrays:
@@ -51,14 +57,7 @@ def _read(file: str | os.PathLike[str]) -> Arrays:
         try:
             with zipfile.ZipFile(stream) as archive:
                 found = {item.filename: _member(archive, item) for item in archive.infolist()}
-        except (
-            zipfile.BadZipFile,
-            zlib.error,
-            ValueError,
-            EOFError,
-            RuntimeError,
-            OSError,
-        ) as error:
+        except _DAMAGE as error:
             raise FormatError(f"{file} cannot be read as a .npz file: {error}") from None
     return {name.removesuffix(".npy"): data for name, data in found.items() if data is not None}
 
@@ -66,11 +65,10 @@ def _read(file: str | os.PathLike[str]) -> Arrays:
 def _member(archive: zipfile.ZipFile, item: zipfile.ZipInfo) -> np.ndarray | None:
     """An array, or None for a pickle, which is how Chainer saves a parameter with no value."""
     with archive.open(item) as stream:
-        npy = np.lib.format
-        old = npy.read_magic(stream) == (1, 0)
-        shape, by_column, dtype = (npy.read_array_header_1_0 if old else npy.read_array_header_2_0)(
-            stream
-        )
+        try:
+            shape, by_column, dtype = read_header(stream)
+        except ValueError as error:
+            raise ValueError(f"{item.filename} {error}") from None
         if dtype.hasobject:
             return None
         data = stream.read()

@@ -56,7 +56,7 @@ def plan_of(array: Any) -> Plan | None:
 
 
 def set_plan(array: Array, plan: Plan) -> None:
-    absent: Any = Absent(
+    absent = Absent(
         f"this parameter or buffer of shape {plan.shape} has no value yet, since its layer was "
         "given None for a size. Call model.init(input_shape) or load_state_dict first."
     )
