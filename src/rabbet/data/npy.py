@@ -5,7 +5,6 @@ import zipfile
 from pathlib import Path
 from typing import IO, Any
 
-import numpy as np
 from numpy.typing import NDArray
 
 from rabbet.base.npy import read_header
