@@ -60,9 +60,8 @@ class Kernel(Builder):
         self.stand_ins: dict[Storage, Storage] = {}  # copies of what it has no parameter left for
         self._parameters: dict[Any, Reg] = {}
         self.number, self.thread = self._special("block", blocks), self._special("thread", threads)
-        if job.status is not None:
-            with self.when(self.read(job.status, (0,)).ne(0)):
-                self.emit("return")
+        # A mask, since PoCL miscompiles a kernel that may return before it reaches a barrier.
+        self._healthy = None if job.status is None else self.read(job.status, (0,)).eq(0)
 
     def _special(self, what: str, count: Dim) -> Dim:
         return 0 if count == 1 else self.name(self.pure("special", (), (int64, 1), what), count - 1)
@@ -119,8 +118,10 @@ class Kernel(Builder):
 
     @contextmanager
     def below(self, index: Dim, count: Dim) -> Iterator[Dim]:
-        """Only where index < count, with a name for the index that knows it."""
-        with self.provided(self.within((index,), (count,))):
+        """Only where index < count and no check has failed, with a name for the index that knows
+        its bound. Every result is written inside this, and every computed index is followed there.
+        """
+        with self.provided(both(self._healthy, self.within((index,), (count,)))):
             yield 0 if count == 1 else self.name(self.index(index), count - 1)
 
     def shared(self, dtype: DType, count: int) -> Reg:

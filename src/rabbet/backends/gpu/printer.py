@@ -143,8 +143,6 @@ class _Printer:
                 return f"if (!{args[0]}) break;"
             case "barrier":
                 return "rb_barrier();"
-            case "return":
-                return "return;"
         assert op.code == "prefetch", f"the C printer has no statement {op.code}"
         return ""
 
