@@ -36,6 +36,9 @@ TESTED_ELSEWHERE |= dict.fromkeys(
 TESTED_ELSEWHERE |= dict.fromkeys(
     ["attention", "attention_backward"], "backends/cpu/test_attention.py"
 )
+TESTED_ELSEWHERE |= dict.fromkeys(
+    ["fused_conv", "fused_conv_input", "fused_conv_weight"], "nn/functional/test_convolution.py"
+)
 ENTRIES = {}
 ROW = 19  # longer than any vector, with a tail
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from rabbet.base.errors import SettingError
 
-PASSES = ("simplify", "hoist", "blocks", "fuse", "reuse")
+PASSES = ("simplify", "hoist", "blocks", "fuse", "reuse", "winograd")
 _LARGEST_FILE = 2**20
 
 

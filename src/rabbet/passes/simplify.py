@@ -92,7 +92,7 @@ def _data(x: Any) -> np.ndarray | None:
     return None
 
 
-def _number(x: Value) -> Any:
+def repeated_number(x: Value) -> Any:
     """The one real number that a value repeats, or None."""
     x = views.distinct(x)
     data = _data(x) if x.type.size == 1 and x.dtype not in dtypes.COMPLEX else None
@@ -125,23 +125,25 @@ def _fold(primitive: Primitive, *operands: Value, **params: Any) -> Value | None
 
 
 def _times_one(_: Primitive, a: Value, b: Value) -> Value | None:
-    return a if _number(b) == 1 else b if _number(a) == 1 else None
+    return a if repeated_number(b) == 1 else b if repeated_number(a) == 1 else None
 
 
 def _by_power_of_two(_: Primitive, a: Value, b: Value) -> Value | None:
-    number = _number(b)
+    number = repeated_number(b)
     if number and math.frexp(number)[0] == 0.5 and 2**-14 <= number <= 2**14:
         return a * (1 / number)
     return None
 
 
 def _plain_product(_: Primitive, g: Value, slope: Value) -> Value | None:
-    number = _number(slope)
-    return g * slope if _number(g) or (number is not None and math.isfinite(number)) else None
+    number = repeated_number(slope)
+    return (
+        g * slope if repeated_number(g) or (number is not None and math.isfinite(number)) else None
+    )
 
 
 def _known_choice(_: Primitive, condition: Value, a: Value, b: Value) -> Value | None:
-    return a if a is b else {True: a, False: b, None: None}[_number(condition)]
+    return a if a is b else {True: a, False: b, None: None}[repeated_number(condition)]
 
 
 def _same_dtype(_: Primitive, x: Value, dtype: Any) -> Value | None:

@@ -1,0 +1,209 @@
+"""The kernels of a convolution and of its gradients: loops over boxes and panels."""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from rabbet.backends.cpu.convolution.boxes import Box, Images, Span
+from rabbet.backends.cpu.convolution.filters import RUN, Filters, part
+from rabbet.backends.cpu.convolution.fused import fused_conv, fused_conv_input, fused_conv_weight
+from rabbet.backends.cpu.convolution.geometry import Axis, Problem, forward_axes, transposed_axes
+from rabbet.backends.cpu.convolution.method import digits
+from rabbet.backends.cpu.convolution.planning import best_plan
+from rabbet.backends.cpu.kernel import Job, Kernel, generator
+from rabbet.base.settings import config
+from rabbet.base.sizes import Dim, ceil_div, estimate, greatest, least, product
+from rabbet.kernels.ir import Reg
+from rabbet.passes.places import Place
+from rabbet.passes.steps import Call
+
+_UNKNOWN = 32  # the guess at a named size
+
+
+class _Driver:
+    """`source` and `results` are images, and `weights` (groups, outputs, inputs, taps)."""
+
+    gradient = False
+
+    def __init__(
+        self, job: Job, axes: tuple[Axis, ...], source: Images, weights: Place, results: Images
+    ) -> None:
+        self.job, self.source, self.results = job, source, results
+        depthwise = weights.shape[0] != 1 and weights.shape[1:3] == (1, 1)
+        self.weights = weights.permuted((1, 0, 2, 3)) if depthwise else weights
+        sizes: Any = self.weights.shape
+        self.groups, self.outputs, self.inputs, _ = sizes
+        lattices = [axis.lattices for axis in axes]
+        shape = results.place.shape[0] * product(lattices), *map(ceil_div, results.space, lattices)
+        pooled = (1,) * len(axes) if self.gradient else results.pool
+        self.problem = Problem(
+            job.target,
+            weights.dtype,
+            axes,
+            tuple(max(1, estimate(size, _UNKNOWN)) for size in shape),
+            tuple(math.lcm(size, len(axis.phases)) for size, axis in zip(pooled, axes)),
+            self.groups,
+            self.inputs,
+            self.outputs,
+            depthwise,
+            source.planar,
+        )
+        winograd = "winograd" not in config.disabled_passes
+        self.plan = best_plan(self.problem, job.threads, self.gradient, winograd)
+        self.method = self.plan.method
+        self.counts = list(map(ceil_div, shape, self.method.box))
+        self.boxes, self.panels = product(self.counts), ceil_div(self.outputs, self.method.width)
+        phases = product(len(axis.phases) for axis in axes)
+        pixels = results.place.shape[0] * product(results.space)
+        self.flops = 2 * product(sizes) * pixels // phases
+
+    @contextmanager
+    def tasks(self, k: Kernel, *counts: Dim) -> Iterator[list[Dim]]:
+        if self.plan.shared:
+            yield digits(k, k.tasks(product(counts)), counts)
+        else:
+            with k.loop(product(counts)) as task:
+                yield digits(k, task, counts)
+
+    def box(self, k: Kernel, number: Dim) -> Box:
+        # With named sizes there may be more splits than boxes. The rest lie beyond the images.
+        spare = 0 if isinstance(self.boxes, int) else self.plan.splits
+        index = digits(k, number, [self.counts[0] + spare, *self.counts[1:]])
+        return Box(k, self.method, [n * size for n, size in zip(index, self.method.box)])
+
+    def columns(self, panel: Dim) -> Span:
+        return part(panel, self.method.width, self.outputs)
+
+    def channels(self, group: Dim, panel: Dim) -> Span:
+        """A panel's channels in the results."""
+        start, length = self.columns(panel)
+        return Span(group * self.outputs + start, length)
+
+    def patch(self, box: Box, group: Dim, inputs: Span, panel: Dim) -> Reg:
+        span = Span(group * self.inputs + inputs.start, inputs.length)
+        patch = box.load_patch(self.source, self.columns(panel) if self.problem.depthwise else span)
+        return self.method.prepare(box.k, patch)
+
+
+class _Results(_Driver):
+    def emit(self, bias: Place | None = None, relu: bool = False) -> None:
+        job, method, taken = self.job, self.method, self.plan.panels
+        packed = None if self.boxes == 1 else self.pack()
+        k = job.kernel("conv", self.flops)
+        held = self.panels * method.filter_size * method.itemsize
+        with self.tasks(k, self.boxes, self.groups, ceil_div(self.panels, taken)) as task:
+            (number, group, block), results = task, method.memory(k, method.pixels * method.width)
+            box, (first, count) = self.box(k, number), part(block, taken, self.panels)
+            source = self.patch(box, group, Span(0, self.inputs), first)
+            with k.loop(count) as offset:
+                panel = first + offset
+                if packed is None:
+                    filters = method.memory(k, method.filter_size)
+                    with k.loop(ceil_div(self.inputs, RUN)) as run:
+                        self.pack_run(k, group, panel, run, filters)
+                else:
+                    filters = k.at(packed, group, panel)
+                method.apply(k, source, filters, results, held > job.target.cache_bytes // 4)
+                box.store_results(results, self.channels(group, panel), self.results, bias, relu)
+
+    def pack_run(self, k: Kernel, group: Dim, panel: Dim, run: Dim, filters: Reg) -> None:
+        inputs = part(run, RUN, self.inputs)
+        Filters(k, self.method, self.weights).pack(group, self.columns(panel), inputs, filters)
+
+    def pack(self) -> Place:
+        method, k = self.method, self.job.kernel("pack_filters")
+        packed = self.job.shared(method.dtype, self.groups, self.panels, method.filter_size)
+        with self.tasks(k, self.groups, self.panels, ceil_div(self.inputs, RUN)) as task:
+            group, panel, run = task
+            self.pack_run(k, group, panel, run, k.at(packed, group, panel))
+        return packed
+
+
+class _WeightGradient(_Driver):
+    gradient = True
+
+    def emit(self) -> None:
+        job, method, (_, taken, splits, _) = self.job, self.method, self.plan
+        k, chunks = job.kernel("conv_weight", self.flops), ceil_div(self.inputs, method.depth)
+        shape = splits, self.groups, chunks, self.panels, method.filter_size
+        partial = job.shared(method.dtype, *shape) if splits > 1 else None
+        runs = ceil_div(method.depth, RUN)
+        with self.tasks(k, splits, self.groups, chunks, ceil_div(self.panels, taken)) as task:
+            (split, group, chunk, block) = task
+            first, count = part(block, taken, self.panels)
+            if partial is None:
+                sums = method.memory(k, taken * method.filter_size)
+            else:
+                sums = k.at(partial, split, group, chunk, first)
+            results = method.memory(k, method.pixels * method.width)
+            # Each split has a box, if only an empty one, so that its sums are written.
+            boxes = greatest(self.boxes, splits)
+            start, stop = (n * boxes // splits for n in (split, split + 1))
+            with k.loop(stop - start, certain=True) as done:
+                box = self.box(k, start + done)
+                source = self.patch(box, group, part(chunk, method.depth, self.inputs), first)
+                with k.loop(count) as n:
+                    box.load_results(self.results, self.channels(group, first + n), results)
+                    adds = None if boxes == splits else k.index(done) > 0
+                    panel = method.at(k, sums, n * method.filter_size)
+                    method.accumulate(k, source, results, panel, adds)
+            if partial is None:
+                with k.loop(count) as n, k.loop(runs) as run:
+                    panel = method.at(k, sums, n * method.filter_size)
+                    self.unpack(k, (group, chunk, first + n, run), panel, range(0))
+                return
+        k, apart = job.kernel("sum_filters"), product(shape[1:])
+        with self.tasks(k, *shape[1:-1], runs) as task:
+            self.unpack(k, task, k.at(partial, 0, *task[:-1]), range(apart, splits * apart, apart))
+
+    def unpack(self, k: Kernel, task: Sequence[Dim], sums: Reg, others: range) -> None:
+        (group, chunk, panel, run), method = task, self.method
+        start, length = part(run, RUN, method.depth)
+        sums, start = method.at(k, sums, start * method.width), chunk * method.depth + start
+        if self.inputs % method.depth:
+            length = k.name(k.index(greatest(0, least(length, self.inputs - start))), RUN)
+        filters = Filters(k, method, self.weights)
+        filters.unpack(group, self.columns(panel), Span(start, length), sums, others)
+
+
+def _grouped(weights: Place, groups: int) -> Any:
+    outputs, inputs, *size = weights.shape
+    return weights.reshaped((groups, outputs // groups, inputs, product(size)))
+
+
+def _images(place: Place, pool: Any = None, choice: Place | None = None) -> Images:
+    return Images(place, pool or (1,) * (len(place.shape) - 2), choice)
+
+
+def _source(call: Call) -> Images:
+    x, planar = call.operands[0], call.node.params["planar"]
+    images = _images(x.permuted([0, *range(2, len(x.shape)), 1]) if planar else x)
+    return images._replace(planar=planar)
+
+
+@generator(fused_conv)
+def _forward(job: Job, call: Call) -> None:
+    (_, w, *bias), (y, *choice), params = call.operands, call.results, call.node.params
+    axes = forward_axes(params["window"], not (params["planar"] or params["pool"]))
+    weights, results = _grouped(w, params["groups"]), _images(y, params["pool"], *choice)
+    _Results(job, axes, _source(call), weights, results).emit(*bias, relu=params["relu"])
+
+
+@generator(fused_conv_input)
+def _input_gradient(job: Job, call: Call) -> None:
+    (g, w, *choice), params = call.operands, call.node.params
+    source, axes = _images(g, params["pool"], *choice), transposed_axes(params["window"])
+    weights = _grouped(w, params["groups"]).permuted((0, 2, 1, 3))
+    _Results(job, axes, source, weights, _images(call.results[0])).emit()
+
+
+@generator(fused_conv_weight)
+def _weight_gradient(job: Job, call: Call) -> None:
+    (_, g, *choice), params = call.operands, call.node.params
+    axes = forward_axes(params["window"], not params["planar"])
+    weights, results = (
+        _grouped(call.results[0], params["groups"]),
+        _images(g, params["pool"], *choice),
+    )
+    _WeightGradient(job, axes, _source(call), weights, results).emit()

@@ -1,0 +1,99 @@
+"""Weights into the panels that a method reads, and a method's sums into the weights' gradient."""
+
+from typing import NamedTuple
+
+from rabbet.backends.cpu.convolution.boxes import Span
+from rabbet.backends.cpu.convolution.method import Method
+from rabbet.backends.cpu.kernel import Kernel, runs
+from rabbet.backends.cpu.packing import packer
+from rabbet.base.sizes import Dim, least
+from rabbet.kernels.ir import Reg
+from rabbet.passes.places import Place
+
+RUN = 16  # input channels that are transposed at a time
+
+
+def part(number: Dim, length: int, total: int) -> Span:
+    """One of the runs of `length` that cover `total` channels."""
+    start = number * length
+    return Span(start, length if total % length == 0 else least(length, total - start))
+
+
+class Filters(NamedTuple):
+    """`weights` is viewed as (groups, outputs, inputs, taps)."""
+
+    k: Kernel
+    method: Method
+    weights: Place
+
+    def _transpose(
+        self, source: Reg, stride: Dim, shape: tuple[Dim, Dim], to: Reg, width: int
+    ) -> None:
+        """Copy a matrix of this shape, whose columns lie `stride` apart, to rows of `width`."""
+        function = packer(self.method.problem.target, self.method.dtype, "columns")
+        self.k.call(function, source, 1, stride, *shape, to, width, 0)
+
+    def pack(self, group: Dim, outputs: Span, inputs: Span, panel: Reg) -> None:
+        """Fill a panel's rows for a run of input channels."""
+        k, method, weights = self
+        taps, width, lanes = method.problem.taps, method.width, method.lanes
+        turned = method.memory(k, (RUN * taps + lanes) * width)
+        together = weights.strides[2] == taps
+
+        def transpose(first: Dim, count: Dim) -> None:
+            source = k.at(weights, group, outputs.start, inputs.start + first)
+            target = method.at(k, turned, first * taps * width)
+            self._transpose(
+                source, weights.strides[1], (count * taps, outputs.length), target, width
+            )
+
+        if together:
+            transpose(0, inputs.length)
+        else:
+            with k.loop(inputs.length) as channel:
+                transpose(channel, 1)
+        with k.loop(inputs.length) as channel, k.loop(width, step=lanes) as column:
+            source = method.at(k, turned, channel * taps * width + column)
+            target = method.at(k, panel, (inputs.start + channel) * width + column)
+            mask = (
+                None if outputs.length == width else k.first_lanes(outputs.length - column, lanes)
+            )
+            method.to_points(
+                k,
+                lambda tap: k.load(source, tap * width, method.dtype, lanes, mask),
+                lambda point, value: k.store(target, point * method.depth * width, value),
+            )
+
+    def unpack(self, group: Dim, outputs: Span, inputs: Span, sums: Reg, others: range) -> None:
+        """Store the gradient for a run of input channels, whose rows of a panel start at `sums`.
+
+        Further sums lie at the distances `others`.
+        """
+        k, method, weights = self
+        taps, width, lanes, dtype = method.problem.taps, method.width, method.lanes, method.dtype
+        plane, length = method.depth * width, method.whole(RUN * taps)
+        turned, rows = method.memory(k, RUN * taps * width), method.memory(k, width * length)
+        if others:
+            with (
+                k.loop(others.stop, others.start, others.step) as other,
+                k.loop(method.points) as point,
+                k.loop(inputs.length * width, step=lanes) as column,
+            ):
+                index = point * plane + column
+                total = k.load(sums, index, dtype, lanes) + k.load(
+                    sums, other + index, dtype, lanes
+                )
+                k.store(sums, index, total)
+        with k.loop(inputs.length) as channel, k.loop(width, step=lanes) as column:
+            source = method.at(k, sums, channel * width + column)
+            target = method.at(k, turned, channel * taps * width + column)
+            method.to_taps(
+                k,
+                lambda point: k.load(source, point * plane, dtype, lanes),
+                lambda tap, value: k.store(target, tap * width, value),
+            )
+        self._transpose(turned, width, (outputs.length, inputs.length * taps), rows, length)
+        with k.loop(outputs.length) as row:
+            target = k.at(weights, group, outputs.start + row, inputs.start)
+            for column, mask in runs(k, 0, inputs.length * taps, lanes):
+                k.store(target, column, k.load(rows, row * length + column, dtype, lanes), mask)

@@ -1,0 +1,184 @@
+"""The pass that turns convolutions, and the work around them, into what the CPU has kernels for."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from rabbet.backends.cpu.convolution.fused import fused_conv, fused_conv_input, fused_conv_weight
+from rabbet.base import dtypes
+from rabbet.base.settings import config
+from rabbet.base.sizes import product
+from rabbet.graph.nodes import Graph, Node, Primitive
+from rabbet.graph.values import Value, Var
+from rabbet.passes.rewriting import made_by, rewritten, with_graphs
+from rabbet.passes.simplify import repeated_number, simplify
+from rabbet.passes.views import distinct
+from rabbet.primitives import elementwise as ew
+from rabbet.primitives import shapes
+from rabbet.primitives.convolution import conv, conv_input, conv_weight
+from rabbet.primitives.matmul import matmul
+from rabbet.primitives.pointwise import astype, where
+from rabbet.primitives.pooling import max_pool, unpool
+from rabbet.primitives.reductions import reduce_sum
+from rabbet.primitives.shapes import matrix_transpose, move_axis, reshaped
+from rabbet.primitives.windows import Window
+
+_CONVOLUTIONS = (conv, conv_input, conv_weight)
+_FEW_CHANNELS = 8  # fewer than these are read in planes, if that is how they lie
+_MOST_POOLED = 9  # taps
+
+
+def fuse_convolutions(graph: Graph) -> Graph:
+    if not any(node.primitive in (*_CONVOLUTIONS, unpool) for node in graph.walk()):
+        return graph
+    return _fused(simplify(_rewritten(graph, _PLAINER.get)))
+
+
+def _rewritten(graph: Graph, rule_of: Callable[[Primitive], Any]) -> Graph:
+    def apply(node: Node, operands: tuple[Value, ...]) -> Any:
+        return _nested(node, operands, lambda body: _rewritten(body, rule_of))
+
+    return rewritten(graph, lambda p: [rule] if (rule := rule_of(p)) else [], apply=apply).pruned()
+
+
+def _nested(node: Node, operands: Sequence[Value], change: Callable[[Graph], Graph]) -> Any:
+    if next(node.graphs(), None) is None:
+        return None
+    return node.primitive.bind(*operands, **with_graphs(node.params, change))
+
+
+def _plainer(primitive: Primitive, a: Value, b: Value, **params: Any) -> Value | None:
+    """Convolutions that are empty, of half types, or better done as something else."""
+    result, window, groups = primitive.infer(a.type, b.type, **params), *_settings(params)
+    if 0 in a.shape + b.shape:
+        return shapes.full(result.shape, 0, result.dtype)
+    if a.dtype in dtypes.HALF:
+        wide = [astype(x, dtypes.float32) for x in (a, b)]
+        return astype(primitive(*wide, **params), a.dtype)
+    outputs, inputs = (result if primitive is conv_weight else b).shape[:2]
+    if groups == 1 and window._replace(dilation=window.size) == Window.tiling((1,) * (a.ndim - 2)):
+        rows = _matrix(a)
+        if primitive is conv_weight:
+            return reshaped(matmul(matrix_transpose(_matrix(b)), rows), result.shape)
+        weights = reshaped(b, (outputs, inputs))
+        y = matmul(rows, matrix_transpose(weights) if primitive is conv else weights)
+        return reshaped(y, result.shape)
+    if inputs == 1 and groups not in (1, outputs) and outputs // groups in range(_FEW_CHANNELS):
+        # With each channel repeated for its few filters, it is depthwise.
+        params, copies = params | {"groups": outputs}, (groups, outputs // groups)
+        if primitive is conv_input:
+            x = reshaped(conv_input(a, b, **params), (*result.shape[:-1], *copies))
+            return reduce_sum(x, axes=(a.ndim,))
+        x = shapes.unreduced(a, (a.ndim,), (*a.shape[:-1], *copies))
+        return primitive(reshaped(x, (*a.shape[:-1], outputs)), b, **params)
+    return None
+
+
+def _settings(params: dict[str, Any]) -> tuple[Window, Any]:
+    return params["window"], params["groups"]
+
+
+def _matrix(images: Value) -> Value:
+    return reshaped(images, (product(images.shape[:-1]), images.shape[-1]))
+
+
+def _maxima_behind(x: Value) -> Any:
+    """The max_pool of which `x` is the gradient."""
+    node = made_by(x, unpool)
+    pooling = node and len(node.inputs) == 2 and made_by(node.inputs[1], max_pool)
+    return pooling if pooling and pooling.params["window"] == node.params["window"] else None
+
+
+def _mask_first(_: Primitive, condition: Value, zeros: Value, g: Any) -> Value | None:
+    """Only maxima have a gradient, so relu's mask can be found from them, and applied to them."""
+    test, pooling = made_by(condition, ew.less_equal), _maxima_behind(g)
+    if not (test and pooling and test.inputs[0] is pooling.inputs[0]):
+        return None
+    if not repeated_number(test.inputs[1]) == repeated_number(zeros) == 0:
+        return None
+    pooled, choice = g.node.inputs
+    return unpool(where(pooling.outputs[0] <= 0, 0, pooled), choice, **g.node.params)
+
+
+def _sum_first(_: Primitive, g: Any, axes: tuple[int, ...]) -> Value | None:
+    """Each pooled value lands on one pixel, so a bias's gradient is the sum of those."""
+    pooling = _maxima_behind(g)
+    if pooling and axes == tuple(range(g.ndim - 1)) and max(g.node.params["window"].dilation) == 1:
+        return reduce_sum(g.node.inputs[0], axes=axes)
+    return None
+
+
+_PLAINER: dict[Primitive, Any] = dict.fromkeys(_CONVOLUTIONS, _plainer)
+_PLAINER |= {where: _mask_first, reduce_sum: _sum_first}
+
+
+def _tiles(window: Window) -> tuple[int, ...] | None:
+    """The shape of a pooling that a convolution's kernels can do."""
+    fits = window == Window.tiling(window.size) and window.taps <= _MOST_POOLED
+    return window.size if fits else None
+
+
+def _source(x: Value, w: Any, groups: int) -> tuple[Value, bool]:
+    """The images, and whether they are planar."""
+    node, order = made_by(x, shapes.transpose), (0, *range(2, x.ndim), 1)
+    turned = x.shape[-1] == 1 or (node is not None and node.params["axes"] == order)
+    if not (turned and groups == 1 and w.shape[1] < _FEW_CHANNELS):
+        return x, False
+    return node.inputs[0] if node and x.shape[-1] != 1 else move_axis(x, x.ndim - 1, 1), True
+
+
+def _results(g: Value) -> tuple[Sequence[Value], tuple[int, ...] | None]:
+    """A gradient of results, pooled if it can be, and the pooling's shape."""
+    node = made_by(g, unpool)
+    pool = _tiles(node.params["window"]) if node and len(node.inputs) == 2 else None
+    return node.inputs if pool else [g], pool
+
+
+def _fused(graph: Graph) -> Graph:
+    outputs, fuses = set(graph.outputs), "fuse" not in config.disabled_passes
+
+    def apply(node: Node, operands: tuple[Any, ...]) -> Any:
+        if node.primitive in _CONVOLUTIONS:
+            return _started(node, *operands)
+        for old, new in zip(node.inputs, operands):
+            alone = made_by(new, fused_conv) and len(graph.users[old]) == 1 and old not in outputs
+            if fuses and alone and (found := _extended(new, node, operands)):
+                return found
+        return _nested(node, operands, _fused)
+
+    return rewritten(graph, lambda _: [], apply=apply).pruned()
+
+
+def _started(node: Node, a: Value, b: Value) -> Sequence[Value] | None:
+    w, params = node.outputs[0] if node.primitive is conv_weight else b, node.params
+    if not all(isinstance(size, int) for size in (*w.shape, params["groups"])):
+        return None
+    if node.primitive is conv_input:
+        (g, *choice), pool = _results(a)
+        return fused_conv_input.bind(g, b, *choice, **params, pool=pool)
+    x, planar = _source(a, w, params["groups"])
+    if node.primitive is conv:
+        return fused_conv.bind(x, b, **params, planar=planar, relu=False, pool=None)
+    results, pool = _results(b)
+    return fused_conv_weight.bind(x, *results, **params, planar=planar, pool=pool)
+
+
+def _extended(y: Var, user: Node, operands: Sequence[Value]) -> Sequence[Value] | None:
+    """The convolution behind `y` with its one user's work, in the order: bias, relu, pooling."""
+    node: Any = y.node
+    params, inputs = node.params, node.inputs
+    if y is not node.outputs[0]:
+        return None
+    if user.primitive is ew.add and len(inputs) == 2 and not (params["relu"] or params["pool"]):
+        bias = distinct(operands[operands[0] is y])
+        if bias.type.size == bias.shape[-1] == y.shape[-1]:
+            return fused_conv.bind(*inputs, reshaped(bias, y.shape[-1:]), **params)
+    if params["pool"]:
+        return None
+    if user.primitive is ew.relu:
+        return fused_conv.bind(*inputs, **params | {"relu": True})
+    # Near ties make the choice differ from the reference's, which debug mode would report.
+    if user.primitive is max_pool and not config.debug:
+        pool = _tiles(user.params["window"])
+        if pool and (params["planar"] or max(params["window"].dilation) == 1):
+            return fused_conv.bind(*inputs, **params | {"pool": pool})
+    return None

@@ -1,0 +1,93 @@
+"""A convolution as its kernels see it: the source pixels and the taps behind each result."""
+
+from typing import NamedTuple
+
+from rabbet.backends.cpu.target import Target
+from rabbet.base.dtypes import DType
+from rabbet.base.sizes import product
+from rabbet.primitives.windows import Window
+
+Taps = tuple[tuple[int, int], ...]  # each tap's number, and its offset in the patch
+
+
+class Axis(NamedTuple):
+    """One spatial axis.
+
+    A dilated axis is dealt into `lattices` interleaved ones, each an undilated image of its own.
+    Pixel j of lattice l's patch is the source's pixel `l + low + j * step`. With P phases, result
+    `q * P + p` reads the taps of `phases[p]`, from pixel `q * stride` of the patch. Only the
+    transpose of a strided convolution has several phases.
+    """
+
+    phases: tuple[Taps, ...]
+    low: int
+    stride: int = 1
+    step: int = 1
+    lattices: int = 1
+
+    @property
+    def size(self) -> int:
+        return sum(map(len, self.phases))
+
+    @property
+    def plain(self) -> bool:
+        """Whether consecutive results read consecutive runs of the patch."""
+        offsets = [offset for _, offset in self.phases[0]]
+        return self.stride == len(self.phases) == 1 and max(offsets) == len(offsets) - 1
+
+    def extent(self, results: int) -> int:
+        """The length of the patch behind so many results."""
+        last = max(offset for taps in self.phases for _, offset in taps)
+        return (results // len(self.phases) - 1) * self.stride + last + 1
+
+
+def _axis(taps: range, stride: int, dilation: int, before: int, skips: bool) -> Axis:
+    if skips and stride == 1 and len(taps) > 1:
+        return Axis((tuple(zip(taps, range(len(taps)))),), -before, 1, dilation, dilation)
+    if skips and len(taps) == 1:
+        return Axis((((0, 0),),), -before, step=stride)
+    return Axis((tuple((tap, n * dilation) for n, tap in enumerate(taps)),), -before, stride)
+
+
+def forward_axes(window: Window, skips: bool) -> tuple[Axis, ...]:
+    """With `skips`, a patch may leave out pixels that lie between those it needs."""
+    return tuple(_axis(range(size), *rest, skips) for size, *rest in zip(*window[:4]))
+
+
+def transposed_axes(window: Window) -> tuple[Axis, ...]:
+    axes = []
+    for size, stride, dilation, before in zip(*window[:4]):
+        if stride == 1:
+            padding = (size - 1) * dilation - before
+            axes.append(_axis(range(size)[::-1], 1, dilation, padding, True))
+            continue
+        phases: list[list[tuple[int, int]]] = [[] for _ in range(stride)]
+        low = -(((size - 1) * dilation - before) // stride)
+        for tap in range(size):
+            behind, phase = divmod(tap * dilation - before, stride)
+            phases[phase].append((tap, -behind - low))
+        axes.append(Axis(tuple(map(tuple, phases)), low))
+    return tuple(axes)
+
+
+class Problem(NamedTuple):
+    """What a plan depends on. Named sizes are guessed, and the kernels serve any value."""
+
+    target: Target
+    dtype: DType
+    axes: tuple[Axis, ...]
+    shape: tuple[int, ...]  # of the results: images times lattices, then one lattice's space
+    unit: tuple[int, ...]  # what a box's space must be a multiple of
+    groups: int
+    inputs: int  # channels of a group
+    outputs: int
+    depthwise: bool  # one group, in which each output reads the one input of its own number
+    planar: bool  # the source has its channels before its space
+
+    @property
+    def lanes(self) -> int:
+        return self.target.lanes(self.dtype)
+
+    @property
+    def taps(self) -> int:
+        return product(axis.size for axis in self.axes)

@@ -1,0 +1,120 @@
+"""Choosing a method and its blocks, from a rough count of cycles."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator
+from functools import cache, partial
+from typing import NamedTuple
+
+from rabbet.backends.cpu.convolution.direct import Direct
+from rabbet.backends.cpu.convolution.geometry import Problem
+from rabbet.backends.cpu.convolution.method import Method, most_rows
+from rabbet.backends.cpu.convolution.winograd import Winograd, tile_shapes
+from rabbet.backends.cpu.kernel import WORTH_SHARING
+from rabbet.backends.cpu.tiles import step_cycles
+from rabbet.base.sizes import ceil_div, product
+
+_FIRST_CACHE = 32 << 10
+_LAST_CACHE = 8 << 20  # a core's likely share
+_LARGEST_BOX = 4096  # pixels
+_FEWEST_CHANNELS = 8  # for Winograd's transforms to pay
+
+Maker = Callable[[Problem, tuple[int, ...], int, int], Method]
+
+
+class Plan(NamedTuple):
+    method: Method
+    panels: int  # that a task takes
+    splits: int  # of the boxes, in the filters' gradient: each has sums of its own
+    shared: bool  # between threads
+
+
+def _vectors(problem: Problem) -> int:
+    """The width of a panel."""
+    count, target = ceil_div(problem.outputs, problem.lanes), problem.target
+
+    def cycles(vectors: int) -> float:
+        rows = min(10, most_rows(target, vectors))
+        return ceil_div(count, vectors) * step_cycles(rows, vectors) / rows
+
+    return min(range(1, min(count, target.registers // 5) + 1), key=cycles)
+
+
+def _parts(size: int, unit: int, most: int = _LARGEST_BOX) -> list[int]:
+    """Lengths of equal parts that cover `size`, each some third less than the one before."""
+    units, found = ceil_div(size, unit), set()
+    length = min(units, max(1, most // unit))
+    while length:
+        found.add(ceil_div(units, ceil_div(units, length)) * unit)
+        length = min(length - 1, length * 3 // 4)
+    return sorted(found)
+
+
+def _boxes(problem: Problem, tile: tuple[int, ...]) -> Iterator[tuple[int, ...]]:
+    """Boxes that are no longer on any axis than on the next, unless they span that."""
+    images, *space = problem.shape
+    units = list(map(math.lcm, problem.unit, tile))
+    for box in itertools.product(*map(_parts, space, units)):
+        spans = [length >= size for length, size in zip(box, space)]
+        if all(spans):
+            yield from ((n, *box) for n in _parts(images, 1, _LARGEST_BOX // product(box)))
+        elif product(box) <= max(_LARGEST_BOX, product(units)):
+            steps = zip(box, units, box[1:], spans[1:])
+            if all(whole or length <= max(unit, after) for length, unit, after, whole in steps):
+                yield (1, *box)
+
+
+def _move_cycles(problem: Problem, elements: int) -> float:
+    """Storing a vector and loading it again, among so many elements."""
+    nbytes, room = elements * problem.dtype.itemsize, problem.target.cache_bytes
+    if nbytes <= _FIRST_CACHE:
+        return 1.5
+    return 2.5 + 4 * max(0, 1 - 0.6 * room / nbytes) + 10 * max(0, 1 - _LAST_CACHE / nbytes)
+
+
+def _options(method: Method, threads: int, gradient: bool) -> Iterator[tuple[float, Plan]]:
+    problem, lanes = method.problem, method.lanes
+    boxes = product(map(ceil_div, problem.shape, method.box))
+    panels = ceil_div(problem.outputs, method.width)
+    copies = problem.groups * ceil_div(problem.inputs, method.depth)
+    prepared, arithmetic, moved, memory = method.cycles(gradient)
+    memory += method.patch_size + method.pixels * method.width
+    filters = method.filter_size / lanes
+    for taken in [1] if problem.depthwise else _parts(panels, 1):
+        held = method.filter_size * (taken if gradient else panels)
+        move = _move_cycles(problem, memory + min(held, problem.target.cache_bytes // 16))
+        fetch = _move_cycles(problem, memory + held) - 1.5
+        once = 300 + (prepared + 1.5 * method.patch_size / lanes) * move
+        each = arithmetic + (moved + method.pixels * method.vectors) * move
+        box = once + taken * (each + filters * fetch * (0.8 if gradient else 0.4))
+        blocks = copies * ceil_div(panels, taken)
+        for abreast in {1, threads}:
+            splits = min(boxes, abreast // math.gcd(abreast, blocks)) if gradient else boxes
+            cycles = ceil_div(blocks * splits, abreast) * ceil_div(boxes, splits) * box
+            # Filters or sums pass between kernels, unless one task has them to itself.
+            sets = splits if gradient else 1
+            size = method.filter_size * (copies * panels * sets if splits > 1 else taken)
+            packing = copies * panels * sets * filters * (3 + _move_cycles(problem, size))
+            cycles += packing / abreast + (WORTH_SHARING + box / 8) * (abreast > 1)
+            yield cycles, Plan(method, taken, splits, abreast > 1)
+
+
+@cache
+def best_plan(problem: Problem, threads: int, gradient: bool, winograd: bool) -> Plan:
+    """For the results or, with `gradient`, for the filters' gradient."""
+    makers: list[tuple[Maker, tuple[int, ...]]] = [(Direct, (1,) * len(problem.axes))]
+    if winograd and min(problem.inputs, problem.outputs) >= _FEWEST_CHANNELS:
+        makers += [(partial(Winograd, tile), tile) for tile in tile_shapes(problem)]
+    depths, vectors = {problem.inputs}, _vectors(problem)
+    if gradient:
+        parts = [ceil_div(problem.inputs, most) for most in (32, 64, 128)]
+        lanes = problem.lanes
+        depths |= {ceil_div(problem.inputs, n * lanes) * lanes for n in parts if n > 1}
+    methods = (
+        make(problem, box, depth, vectors)
+        for make, tile in makers
+        for box in _boxes(problem, tile)
+        for depth in sorted(depths)
+    )
+    options = (option for method in methods for option in _options(method, threads, gradient))
+    return min(options, key=lambda option: option[0])[1]

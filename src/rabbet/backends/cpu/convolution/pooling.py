@@ -1,0 +1,159 @@
+"""The kernels of pooling. Vectors run along the channels, and each task takes rows of pixels."""
+
+import functools
+import itertools
+import operator
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from rabbet.backends.cpu.convolution.method import digits, dot, loops
+from rabbet.backends.cpu.kernel import Job, Kernel, generator, lanes_for, runs
+from rabbet.base.dtypes import accumulator, bool_, int32, uint64
+from rabbet.base.sizes import Dim, at_most, ceil_div, dense_strides, estimate, product
+from rabbet.kernels import scalars
+from rabbet.kernels.ir import Reg
+from rabbet.passes.places import Place
+from rabbet.passes.steps import Call
+from rabbet.primitives.pooling import max_pool, sum_pool, unpool
+from rabbet.primitives.windows import Window
+
+_MOST_UNROLLED = 9  # taps
+_TASKS = 8  # for each thread
+
+
+def within(k: Kernel, position: Reg, size: Dim) -> Reg:
+    """Whether 0 <= position < size."""
+    return position.bitcast(uint64) < k.index(size).bitcast(uint64)
+
+
+def inside_all(k: Kernel, position: Sequence[Dim], sizes: Sequence[Dim]) -> Reg:
+    doubts = [
+        within(k, k.index(n), size)
+        for n, size in zip(position, sizes)
+        if not (at_most(0, n) and at_most(n + 1, size))
+    ]
+    return functools.reduce(operator.and_, doubts) if doubts else k.literal(True, bool_)
+
+
+def contest(k: Kernel, best: Reg, choice: Reg, value: Reg, tap: Reg | int) -> tuple[Reg, Reg]:
+    """The maximum and its choice, after an earlier tap has been seen."""
+    wins = (value >= best) | value.ne(value)
+    return k.select(wins, value, best), k.select(wins, tap, choice)
+
+
+class _Vectors:
+    """The vector at hand, in a loop over all of a result's."""
+
+    def __init__(self, job: Job, call: Call, taps: int) -> None:
+        self.result = call.results[0]
+        self.wide, size = accumulator(self.result.dtype), product(self.result.shape)
+        self.lanes = lanes_for(self.result.shape[-1], job.target.lanes(self.wide))
+        self.k = job.kernel(call.node.primitive.name, size * taps)
+        self.threads = job.threads_for(estimate(size) * (taps + 1) / self.lanes)
+
+    @contextmanager
+    def pixels(self) -> Iterator[list[Dim]]:
+        k, (*outer, last, _) = self.k, self.result.shape
+        rows, count = product(outer), self.threads * _TASKS if self.threads > 1 else 1
+        task = k.tasks(count)
+        first = task * rows // count
+        with k.loop((task + 1) * rows // count - first) as row, k.loop(last) as column:
+            yield [*digits(k, first + row, outer), column]
+
+    def channels(self) -> Iterator[None]:
+        for run in runs(self.k, 0, self.result.shape[-1], self.lanes):
+            self.channel, self.mask = run
+            yield
+
+    def taps(self, counts: Sequence[int]) -> Iterator[Sequence[Any]]:
+        if product(counts) <= _MOST_UNROLLED:
+            yield from itertools.product(*map(range, counts))
+        else:
+            with loops(self.k, counts) as index:
+                yield index
+
+    def load(self, place: Place, pixel: Sequence[Dim]) -> Reg:
+        k, stored = self.k, scalars.stored_as(place.dtype)
+        value = k.load(k.at(place, *pixel), self.channel, stored, self.lanes, self.mask)
+        return scalars.after_load(value, place.dtype)
+
+    def store(self, place: Place, pixel: Sequence[Dim], value: Reg) -> None:
+        stored = scalars.before_store(value, place.dtype)
+        self.k.store(self.k.at(place, *pixel), self.channel, stored, self.mask)
+
+    def number(self, tap: Sequence[Dim], window: Window) -> Reg:
+        return self.k.index(dot(tap, dense_strides(window.size))).convert(int32)
+
+    def chosen(self, value: Reg, choice: Sequence[Place], pixel: Sequence[Dim], tap: Reg) -> Reg:
+        if not choice:
+            return value
+        return self.k.select(self.load(choice[0], pixel).convert(int32).eq(tap), value, 0)
+
+
+def _read_by(pixel: Sequence[Dim], tap: Sequence[Dim], window: Window) -> list[Dim]:
+    axes = zip(pixel[1:], tap, window.stride, window.dilation, window.before)
+    return [pixel[0], *(n * stride + t * gap - before for n, t, stride, gap, before in axes)]
+
+
+@generator(max_pool)
+def _max_pool(job: Job, call: Call) -> None:
+    (x,), (y, choices), window = call.operands, call.results, call.node.params["window"]
+    each = _Vectors(job, call, window.taps)
+    k = each.k
+    with each.pixels() as pixel:
+        for _ in each.channels():
+            best = k.variable(k.literal(float("-inf"), each.wide, each.lanes))
+            choice = k.variable(k.literal(0, int32, each.lanes))
+            for back in each.taps(window.size):
+                tap = [size - 1 - n for size, n in zip(window.size, back)]
+                source = _read_by(pixel, tap, window)
+                with k.when(inside_all(k, source, x.shape)):
+                    value, number = each.load(x, source), each.number(tap, window)
+                    value, number = contest(k, k.get(best), k.get(choice), value, number)
+                    k.set(best, value)
+                    k.set(choice, number)
+            each.store(y, pixel, k.get(best))
+            each.store(choices, pixel, k.get(choice).convert(choices.dtype))
+
+
+@generator(sum_pool)
+def _sum_pool(job: Job, call: Call) -> None:
+    (x, *choice), window = call.operands, call.node.params["window"]
+    each = _Vectors(job, call, window.taps)
+    k = each.k
+    with each.pixels() as pixel:
+        for _ in each.channels():
+            total = k.variable(k.literal(0, each.wide, each.lanes))
+            for tap in each.taps(window.size):
+                source = _read_by(pixel, tap, window)
+                with k.when(inside_all(k, source, x.shape)):
+                    value = each.chosen(
+                        each.load(x, source), choice, pixel, each.number(tap, window)
+                    )
+                    k.set(total, k.get(total) + value)
+            each.store(each.result, pixel, k.get(total))
+
+
+@generator(unpool)
+def _unpool(job: Job, call: Call) -> None:
+    """Each pixel gathers from the windows that reach it, so no two tasks write to one place."""
+    (g, *choice), window = call.operands, call.node.params["window"]
+    counts = list(map(ceil_div, window.reach, window.stride))
+    each = _Vectors(job, call, product(counts))
+    k, strides, gaps = each.k, window.stride, window.dilation
+    with each.pixels() as pixel:
+        padded = [n + before for n, before in zip(pixel[1:], window.before)]
+        for _ in each.channels():
+            total = k.variable(k.literal(0, each.wide, each.lanes))
+            for back in each.taps(counts):
+                source = [pixel[0], *(n // s - b for n, s, b in zip(padded, strides, back))]
+                offsets = [n % s + b * s for n, s, b in zip(padded, strides, back)]
+                tap, between = zip(*[(n // gap, n % gap) for n, gap in zip(offsets, gaps)])
+                limits = [*g.shape[:-1], *window.size, *[1] * len(tap)]
+                with k.when(inside_all(k, [*source, *tap, *between], limits)):
+                    value = each.chosen(
+                        each.load(g, source), choice, source, each.number(tap, window)
+                    )
+                    k.set(total, k.get(total) + value)
+            each.store(each.result, pixel, k.get(total))

@@ -1,0 +1,214 @@
+"""Winograd's method: a tile of m results of r taps takes m + r - 1 products on each axis.
+
+Data and filters are evaluated at that many points, multiplied point by point, as one matrix
+product for each, and interpolated. The filters' gradient is the transpose of the same steps.
+"""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rabbet.backends.cpu.convolution.geometry import Problem
+from rabbet.backends.cpu.convolution.method import LINE, Load, Method, Store, dot, loops, most_rows
+from rabbet.backends.cpu.kernel import Kernel
+from rabbet.base.sizes import Dim, dense_strides, product
+from rabbet.kernels.ir import Reg
+
+# Besides zero and infinity, these and their negatives. They round several times less than 1 and 2.
+POINTS = {4: (1.0,), 6: (0.625, 1.5)}
+Matrix = Sequence[Sequence[float]]
+
+
+class Matrices(NamedTuple):
+    """A row for each point: zero, infinity, then pairs that differ in their odd columns' signs."""
+
+    data: Matrix
+    filters: Matrix
+    results: Matrix
+
+
+@cache
+def matrices(results: int, taps: int) -> Matrices:
+    if taps == 1:
+        return Matrices([[1.0]], [[1.0]], [[1.0]])
+    finite = [0.0, *(sign * p for p in POINTS[results + taps - 1] for sign in (1, -1))]
+    data, filters, powers = [], [], []
+    for p in finite:
+        others = [q for q in finite if q != p]
+        data.append([*np.poly(others)[::-1].tolist(), 0.0])
+        filters.append([p**n / math.prod(p - q for q in others) for n in range(taps)])
+        powers.append([p**n for n in range(results)])
+    data.insert(1, np.poly(finite)[::-1].tolist())
+    filters.insert(1, [0.0] * (taps - 1) + [1.0])
+    powers.insert(1, [0.0] * (results - 1) + [1.0])
+    return Matrices(data, filters, powers)
+
+
+def _sum(k: Kernel, factors: Sequence[float], values: Sequence[Reg]) -> Reg:
+    terms = sorted((t for t in zip(factors, values) if t[0]), key=lambda term: term[0] != 1)
+    total = terms[0][1] if terms[0][0] == 1 else terms[0][1] * terms[0][0]
+    for factor, value in terms[1:]:
+        total = total + value if factor == 1 else k.fma(value, factor, total)
+    return total
+
+
+def _evaluate(k: Kernel, matrix: Matrix, values: Sequence[Reg]) -> list[Reg]:
+    """The matrix times the values."""
+    results = [_sum(k, row, values) for row in matrix[:2]]
+    for row in matrix[2::2]:
+        lead = [factor for factor in row[1::2] if factor][-1]
+        even = _sum(k, row[::2], values[::2])
+        odd = _sum(k, [factor / lead for factor in row[1::2]], values[1::2])
+        results += [k.fma(odd, lead, even), k.fma(odd, -lead, even)]
+    return results
+
+
+def _interpolate(k: Kernel, matrix: Matrix, values: Sequence[Reg]) -> list[Reg]:
+    """The matrix's transpose times the values."""
+    pairs, rows = list(zip(values[2::2], values[3::2])), [*matrix[:2], *matrix[2::2]]
+    sides = [*values[:2], *(a + b for a, b in pairs)], [*values[:2], *(a - b for a, b in pairs)]
+    return [_sum(k, column, sides[n % 2]) for n, column in enumerate(zip(*rows))]
+
+
+def _transform(
+    k: Kernel, apply: Any, each: Sequence[Matrix], load: Callable[[tuple[int, ...]], Reg]
+) -> Iterator[tuple[tuple[int, ...], Reg]]:
+    """Apply a matrix along each axis. Values come as late, and go as soon, as they can."""
+    matrix, *others = each
+    count = len(matrix[0]) if apply is _evaluate else len(matrix)
+    parts = [
+        dict(_transform(k, apply, others, lambda rest, n=n: load((n, *rest))))  # type: ignore[misc]
+        if others
+        else {(): load((n,))}
+        for n in range(count)
+    ]
+    for rest in parts[0]:
+        for n, value in enumerate(apply(k, matrix, [part[rest] for part in parts])):
+            yield (n, *rest), value
+
+
+class Winograd(Method):
+    """Once transformed, data is (points, tiles, depth) and results are (points, tiles, width)."""
+
+    def __init__(
+        self,
+        tile: tuple[int, ...],
+        problem: Problem,
+        box: tuple[int, ...],
+        depth: int,
+        vectors: int,
+    ) -> None:
+        super().__init__(problem, box, depth, vectors)
+        self.tile, self.counts = (1, *tile), [n // m for n, m in zip(box, (1, *tile))]
+        self.shape = tuple(m + axis.size - 1 for m, axis in zip(tile, problem.axes))
+        self.points, self.tiles = product(self.shape), product(self.counts)
+        self.rows = most_rows(problem.target, vectors)
+        # An odd number of lines from one point to the next spreads a tile over the cache's sets.
+        line, self.row = LINE // self.itemsize, self.pitch(depth)
+        self.data_plane = (-(-self.tiles * self.row // line) | 1) * line
+        self.result_plane = (-(-self.tiles * self.width // line) | 1) * line
+
+    def cycles(self, gradient: bool) -> tuple[float, float, float, int]:
+        shape = (self.depth, self.tiles) if gradient else (self.tiles, self.depth)
+        moved = 1.5 * self.points * self.tiles
+        return (
+            moved * self.whole(self.depth) / self.lanes,
+            self.points * self.product_cycles(*shape),
+            moved * self.vectors,
+            self.points * (self.data_plane + self.result_plane),
+        )
+
+    def _matrices(self, which: str) -> list[Matrix]:
+        pairs = zip(self.tile[1:], self.problem.axes)
+        return [getattr(matrices(m, axis.size), which) for m, axis in pairs]
+
+    def _tiles(
+        self, k: Kernel, which: str, pixels: Reg, points: Reg, apply: Any = _evaluate
+    ) -> None:
+        """Transform each tile of the "data" or of the "results", from pixels or else to them."""
+        strides, count, row, plane = self.cells, self.width, self.width, self.result_plane
+        if which == "data":
+            strides, count, row, plane = self.strides, self.depth, self.row, self.data_plane
+        with loops(k, self.counts) as tile, k.loop(count, step=self.lanes) as channel:
+            corner = dot([n * m for n, m in zip(tile, self.tile)], strides)
+            number = dot(tile, dense_strides(tuple(self.counts)))
+            ends = [
+                (self.at(k, pixels, corner + channel), strides[1:]),
+                (self.at(k, points, number * row + channel), dense_strides((*self.shape, plane))),
+            ]
+            (source, reads), (target, writes) = ends if apply is _evaluate else ends[::-1]
+
+            def load(index: tuple[int, ...]) -> Reg:
+                return k.load(source, dot(index, reads), self.dtype, self.lanes)
+
+            for index, value in _transform(k, apply, self._matrices(which), load):
+                k.store(target, dot(index, writes), value)
+
+    def prepare(self, k: Kernel, patch: Reg) -> Reg:
+        data = self.memory(k, self.points * self.data_plane)
+        self._tiles(k, "data", patch, data)
+        return data
+
+    def _factors(self, k: Kernel, data: Reg, point: Dim, by_row: int, by_step: int) -> Any:
+        start = self.at(k, data, point * self.data_plane)
+        return lambda row, step: (
+            [k.load(start, row * by_row + step * by_step, self.dtype)] * self.vectors
+        )
+
+    def apply(self, k: Kernel, source: Reg, filters: Reg, results: Reg, far: bool) -> None:
+        products, size = self.memory(k, self.points * self.result_plane), self.depth * self.width
+        with k.loop(self.points) as point:
+            self.multiply(
+                k,
+                (self.tiles, self.depth),
+                self._factors(k, source, point, self.row, 1),
+                self.at(k, filters, point * size),
+                lambda row: self.at(k, products, point * self.result_plane + row * self.width),
+                ahead=size * far,
+            )
+        self._tiles(k, "results", results, products, _interpolate)
+
+    def accumulate(self, k: Kernel, source: Reg, results: Reg, sums: Reg, adds: Reg | None) -> None:
+        products = self.memory(k, self.points * self.result_plane)
+        self._tiles(k, "results", results, products)
+        with k.loop(self.points) as point:
+            self.multiply(
+                k,
+                (self.depth, self.tiles),
+                self._factors(k, source, point, 1, self.row),
+                self.at(k, products, point * self.result_plane),
+                lambda row: self.at(k, sums, (point * self.depth + row) * self.width),
+                adds,
+            )
+
+    def _tap(self, index: tuple[int, ...]) -> Dim:
+        """The number of the tap at an offset."""
+        axes = self.problem.axes
+        taps = [axis.phases[0][offset][0] for axis, offset in zip(axes, index)]
+        return dot(taps, dense_strides(tuple(axis.size for axis in axes)))
+
+    def to_points(self, k: Kernel, load: Load, store: Store) -> None:
+        each, strides = self._matrices("filters"), dense_strides(self.shape)
+        for index, value in _transform(k, _evaluate, each, lambda i: load(self._tap(i))):
+            store(dot(index, strides), value)
+
+    def to_taps(self, k: Kernel, load: Load, store: Store) -> None:
+        each, strides = self._matrices("filters"), dense_strides(self.shape)
+        for index, value in _transform(k, _interpolate, each, lambda i: load(dot(i, strides))):
+            store(self._tap(index), value)
+
+
+def tile_shapes(problem: Problem) -> list[tuple[int, ...]]:
+    """The tiles of results that the method can use. More axes would not fit the registers."""
+    axes = problem.axes
+    if problem.depthwise or problem.planar or len(axes) > 2 or problem.taps == 1:
+        return []
+    each = [
+        [1] if axis.size == 1 else [n - axis.size + 1 for n in POINTS if n > axis.size]
+        for axis in axes
+    ]
+    return list(itertools.product(*each)) if all(axis.plain for axis in axes) else []
