@@ -13,6 +13,7 @@ from rabbet.primitives.composite import Composite
 from rabbet.primitives.matmul import matmul
 from rabbet.primitives.pointwise import astype, where
 from rabbet.primitives.reductions import (
+    Cumulative,
     Reduction,
     argmax,
     argmin,
@@ -40,6 +41,10 @@ def _trivial_reduction(primitive: Reduction, x: Value, axes: tuple[int, ...]) ->
     # A sum starts from 0.0, so that of -0.0 alone is 0.0.
     signed_zeros = primitive is reduce_sum and x.dtype in dtypes.INEXACT
     return reshaped(x + 0 if signed_zeros else x, shape)
+
+
+def _trivial_run(_: Primitive, x: Value, axis: int, reverse: bool) -> Value | None:
+    return x if x.shape[axis] in (0, 1) else None
 
 
 def _first_extreme(primitive: Primitive, x: Value, axis: int) -> Value | None:
@@ -72,6 +77,8 @@ def required(primitive: Primitive) -> list[Rule]:
         return [_inline]
     if isinstance(primitive, Reduction):
         return [_trivial_reduction]
+    if isinstance(primitive, Cumulative):
+        return [_trivial_run]
     if primitive in (shapes.identity, shapes.copy, shapes.stop_gradient):
         return [_unchanged]
     if primitive in (argmax, argmin):

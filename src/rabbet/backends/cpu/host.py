@@ -41,15 +41,17 @@ class Failure(NamedTuple):
 
     of_index: bool
     message: str
+    unsigned: bool
 
     @staticmethod
     def of(node: Node) -> "Failure":
-        return Failure(node.primitive is not require, node.params["message"])
+        unsigned = node.inputs[0].dtype.kind == "u"
+        return Failure(node.primitive is not require, node.params["message"], unsigned)
 
     def __call__(self, address: int) -> None:
         if self.of_index:
             index, size = _words(address, 2)
-            raise out_of_range(index, size, self.message)
+            raise out_of_range(index % 2**64 if self.unsigned else index, size, self.message)
         raise ValueError(self.message)
 
 
