@@ -63,8 +63,16 @@ def test_folded_results_are_numpys(dtype):
     sweep.assert_right(cases, sweep.folded(cases))
 
 
-@every_target
-@every_dtype
+def targets_and_dtypes():
+    """By default the narrower targets get one dtype of each width."""
+    for target in host_targets():
+        for dtype in DTYPES:
+            quick = target == host_targets()[0] or dtype in ("int8", "float16", "float32", "int64")
+            marks = () if quick else pytest.mark.full
+            yield pytest.param(dtype, target, marks=marks, id=f"{dtype}-{target}")
+
+
+@pytest.mark.parametrize(("dtype", "target"), list(targets_and_dtypes()))
 def test_compiled_results_are_numpys(dtype, target):
     cases = sweep_cases.cases(dtype)
     with rb.config.override(target=target):

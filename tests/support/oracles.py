@@ -56,6 +56,11 @@ def cast(x, dtype):
         return np.array(
             [int(min(max(n, info.min), info.max)) if n == n else 0 for n in numbers], dtype
         )
+    if dtype == dtypes.bfloat16:
+        # ml_dtypes 0.6 goes through float32, and so rounds twice.
+        wide = (x.astype(np.float32) if x.dtype in dtypes.HALF else x).astype(np.longdouble)
+        exponent = np.maximum(np.frexp(wide)[1], -125) - 8
+        x = np.ldexp(np.rint(np.ldexp(wide, -exponent)), exponent).astype(np.float32)
     # ml_dtypes has no cast between the two half types.
     return (x.astype(np.float32) if x.dtype in dtypes.HALF else x).astype(dtype)
 
@@ -73,7 +78,7 @@ def _through_float32(function):
 
 _OWN = {
     "relu": lambda x: np.where(x <= 0, np.zeros_like(x), x),
-    "chain": lambda g, derivative: np.where(g == 0, np.zeros_like(g), g * derivative),
+    "chain": lambda g, d: np.where((g == 0) & ~np.isfinite(d), np.zeros_like(g), g * d),
     "make_complex": lambda a, b: np.stack([a, b], axis=1).view(f"c{2 * a.itemsize}").ravel(),
     "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
     "erf": _erf,

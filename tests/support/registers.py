@@ -30,7 +30,7 @@ def module_text(name, operands, result, target, lanes=None):
 @cache
 def _library(name, operands, result, target, lanes):
     text = module_text(name, operands, result, target, lanes)
-    return native.load(native.assemble(text, TARGETS[target]), ["loop"], {})
+    return native.load(native.assemble(text, TARGETS[target]), "loop")
 
 
 def computed(name, *arrays, target, lanes=None, result=None):

@@ -128,4 +128,20 @@ def convert(data: np.ndarray, dtype: DType) -> np.ndarray:
         result = np.where(high | low | np.isnan(data), 0, data).astype(dtype)
         result[high], result[low] = limits.max, limits.min
         return result
+    if dtype == bfloat16 and source.itemsize >= 4 and source != float32:
+        data = _rounded_to_odd(data)
     return data.astype(dtype)
+
+
+def _rounded_to_odd(data: np.ndarray) -> np.ndarray:
+    """A float32 that rounds to the same bfloat16 as the data, which ml_dtypes 0.6 rounds twice.
+
+    An inexact number is truncated and given a last bit of 1, so it is never taken for a tie.
+    """
+    if data.dtype in (int64, uint64):
+        short = (data >> 11 | (data & 0x7FF != 0)) << 11
+        data = np.where(np.abs(data.astype(float64)) >= 2.0**53, short, data)
+    wide = data.astype(float64)
+    narrow = wide.astype(float32)
+    bits = narrow.view(uint32) - (np.abs(narrow) > np.abs(wide)) | (narrow != wide)
+    return np.asarray(bits).view(float32)

@@ -104,6 +104,11 @@ def _nextafter(dtype: DType, _: DType, x: Reg, toward: Reg) -> Reg:
     return select(x.ne(x) | toward.ne(toward), math.nan, result)
 
 
+def _chain(g: Reg, derivative: Reg) -> Reg:
+    product = g * derivative
+    return select(g.eq(0) & product.ne(product), 0, product)
+
+
 def _cast(source: DType, target: DType, x: Reg) -> Reg:
     if target == dtypes.bool_:
         return x.ne(0)
@@ -155,7 +160,7 @@ RULES: dict[str, Rule] = {
     "where": _any_kind(select),
     "cast": _any_kind(_cast, typed=True),
     "bitcast": _any_kind(_bitcast, typed=True),
-    "chain": Rule(lambda g, derivative: select(g.eq(0), 0, g * derivative)),
+    "chain": Rule(_chain),
     "sqrt": Rule(floats.sqrt),
     "power": Rule(logarithms.power, integers.power),
     "exp": Rule(exponentials.exp),

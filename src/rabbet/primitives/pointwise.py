@@ -54,12 +54,16 @@ class Elementwise(Primitive):
     def __call__(self, *inputs: Any, **params: Any) -> Value:
         """Apply it to values, which are broadcast, and to numbers, which take their dtype."""
         shape = getattr(inputs[0], "shape", None)
-        if not all(isinstance(x, Value) and x.shape == shape for x in inputs):
-            dtype = [x for x in inputs if isinstance(x, Value)][-1].dtype
-            values = [x if isinstance(x, Value) else scalar(x, dtype) for x in inputs]
-            shape = common_shape(self.name, *[x.shape for x in values])
-            inputs = tuple([broadcast_to(x, shape) for x in values])
+        for x in inputs:
+            if not isinstance(x, Value) or x.shape != shape:
+                return bind(self, self._alike(inputs), params)[0]
         return bind(self, inputs, params)[0]
+
+    def _alike(self, inputs: Sequence[Any]) -> tuple[Value, ...]:
+        dtype = [x for x in inputs if isinstance(x, Value)][-1].dtype
+        values = [x if isinstance(x, Value) else scalar(x, dtype) for x in inputs]
+        shape = common_shape(self.name, *[x.shape for x in values])
+        return tuple([broadcast_to(x, shape) for x in values])
 
     def _infer(self, *types: Type, **params: Any) -> Type:
         shape, dtype = types[0].shape, one_dtype(self.name, *types[self.conditions :])
@@ -94,11 +98,13 @@ def _chained(derivative: Rule) -> Rule:
 
 def _chain(g: np.ndarray, derivative: np.ndarray) -> np.ndarray:
     result = np.asarray(g * derivative)
-    result[g == 0] = 0
+    if (lost := result != result).any():
+        result[lost & (g == 0)] = 0
     return result
 
 
 # A cotangent times a derivative: zero where the cotangent is, even if the derivative is NaN.
+# With a finite derivative it is the plain product, to the sign of a zero.
 chain: Elementwise = Elementwise(
     "chain", dtypes.INEXACT, _chain, derivative=(lambda g, d, y: d, lambda g, d, y: g)
 )
