@@ -99,6 +99,9 @@ class Array(Handle):
 
     @property
     def dtype(self) -> DType:
+        value = self._value
+        if type(value) is Const and thread.trace is None:
+            return value.data.dtype
         return peek(self).dtype
 
     @property
@@ -309,6 +312,7 @@ class Array(Handle):
             object.__setattr__(twin, name, copy.deepcopy(attribute, memo))
         return twin
 
+    @tried(shortcuts.copied)
     def copy(self) -> "Array":
         """The same elements in an array of their own, which can be assigned to."""
         value = read(self)
@@ -334,6 +338,7 @@ class Array(Handle):
         order = _one_or_many(axes) if axes else None
         return manipulation.permute_dims(self, range(self.ndim)[::-1] if order is None else order)
 
+    @tried(np.ndarray.swapaxes)
     def swapaxes(self, axis1: Any, axis2: Any) -> "Array":
         """The array with two axes exchanged."""
         order = list(range(self.ndim))
@@ -433,6 +438,7 @@ class Array(Handle):
         x = self if dtype is None else self.astype(dtype)
         return reductions.var(x, axis, correction=ddof, keepdims=keepdims)
 
+    @tried(shortcuts.deviation)
     def std(
         self,
         axis: Any = None,

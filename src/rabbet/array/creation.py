@@ -75,7 +75,11 @@ def _filled(shape: Shape, fill: Any, dtype: Any, device: Any) -> Array:
 
 def full(shape: Any, fill_value: Any, dtype: Any = None, *, device: Any = None) -> Array:
     """An array of one value, by default in that value's dtype."""
-    return _filled(as_shape(shape), fill_value, dtype, device)
+    simple = (
+        type(fill_value) is float and device is None and (dtype is None or dtype is dtypes.float32)
+    )
+    result = shortcuts.filled(shape, fill_value, dtype) if simple else None
+    return _filled(as_shape(shape), fill_value, dtype, device) if result is None else result
 
 
 def zeros(shape: Any, dtype: Any = None, *, device: Any = None) -> Array:
@@ -108,6 +112,7 @@ def zeros_like(x: Any, /, dtype: Any = None, *, device: Any = None) -> Array:
     return full_like(x, 0, dtype, device=device)
 
 
+@tried(shortcuts.ones_like)
 def ones_like(x: Any, /, dtype: Any = None, *, device: Any = None) -> Array:
     """Ones with the shape of x, and by default its dtype and device."""
     return full_like(x, 1, dtype, device=device)
@@ -154,6 +159,8 @@ def arange(
     elif all(is_named(n) or fits(n, dtypes.int64) for n in bounds):
         step, dtype = as_int(step, "step"), _dtype(dtype, dtypes.int64)
         count = greatest(ceil_div(stop - start if step > 0 else start - stop, abs(step)), 0)
+        if count != 0 and dtype in dtypes.INTEGER and not is_named(start):
+            as_value_of(start, dtype)  # it must fit, as in NumPy
         numbers = counting(start if is_named(start) else int(start), count, step)
         return wrap(placed(astype(numbers, dtype), device))
     else:
@@ -181,6 +188,9 @@ def linspace(
     endpoint: bool = True,
 ) -> Array:
     """`num` evenly spaced numbers from `start` to `stop`, which `endpoint=False` leaves out."""
+    simple = dtype is device is None and endpoint and type(start) is type(stop) in (int, float)
+    if simple and (made := shortcuts.made(np.linspace, start * 1.0, stop * 1.0, num)) is not None:
+        return made
     count = as_size(num, "num")
     first, last = map(inexact, promoted(start, stop, 0.0)[:2])
     shape = (count, *shapes.common_shape("linspace", first.shape, last.shape))
@@ -207,6 +217,8 @@ def eye(
     """A matrix with ones on diagonal `k` and zeros elsewhere, float64 by default."""
     rows = as_size(n_rows, "n_rows")
     columns = rows if n_cols is None else as_size(n_cols, "n_cols")
+    if device is None and (made := shortcuts.made(np.eye, rows, columns, k)) is not None:
+        return made if dtype is None else made.astype(dtype)
     wanted = shapes.reshaped(shapes.iota(size=rows) + _offset(k), (rows, 1))
     return wrap(placed(astype(ew.equal(wanted, shapes.iota(size=columns)), _dtype(dtype)), device))
 
@@ -219,11 +231,13 @@ def _triangle(name: str, x: Any, k: Any, lower: bool) -> Array:
     return wrap(where(height <= _offset(k) if lower else height >= _offset(k), value, 0))
 
 
+@tried(shortcuts.triangle(np.tril))
 def tril(x: Any, /, k: Any = 0) -> Array:
     """Each matrix with zeros above diagonal `k`."""
     return _triangle("tril", x, k, lower=True)
 
 
+@tried(shortcuts.triangle(np.triu))
 def triu(x: Any, /, k: Any = 0) -> Array:
     """Each matrix with zeros below diagonal `k`."""
     return _triangle("triu", x, k, lower=False)

@@ -143,6 +143,7 @@ def imag(x: Any, /) -> Array:
     return wrap(ew.imag(value) if value.dtype in dtypes.COMPLEX else shapes.full_like(value, 0))
 
 
+@tried(shortcuts.rounded)
 def round(x: Any, /, decimals: int = 0) -> Array:
     """The nearest number with so many decimals; a tie goes to the even one."""
     value = as_value(x)

@@ -2,11 +2,12 @@
 
 from typing import Any
 
+from rabbet.array import shortcuts
 from rabbet.array.convert import as_value, host_data
 from rabbet.array.core import Array, wrap, wrap_from
 from rabbet.array.manipulation import along, taken
 from rabbet.array.selection import checked, entries_of, select
-from rabbet.array.shortcuts import held, plain
+from rabbet.array.shortcuts import held, tried
 from rabbet.base import dtypes
 from rabbet.base.errors import BoundsError, ShapeError
 from rabbet.graph.values import Value
@@ -27,15 +28,27 @@ def basic_view(data: Any, key: Any) -> Any:
         return None
 
 
+def _advanced_key(data: Any, key: Any) -> Any:
+    """NumPy's form of a key with arrays in it, or None."""
+    if type(key) is not tuple:
+        return shortcuts.indices(data, key)
+    parts = list(key)
+    for place, part in enumerate(key):
+        if type(part) not in _BASIC:
+            parts[place] = shortcuts.indices(data, part)
+            if parts[place] is None:
+                return None
+    return None if _BASIC.issuperset(map(type, key)) else tuple(parts)
+
+
 def _picked(data: Any, key: Any) -> Any:
-    """NumPy's result for one array of indices or one mask, or None."""
-    index = plain(key)
+    index = _advanced_key(data, key)
     try:
-        # NumPy would wrap a uint64 round to a negative index, and check none against no elements.
-        fit = index is not None and index.ndim and index.dtype.kind in "ib" and data.size
-        return data[index] if fit else None
-    except (IndexError, MemoryError):
+        picked = None if index is None else data[index]
+    except (IndexError, TypeError, ValueError, MemoryError):
         return None
+    # NumPy checks no index where the result is empty.
+    return picked if picked is not None and picked.size else None
 
 
 def get_item(x: Array, key: Any) -> Array:
@@ -62,12 +75,14 @@ def _integers(name: str, indices: Any) -> Value:
     return value
 
 
+@tried(shortcuts.taken)
 def take(x: Any, indices: Any, /, axis: Any = None) -> Array:
     """The elements at some indices along an axis, or of the flattened array."""
     value, axis = along(as_value(x), axis)
     return wrap(taken(value, checked(_integers("take", indices), value.shape[axis], axis), axis))
 
 
+@tried(shortcuts.taken_along)
 def take_along_axis(x: Any, indices: Any, /, axis: Any = -1) -> Array:
     """From each row along an axis, the elements at that row's own indices."""
     (value, axis), index = along(as_value(x), axis), _integers("take_along_axis", indices)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from rabbet.array import shortcuts
-from rabbet.array.convert import as_value, concrete, is_named, promoted
+from rabbet.array.convert import as_value, concrete, host_data, is_named, promoted
 from rabbet.array.core import Array, wrap, wrap_from
 from rabbet.array.named import shown
 from rabbet.array.shortcuts import tried
@@ -78,6 +78,7 @@ def permute_dims(x: Any, /, axes: Any) -> Array:
     return wrap(shapes.transpose(value, axes=as_axes(axes, value.ndim, "axes")))
 
 
+@tried(shortcuts.moved)
 def moveaxis(x: Any, source: Any, destination: Any, /) -> Array:
     """The array with some axes moved, and the others in their order."""
     value = as_value(x)
@@ -91,6 +92,7 @@ def moveaxis(x: Any, source: Any, destination: Any, /) -> Array:
     return wrap_from(value, shapes.permuted(value, order))
 
 
+@tried(shortcuts.expanded)
 def expand_dims(x: Any, /, axis: Any = 0) -> Array:
     """The array with new axes of size 1, at these positions of the result."""
     value = as_value(x)
@@ -99,6 +101,7 @@ def expand_dims(x: Any, /, axis: Any = 0) -> Array:
     return reshape(value, [1 if place in new else next(sizes) for place in range(rank)])
 
 
+@tried(shortcuts.squeezed)
 def squeeze(x: Any, /, axis: Any = None) -> Array:
     """The array without these axes of size 1, or without all such axes."""
     value = as_value(x)
@@ -161,6 +164,9 @@ def unstack(x: Any, /, axis: Any = 0) -> tuple[Array, ...]:
     value = as_value(x)
     axis = as_axis(axis, value.ndim)
     count = value.shape[axis].__index__()
+    if (data := host_data(x)) is not None:
+        rows = shortcuts.moved(data, axis, 0)
+        return tuple([shortcuts.held(rows[i, ...]) for i in range(count)])
     return tuple(squeeze(shapes.slice_axis(value, axis, i, 1), axis) for i in range(count))
 
 
@@ -168,6 +174,7 @@ def flipped(x: Value, axis: int) -> Value:
     return shapes.slice_axis(x, axis, x.shape[axis] - 1, x.shape[axis], -1)
 
 
+@tried(np.flip)
 def flip(x: Any, /, axis: Any = None) -> Array:
     """The array reversed along these axes, or along all."""
     result = value = as_value(x)
@@ -224,6 +231,7 @@ def tile(x: Any, repetitions: Any, /) -> Array:
     return wrap_from(value, result)
 
 
+@tried(shortcuts.repeated)
 def repeat(x: Any, repeats: Any, /, axis: Any = None) -> Array:
     """Each element along an axis repeated: all as often, or each by its own count."""
     source = as_value(x)

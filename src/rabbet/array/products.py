@@ -49,6 +49,7 @@ def multiplied(a: Value, b: Value) -> Value:
     return primitives.matmul(*[shapes.broadcast_to(x, (*stack, *x.shape[-2:])) for x in (a, b)])
 
 
+@tried(lambda x: x.mT)
 def matrix_transpose(x: Any, /) -> Array:
     """The array with its last two axes exchanged."""
     value = as_value(x)

@@ -101,6 +101,7 @@ def any(x: Any, /, axis: Any = None, *, keepdims: bool = False) -> Array:
     return _reduce(primitives.reduce_sum, _truth(x), axis, keepdims)
 
 
+@tried(shortcuts.count)
 def count_nonzero(x: Any, /, axis: Any = None, *, keepdims: bool = False) -> Array:
     """How many elements are nonzero."""
     return sum(_truth(x), axis, keepdims=keepdims)
@@ -139,6 +140,7 @@ def var(x: Any, /, axis: Any = None, *, correction: Any = 0.0, keepdims: bool = 
     return _spread(x, axis, correction, keepdims, lambda variance: variance)
 
 
+@tried(shortcuts.deviation)
 def std(x: Any, /, axis: Any = None, *, correction: Any = 0.0, keepdims: bool = False) -> Array:
     """The standard deviation, with the count less `correction` as the divisor."""
     return _spread(x, axis, correction, keepdims, root)

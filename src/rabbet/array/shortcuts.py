@@ -15,6 +15,7 @@ from numpy import ndarray
 
 from rabbet.array import core
 from rabbet.base import dtypes
+from rabbet.base.arguments import MOST_AXES
 from rabbet.base.dtypes import OF_PYTHON
 from rabbet.graph.builder import thread
 from rabbet.graph.values import Const
@@ -24,6 +25,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 # NumPy does not follow Rabbet's rules for promoting and accumulating the half types.
 FULL_WIDTH = dtypes.ALL - dtypes.HALF
 _BLAS = dtypes.INEXACT - dtypes.HALF
+_PLAIN_FLOAT = dtypes.FLOAT - dtypes.HALF
 _SMALL = 4096  # sums of more elements accumulate in a wider dtype
 _new = object.__new__
 
@@ -68,7 +70,7 @@ def unary(ufunc: Any, accepted: frozenset[Any], long_way: Callable[[Any], Any]) 
 def binary(
     ufunc: Any, accepted: frozenset[Any], long_way: Callable[[Any, Any], Any], swapped: bool = False
 ) -> Any:
-    """Likewise for two arrays, or an array and a Python number. `swapped` is for `__radd__`."""
+    """Likewise with a second array, or a Python number. `swapped` is for `__radd__`."""
 
     def function(x1: Any, x2: Any, /) -> Any:
         a, b = getattr(x1, "_value", None), getattr(x2, "_value", None)
@@ -80,7 +82,9 @@ def binary(
                     b.dtype is a.dtype or (a.dtype in FULL_WIDTH and b.dtype in FULL_WIDTH)
                 )
             else:
-                b, fit = x2, type(x2) in OF_PYTHON and a.dtype in FULL_WIDTH
+                b = x2
+                fit = type(b) in OF_PYTHON or (type(b) is ndarray and b.dtype in FULL_WIDTH)
+                fit = fit and a.dtype in FULL_WIDTH
             if fit and type(a) is ndarray and a.dtype in accepted:
                 try:
                     run = thread.quietly
@@ -142,6 +146,21 @@ def variance(x: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
     return mean(thread.quietly(np.multiply, offsets, offsets), axis, keepdims=keepdims)
 
 
+def deviation(x: ndarray, axis: Any = None, *, keepdims: bool = False) -> Any:
+    return thread.quietly(np.sqrt, variance(x, axis, keepdims=keepdims))
+
+
+def length(x: Any, *, axis: Any = None, keepdims: bool = False) -> Any:
+    if x.dtype.kind != "f" or x.size > _SMALL:
+        return None
+    squares: Any = thread.quietly(np.multiply, x, x)
+    return thread.quietly(np.sqrt, total(squares, axis, keepdims=keepdims))
+
+
+def count(x: ndarray, axis: Any = None) -> Any:
+    return np.int64(np.count_nonzero(x)) if axis is None and x.dtype in FULL_WIDTH else None
+
+
 def argmax(x: ndarray, axis: Any = None) -> Any:
     return x.argmax(axis) if x.ndim and x.dtype in FULL_WIDTH else None
 
@@ -169,6 +188,65 @@ def permute(x: ndarray, axes: Any) -> Any:
     return x.transpose(*axes) if len(axes) else None
 
 
+def moved(x: ndarray, source: Any, destination: Any, /) -> Any:
+    order = list(range(x.ndim))
+    order.insert(order[destination + 0], order.pop(source))
+    return x.transpose(order)
+
+
+def expanded(x: ndarray, axis: Any = 0) -> Any:
+    place = range(x.ndim + 1)[axis + 0]
+    return x.reshape((*x.shape[:place], 1, *x.shape[place:]))
+
+
+def squeezed(x: ndarray, axis: Any = None) -> Any:
+    return x.squeeze(axis) if x.ndim else None
+
+
+def repeated(x: ndarray, repeats: Any, /, axis: Any = None) -> Any:
+    return x.repeat(repeats, axis) if type(repeats) is int and x.ndim and x.size else None
+
+
+def copied(x: ndarray) -> Any:
+    return x.copy() if x.size <= _SMALL else None
+
+
+def triangle(function: Any) -> Callable[..., Any]:
+    def shortcut(x: ndarray, k: Any = 0) -> Any:
+        return function(x, k) if x.ndim > 1 and type(k) is int and abs(k) < 100 else None
+
+    return shortcut
+
+
+def indices(x: ndarray, index: Any) -> Any:
+    """The data of indices or a mask that NumPy checks against x as Rabbet does, or else None."""
+    data = index if type(index) is ndarray else plain(index)
+    # NumPy would wrap a uint64 round to a negative index, and check none against no elements.
+    fit = data is not None and data.ndim and data.size and data.dtype.kind in "ib" and x.size
+    return data if fit else None
+
+
+def taken(x: ndarray, index: Any, /, axis: Any = None) -> Any:
+    data = indices(x, index)
+    return x.take(data, axis) if x.ndim and data.dtype.kind == "i" else None
+
+
+def taken_along(x: ndarray, index: Any, /, axis: Any = -1) -> Any:
+    return np.take_along_axis(x, indices(x, index), axis + 0)
+
+
+def order(x: ndarray, axis: Any = -1) -> Any:
+    return x.argsort(axis, "stable") if x.ndim and x.dtype in FULL_WIDTH else None
+
+
+def ordered(x: ndarray, axis: Any = -1) -> Any:
+    return np.sort(x, axis, "stable") if x.dtype in FULL_WIDTH else None
+
+
+def rounded(x: ndarray) -> Any:
+    return thread.quietly(np.rint, x) if x.dtype in _BLAS else None
+
+
 def matmul(a: ndarray, other: Any) -> Any:
     value = other._value
     b = value.data
@@ -182,22 +260,24 @@ def matmul(a: ndarray, other: Any) -> Any:
 
 
 def cast(x: ndarray, dtype: Any) -> Any:
-    if dtype is x.dtype or (x.dtype in FULL_WIDTH and dtype in _BLAS and x.dtype.kind != "c"):
-        return thread.quietly(x.astype, dtype)
-    return None
+    if dtype is x.dtype:
+        return x.copy()
+    return thread.quietly(dtypes.convert, x, dtype) if dtype in dtypes.ALL else None
 
 
 def where(condition: ndarray, x1: Any, x2: Any, /) -> Any:
     a, b = plain(x1), plain(x2)
     if a is not None and b is None and type(x2) in (int, float) and a.dtype.kind == "f":
         b = thread.quietly(a.dtype.type, x2)
+    elif b is not None and a is None and type(x1) in (int, float) and b.dtype.kind == "f":
+        a = thread.quietly(b.dtype.type, x1)
     if a is None or b is None or condition.dtype is not dtypes.bool_:
         return None
     return np.where(condition, a, b)
 
 
-def clip(x: Any, min: Any, max: Any) -> Any:
-    if x.dtype in _BLAS and type(min) in (int, float) and type(max) in (int, float):
+def clip(x: Any, min: Any = -math.inf, max: Any = math.inf) -> Any:
+    if x.dtype in _PLAIN_FLOAT and type(min) in (int, float) and type(max) in (int, float):
         raised: Any = thread.quietly(np.maximum, x, min)
         return thread.quietly(np.minimum, raised, max)
     return None
@@ -207,23 +287,39 @@ def zeros_like(x: ndarray) -> Any:
     return np.zeros(x.shape, x.dtype) if x.size <= _SMALL else None
 
 
-def filled(shape: Any, number: int, dtype: Any) -> "core.Array | None":
-    """A small array of zeros or ones."""
+def ones_like(x: ndarray) -> Any:
+    data = zeros_like(x)
+    data.fill(1)
+    return data
+
+
+def made(function: Any, *arguments: Any) -> "core.Array | None":
+    """An array that NumPy makes from Python's numbers."""
+    if thread.trace is not None or not OF_PYTHON.keys() >= set(map(type, arguments)):
+        return None
+    try:
+        return held(thread.quietly(function, *arguments))
+    except Exception:
+        return None
+
+
+def filled(shape: Any, number: float, dtype: Any) -> "core.Array | None":
+    """A small array of zeros, ones, or a float that its dtype takes."""
     if thread.trace is not None or thread.tapes:
         return None
     try:
-        if (shape if type(shape) is int else math.prod(shape)) > _SMALL:
+        if (shape if type(shape) is int else math.prod(shape[:MOST_AXES])) > _SMALL:
             return None
         data = np.zeros(shape, dtypes.float64 if dtype is None else dtype)
     except Exception:
         return None
-    if number:
-        data.fill(number)
+    if number or type(number) is float:
+        thread.quietly(data.fill, number)
     return held(data) if data.dtype is dtype in dtypes.ALL or dtype is None else None
 
 
 def joined(arrays: Any, axis: Any, stacks: bool) -> "core.Array | None":
-    """`concat`, or `stack` along the first axis."""
+    """`concat` or `stack`."""
     if thread.trace is not None or thread.tapes or type(arrays) not in (list, tuple):
         return None
     parts = list(map(plain, arrays))
@@ -234,6 +330,8 @@ def joined(arrays: Any, axis: Any, stacks: bool) -> "core.Array | None":
                 return None
         if not stacks:
             return held(np.concatenate(parts, axis))
-        return held(np.array(parts)) if type(axis) is int and not axis else None
+        return held(
+            np.array(parts) if axis + 0 == 0 and type(axis) is int else np.stack(parts, axis)
+        )
     except Exception:
         return None

@@ -4,11 +4,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from rabbet.array import shortcuts
 from rabbet.array.convert import as_value, concrete, fits, promoted
 from rabbet.array.core import Array, wrap
 from rabbet.array.devices import device_of, placed
 from rabbet.array.indexing import take
 from rabbet.array.manipulation import along, flat, taken
+from rabbet.array.shortcuts import tried
 from rabbet.base import dtypes
 from rabbet.base.errors import ShapeError
 from rabbet.graph.values import Const, Value
@@ -25,11 +27,13 @@ def _ordered(primitive: Any, x: Any, axis: Any, descending: bool) -> Array:
     return wrap(shapes.move_axis(result, last, axis))
 
 
+@tried(shortcuts.ordered)
 def sort(x: Any, /, axis: Any = -1, *, descending: bool = False, stable: bool = True) -> Array:
     """The elements in order along an axis. Equal ones keep their order, whatever `stable` is."""
     return _ordered(primitives.sort, x, axis, descending)
 
 
+@tried(shortcuts.order)
 def argsort(x: Any, /, axis: Any = -1, *, descending: bool = False, stable: bool = True) -> Array:
     """The indices that `sort` takes the elements from."""
     return _ordered(primitives.argsort, x, axis, descending)

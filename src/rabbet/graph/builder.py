@@ -21,7 +21,9 @@ from rabbet.graph.values import PRIMITIVES, Const, Literal, Type, Value, Var
 if TYPE_CHECKING:
     from rabbet.graph.nodes import Node, Primitive
 
+MOST_NODES = 1_000_000  # of one graph, so that an endless Python loop ends before memory does
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_ON_HOST = frozenset({np.ndarray})
 
 
 class Source(NamedTuple):
@@ -53,14 +55,21 @@ class Executor(Protocol):
     ) -> Sequence[Any]: ...
 
 
+def _quiet_context() -> contextvars.Context:
+    with np.errstate(all="ignore"):
+        return contextvars.copy_context()
+
+
+# The context variable that np.errstate sets, and its value. Setting it directly costs far less.
+((_NUMPY_ERRORS, _IGNORED),) = contextvars.Context().run(_quiet_context).items()
+
+
 class _Thread(threading.local):
     def __init__(self) -> None:
         self.trace: Trace | None = None
         self.tapes: tuple[Tape, ...] = ()
         self.source: Source | None = None  # stands in for the caller's line while it is set
-        # Entering a context costs far less than np.errstate does.
-        with np.errstate(all="ignore"):
-            self.quietly = contextvars.copy_context().run
+        self.quietly = _quiet_context().run  # for a call that does not come back into Rabbet
 
 
 thread = _Thread()
@@ -113,11 +122,14 @@ def evaluate(
     except AttributeError:
         raise leaked(next(value for value in inputs if not isinstance(value, Const))) from None
     types = primitive.types(inputs, params)
-    if executors and (primitive.heavy or any(type(data) is not np.ndarray for data in arrays)):
+    if (primitive.heavy or not _ON_HOST.issuperset(map(type, arrays))) and executors:
         results = executors[0](primitive, inputs, params)
     else:
         results = run_reference(primitive, arrays, params, types)
-    outputs = tuple([Const(data, type.weak) for data, type in zip(results, types)])
+    if len(types) == 1:
+        outputs: tuple[Const, ...] = (Const(results[0], types[0].weak),)
+    else:
+        outputs = tuple([Const(data, type.weak) for data, type in zip(results, types)])
     if open_devices and any(map(stays_put, inputs)):
         for value in outputs:
             value.resident = True
@@ -133,15 +145,17 @@ def run_reference(
     primitive: "Primitive", arrays: Sequence[np.ndarray], params: dict[str, Any], types: list[Type]
 ) -> list[np.ndarray]:
     """A primitive's reference, with no floating-point warnings."""
+    token = _NUMPY_ERRORS.set(_IGNORED)
     try:
-        with np.errstate(all="ignore"):
-            results = primitive.reference(*arrays, **params)
+        results = primitive.reference(*arrays, **params)
     except MemoryError as error:
         if isinstance(error, RabbetError):
             raise
         largest: Any = max(types, key=lambda type: type.nbytes)
         raise too_large(largest.shape, largest.dtype) from None
-    return [np.asarray(data) for data in (results if type(results) is list else [results])]
+    finally:
+        _NUMPY_ERRORS.reset(token)
+    return list(map(np.asarray, results)) if type(results) is list else [np.asarray(results)]
 
 
 def leaked(value: Any) -> TraceError:
@@ -208,6 +222,11 @@ class Trace:
         return self.append(primitive.node(operands, params, user_line()))
 
     def append(self, node: "Node") -> tuple[Var, ...]:
+        if len(self.nodes) == MOST_NODES:
+            raise TraceError(
+                f"the graph has grown past {MOST_NODES:,} operations. Tracing repeats the body of "
+                "a Python loop for every step: write the loop with rb.scan or rb.while_loop."
+            )
         self.nodes.append(node)
         for var in node.outputs:
             var.trace = self

@@ -1,10 +1,15 @@
 """A graph as text, and the digest of that text, which names a program in the caches."""
 
+import functools
 import hashlib
+import weakref
 from typing import Any
 
 from rabbet.graph.nodes import Graph
-from rabbet.graph.values import Var
+from rabbet.graph.values import Type, Var
+
+_digests: weakref.WeakKeyDictionary[Graph, str] = weakref.WeakKeyDictionary()
+_text_of = functools.lru_cache(1024)(Type.__str__)  # NumPy is slow to name a dtype
 
 
 def format_graph(graph: Graph, sources: bool = False, indent: str = "") -> str:
@@ -14,7 +19,7 @@ def format_graph(graph: Graph, sources: bool = False, indent: str = "") -> str:
     def declare(variables: tuple[Var, ...]) -> str:
         for var in variables:
             names[var] = f"%{len(names)}"
-        return ", ".join(f"{names[var]}: {var.type}" for var in variables)
+        return ", ".join(f"{names[var]}: {_text_of(var.type)}" for var in variables)
 
     def show(param: Any) -> str:
         if isinstance(param, Graph):
@@ -34,4 +39,6 @@ def format_graph(graph: Graph, sources: bool = False, indent: str = "") -> str:
 
 
 def digest(graph: Graph) -> str:
-    return hashlib.blake2b(format_graph(graph).encode(), digest_size=20).hexdigest()
+    if graph not in _digests:
+        _digests[graph] = hashlib.blake2b(format_graph(graph).encode(), digest_size=20).hexdigest()
+    return _digests[graph]

@@ -1,5 +1,6 @@
 """Types, and the immutable values that primitives take and give."""
 
+import functools
 import hashlib
 import sys
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
     from rabbet.graph.nodes import Node, Primitive
 
 PRIMITIVES: dict[str, "Primitive"] = {}
+_new_tuple = tuple.__new__  # half the cost of calling a NamedTuple
 
 
 class Type(NamedTuple):
@@ -113,7 +115,8 @@ class Const(Value):
 
     @property
     def type(self) -> Type:
-        return Type(self.data.dtype, self.data.shape, self.weak)
+        data = self.data
+        return _new_tuple(Type, (data.dtype, data.shape, self.weak))
 
     @property
     def dtype(self) -> DType:
@@ -172,8 +175,14 @@ class Literal:
 
 def scalar(number: Any, dtype: DType) -> Const:
     """A number that a rule names, in the dtype of the operand beside it."""
-    if dtype in dtypes.INEXACT:
-        with np.errstate(all="ignore"):
-            wide = dtypes.complex128 if dtype in dtypes.COMPLEX else dtypes.float64
-            return Const(dtypes.convert(np.array(number, wide), dtype))
-    return Const(np.array(number, dtype))
+    return Const(_scalar_data(number, repr(number), dtype))
+
+
+@functools.lru_cache(1024)
+@np.errstate(all="ignore")
+def _scalar_data(number: Any, _text: str, dtype: DType) -> np.ndarray:
+    """The text keeps 0.0 and -0.0 apart in the cache."""
+    wide = dtypes.complex128 if dtype in dtypes.COMPLEX else dtypes.float64
+    data = dtypes.convert(np.array(number, wide if dtype in dtypes.INEXACT else dtype), dtype)
+    data.flags.writeable = False
+    return data

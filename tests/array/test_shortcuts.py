@@ -1,0 +1,83 @@
+"""A shortcut gives what the long way gives, for odd shapes and arguments too, errors included."""
+
+import random
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from support.edges import DTYPES, edge_values, identical
+
+import rabbet as rb
+from rabbet.graph.builder import level
+
+# x and y are arrays, k has indices, m is a mask, i and j are integers, and s is a number.
+EXPRESSIONS = [
+    *("x.sum(i)", "x.prod(axes)", "x.max(axes, keepdims=True)", "x.all(i)", "x.argmin(i)"),
+    *("x.mean(axes)", "x.var(i)", "x.std(axes)", "rb.linalg.vector_norm(x, axis=axes)"),
+    *("rb.count_nonzero(x)", "x.cumsum(i)", "rb.sort(x, i)", "rb.argsort(x, i)", "rb.round(x)"),
+    *("x.reshape(i, j)", "rb.permute_dims(x, axes)", "rb.moveaxis(x, i, j)", "x.swapaxes(i, j)"),
+    *("rb.expand_dims(x, i)", "x.squeeze(axes)", "rb.flip(x, axes)", "x.repeat(j, i)", "x.mT"),
+    *("rb.tril(x, i)", "rb.stack([x, y], i)", "rb.concat([x, y], i)", "rb.unstack(x, i)"),
+    *("x[k]", "x[m]", "x[i, k]", "x[k, k]", "x[:, k]", "x[None, m, j]", "x[np.asarray(k), ...]"),
+    *("rb.take(x, k, i)", "rb.take(x, m if i else k)", "rb.take_along_axis(x, k, i)", "x.copy()"),
+    *("assigned(x, k, s)", "assigned(x, m, s)", "assigned(x, (..., i), s)", "x.astype(y.dtype)"),
+    *("x + s", "s / x", "x < s", "x * np.asarray(y)", "np.asarray(y) - x", "x // y", "x == y"),
+    *("rb.where(m, s, x)", "rb.where(m, x, y)", "rb.clip(x, s)", "rb.clip(x, max=s)"),
+    *("rb.full(axes, s)", "rb.full(j, s, rb.float32)", "rb.ones_like(x)", "rb.zeros(axes)"),
+    *("rb.eye(i, k=j, dtype=x.dtype)", "rb.linspace(s, 1.5, j)", "rb.linspace(-2, s, j)"),
+]
+SHAPES = [(), (0,), (1,), (3,), (3,), (3, 3), (3, 3), (2, 3), (3, 0), (1, 3, 2)]
+INTEGERS = [-4, -2, -1, -1, 0, 0, 1, 1, 2, 3, np.uint8(1), np.int8(-1), 1.0]
+NUMBERS = [0, 2, -1, 300, 2**70, True, -0.0, 0.1, 1e300, np.inf, np.nan, 1j, np.float32(2)]
+WATCHING = (SimpleNamespace(record=lambda *_: None),)  # under a tape nothing takes a shortcut
+
+
+def assigned(x, key, value):
+    x = x.copy()
+    x[key] = value
+    return x
+
+
+def names_for(seed):
+    pick, rng = random.Random(seed).choice, np.random.default_rng(seed)
+    shape, dtype = pick(SHAPES), pick([*DTYPES, *[rb.float32] * 8])
+    arrays = {
+        "x": rng.choice(edge_values(dtype), shape),
+        "y": rng.choice(edge_values(pick([dtype, pick(DTYPES)])), pick([shape, shape[1:]])),
+        "k": rng.integers(-2, 4, pick([*SHAPES, shape])).astype(pick(["int8", "int64", "uint64"])),
+        "m": rng.random(pick([shape, shape[:1], (3,)])) < 0.5,
+    }
+    numbers = {"i": pick(INTEGERS), "j": pick(INTEGERS), "s": pick(NUMBERS)}
+    axes = pick([None, (), 0, (0,), (1, 0), (0, 0), (-1, 0), [0], 2])
+    return {name: rb.asarray(x) for name, x in arrays.items()} | numbers | {"axes": axes}
+
+
+def outcome(code, names):
+    try:
+        return [np.asarray(x) for x in rb.tree.leaves(eval(code, globals(), names))]
+    except Exception as error:
+        return type(error)
+
+
+@pytest.mark.parametrize("count", [150, pytest.param(5000, marks=pytest.mark.full)])
+def test_a_shortcut_gives_what_the_long_way_gives(count):
+    codes = {expression: compile(expression, "<case>", "eval") for expression in EXPRESSIONS}
+    faults, worked = {}, set()
+    for names in map(names_for, range(count)):
+        for expression, code in codes.items():
+            short = outcome(code, names)
+            with level(None, WATCHING):
+                long = outcome(code, names)
+            if isinstance(short, list) and isinstance(long, list):
+                worked.add(expression)
+                same = all(
+                    (a.dtype, a.shape) == (b.dtype, b.shape) and identical(a, b).all()
+                    for a, b in zip(short, long, strict=True)
+                )
+            else:
+                same = short is long
+            if not same:
+                used = {name: names[name] for name in code.co_names if name in names}
+                faults[expression] = f"{expression} of {used}: {short} and {long}"
+    assert not faults, "\n".join(faults.values())
+    assert worked == set(EXPRESSIONS)
