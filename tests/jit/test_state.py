@@ -217,11 +217,11 @@ class Options:
 
 def test_containers_plain_objects_and_small_numpy_arrays_are_watched():
     table, items, options = {"a": {"b": 1.0}}, [1.0], Options()
-    space, small = types.SimpleNamespace(k=1.0), np.ones(2)
+    space, small = types.SimpleNamespace(k=1.0, j=0.0), np.ones(2)
 
     def f(x):
         parts = table["a"]["b"], sum(items), options.doubled, options.shift, space.k, small.sum()
-        return x + sum(parts)
+        return x + sum(parts) + getattr(space, "j", 0)
 
     jitted = rb.jit(f)
     changes = [
@@ -230,6 +230,7 @@ def test_containers_plain_objects_and_small_numpy_arrays_are_watched():
         lambda: setattr(options, "gain", 8.0),
         lambda: setattr(options, "shift", 32.0),
         lambda: setattr(space, "k", 64.0),
+        lambda: setattr(space, "j", 0.5),
         lambda: small.fill(128),
     ]
     for change in changes:
@@ -290,6 +291,25 @@ def test_rebinding_a_captured_array_raises_and_puts_it_back():
     assert weight is original
 
 
+def test_accumulating_into_a_python_number_or_none_raises_and_puts_it_back():
+    total, sums, memory = 0.0, {"loss": 0}, types.SimpleNamespace(last=None)
+
+    def into_variable(x):
+        nonlocal total
+        total += x
+
+    def into_item(x):
+        sums["loss"] += x
+
+    def into_attribute(x):
+        memory.last = x if memory.last is None else memory.last + x
+
+    for f, name in {into_variable: "total", into_item: "sums", into_attribute: "last"}.items():
+        with pytest.raises(rb.TraceError, match=f"{name}, which later calls would not do"):
+            rb.jit(f)(1.0)
+    assert (total, sums, memory.last) == (0, {"loss": 0}, None)
+
+
 GENERATOR = np.random.default_rng(0)
 
 
@@ -314,11 +334,17 @@ def test_a_generator_seeded_inside_is_a_constant():
 
 
 def test_a_traced_array_that_escapes_says_where_it_was_made():
-    kept = []
-    rb.jit(lambda x: kept.append(x * 2))(rb.ones(2))
+    kept = None
+
+    @rb.jit
+    def keep(x):
+        nonlocal kept
+        kept = x * 2
+
+    keep(rb.ones(2))
     for use in (lambda x: x + 1, np.asarray, rb.jit(rb.sin)):
         with pytest.raises(rb.TraceError, match=r"made at .*test_state\.py"):
-            use(kept[0])
+            use(kept)
 
 
 def test_a_label_out_of_range_leaves_weights_optimizer_and_random_state():

@@ -10,10 +10,11 @@ from rabbet.base.settings import config
 from rabbet.graph.builder import bind, run_reference, stays_put
 from rabbet.graph.interpreter import build, replay
 from rabbet.graph.nodes import Graph, Primitive
+from rabbet.graph.printer import digest
 from rabbet.graph.values import Const, Type, Value
 from rabbet.jit.operands import dense
 from rabbet.jit.placement import call_device, device_of, send
-from rabbet.jit.programs import Shared, compiled, digest_once
+from rabbet.jit.programs import Shared, compiled
 from rabbet.jit.taped import jitted_call
 from rabbet.primitives.shapes import broadcast_to
 
@@ -46,7 +47,7 @@ def _param_key(param: Any) -> Any:
     if type(param) is tuple:
         return tuple(map(_param_key, param))
     if isinstance(param, Graph):
-        return digest_once(param)
+        return digest(param)
     # 1, 1.0 and True are equal, and so are 0.0 and -0.0.
     return repr(param) if isinstance(param, float | complex | bool | np.generic) else param
 

@@ -11,8 +11,6 @@ from rabbet.graph.nodes import Graph
 from rabbet.graph.printer import digest
 from rabbet.jit.store import store
 
-_digests: weakref.WeakKeyDictionary[Graph, str] = weakref.WeakKeyDictionary()
-
 
 class Shared:
     """A back end's program, which lives as long as something holds this."""
@@ -26,14 +24,8 @@ class Shared:
 _programs: weakref.WeakValueDictionary[Any, Shared] = weakref.WeakValueDictionary()
 
 
-def digest_once(graph: Graph) -> str:
-    if graph not in _digests:
-        _digests[graph] = digest(graph)
-    return _digests[graph]
-
-
 def compiled(graph: Graph, reusable: Mapping[int, int], device: str, name: str) -> Shared:
-    key = (digest_once(graph), tuple(reusable.items()), device, config._for_programs)
+    key = (digest(graph), tuple(reusable.items()), device, config._for_programs)
     shared = _programs.get(key)
     if shared is None:
         start = time.perf_counter()

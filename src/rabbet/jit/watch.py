@@ -22,7 +22,7 @@ from types import (
     ModuleType,
     SimpleNamespace,
 )
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -42,20 +42,30 @@ _RABBET = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _STANDARD = os.path.dirname(os.__file__) + os.sep
 _ATOMS = frozenset({int, float, complex, bool, str, bytes, type(None)})
 _PYTHONS_STREAM = random.random.__self__  # type: ignore[attr-defined]
+_LOADS = ("LOAD_GLOBAL", "LOAD_DEREF", "LOAD_ATTR")
 _IMPLICIT = ("__call__", "__getitem__", "__iter__", "forward")
 
 
+class _Names(NamedTuple):
+    globals: tuple[str, ...]  # that code reads
+    attributes: frozenset[str]  # every name that it may use as one
+    read: frozenset[str]  # the variables and attributes that it does more than assign to
+
+
 @functools.lru_cache(1024)
-def _names_in(code: CodeType) -> tuple[tuple[str, ...], frozenset[str]]:
-    """The globals that code reads, and every name that it may use as an attribute."""
-    found = [op.argval for op in dis.get_instructions(code) if op.opname == "LOAD_GLOBAL"]
-    names = set(code.co_names)
-    for inner in code.co_consts:
-        if isinstance(inner, CodeType):
-            inner_globals, inner_names = _names_in(inner)
-            found += inner_globals
-            names |= inner_names
-    return tuple(dict.fromkeys(found)), frozenset(names)
+def _names_in(code: CodeType) -> _Names:
+    loads = [op for op in dis.get_instructions(code) if op.opname in _LOADS]
+    found = [op.argval for op in loads if op.opname == "LOAD_GLOBAL"]
+    names, read = set(code.co_names), {op.argval for op in loads}
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            inner = _names_in(constant)
+            found += inner.globals
+            names |= inner.attributes
+            read |= inner.read
+        elif isinstance(constant, str):  # as in `getattr(options, "rate", 1)`
+            names.add(constant)
+    return _Names(tuple(dict.fromkeys(found)), frozenset(names), frozenset(read))
 
 
 class Watch:
@@ -69,6 +79,7 @@ class Watch:
         self._used: set[int] = set()
         self._pending: deque[tuple[Any, str, Owner]] = deque()
         self._names: set[str] = set(_IMPLICIT)
+        self._read: set[str] = set()
         self._holders: list[tuple[Any, str, Owner, set[str]]] = []  # with the names not yet met
         # A function that lives in an installed package makes that package the user's code.
         self._package = str(getattr(function, "__module__", None)).partition(".")[0]
@@ -122,11 +133,11 @@ class Watch:
                 error = changed_under_trace(guard.key, guard.changed_name(), "jit")
             elif guard.owner and not isinstance(guard, guards.Trainable):
                 error = changed_under_trace(*guard.owner, "jit")
-            elif any(map(_replaced_by_traced, guard.expected, guard.current())):
+            elif self._lost_state(guard):
                 error = TraceError(
                     f"a jitted function put a new array in place of {guard.label}, which later "
-                    "calls would not do. Write to the array that is there, as in `w[...] = new` "
-                    "or `w -= step`, or return the new one."
+                    "calls would not do. Keep a Rabbet array there and write to it, as in "
+                    "`w[...] = new` or `w -= step`, or return the new one."
                 )
             else:
                 # Bookkeeping, such as a count of traces: checking it would make every call trace.
@@ -134,6 +145,14 @@ class Watch:
                 continue
             guard.restore()
         return error
+
+    def _lost_state(self, guard: Guard) -> bool:
+        """Whether a traced array has taken the place of something that the next call needs."""
+        read = guard.label.rpartition(".")[2] in self._read and type(guard) is not guards.Contents
+        return any(
+            _is_traced(new) and not _is_traced(old) and (read or old is not None)
+            for old, new in zip(guard.expected, guard.current())
+        )
 
     def _notify(self, thing: Stateful, changed: bool) -> None:
         if id(thing) in self._used and not changed:
@@ -248,9 +267,10 @@ class Watch:
                 if callable(inside):
                     self._pending.append((inside, name, None))
             return
-        global_names, names = _names_in(code)
-        self._names |= names
-        for name in global_names:
+        names = _names_in(code)
+        self._names |= names.attributes
+        self._read |= names.read
+        for name in names.globals:
             self._guard(guards.Global, function.__globals__, name, name, None)
         for name, cell in zip(code.co_freevars, cells):
             self._guard(guards.Cell, cell, None, name, None)
@@ -281,7 +301,5 @@ def _is_numpy_generator(kind: type) -> bool:
     return kind.__name__ in ("Generator", "RandomState") and kind.__module__.startswith("numpy.")
 
 
-def _replaced_by_traced(old: Any, new: Any) -> bool:
-    if old is new or not (isinstance(old, Handle) and isinstance(new, Handle)):
-        return False
-    return type(new._value) is Var and type(old._value) is not Var
+def _is_traced(thing: Any) -> bool:
+    return issubclass(type(thing), Handle) and type(thing._value) is Var
