@@ -191,3 +191,9 @@ def test_progress_shows_the_loss_the_rate_and_the_time_left(terminal):
 def test_options_that_cannot_work_are_refused(options, fit, words):
     with pytest.raises(RunError, match=words):
         trainer_of(small_model(), **options).fit(blobs(), **fit)
+
+
+def test_a_score_that_a_callback_adds_as_an_array_is_logged_as_a_number(tmp_path):
+    callback, _ = scripted(rb.asarray(0.5))
+    trainer_of(small_model(), folder=tmp_path, callbacks=[callback]).fit(blobs())
+    assert (tmp_path / "metrics.csv").read_text().endswith(",0.5\n")

@@ -64,7 +64,11 @@ class Dataset:
     def take(self, rows: ArrayLike) -> tuple[NDArray[Any], NDArray[Any] | None]:
         """The inputs and the targets of the rows with these numbers."""
         index = np.asarray(rows)
-        inputs = self._inputs[index if self._rows is None else self._rows[index]]
+        places = index if self._rows is None else self._rows[index]
+        if isinstance(self._inputs, np.ndarray) and self._inputs.flags.c_contiguous:
+            inputs = self._inputs.take(places, axis=0)  # Quicker than indexing.
+        else:
+            inputs = self._inputs[places]
         return inputs, None if self.targets is None else self.targets[index]
 
     def subset(self, rows: ArrayLike) -> "Dataset":

@@ -33,6 +33,19 @@ class Position:
     best_epoch: int | None = None
     history: list[dict[str, float]] = dataclasses.field(default_factory=list)
 
+    def is_sound(self) -> bool:
+        """Whether training could have left these values."""
+        best = 0 if self.best_epoch is None else self.best_epoch
+        counts = (self.epoch, self.batch, self.rows, best)
+        scores = [score for record in self.history for score in record.values()]
+        return (
+            all(type(count) is int and 0 <= count < 2**63 for count in counts)
+            and all(type(number) in (int, float) for number in (self.loss_sum, self.lr, *scores))
+            and type(self.stopped) is bool
+            and all(record.keys() >= {"epoch", "train_loss"} for record in self.history)
+            and len(self.history) == self.epoch >= best
+        )
+
 
 def on_host(array: Any) -> NDArray[Any]:
     return np.asarray(array.to_device("cpu") if isinstance(array, rb.Array) else array)
@@ -105,18 +118,19 @@ def restore(
     """Load each of `parts` and the random streams. Give the position and the best weights."""
     checkpoint = read_checkpoint(path)
     for name, value in batches.items():
-        if (saved := checkpoint["batches"].get(name)) != value:
+        if str(saved := checkpoint["batches"].get(name)) != str(value):
             cause = "other data" if name == "data" else f"{name} = {saved}, not {value}"
             raise RunError(f"{path}: cannot be resumed, as it was started with {cause}.")
     states = checkpoint["parts"]
     # A callback with no state of its own may come and go.
     wanted = {name for name, part in parts.items() if part.state_dict()}
     if odd := (states.keys() - parts.keys()) | (wanted - states.keys()):
-        raise RunError(f"{path}: cannot be resumed, as only one of the runs has a {min(map(str, odd))}.")
+        raise RunError(
+            f"{path}: cannot be resumed, as only one of the runs has a {min(map(str, odd))}."
+        )
     try:
         position = Position(**checkpoint["position"])
-        counts = (position.epoch, position.batch, position.rows, position.best_epoch or 0)
-        if min(counts) < 0 or not len(position.history) == position.epoch >= counts[3]:
+        if not position.is_sound():
             raise ValueError("its position is damaged")
         for name, part in parts.items():
             if name in states:
@@ -124,7 +138,14 @@ def restore(
         for name, stream in _generators(parts["model"]).items():
             stream.state = checkpoint["random"][name]
         rb.random.set_state(checkpoint["random"]["shared"])
-    except (RabbetError, KeyError, TypeError, ValueError) as error:
+    except (
+        RabbetError,
+        ArithmeticError,
+        AttributeError,
+        LookupError,
+        TypeError,
+        ValueError,
+    ) as error:
         cause = f"it has no {error}" if isinstance(error, KeyError) else str(error)
         raise FormatError(f"{path}: does not fit this run: {cause}") from None
     return position, checkpoint["best"]

@@ -275,9 +275,11 @@ class Trainer:
         at.history.append(record)
         for callback in self._callbacks:
             callback.on_epoch_end(self, record)
+            # A callback may add a score as an array, and the history holds plain numbers.
+            record |= {name: float(score) for name, score in record.items() if name != "epoch"}
         # After the callbacks, which may add the entry that is monitored.
         if self._monitor in record:
-            best = at.history[at.best_epoch - 1][self._monitor] if at.best_epoch else None
+            best = at.history[at.best_epoch - 1].get(self._monitor) if at.best_epoch else None
             if self._sign * record[self._monitor] < (
                 math.inf if best is None else self._sign * best
             ):
