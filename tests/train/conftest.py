@@ -1,1 +1,3 @@
-from support.devices import device  # noqa: F401
+from support.devices import device
+
+__all__ = ["device"]

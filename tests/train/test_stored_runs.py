@@ -64,8 +64,7 @@ def test_a_checkpoint_of_a_later_format_asks_for_an_upgrade(tmp_path):
 
 def changed_leaves(tree):
     """Copies of a checkpoint with one entry gone or of another kind."""
-    for wrong in (None, "text", -1, 0.5, 10**30, float("nan"), [], {}, np.zeros(2, np.float32)):
-        yield wrong
+    yield from (None, "text", -1, 0.5, 10**30, float("nan"), [], {}, np.zeros(2, np.float32))
     if isinstance(tree, dict | list):
         for key in tree if isinstance(tree, dict) else range(len(tree)):
             for item in changed_leaves(tree[key]):

@@ -3,6 +3,7 @@
 import io
 import os
 import sys
+import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO
 
@@ -56,15 +57,16 @@ class ProgressBar(Callback):
 
     def on_train_begin(self, trainer: "Trainer") -> None:
         self._out = self._file or sys.stderr
-        self._live = self._out.isatty() or "ipykernel" in sys.modules
+        self._since = time.perf_counter(), trainer.steps
+        live = self._out.isatty() or "ipykernel" in sys.modules
         self._bar = _Bar(
             total=trainer.epochs * trainer.steps_per_epoch,
             initial=trainer.steps,
-            file=self._out if self._live else io.StringIO(),
+            file=self._out if live else io.StringIO(),
             bar_format="{desc} |{bar}| {rate_noinv_fmt}, {remaining} left",
             unit=" steps",
             unit_scale=True,
-            dynamic_ncols=self._live,
+            dynamic_ncols=live,
             leave=False,
         )
 
@@ -79,9 +81,10 @@ class ProgressBar(Callback):
         for name, value in record.items():
             if name not in ("epoch", "lr"):
                 parts.append(f"{name.removeprefix('train_').replace('_', ' ')} {value:.4f}")
-        status = bar.format_dict
-        rate = status["rate"] or (bar.n - bar.initial) / max(status["elapsed"], 1e-9)
-        left = bar.format_interval((bar.total - bar.n) / max(rate, 1e-9))
+        # This epoch's own rate: the bar's average remembers the time spent compiling.
+        (then, before), self._since = self._since, (time.perf_counter(), bar.n)
+        rate = max(bar.n - before, 1) / (self._since[0] - then)
+        left = bar.format_interval((bar.total - bar.n) / rate)
         line = "  ".join([*parts, f"{rate:,.0f} steps/s", f"{left} left"])
         bar.write(line, self._out)
 
