@@ -4,75 +4,24 @@ A task takes a block of the result. It packs its columns of B, to stay in the se
 and passes strips of A over them. Each finished strip goes through the epilogue while it is hot.
 """
 
-import itertools
-from functools import cache
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import Any, cast
 
-from rabbet.backends.cpu.kernel import WORTH_SHARING, Job, runs
+from rabbet.backends.cpu.blocking import Problem, blocking
+from rabbet.backends.cpu.fetching import LINE, PERIOD, Wants
+from rabbet.backends.cpu.kernel import Job, runs
 from rabbet.backends.cpu.packing import layout, packer
 from rabbet.backends.cpu.schedule import operations, widest_lanes
-from rabbet.backends.cpu.target import Target
-from rabbet.backends.cpu.tiles import micro_kernel, step_cycles, tile_shape
+from rabbet.backends.cpu.tiles import micro_kernel
 from rabbet.base import dtypes
 from rabbet.base.sizes import Dim, at_most, ceil_div, estimate, greatest, least, product, substitute
 from rabbet.kernels import scalars
 from rabbet.kernels.evaluate import Evaluator
 from rabbet.kernels.ir import Reg
 from rabbet.passes.places import Place
-from rabbet.passes.steps import Matmul, stride_along
+from rabbet.passes.steps import Matmul, stride_along, walk
 
 _UNKNOWN = 256  # the guess at a named size
-_DEEPEST = 4096  # bytes of one row of A that are taken at a time
-_PACKING = 6  # what copying a vector costs, in multiply-adds
-_LINE = 64
-
-
-class Blocking(NamedTuple):
-    rows: int  # of the tile
-    vectors: int
-    row_blocks: int  # tasks for each matrix
-    column_blocks: int
-    depth: int  # steps of the inner dimension taken at a time
-    packs: bool  # B
-    shared: bool  # between threads
-
-
-@cache
-def _blocking(
-    target: Target, threads: int, itemsize: int, batch: int, m: int, k: int, n: int, direct: bool
-) -> Blocking:
-    """`direct` says that B can be read where it is."""
-    lanes = target.vector_bytes // itemsize
-    vectors = ceil_div(n, lanes)
-    depth = ceil_div(k, ceil_div(k, _DEEPEST // itemsize // (2 if k * itemsize > _DEEPEST else 1)))
-    room = target.cache_bytes * 3 // 8
-    least_columns = ceil_div(vectors * target.vector_bytes * depth, room)
-    options = []
-    factors = sorted({1, 2, 3, 4, threads, *[f for f in range(1, threads) if threads % f == 0]})
-    for row_blocks, times, extra in itertools.product(
-        factors, factors, range(threads.bit_length())
-    ):
-        column_blocks = min(vectors, max(times, least_columns + extra))
-        rows, width = tile_shape(target, ceil_div(m, row_blocks), ceil_div(vectors, column_blocks))
-        panels, tiles = ceil_div(vectors, width), ceil_div(m, rows)
-        column_blocks = min(column_blocks, panels)
-        block = min(vectors, ceil_div(panels, column_blocks) * width)
-        if depth < k:  # the block's sums wait in the cache too
-            row_blocks *= ceil_div(m * block * target.vector_bytes, room * row_blocks)
-        row_blocks = min(row_blocks, tiles)
-        strips = ceil_div(tiles, row_blocks)
-        small = k * n * itemsize <= (room if n % lanes == 0 else room // 12)
-        packs = not (direct and (strips <= 2 or (small and strips <= 8) or n <= width * lanes))
-        work = strips * (step_cycles(rows, width) * block / width + rows / lanes * _PACKING)
-        task = k * (work + block * (_PACKING if packs else 1)) + 200
-        count = batch * row_blocks * column_blocks
-        choice = rows, width, row_blocks, column_blocks, depth, packs
-        options.append((count * task, Blocking(*choice, False)))
-        if threads > 1:
-            options.append(
-                (ceil_div(count, threads) * task + WORTH_SHARING, Blocking(*choice, True))
-            )
-    return min(options)[1]
 
 
 def generate_matmul(job: Job, step: Matmul) -> None:
@@ -87,12 +36,27 @@ class _Product:
         self.lanes = self.target.lanes(self.wide)
         sizes = [product(self.batch), self.m, self.inner, self.n]
         self.k = job.kernel("matmul", 2 * product(sizes))
-        direct = layout(b) == "rows" and b.dtype == self.wide and isinstance(self.n, int)
-        guesses = [max(1, estimate(size, _UNKNOWN)) for size in sizes]
-        self.plan = _blocking(self.target, job.threads, self.wide.itemsize, *guesses, direct)
-        self.width = self.plan.vectors * self.lanes
-        self.exprs = step.expressions()
+        self.exprs, size = step.expressions(), self.wide.itemsize
         self.written = {store.target.detail for store in step.inner}
+        down, across = step.axes[-2:]
+        self.streams = [
+            expr
+            for expr in self.exprs
+            if expr.kind == "load" and not expr.operands
+            if stride_along(expr.address, across.name) == 1
+            if stride_along(expr.address, down.name) not in (0, None)
+        ]
+        read = set(walk(store.value for store in step.inner)).intersection(self.streams)
+        guesses = _, m, inner, n = [max(1, estimate(size, _UNKNOWN)) for size in sizes]
+        # Steps that lie far apart crowd into a few sets of the cache, and into many pages.
+        apart = estimate(a.strides[-1]) * size >= 4 * LINE and inner > 32 and n > 4 * self.lanes
+        direct = layout(b) == "rows" and b.dtype == self.wide and isinstance(self.n, int)
+        self.problem = Problem(size, *guesses, apart or a.dtype != self.wide, not direct, len(read))
+        self.plan = blocking(self.target, job.threads, self.problem)
+        self.width = self.plan.vectors * self.lanes
+        moved = guesses[0] * (m * inner + inner * n + m * n * len(self.streams)) * size
+        near = self.target.cache_bytes // (8 if self.plan.shared else 1)
+        self.fetches = moved > near and inner >= PERIOD and m > 2 * self.plan.rows
 
     def emit(self) -> None:
         k, plan = self.k, self.plan
@@ -143,10 +107,16 @@ class _Product:
         with k.loop(greatest(self.inner, 1), step=plan.depth) as start:
             steps = least(plan.depth, self.inner - start)
             b = self.panels(k.at(step.b, *index, start, self.left), steps)
-            for row, a in self.strips(k.at(step.a, *index, top, start), height, steps):
+            for row, a, wants in self.strips(k.at(step.a, *index, top, start), height, steps):
                 present = plan.rows if height % plan.rows == 0 else least(plan.rows, height - row)
                 strip = k.offset(sums, row * self.stride * size) if deep else sums
-                self.multiply((*a, present), b, steps, (strip, self.stride, start), top + row)
+                queue = []
+                if self.fetches:
+                    self.want_next_block(wants, index, start, row)
+                    self.want_streams(wants, top + row, start)
+                    panels = ceil_div(self.columns, self.width)
+                    queue.append(wants.queue(panels * ceil_div(steps, PERIOD)))
+                self.multiply((*a, present), b, steps, (strip, self.stride, start, *queue))
                 if deep:
                     with k.when(k.index(start + plan.depth) >= k.index(self.inner)):
                         self.epilogue(strip, top + row, present)
@@ -166,34 +136,81 @@ class _Product:
         self.pack(source, self.step.b, steps, self.columns, packed, self.width, depth * self.width)
         return packed, self.width, depth
 
-    def strips(self, source: Reg, height: Dim, steps: Dim) -> Any:
-        """Each strip's first row, with where it starts, and its strides by row and by step."""
+    def strips(self, source: Reg, height: Dim, steps: Dim) -> Iterator[tuple[Dim, Any, Wants]]:
+        """Each strip's first row; where it starts, with its strides by row and by step; and the
+        part of A to fetch meanwhile.
+        """
         k, a, rows, size = self.k, self.step.a, self.plan.rows, self.wide.itemsize
-        by_row, by_step = a.strides[-2:]
-        # Steps that lie far apart crowd into a few sets of the cache, and into many pages.
-        apart = estimate(by_step) * size >= 4 * _LINE and self.plan.depth > 32
-        if a.dtype == self.wide and not (apart and self.widest > self.width):
+        (by_row, by_step), item, wants = a.strides[-2:], a.dtype.itemsize, Wants(self.k)
+        if not self.problem.packs_a:
             with k.loop(height, step=rows) as row:
-                yield row, (k.offset(source, row * by_row * size), by_row, by_step)
+                if by_step == 1:
+                    following = k.offset(source, (row + rows) * by_row * item)
+                    wants.add(following, by_row * item, rows, steps * item)
+                yield row, (k.offset(source, row * by_row * size), by_row, by_step), wants
             return
-        width = 3 * _LINE // size
+        width = 3 * LINE // size
         group, turned = width // rows * rows, a.permuted([*range(len(self.batch)), -1, -2])
         packed = k.scratch(ceil_div(self.plan.depth, self.lanes) * self.lanes * width * size)
         with k.loop(height, step=group) as first:
             count = least(group, height - first)
-            start = k.offset(source, first * by_row * a.dtype.itemsize)
-            self.pack(start, turned, steps, count, packed, width, 0)
+            self.pack(
+                k.offset(source, first * by_row * item), turned, steps, count, packed, width, 0
+            )
             with k.loop(count, step=rows, certain=True) as row:
-                yield first + row, (k.offset(packed, row * size), 1, width)
+                if by_row == 1:
+                    share = ceil_div(self.plan.depth, group // rows)
+                    following = first + group + row // rows * share * by_step
+                    wants.add(
+                        k.offset(source, following * item), by_step * item, share, group * item
+                    )
+                yield first + row, (k.offset(packed, row * size), 1, width), wants
 
-    def multiply(self, a: Any, b: Any, steps: Dim, c: Any, row: Dim) -> None:
+    def want_next_block(self, wants: Wants, index: list[Dim], start: Dim, row: Dim) -> None:
+        """This strip's share of the block of B that is packed next: below this one, or beside it."""
+        k, b, plan = self.k, self.step.b, self.plan
+        if not plan.packs or layout(b) == "neither":
+            return
+        if plan.column_blocks == 1 and at_most(self.inner, plan.depth):
+            return
+        more = k.index(start + plan.depth) < k.index(self.inner)
+        top = k.name(k.select(more, k.index(start + plan.depth), 0))
+        left = k.name(k.select(more, k.index(self.left), k.index(self.left + self.columns)))
+        sides = [
+            (top, plan.depth, self.inner, b.strides[-2]),
+            (left, self.widest, self.n, b.strides[-1]),
+        ]
+        (first, count, end, stride), (_, length, _, _) = sides[:: 1 if layout(b) == "rows" else -1]
+        share, item = ceil_div(count, self.tallest // plan.rows), b.dtype.itemsize
+        done = row // plan.rows * share
+        present = k.select(
+            k.index(left) < k.index(self.n),
+            k.index(greatest(least(share, end - first - done), 0)),
+            0,
+        )
+        where = k.offset(k.at(b, *index, top, left), done * stride * item)
+        wants.add(where, stride * item, k.name(present, share), length * item)
+
+    def want_streams(self, wants: Wants, top: Dim, start: Dim) -> None:
+        """What the epilogue will read and write of a strip."""
+        k, (down, across), rows = self.k, self.step.axes[-2:], self.plan.rows
+        where = {**self.position, down.name: top, across.name: self.left}
+        last = k.index(start + self.plan.depth) >= k.index(self.inner)
+        count = k.name(k.select(last, k.index(rows), 0), rows)
+        for expr in self.streams:
+            item, stride = expr.dtype.itemsize, cast(Dim, stride_along(expr.address, down.name))
+            line = k.offset(k.pointer(expr.detail), substitute(expr.address, where) * item)
+            wants.add(line, stride * item, count, self.columns * item, expr.detail in self.written)
+
+    def multiply(self, a: Any, b: Any, steps: Dim, c: Any) -> None:
         k, plan, size = self.k, self.plan, self.wide.itemsize
 
         def tile(column: Dim, columns: int) -> None:
             masked = not plan.packs and columns % self.lanes != 0
             vectors = ceil_div(columns, self.lanes)
-            function = micro_kernel(self.target, self.wide, plan.rows, vectors, masked)
-            self.prefetch(row, self.left + column, columns)
+            function = micro_kernel(
+                self.target, self.wide, plan.rows, vectors, masked, self.fetches
+            )
             panel, sums = k.offset(b[0], column * b[2] * size), k.offset(c[0], column * size)
             k.call(function, *a, panel, b[1], columns, steps, sums, *c[1:])
 
@@ -210,26 +227,6 @@ class _Product:
         elif tail:
             with k.when(k.index(whole) < k.index(self.columns)):
                 tile(whole, tail)
-
-    def prefetch(self, row: Dim, column: Dim, columns: int) -> None:
-        """Ask for what the epilogue will read and write of a tile, if it cannot all be cached."""
-        k, (down, across) = self.k, self.step.axes[-2:]
-        streams = [
-            expr
-            for expr in self.exprs
-            if expr.kind == "load" and not expr.operands
-            if stride_along(expr.address, across.name) == 1
-            if stride_along(expr.address, down.name) != 0
-        ]
-        moved = estimate(self.m * self.n, _UNKNOWN) * sum(expr.dtype.itemsize for expr in streams)
-        if moved > self.target.cache_bytes:
-            with k.loop(self.plan.rows) as n:
-                where = {**self.position, down.name: row + n, across.name: column}
-                for expr in streams:
-                    start = substitute(expr.address, where) * expr.dtype.itemsize
-                    line = k.offset(k.pointer(expr.detail), start)
-                    for offset in range(0, columns * expr.dtype.itemsize, _LINE):
-                        k.emit("prefetch", (line, k.index(offset)), None, 2)
 
     def epilogue(self, strip: Reg, top: Dim, present: Dim) -> None:
         k, (down, across) = self.k, self.step.axes[-2:]

@@ -358,8 +358,8 @@ class _Printer:
 
     def op_prefetch(self, op: Op, pointer: Reg, distance: Reg) -> None:
         address = ("ptr", self.op_offset(op, pointer, distance))
-        level = ("i32", str(op.attribute or 3))
-        self.external("llvm.prefetch.p0", "void", [address, ("i32", "0"), level, ("i32", "1")])
+        kind = (1, 3) if op.attribute == "write" else (0, op.attribute or 3)
+        self.external("llvm.prefetch.p0", "void", [address, *[("i32", str(n)) for n in (*kind, 1)]])
 
     def op_atomic_load(self, op: Op, pointer: Reg) -> str:
         return self.let(f"load atomic i64, {self.typed(pointer)} seq_cst, align 8")

@@ -20,7 +20,7 @@ from rabbet.passes.arena import aligned
 
 # Workspaces that no call is using. All programs share them, so that one thread needs only one.
 _idle: list[np.ndarray] = []
-_PAGE = 4096
+_PAGE, _HUGE_PAGE = 4096, 2 << 20
 _SMALL = 2048  # bytes, below which `allocate` only calls NumPy
 
 
@@ -36,6 +36,14 @@ class Image(NamedTuple):
     nbytes: Dim  # of the arena
     scratch_bytes: Dim  # for each thread
     unlocks: bool  # it runs long enough to be worth releasing the GIL for
+
+
+def _workspace(nbytes: int) -> np.ndarray:
+    """A large one starts on a huge page. NumPy asks for those, which spare the TLB and the cache."""
+    if not _HUGE_PAGE // 4 < nbytes < 2**62:
+        return allocate((nbytes,), dtypes.uint8)
+    memory = allocate((nbytes + 2 * _HUGE_PAGE,), dtypes.uint8)
+    return memory[-memory.ctypes.data % _HUGE_PAGE :][:nbytes]
 
 
 def _release(needs: list[int]) -> None:
@@ -104,7 +112,7 @@ class Program:
             space = header
         if space.size < nbytes:
             del space
-            space = allocate((nbytes,), dtypes.uint8)
+            space = _workspace(nbytes)
         items = (self.handle, header, space, *inputs, *made, *self.extras)
         results = [items[n] for n in self.order]
         # Python handles a signal after each call, but not after unpacking. Once the program has

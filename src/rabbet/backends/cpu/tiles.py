@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from functools import cache
 
+from rabbet.backends.cpu.fetching import PERIOD, fetch_some
 from rabbet.backends.cpu.target import Target
 from rabbet.base.dtypes import DType, int64
 from rabbet.base.sizes import Dim, ceil_div, least
@@ -56,10 +57,12 @@ def tile_shape(target: Target, m: int, vectors: int) -> tuple[int, int]:
 
 
 @cache
-def micro_kernel(target: Target, dtype: DType, rows: int, vectors: int, masked: bool) -> Function:
+def micro_kernel(
+    target: Target, dtype: DType, rows: int, vectors: int, masked: bool, fetches: bool = False
+) -> Function:
     """C = A B, or C += A B, as a function that all products of one tile shape share:
 
-    (a, a_row, a_step, present, b, b_step, columns, steps, c, c_row, adds)
+    (a, a_row, a_step, present, b, b_step, columns, steps, c, c_row, adds), and with `fetches` a queue
 
     Strides are in elements. Only `present` rows of A are read, and with `masked` only `columns` of
     B, of which the last vector must hold at least one. The whole tile of C is written.
@@ -83,11 +86,17 @@ def micro_kernel(target: Target, dtype: DType, rows: int, vectors: int, masked: 
     with k.when(adds.ne(0)):
         for index, total in cells:
             k.set(total, k.load(c, index, dtype, lanes))
-    with k.loop(steps) as step:
-        loaded = [
-            k.load(b, step * b_step + n * lanes, dtype, lanes, masks[n]) for n in range(vectors)
-        ]
-        tile.add(lambda row: k.load(starts[row], step * a_step, dtype), loaded)
+    queue, period = (k.parameter(None), PERIOD) if fetches else (None, None)
+    with k.loop(steps if period else 1, step=period or 1) as first:
+        if queue is not None:
+            fetch_some(k, queue)
+        with k.loop(
+            least(first + period, steps) if period else steps, first, certain=fetches
+        ) as step:
+            loaded = [
+                k.load(b, step * b_step + n * lanes, dtype, lanes, masks[n]) for n in range(vectors)
+            ]
+            tile.add(lambda row: k.load(starts[row], step * a_step, dtype), loaded)
     for index, total in cells:
         k.store(c, index, k.get(total))
     return k.function
