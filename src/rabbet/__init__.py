@@ -69,6 +69,6 @@ _finders.append(_discovery)
 
 
 def __getattr__(name: str) -> object:
-    if name in ("cudnn", "data", "nn", "optim", "train"):
+    if name in ("cudnn", "data", "distributed", "nn", "optim", "train"):
         return _import_module(f"rabbet.{name}")
     raise AttributeError(f"module 'rabbet' has no attribute {name!r}")

@@ -75,13 +75,16 @@ def test_a_stream_goes_on_from_its_state_or_a_copy():
     assert copy.deepcopy(rb.random.default_rng(3)).random(4).tolist() == expected
 
 
-def test_a_shard_draws_its_own_rows_of_the_whole_batch():
-    @rb.jit
-    def shard(first):
-        with rows_from(first):
-            return rb.random.default_rng(0).random((2, 3))
+@pytest.mark.parametrize("each", [1, 5])
+def test_a_shard_draws_its_own_rows_of_the_whole_batch(each):
+    def draw(rows):
+        return rb.random.default_rng(0).random((rows * each, 3))
 
-    assert_matches(shard(rb.asarray(4)), rb.random.default_rng(0).random((7, 3))[4:6])
+    with rows_from(4, 2):
+        shard = draw(2)
+        with pytest.raises(rb.TraceError, match="Enter the Shard inside"):
+            rb.jit(draw)(2)
+    assert_matches(shard, draw(7)[4 * each : 6 * each])
 
 
 def test_gradients_flow_to_a_normals_parameters():

@@ -39,6 +39,9 @@ TESTED_ELSEWHERE |= dict.fromkeys(
 TESTED_ELSEWHERE |= dict.fromkeys(
     ["fused_conv", "fused_conv_input", "fused_conv_weight"], "nn/functional/test_convolution.py"
 )
+TESTED_ELSEWHERE |= dict.fromkeys(
+    ["all_reduce", "all_gather", "broadcast_ranks"], "distributed/test_collectives.py"
+)
 ENTRIES = {}
 ROW = 19  # longer than any vector, with a tail
 

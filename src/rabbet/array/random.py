@@ -37,7 +37,7 @@ from rabbet.primitives.reductions import cumulative_sum, reduce_sum
 from rabbet.primitives.sorting import argsort
 
 _STRIDE = 0x9E3779B97F4A7C15  # odd, so the state visits all 2**64 keys before it repeats
-_first_row: contextvars.ContextVar[Any] = contextvars.ContextVar("first_row", default=None)
+_shard: contextvars.ContextVar[Any] = contextvars.ContextVar("shard", default=None)
 
 
 class RandomState(Array):
@@ -62,24 +62,34 @@ def split_rows(state: RandomState, rows: Dim) -> Value:
 
 
 @contextmanager
-def rows_from(first_row: Any) -> Iterator[None]:
-    """Make elementwise draws give the rows from `first_row` on of a draw with more rows.
-
-    It is for a shard of a batch. Under jit, enter it inside the function, with an array.
-    """
-    token = _first_row.set(first_row)
+def rows_from(first: int, count: int) -> Iterator[None]:
+    """Make elementwise draws for `count` rows give those from `first` on of a larger batch."""
+    token = _shard.set((first, count, thread.trace))
     try:
         yield
     finally:
-        _first_row.reset(token)
+        _shard.reset(token)
 
 
-def _bits(key: Value, shape: Shape, first_row: Any = None) -> Value:
+def _skipped(shape: Shape) -> Dim:
+    """How many numbers the rows before this shard take of a draw."""
+    if (shard := _shard.get()) is None or not shape:
+        return 0
+    (first, count, outer), trace = shard, thread.trace
+    while trace is not None and trace is not outer:
+        if trace.kind == "jit":
+            raise TraceError(
+                "a jitted function draws random numbers under a Shard that was entered outside "
+                "it, and would keep that Shard's rows. Enter the Shard inside the function."
+            )
+        trace = trace.parent
+    return first * ((product(shape) + count - 1) // count) if count else 0
+
+
+def _bits(key: Value, shape: Shape, skipped: Dim = 0) -> Value:
     counter = astype(shapes.reshaped(shapes.iota(size=product(shape)), shape), uint64)
-    if first_row is not None and shape:
-        counter = counter + astype(as_value(first_row), uint64) * counted(
-            product(shape[1:]), uint64
-        )
+    if skipped != 0:
+        counter = counter + counted(skipped, uint64)
     return threefry(key, counter)
 
 
@@ -184,7 +194,8 @@ class Generator(Stateful):
         return [Generator(wrap(shapes.identity(next_key(self._state)))) for _ in range(count)]
 
     def _draw(self, shape: Shape) -> Value:
-        return _bits(next_key(self._state), shape, _first_row.get())
+        skipped = _skipped(shape)
+        return _bits(next_key(self._state), shape, skipped)
 
     def _above_zero(self, shape: Shape, dtype: DType) -> Value:
         """Uniform in (0, 1), so that its logarithm is finite and negative."""

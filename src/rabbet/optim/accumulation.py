@@ -11,7 +11,7 @@ from rabbet.nn import Parameter
 from rabbet.nn.module import StateDictError
 from rabbet.nn.parameter import converted
 from rabbet.optim.clipping import clip_grad_norm
-from rabbet.optim.optimizer import Optimizer, State, commit, follow, refuse_trace
+from rabbet.optim.optimizer import Optimizer, State, commit, follow, pooled, refuse_trace
 from rabbet.optim.scaling import GradScaler
 
 
@@ -44,7 +44,7 @@ class Accumulator(Stateful):
         `weight` is their share in the mean: give the number of rows if batches differ in size.
         """
         roster, share = self.optimizer._roster, rb.asarray(weight, rb.float64)
-        matched, sums = roster.match(grads), {}
+        matched, sums = roster.match(pooled(self.optimizer, grads)[1]), {}
         for parameter in roster.parameters:
             if id(parameter) in matched:
                 old = self._sum(parameter)
@@ -58,7 +58,8 @@ class Accumulator(Stateful):
         return self._settle(sums, 0, rb.zeros((), rb.float64), 1)
 
     def _settle(self, sums: dict[Parameter, Array], more: int, share: Array, needed: int) -> Array:
-        parameters = self.optimizer._roster.parameters
+        optimizer, _ = pooled(self.optimizer, ())
+        parameters = optimizer._roster.parameters
         device = parameters[0].device
         follow(self._count, rb.int64, device)
         follow(self._weight, rb.float64, device)
@@ -66,10 +67,10 @@ class Accumulator(Stateful):
         due, factor = count >= needed, rb.where(weight > 0, 1 / weight, 0)
         means = [sums[p] * factor.astype(sums[p].dtype) if p in sums else None for p in parameters]
         if self.scaler is not None:
-            self.scaler.step(self.optimizer, means, self.max_norm, where=due)
+            self.scaler.step(optimizer, means, self.max_norm, where=due)
         else:
             means = means if self.max_norm is None else clip_grad_norm(means, self.max_norm)[0]
-            self.optimizer.step(means, where=due)
+            optimizer.step(means, where=due)
         writes = [(self._count, count), (self._weight, weight)]
         writes += [(self._sum(parameter), total) for parameter, total in sums.items()]
         commit([(array, rb.where(due, 0, value)) for array, value in writes])

@@ -75,6 +75,14 @@ def commit(writes: Writes) -> None:
         write(array, value)
 
 
+def pooled(optimizer: Any, grads: Any) -> tuple[Any, Any]:
+    """The optimizer that a DistributedOptimizer wraps, and the mean of all ranks' gradients.
+
+    Scaling and clipping must see that mean. Any other optimizer comes back as it is.
+    """
+    return optimizer._pooled(grads) if hasattr(optimizer, "_pooled") else (optimizer, grads)
+
+
 def condition(where: Any) -> Array | None:
     if where is None or where is True:
         return None

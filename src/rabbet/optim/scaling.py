@@ -12,7 +12,7 @@ from rabbet.base import trees
 from rabbet.base.arguments import as_int
 from rabbet.base.errors import SettingError
 from rabbet.optim.clipping import clip_grad_norm, widened
-from rabbet.optim.optimizer import commit, condition, refuse_trace
+from rabbet.optim.optimizer import commit, condition, pooled, refuse_trace
 
 
 class GradScaler(Stateful):
@@ -68,6 +68,7 @@ class GradScaler(Stateful):
         """Unscale the gradients, clip them to `max_norm`, step if they are finite, and adjust
         the scale. Returns whether the step was taken. If `where` is false, nothing changes.
         """
+        optimizer, grads = pooled(optimizer, grads)
         wanted, grads = condition(where), self.unscale(grads)
         checks = [rb.isfinite(leaf).all() for leaf in trees.leaves(grads) if self.enabled]
         finite = functools.reduce(rb.logical_and, checks) if checks else rb.asarray(True)

@@ -245,7 +245,7 @@ class _BatchNorm(_Tracking):
         share: Any = self.momentum
         if share is None:
             share = 0.0 if count is None else 1 / maximum(count + 1, 1)
-        total = self.sum_over_ranks
+        total = self.sum_over_ranks if self.training else None
         y = self._normalized(
             x, lambda x: batch_norm_across(total, x, *self._arguments(), share, self.eps)
         )

@@ -68,7 +68,10 @@ class _Stacked(Recurrent):
             x = where(valid, x, 0)  # a NaN in the padding would reach the weights' gradients
         finals: list[State] = []
         for layer in range(self.num_layers):
-            x, outputs = F.dropout(x, self.dropout, self.training) if layer else x, []
+            if layer and self.dropout and self.training:
+                # Drawn batch first, so that a shard of the batch gets the masks of its own rows.
+                x = F.dropout(x.swapaxes(0, -2), self.dropout).swapaxes(0, -2)
+            outputs = []
             for ending in self._endings(layer):
                 final, output = self._run(x, tuple(s[len(finals)] for s in start), valid, ending)
                 finals.append(final)

@@ -1,0 +1,96 @@
+"""Collectives over trees of arrays, which travel in a few flat buckets."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from rabbet import array as rb
+from rabbet.array import Array
+from rabbet.array.convert import as_value
+from rabbet.array.core import wrap
+from rabbet.base import dtypes, trees
+from rabbet.base.arguments import as_int
+from rabbet.base.errors import ShapeError
+from rabbet.base.sizes import estimate
+from rabbet.distributed import primitives
+from rabbet.distributed.world import size
+from rabbet.graph.values import Value
+from rabbet.nn.functional.operands import check_option
+from rabbet.primitives import shapes
+
+# Large enough that a message's latency is lost in it, and small beside a model that needs several.
+BUCKET_BYTES = 32 << 20
+
+
+def _buckets(arrays: list[Array], paths: list[str]) -> Iterator[list[int]]:
+    """The places of arrays that travel together."""
+    kinds: dict[Any, list[int]] = {}
+    # By path, since a dict that was made from a set has another order in each process.
+    for place in sorted(range(len(arrays)), key=paths.__getitem__):
+        kinds.setdefault((arrays[place].dtype, arrays[place].device), []).append(place)
+    for places in kinds.values():
+        bucket, room = list[int](), BUCKET_BYTES
+        for place in places:
+            needed = estimate(as_value(arrays[place]).type.nbytes)
+            if bucket and needed > room:
+                yield bucket
+                bucket, room = [], BUCKET_BYTES
+            bucket.append(place)
+            room -= needed
+        yield bucket
+
+
+def _exchanged(tree: Any, exchange: Callable[[Value], Value]) -> Any:
+    """The tree after `exchange` of each bucket, which may add axes in front."""
+    leaves, structure = trees.flatten(tree)
+    arrays = list(map(rb.asarray, leaves))
+    for bucket in list(_buckets(arrays, list(structure.paths()))):
+        values = [as_value(arrays[place]) for place in bucket]
+        flat = [shapes.reshaped(value, (value.type.size,)) for value in values]
+        whole = exchange(shapes.concat(*flat, axis=0) if len(flat) > 1 else flat[0])
+        start: Any = 0
+        for place, value in zip(bucket, values):
+            part = shapes.slice_axis(whole, whole.ndim - 1, start, value.type.size)
+            part = shapes.reshaped(part, whole.shape[:-1] + value.shape)
+            arrays[place], start = wrap(shapes.identity(part)), start + value.type.size
+    return trees.unflatten(structure, arrays)
+
+
+def _sum(x: Value) -> Value:
+    return primitives.summed(as_value(wrap(x).astype(rb.int64)) if x.dtype in dtypes.BOOL else x)
+
+
+def _mean(x: Value) -> Value:
+    dtype = x.dtype if x.dtype in dtypes.INEXACT else rb.float64
+    total = primitives.summed(as_value(wrap(x).astype(dtypes.accumulator(dtype), copy=False)))
+    return as_value((wrap(total) / size()).astype(dtype, copy=False))
+
+
+# MPI's own minimum and maximum may lose a NaN, and have no half types.
+_REDUCTIONS: dict[str, Callable[[Value], Value]] = {
+    "sum": _sum,
+    "mean": _mean,
+    "min": lambda x: as_value(wrap(primitives.gathered(x)).min(axis=0)),
+    "max": lambda x: as_value(wrap(primitives.gathered(x)).max(axis=0)),
+}
+
+
+def all_reduce(tree: Any, op: str = "sum") -> Any:
+    """The "sum", "mean", "min" or "max" over ranks of an array, or of each array in a tree.
+
+    Dtypes are kept, except that a sum of bools is int64 and a mean of integers is float64.
+    """
+    check_option("all_reduce", "op", op, *_REDUCTIONS)
+    return _exchanged(tree, _REDUCTIONS[op])
+
+
+def all_gather(tree: Any) -> Any:
+    """Every rank's array, stacked along a new first axis; or so for each array in a tree."""
+    return _exchanged(tree, primitives.gathered)
+
+
+def broadcast(tree: Any, root: int = 0) -> Any:
+    """The array, or tree of them, that rank `root` has. The others give the same shapes."""
+    root = as_int(root, "root", 0)
+    if root >= size():
+        raise ShapeError(f"broadcast: root is {root}, but the last rank is {size() - 1}")
+    return _exchanged(tree, lambda x: primitives.sent(x, root))

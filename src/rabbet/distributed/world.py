@@ -1,0 +1,188 @@
+"""The ranks of this run: joining them, meeting them, and ending with them.
+
+Every exchange begins with a meeting, at which the ranks compare what they are about to do. A rank
+that ends or fails comes to a meeting too. So where MPI would hang or mix up data, there is an error.
+"""
+
+import atexit
+import functools
+import hashlib
+import os
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, NoReturn, TypeVar
+
+import numpy as np
+
+from rabbet.backends.cpu.target import thread_count
+from rabbet.base.errors import RabbetError
+from rabbet.base.settings import config
+
+T = TypeVar("T")
+_EAGER_SECONDS = 0.05  # of waiting at a meeting, after which a rank sleeps between looks
+_GRACE_SECONDS = 2.0  # that a failing rank gives the others to fail in the same way
+
+
+class RankError(RabbetError, RuntimeError):
+    """Ranks that cannot join each other, or that do different things."""
+
+
+def _launched() -> int:
+    """How many ranks the launcher says there are: MPICH's and its kin, Open MPI's, or Slurm's."""
+    names = ["PMI_SIZE", "OMPI_COMM_WORLD_SIZE"]
+    names += ["SLURM_STEP_NUM_TASKS"] * ("PMIX_RANK" in os.environ)
+    return next((int(text) for name in names if (text := os.getenv(name, "")).isdecimal()), 1)
+
+
+class World:
+    """This process's link to the others. Each method is called by all ranks, in the same order."""
+
+    def __init__(self, mpi: Any) -> None:
+        self.mpi, self._link = mpi, mpi.COMM_WORLD.Dup()
+        self.rank: int = self._link.rank
+        self.size: int = self._link.size
+        host = self._link.Split_type(mpi.COMM_TYPE_SHARED)
+        self.local_rank: int = host.rank
+        self._share_cores(host)
+        host.Free()
+        self._process, self._midway = os.getpid(), False
+        self._show, sys.excepthook = sys.excepthook, self._uncaught
+        atexit.register(self._leave)
+
+    def _share_cores(self, host: Any) -> None:
+        own = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else {0}
+        rivals = sum(bool(own & other) for other in host.allgather(own))
+        # The order of a sum follows the thread count, and replicas must keep the same bits.
+        threads = min(self._link.allgather(max(1, thread_count() // rivals)))
+        if not config.threads:
+            config._set({"threads": (threads, "this rank's share of the cores")})
+
+    def _meet(self, purpose: str, patience: float = float("inf")) -> bool:
+        """Wait for all ranks, and say whether they came for the same purpose."""
+        self._midway = True
+        code = _code(purpose)
+        extremes, start = np.array([code, -code], np.int64), time.monotonic()
+        self._meeting = self._link.Iallreduce(self.mpi.IN_PLACE, extremes, self.mpi.MAX)
+        while not self._meeting.Test():
+            waited = time.monotonic() - start
+            if waited > patience:
+                return False
+            if waited > _EAGER_SECONDS or not hasattr(os, "sched_yield"):
+                time.sleep(min(waited / 100, 0.01))
+            else:
+                os.sched_yield()
+        return bool(extremes[0] == -extremes[1])
+
+    @contextmanager
+    def exchange(self, purpose: str) -> Iterator[Any]:
+        """The communicator, once every rank has come for this purpose."""
+        if not self._meet(purpose):
+            purposes = self._link.allgather(purpose)
+            self._midway = False
+            odd = next(n for n, other in enumerate(purposes) if other != purposes[0])
+            raise RankError(
+                f"the ranks disagree: rank 0 {purposes[0]}, but rank {odd} {purposes[odd]}. All "
+                "must make the same collective calls, in the same order."
+            )
+        yield self._link
+        self._midway = False
+
+    def fail(self, cause: str, report: Callable[[], None], status: int) -> None:
+        """Return if all ranks fail for this cause, which rank 0 reports. Otherwise end them all."""
+        if self._midway or not self._meet(f"fails with {cause}", _GRACE_SECONDS):
+            print(f"rank {self.rank} of {self.size}:", end=" ", file=sys.stderr)
+            report()
+            self._abort(status)
+        self._midway = False
+        if self.rank == 0:
+            report()
+
+    def _abort(self, status: int) -> NoReturn:
+        sys.stdout.flush()
+        sys.stderr.flush()
+        time.sleep(0.2)  # A launcher drops the output that it has not yet passed on.
+        self.mpi.COMM_WORLD.Abort(status)
+        os._exit(status)
+
+    def _is_open(self) -> bool:
+        return os.getpid() == self._process and not self.mpi.Is_finalized()
+
+    def _uncaught(self, kind: Any, error: BaseException, traceback: Any) -> None:
+        show = functools.partial(self._show, kind, error, traceback)
+        self.fail(repr(error), show, 1) if self._is_open() else show()
+
+    def _leave(self) -> None:
+        if self._is_open() and self._midway:
+            self._abort(1)
+        while self._is_open() and not self._meet("has ended"):
+            self._link.allgather("has ended")
+
+
+@functools.lru_cache(256)
+def _code(purpose: str) -> int:
+    return int.from_bytes(hashlib.blake2b(ascii(purpose).encode(), digest_size=7).digest())
+
+
+@functools.cache
+def world() -> Any:
+    """The World, joined at first use, or None where this process is alone."""
+    expected = _launched()
+    if expected == 1 and "mpi4py.MPI" not in sys.modules:
+        return None
+    try:
+        from mpi4py import MPI
+    except (ImportError, RuntimeError) as error:
+        raise RankError(
+            f"{expected} ranks were started, but MPI cannot be loaded ({error}). Run `pip install "
+            "'rabbet[mpi]'`, and `pip install mpich` if the system has no MPI."
+        ) from None
+    found = MPI.COMM_WORLD.size if MPI.Is_initialized() and not MPI.Is_finalized() else 1
+    if found < expected:
+        raise RankError(
+            f"{expected} ranks were started, but MPI sees {found}. Use the mpiexec of the MPI "
+            "library that mpi4py loads."
+        )
+    return World(MPI) if found > 1 else None
+
+
+def rank() -> int:
+    """This process's number, from 0."""
+    return world().rank if world() else 0
+
+
+def size() -> int:
+    """How many ranks there are."""
+    return world().size if world() else 1
+
+
+def local_rank() -> int:
+    """This process's number among those on its host, as for choosing a GPU."""
+    return world().local_rank if world() else 0
+
+
+def from_each(purpose: str, thing: T) -> list[T]:
+    """Every rank's Python object, in the ranks' order."""
+    if not world():
+        return [thing]
+    with world().exchange(purpose) as link:
+        return link.allgather(thing)
+
+
+def on_first(function: Callable[..., T], *arguments: Any) -> T:
+    """Call a function on rank 0 alone. Its result, or its error, is that of every rank."""
+    if not world():
+        return function(*arguments)
+    result = error = None
+    if rank() == 0:
+        try:
+            result = function(*arguments)
+        except (RabbetError, OSError) as caught:
+            error = caught
+    with world().exchange("waits for rank 0's files") as link:
+        told = link.bcast((result, error))
+    outcome: Any = told if rank() else (result, error)
+    if outcome[1] is not None:
+        raise outcome[1]
+    return outcome[0]
