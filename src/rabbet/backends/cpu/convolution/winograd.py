@@ -18,13 +18,13 @@ from rabbet.backends.cpu.kernel import Kernel
 from rabbet.base.sizes import Dim, dense_strides, product
 from rabbet.kernels.ir import Reg
 
-# Besides zero and infinity, these and their negatives. They round several times less than 1 and 2.
-POINTS = {4: (1.0,), 6: (0.625, 1.5)}
+# These, their negatives and infinity, and zero if the count is even. They round less than 1 and 2.
+POINTS = {4: (1.0,), 5: (0.5, 1.25), 6: (0.625, 1.5)}
 Matrix = Sequence[Sequence[float]]
 
 
 class Matrices(NamedTuple):
-    """A row for each point: zero, infinity, then pairs that differ in their odd columns' signs."""
+    """A row for each point: infinity, any zero, then pairs that differ in their odd columns' signs."""
 
     data: Matrix
     filters: Matrix
@@ -35,17 +35,21 @@ class Matrices(NamedTuple):
 def matrices(results: int, taps: int) -> Matrices:
     if taps == 1:
         return Matrices([[1.0]], [[1.0]], [[1.0]])
-    finite = [0.0, *(sign * p for p in POINTS[results + taps - 1] for sign in (1, -1))]
-    data, filters, powers = [], [], []
+    count = results + taps - 1
+    finite = [0.0] * (1 - count % 2) + [sign * p for p in POINTS[count] for sign in (1, -1)]
+    data = [np.poly(finite)[::-1].tolist()]
+    filters, powers = ([[0.0] * (length - 1) + [1.0]] for length in (taps, results))
     for p in finite:
         others = [q for q in finite if q != p]
-        data.append([*np.poly(others)[::-1].tolist(), 0.0])
-        filters.append([p**n / math.prod(p - q for q in others) for n in range(taps)])
+        sign = -1 if p < 0 and count % 2 else 1
+        data.append([*(sign * np.poly(others)[::-1]).tolist(), 0.0])
+        filters.append([sign * p**n / math.prod(p - q for q in others) for n in range(taps)])
         powers.append([p**n for n in range(results)])
-    data.insert(1, np.poly(finite)[::-1].tolist())
-    filters.insert(1, [0.0] * (taps - 1) + [1.0])
-    powers.insert(1, [0.0] * (results - 1) + [1.0])
     return Matrices(data, filters, powers)
+
+
+def _unpaired(matrix: Matrix) -> int:
+    return 2 - len(matrix) % 2
 
 
 def _sum(k: Kernel, factors: Sequence[float], values: Sequence[Reg]) -> Reg:
@@ -58,8 +62,8 @@ def _sum(k: Kernel, factors: Sequence[float], values: Sequence[Reg]) -> Reg:
 
 def _evaluate(k: Kernel, matrix: Matrix, values: Sequence[Reg]) -> list[Reg]:
     """The matrix times the values."""
-    results = [_sum(k, row, values) for row in matrix[:2]]
-    for row in matrix[2::2]:
+    results = [_sum(k, row, values) for row in matrix[: _unpaired(matrix)]]
+    for row in matrix[len(results) :: 2]:
         lead = [factor for factor in row[1::2] if factor][-1]
         even = _sum(k, row[::2], values[::2])
         odd = _sum(k, [factor / lead for factor in row[1::2]], values[1::2])
@@ -69,8 +73,10 @@ def _evaluate(k: Kernel, matrix: Matrix, values: Sequence[Reg]) -> list[Reg]:
 
 def _interpolate(k: Kernel, matrix: Matrix, values: Sequence[Reg]) -> list[Reg]:
     """The matrix's transpose times the values."""
-    pairs, rows = list(zip(values[2::2], values[3::2])), [*matrix[:2], *matrix[2::2]]
-    sides = [*values[:2], *(a + b for a, b in pairs)], [*values[:2], *(a - b for a, b in pairs)]
+    first = _unpaired(matrix)
+    alone, pairs = values[:first], list(zip(values[first::2], values[first + 1 :: 2]))
+    sides = [*alone, *(a + b for a, b in pairs)], [*alone, *(a - b for a, b in pairs)]
+    rows = [*matrix[:first], *matrix[first::2]]
     return [_sum(k, column, sides[n % 2]) for n, column in enumerate(zip(*rows))]
 
 
