@@ -52,14 +52,14 @@ class Case(NamedTuple):
         )
 
 
-def _placed(case, device):
+def placed(case, device):
     return [
         None if k in case.constants else rb.asarray(x, device=device)
         for k, x in enumerate(case.operands)
     ]
 
 
-def _applied(case, arrays):
+def applied(case, arrays):
     pairs = zip(case.operands, arrays)
     return wrap(case.apply([Const(data) if x is None else as_value(x) for data, x in pairs]))
 
@@ -70,7 +70,7 @@ def _on_host(x):
 
 def eager(cases, device="cpu"):
     return [
-        _on_host(_applied(case, _placed(case._replace(constants=()), device))) for case in cases
+        _on_host(applied(case, placed(case._replace(constants=()), device))) for case in cases
     ]
 
 
@@ -79,8 +79,8 @@ def compiled(cases, device="cpu", batch=100):
     results = []
     for start in range(0, len(cases), batch):
         some = cases[start : start + batch]
-        program = rb.jit(lambda arrays, some=some: list(map(_applied, some, arrays)))
-        results += map(_on_host, program([_placed(case, device) for case in some]))
+        program = rb.jit(lambda arrays, some=some: list(map(applied, some, arrays)))
+        results += map(_on_host, program([placed(case, device) for case in some]))
     return results
 
 

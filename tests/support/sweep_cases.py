@@ -381,3 +381,8 @@ def _softmax(name, dtype):
     lowered = widened(x) - widened(x).max(1, keepdims=True)
     truth = lowered - np.log(np.exp(lowered).sum(1, keepdims=True))
     yield _near(name, x, np.exp(truth) if name == "softmax" else truth, {"axis": 1})
+
+
+def device_cases(dtype):
+    """Only the CPU's back end splits work into `blocks`."""
+    return [case for case in cases(dtype) if case.name != "blocks"]
