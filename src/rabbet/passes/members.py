@@ -13,6 +13,7 @@ from rabbet.base.sizes import Dim, Shape, estimate
 from rabbet.graph.nodes import Graph, Node
 from rabbet.graph.values import Var
 from rabbet.passes.block_primitive import blocks
+from rabbet.passes.carries import carried
 from rabbet.passes.places import VIEWS, Place, Storage
 from rabbet.primitives import shapes
 from rabbet.primitives.checks import require
@@ -27,6 +28,8 @@ _KINDS = {shapes.concat: "concat", shapes.update_slice: "update", scatter: "scat
 _KINDS |= {matmul: "matmul", check_index: "check", require: "check"}
 _CHEAP = 2  # additions that are better done again than stored and loaded
 _DEEPEST = 48  # expressions are built by recursion
+
+_LARGEST_TURNED = 32 << 20  # bytes; past the caches, memory's speed hides a transposition
 
 
 class Device(NamedTuple):
@@ -158,7 +161,8 @@ class Members:
             return []
         if kind == "control":
             # A loop would pay for a transposition at every step.
-            others = [var for n, var in enumerate(node.inputs) if n not in _carried(node)]
+            carries = carried(node)
+            others = [var for n, var in enumerate(node.inputs) if n not in carries]
             return [(var, node.primitive is not cond and _turned(var)) for var in others]
         dense = kind == "call" and self.device.operands_of(node) == "dense"
         return [(var, dense) for var in node.inputs]
@@ -208,9 +212,9 @@ class Members:
                 else:
                     uses[var] += 1
         updated = {
-            self.source_of(node.inputs[0])
+            self.source_of(node.inputs[n])
             for node in graph.nodes
-            if self.kinds[node] in ("update", "scatter")
+            for n in ([0] if self.kinds[node] in ("update", "scatter") else carried(node))
         }
         # For a value that is not kept: its cost, the elements that it reads, and its depth.
         inline: dict[Var, tuple[int, float, int]] = {}
@@ -280,8 +284,8 @@ class Members:
                 member = Member("map", None, node.outputs, node.inputs[1], window)
                 member.inlined[node] = None
         else:
-            carried = _carried(node)
-            copies = {n: self.copy(node.inputs[n], node.outputs[n - carried[0]]) for n in carried}
+            carries = carried(node).items()
+            copies = {n: self.copy(node.inputs[n], node.outputs[m]) for n, m in carries}
             operands = [self._operand(var, dense) for var, dense in self._strided(node)]
             member = Member(kind, node, node.outputs, operands=operands)
         for number, copy in copies.items():
@@ -371,15 +375,10 @@ class Members:
         return [(var, aligned and keeps) for var in node.inputs]
 
 
-def _carried(node: Node) -> range:
-    """The operands that a loop starts its carries from."""
-    if node.primitive is scan:
-        return range(node.params["consts"], node.params["consts"] + node.params["carries"])
-    return range(node.params["consts"], len(node.inputs)) if node.primitive is while_ else range(0)
-
-
 def _turned(var: Any) -> bool:
-    """Whether a value is a view whose rows are the columns of what it views."""
+    """Whether a value is a view whose rows are the columns of what it views, and worth a copy."""
+    if estimate(var.type.nbytes) > _LARGEST_TURNED:
+        return False
     while var.node and var.node.primitive in (shapes.slice_, shapes.reshape):
         var = var.node.inputs[0]
     transposed = var.node is not None and var.node.primitive is shapes.transpose

@@ -10,15 +10,25 @@ from rabbet.backends.cpu.schedule import Schedule, schedule
 from rabbet.backends.cpu.tiles import across_each
 from rabbet.backends.cpu.totals import Sums
 from rabbet.base import dtypes
-from rabbet.base.sizes import Dim, ceil_div, dense_strides, estimate, least, named, product
+from rabbet.base.sizes import (
+    Dim,
+    ceil_div,
+    dense_strides,
+    estimate,
+    least,
+    named,
+    product,
+    substitute,
+)
 from rabbet.kernels.evaluate import Evaluator
 from rabbet.kernels.ir import Reg
-from rabbet.passes.steps import Axis, Expr, Loop, Store, walk
+from rabbet.passes.steps import Axis, Expr, Loop, Store, stride_along, walk
 
 _TASKS_PER_THREAD = 4  # so that a thread which is held up can be helped
 _LEAST_TASK = 20_000  # cycles, for any task beyond a thread's first
 _LONG_BODY = 24  # operations; past this a second copy for the tail costs more than masks do
 _WIDEST_STRIP = 2048  # columns whose sums stay in the first-level cache
+_AHEAD = 4096  # bytes
 
 Position = dict[str, Dim]
 
@@ -186,7 +196,8 @@ class _Nest:
             for (where, mask), sums in zip(strips, held):
                 self.finish(self.at(position | where, along, lanes, mask), sums.values())
             return
-        room = ceil_div(min(estimate(count, _WIDEST_STRIP), _WIDEST_STRIP), lanes) * lanes
+        width = max(1, estimate(count, _WIDEST_STRIP))
+        room = ceil_div(width, ceil_div(width, _WIDEST_STRIP) * lanes) * lanes
         held_in = self.sums(lanes, others).in_memory(room)
         with k.loop(count, step=room) as done:
             span = start + done, least(room, count - done)
@@ -194,9 +205,22 @@ class _Nest:
                 held_in(column).clear()
             for inner in self.points(others, position):
                 for point in self.vectors(inner, span):
+                    self.fetch_below(point, others[-1], room // lanes * k.target.vector_bytes)
                     self.accumulate(point, held_in(point.position[along.name] - span[0]))
             for point in self.vectors(position, span):
                 self.finish(point, held_in(point.position[along.name] - span[0]).values())
+
+    def fetch_below(self, point: Evaluator, axis: Axis, row_bytes: int) -> None:
+        """Ask for a later row's part of a strip, since the processor cannot foresee the jump."""
+        k, along = self.k, self.plan.along
+        assert along
+        later = point.position[axis.name] + ceil_div(_AHEAD, row_bytes)
+        for load in walk(self.plan.totals):
+            if load.kind != "load" or load.operands or stride_along(load.address, along.name) != 1:
+                continue
+            if stride_along(load.address, axis.name) != 0:
+                address = substitute(load.address, {**point.position, axis.name: later})
+                k.emit("prefetch", (k.pointer(load.detail), k.index(address * load.dtype.itemsize)))
 
     def rows(self, free: Sequence[Axis], others: Sequence[Axis]) -> None:
         """Reduce along the vectors. Several rows' vectors become one vector of results."""
