@@ -14,6 +14,7 @@ from rabbet.base.errors import RabbetError
 from rabbet.cli.info import info
 from rabbet.cli.predict import predict
 from rabbet.cli.train import train
+from rabbet.distributed.world import joined
 
 _INTERRUPTED = 130
 
@@ -22,7 +23,7 @@ class _Group(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         try:
             with warnings.catch_warnings():
-                warnings.showwarning = lambda message, *_, **__: _say("note", message)
+                warnings.showwarning = lambda message, *_, **__: _note(message)
                 return super().invoke(ctx)
         except KeyboardInterrupt as error:
             _stop("interrupted", error, _INTERRUPTED)
@@ -49,9 +50,18 @@ def _say(kind: str, message: object) -> None:
     click.echo(f"{kind}: {text}", err=True)
 
 
+def _note(message: object) -> None:
+    if not joined() or joined().rank == 0:
+        _say("note", message)
+
+
 def _stop(message: str, error: BaseException, status: int) -> NoReturn:
     notes = getattr(error, "__notes__", [])
-    _say("rabbet", " ".join([message.rstrip(".") + ".", *notes]) if notes else message)
+    text = " ".join([message.rstrip(".") + ".", *notes]) if notes else message
+    if joined():
+        joined().fail(text, lambda: _say("rabbet", text), status)
+    else:
+        _say("rabbet", text)
     sys.exit(status)
 
 

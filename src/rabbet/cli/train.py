@@ -5,6 +5,7 @@ from typing import Any
 
 import click
 
+from rabbet import distributed
 from rabbet.train import Recipe, run
 from rabbet.train import folder as files
 from rabbet.train.runs import Result
@@ -110,6 +111,7 @@ def train(recipe: str | None, **given: Any) -> None:
 
     RECIPE is a TOML file that describes the run. Options take precedence over it.
     """
+    rank = distributed.rank()  # First, so that an error from here on ends all ranks.
     if recipe is not None and not recipe.lower().endswith(".toml"):
         if given["path"] is not None:
             raise click.UsageError(f"{recipe} is not a .toml recipe, and --data is given too.")
@@ -131,6 +133,8 @@ def train(recipe: str | None, **given: Any) -> None:
     result = run(
         described, **taken("out resume overwrite"), progress=not given["quiet"], plot=given["plots"]
     )
+    if rank > 0:
+        return
     if given["as_json"]:
         click.echo(json.dumps(result.report))
     if not (given["as_json"] and given["quiet"]):

@@ -68,8 +68,14 @@ class Loader:
         self._passes += 1
         return (batch[:2] for batch in self.batches(self._passes - 1))
 
-    def batches(self, epoch: int = 0, start: int = 0) -> Iterator[Batch]:
-        """The batches of `epoch`, from the one numbered `start`."""
+    def batches(
+        self, epoch: int = 0, start: int = 0, part: Callable[[int], slice] | None = None
+    ) -> Iterator[Batch]:
+        """The batches of `epoch`, from the one numbered `start`.
+
+        With `part`, only the slice that it gives for a batch's number of rows is read, as by one of
+        several ranks. `size` is still that of the whole batch.
+        """
         count, size, last = len(self.dataset), self.batch_size, len(self) - 1
         if self.shuffle:
             order = shuffled(count, self.seed, epoch, self.dataset._blocks())
@@ -81,10 +87,12 @@ class Loader:
         def batch(number: int) -> Batch:
             first = number * size
             rows = order[first : None if number == last else first + size]
+            whole = min(len(rows), count - first)
+            rows = rows if part is None else rows[part(len(rows))]
             inputs, targets = self.dataset.take(rows)
             if self.augment is not None:
                 inputs = self.augment(inputs, rows, self.seed, epoch)
-            return Batch(inputs, targets, min(len(rows), count - first))
+            return Batch(inputs, targets, whole)
 
         numbers = range(start, len(self))
         return _ahead(batch, numbers, self.prefetch) if self.prefetch > 0 else map(batch, numbers)

@@ -1,7 +1,7 @@
 """The ranks of this run: joining them, meeting them, and ending with them.
 
 Every exchange begins with a meeting, at which the ranks compare what they are about to do. A rank
-that ends or fails comes to a meeting too. So where MPI would hang or mix up data, there is an error.
+that ends or fails comes to a meeting too. Where MPI would hang or mix up data, this raises.
 """
 
 import atexit
@@ -145,6 +145,11 @@ def world() -> Any:
             "library that mpi4py loads."
         )
     return World(MPI) if found > 1 else None
+
+
+def joined() -> Any:
+    """The World if this process has joined one, and otherwise None."""
+    return world() if world.cache_info().currsize else None
 
 
 def rank() -> int:

@@ -14,6 +14,7 @@ from rabbet import nn
 from rabbet.base.errors import FormatError, RabbetError
 from rabbet.data import Loader
 from rabbet.data.errors import quoted
+from rabbet.distributed.world import on_first
 from rabbet.train.errors import RunError
 
 _FORMAT = 1
@@ -116,7 +117,7 @@ def restore(
     path: Path, batches: dict[str, Any], parts: Mapping[str, Any]
 ) -> tuple[Position, dict[str, Any]]:
     """Load each of `parts` and the random streams. Give the position and the best weights."""
-    checkpoint = read_checkpoint(path)
+    checkpoint = on_first(read_checkpoint, path)
     for name, value in batches.items():
         if str(saved := checkpoint["batches"].get(name)) != str(value):
             cause = "other data" if name == "data" else f"{name} = {saved}, not {value}"

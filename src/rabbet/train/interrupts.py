@@ -18,7 +18,7 @@ class Interrupts:
             for number in (signal.SIGINT, signal.SIGTERM):
                 # None is a handler that Python did not install, and could not put back.
                 if signal.getsignal(number) not in (None, signal.SIG_IGN):
-                    self._before[number] = signal.signal(number, self._hold)
+                    self._before[number] = signal.signal(number, self.hold)
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
@@ -32,7 +32,8 @@ class Interrupts:
         if number is not None:
             signal.raise_signal(number)
 
-    def _hold(self, number: int, frame: FrameType | None) -> None:
+    def hold(self, number: int, frame: FrameType | None = None) -> None:
+        """Keep a signal for `deliver`: this process's own, or one that another rank got."""
         self.pending = number
         self._restore()
 

@@ -6,14 +6,16 @@ import re
 import sys
 import time
 from collections.abc import Iterable
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 import rabbet as rb
-from rabbet import data
+from rabbet import data, distributed
 from rabbet.data.errors import counted
+from rabbet.distributed.world import on_first
 from rabbet.train import folder as files
 from rabbet.train import parts, plots, scores
 from rabbet.train.callbacks import Callback
@@ -65,9 +67,7 @@ def run(
     recipe = anchored(recipe, Path())
     folder = None if out is None else Path(out).expanduser()
     if folder is not None:
-        files.check_free(folder, resume, overwrite)
-        if resume and (folder / files.CHECKPOINT).exists():
-            recipe = Recipe.read(folder / files.RECIPE).updated(**vars(recipe))
+        recipe = on_first(_resumed, recipe, folder, resume, overwrite)
     recipe, splits = _prepared(recipe)
     augment = _augment(recipe, splits.train)
     rb.random.seed(recipe.train["seed"])
@@ -76,16 +76,13 @@ def run(
         model.to(recipe.train["device"])
     batches = len(loader_for(model, splits.train, recipe.train["batch_size"], 0, None))
     options = parts.trainer_options(vars(recipe), model, batches, bool(splits.encoder.classes))
-    folder = folder or _default_folder(recipe, resume)
+    folder = folder or on_first(_default_folder, recipe, resume)
 
-    with files.claimed(folder):
-        files.check_free(folder, resume, overwrite)
-        if resume and (folder / files.CHECKPOINT).exists():
-            _check_same(folder, recipe, splits.encoder)
-        else:
-            files.clear(folder)
+    with ExitStack() as stack:
+        on_first(stack.enter_context, files.claimed(folder))
+        on_first(_make_ready, folder, recipe, splits.encoder, resume, overwrite)
         keeper = _Describe(folder, recipe, splits.encoder)
-        if progress:
+        if progress and distributed.rank() == 0:
             print(_summary(splits, model, folder), file=sys.stderr)
         trainer = Trainer(
             model, **options, folder=folder, callbacks=[keeper, *callbacks], progress=progress
@@ -101,11 +98,28 @@ def run(
         )
         model.eval()
         predictor = Predictor(model, splits.encoder)
-        rb.save(folder / files.MODEL, model.state_dict())
-        report = _assess(predictor, trainer, splits, folder, plot is not False and plots.can_plot())
-        files.write_text(folder / files.REPORT, json.dumps(report, indent=1) + "\n")
+        plot = plot is not False and plots.can_plot()
+        report = on_first(_finish, predictor, trainer, splits, folder, plot)
     report["seconds"] = round(time.perf_counter() - started, 3)
     return Result(folder, report, trainer.history, predictor)
+
+
+def _resumed(recipe: Recipe, folder: Path, resume: bool, overwrite: bool) -> Recipe:
+    """The recipe, with what it leaves open taken from the run that it resumes."""
+    files.check_free(folder, resume, overwrite)
+    if resume and (folder / files.CHECKPOINT).exists():
+        return Recipe.read(folder / files.RECIPE).updated(**vars(recipe))
+    return recipe
+
+
+def _make_ready(
+    folder: Path, recipe: Recipe, encoder: data.Encoder, resume: bool, overwrite: bool
+) -> None:
+    files.check_free(folder, resume, overwrite)
+    if resume and (folder / files.CHECKPOINT).exists():
+        _check_same(folder, recipe, encoder)
+    else:
+        files.clear(folder)
 
 
 class _Describe(Callback):
@@ -119,7 +133,7 @@ class _Describe(Callback):
 
     def on_train_begin(self, trainer: Trainer) -> None:
         for path, text in self._texts.items():
-            files.write_text(path, text)
+            on_first(files.write_text, path, text)
 
 
 def _prepared(recipe: Recipe) -> tuple[Recipe, data.Splits]:
@@ -209,15 +223,19 @@ def _summary(splits: data.Splits, model: Any, folder: Path) -> str:
     encoder = splits.encoder
     task = "regression" if encoder.classes is None else f"{encoder.outputs:,} classes"
     weights = sum(parameter.size for parameter in model.parameters())
+    ranks = f", on {distributed.size()} ranks" if distributed.size() > 1 else ""
     return (
         f"{counted(len(splits.train), 'training row')} of shape "
-        f"{'x'.join(map(str, encoder.shape))}, {task}, {counted(weights, 'weight')}, into {folder}"
+        f"{'x'.join(map(str, encoder.shape))}, {task}, {counted(weights, 'weight')}{ranks}, "
+        f"into {folder}"
     )
 
 
-def _assess(
+def _finish(
     predictor: Predictor, trainer: Trainer, splits: data.Splits, folder: Path, plot: bool
 ) -> dict[str, float]:
+    """Save the model, score it, and save the report and the plots."""
+    rb.save(folder / files.MODEL, trainer.model.state_dict())
     outputs, targets = predictor.outputs(splits.test), splits.test.targets
     assert targets is not None and splits.train.targets is not None
     if predictor.classes is None:
@@ -233,4 +251,5 @@ def _assess(
     report |= {"train_rows": len(splits.train), "test_rows": len(splits.test)}
     if splits.validation is not None and trainer.best_epoch is not None:
         report |= {"validation_rows": len(splits.validation), "best_epoch": trainer.best_epoch}
+    files.write_text(folder / files.REPORT, json.dumps(report, indent=1) + "\n")
     return report

@@ -2,15 +2,18 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping
+from itertools import chain
 from typing import Any
 
 import numpy as np
 
 import rabbet as rb
 import rabbet.nn.functional as F
-from rabbet import nn, optim
+from rabbet import distributed, nn, optim
 from rabbet.base.arguments import as_int
 from rabbet.data import Loader
+from rabbet.data.loader import Batch
+from rabbet.distributed.world import from_each
 from rabbet.nn.metrics import accuracy
 from rabbet.train.checkpoints import on_host
 
@@ -30,6 +33,11 @@ def evaluating(model: nn.Module) -> Iterator[None]:
     finally:
         for module, training in modes:
             module.training = training
+
+
+def own_rows(total: int) -> slice:
+    """This rank's part of a batch."""
+    return distributed.Shard(total).rows
 
 
 def _default_loss(outputs: Any, targets: Any) -> Any:
@@ -69,6 +77,9 @@ class Steps:
     ) -> None:
         self._model, self._accumulate = model, as_int(accumulate, "accumulate", 1)
         measure = loss or _default_loss
+        shared = distributed.size() > 1
+        if isinstance(optimizer, distributed.DistributedOptimizer):
+            optimizer = optimizer.optimizer
         accumulator = None
         if self._accumulate > 1:
             accumulator = optim.Accumulator(optimizer, accumulate, max_norm, scaler)
@@ -81,14 +92,18 @@ class Steps:
             outputs = model(inputs)
             return measure(outputs, inputs if targets is None else targets), outputs
 
-        def update(inputs: Any, targets: Any) -> Any:
+        def update(inputs: Any, targets: Any, rows: int) -> Any:
             def objective(model: nn.Module) -> tuple[Any, Any]:
-                value, _ = forward(model, inputs, targets)
+                with distributed.Shard(rows) as shard:
+                    value, _ = forward(model, inputs, targets)
+                value = shard.weighted(value) if shared else value
                 return (value if scaler is None else scaler.scale(value)), value
 
             grads, value = rb.grad(objective, has_aux=True)(model)
+            if shared:
+                grads, value = distributed.all_reduce((grads, value), "mean")
             if accumulator is not None:
-                accumulator.step(grads, float(inputs.shape[0]))
+                accumulator.step(grads, float(rows))
             elif scaler is not None:
                 scaler.step(optimizer, grads, max_norm)
             else:
@@ -102,9 +117,9 @@ class Steps:
         self._update = rb.jit(update)
         self._forward = rb.jit(lambda inputs, targets: forward(model, inputs, targets))
 
-    def train(self, inputs: Any, targets: Any, number: int, count: int) -> Any:
+    def train(self, batch: Batch, number: int, count: int) -> Any:
         """Learn from batch `number` of an epoch's `count`, counted from 1, and give its loss."""
-        loss = self._update(inputs, targets)
+        loss = self._update(*batch)
         if number % self._accumulate:
             if number < count:
                 return loss
@@ -123,14 +138,17 @@ class Steps:
             metrics = {"accuracy": accuracy} if labelled else {}
         total, kept = 0.0, []
         with evaluating(self._model):
-            for batch in loader.batches():
+            for batch in loader.batches(part=own_rows):
+                if not len(batch.inputs):
+                    continue
                 loss, outputs = self._forward(batch.inputs, batch.targets)
-                total += float(loss) * batch.size
+                total += float(loss) * len(batch.inputs)
                 if metrics:
                     truth = batch.inputs if batch.targets is None else batch.targets
                     kept.append(rb.tree.map(on_host, (outputs, truth)))
-        scores = {"loss": total / len(loader.dataset)}
+        totals, parts = zip(*from_each("evaluates", (total, kept)))
+        scores = {"loss": sum(totals) / len(loader.dataset)}
         if metrics:
-            whole = rb.tree.map(lambda *pieces: np.concatenate(pieces), *kept)
+            whole = rb.tree.map(lambda *pieces: np.concatenate(pieces), *chain(*parts))
             scores |= {name: float(metric(*whole)) for name, metric in metrics.items()}
         return scores

@@ -5,22 +5,24 @@ import math
 import os
 import time
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from rabbet import nn, optim
+from rabbet import distributed, nn, optim
 from rabbet.base.arguments import as_int
 from rabbet.data import Augment, Dataset, Loader
 from rabbet.data.errors import suggestion
+from rabbet.distributed.world import from_each, on_first
 from rabbet.train import checkpoints
 from rabbet.train import folder as files
 from rabbet.train.callbacks import Callback, MetricsLog, ProgressBar, Record
 from rabbet.train.checkpoints import Position
 from rabbet.train.errors import DivergenceError, RunError
 from rabbet.train.interrupts import Interrupts
-from rabbet.train.steps import Steps, device_of
+from rabbet.train.steps import Steps, device_of, own_rows
 
 # Checkpoints at the ends of epochs take at most about this share of the time.
 _SAVING_SHARE = 0.04
@@ -60,6 +62,9 @@ class Trainer:
     `folder` gets a metrics log and a checkpoint, which is written at the ends of epochs, after
     `checkpoint_seconds` without one, and on Ctrl-C or SIGTERM. `callbacks` are Callbacks, or
     functions of the trainer and an epoch's record.
+
+    Under `mpiexec`, all ranks train one model, each on its share of every batch. They all run the
+    callbacks, and rank 0 alone shows progress and uses the folder.
     """
 
     def __init__(
@@ -101,9 +106,9 @@ class Trainer:
         self._checkpoint_seconds = checkpoint_seconds
         self._own = [each if isinstance(each, Callback) else _EachEpoch(each) for each in callbacks]
         self._callbacks = list(self._own)
-        if self.folder is not None:
+        if self.folder is not None and distributed.rank() == 0:
             self._callbacks.append(MetricsLog(self.folder / files.METRICS))
-        if progress:
+        if progress and distributed.rank() == 0:
             self._callbacks.append(ProgressBar())
         self._at = Position()
         self._best: dict[str, Any] = {}
@@ -194,13 +199,15 @@ class Trainer:
         self._saved_at, self._saving_takes = time.monotonic(), 0.0
         if not self.model.training:
             self.model.train()
+        if distributed.size() > 1:
+            self._join(loader)
         if self.folder is None:
             if resume:
                 raise RunError("There is nothing to resume from: give the Trainer a folder.")
             return
-        self.folder.mkdir(parents=True, exist_ok=True)
+        on_first(partial(self.folder.mkdir, parents=True, exist_ok=True))
         path, self._data = self.folder / files.CHECKPOINT, checkpoints.fingerprint(loader)
-        if path.exists():
+        if on_first(path.exists):
             if not resume:
                 raise RunError(f"{path}: exists. Give resume=True, or choose another folder.")
             self._at, self._best = checkpoints.restore(path, self._data, self._parts())
@@ -208,34 +215,50 @@ class Trainer:
             if self._at.epoch + bool(self._at.batch) > self.epochs:
                 raise RunError(f"{path}: is already past epoch {self.epochs}. Ask for more epochs.")
 
+    def _join(self, loader: Loader) -> None:
+        first, *others = from_each("begins to fit", checkpoints.fingerprint(loader))
+        for number, other in enumerate(others, 1):
+            if odd := [name for name in first if other[name] != first[name]]:
+                raise RunError(
+                    f"Ranks 0 and {number} differ in their {odd[0]}. Give every rank the same "
+                    "arguments and all the rows: the trainer shares out each batch."
+                )
+        distributed.share_batch_norm(distributed.synchronize(self.model))
+
     def _train(self, loader: Loader, validation: Dataset | None, interrupts: Interrupts) -> None:
         at, step = self._at, self._steps.train
         lag = 0 if device_of(self.model) == "cpu" else _DEVICE_LAG
         while at.epoch < self.epochs and not self._is_stopped():
             if at.batch == 0:
                 at.lr = float(self.optimizer.param_groups[0]["lr"])
-            for inputs, targets, size in loader.batches(at.epoch, at.batch):
+            for batch in loader.batches(at.epoch, at.batch, own_rows):
                 at.batch += 1
-                self._unread.append((step(inputs, targets, at.batch, self.steps_per_epoch), size))
+                self._unread.append((step(batch, at.batch, self.steps_per_epoch), batch.size))
                 if len(self._unread) > lag:
                     self._read_losses()
                 for callback in self._callbacks:
                     callback.on_batch_end(self)
+                waited = time.monotonic() - self._saved_at
+                self._pause(interrupts, waited > self._checkpoint_seconds)
                 if at.stopped:
                     break
-                if (
-                    interrupts.pending
-                    or time.monotonic() - self._saved_at > self._checkpoint_seconds
-                ):
-                    self._save()
-                    interrupts.deliver()
             self._end_epoch(validation, loader.batch_size)
             waited = time.monotonic() - self._saved_at
-            if interrupts.pending or waited * _SAVING_SHARE >= self._saving_takes:
-                self._save()
-                interrupts.deliver()
+            self._pause(interrupts, waited * _SAVING_SHARE >= self._saving_takes)
         if self._saved != (at.epoch, at.batch):
             self._save()
+
+    def _pause(self, interrupts: Interrupts, due: bool) -> None:
+        """Stop, save and pass a signal on, if any rank has cause to. All do so at the same step."""
+        at = self._at
+        causes = from_each("ends a step", (interrupts.pending or 0, at.stopped, due))
+        signal, at.stopped, due = causes[0] if len(causes) == 1 else map(max, zip(*causes))
+        # A stop in the middle of an epoch is saved once that epoch has been closed.
+        if (signal or due) and not (at.stopped and at.batch):
+            self._save()
+            if signal:
+                interrupts.hold(signal)
+                interrupts.deliver()
 
     def _is_stopped(self) -> bool:
         at = self._at
@@ -307,7 +330,7 @@ class Trainer:
                 raise self._diverged(f"The weights {name} turned NaN or infinite")
         if self.folder is not None:
             path = self.folder / files.CHECKPOINT
-            checkpoints.save(path, self._data, self._parts(), self._at, self._best)
+            on_first(checkpoints.save, path, self._data, self._parts(), self._at, self._best)
             self._saved = self._at.epoch, self._at.batch
         self._saved_at = time.monotonic()
         self._saving_takes = self._saved_at - started
