@@ -40,7 +40,8 @@ def _differences(found: np.ndarray, expected: np.ndarray, scale: float) -> np.nd
         return found != expected
     a, b = (dtypes.convert(x, dtypes.float64) for x in (found, expected))
     # Half the digits: a kernel may reorder its sums, and later operations may magnify that.
-    bound = float(ml_dtypes.finfo(found.dtype).eps) ** 0.5 * max(scale, _largest(b))
+    limits: Any = ml_dtypes.finfo
+    bound = float(limits(found.dtype).eps) ** 0.5 * max(scale, _largest(b))
     return ~((a == b) | (np.isnan(a) & np.isnan(b)) | (np.abs(a - b) <= bound))
 
 

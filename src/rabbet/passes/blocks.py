@@ -34,7 +34,7 @@ def in_blocks(graph: Graph, device: Device, threads: int, cache_bytes: int) -> G
             return None
         if node.primitive is scan and _native(node, device):
             rows = _best_rows(node)
-            size = rows and rows.block_size(threads, cache_bytes)
+            size = rows.block_size(threads, cache_bytes) if rows else None
             if rows and size is not None:
                 return rows.apply(operands, size)
         params = with_graphs(node.params, lambda g: in_blocks(g, device, threads, cache_bytes))

@@ -22,12 +22,12 @@ class Point(NamedTuple):
     """A position in `shape`, and so in any shape with as many elements."""
 
     shape: Shape
-    index: tuple[Dim, ...]
+    position: tuple[Dim, ...]
 
     def within(self, shape: Shape) -> tuple[Dim, ...]:
         if shape == self.shape:
-            return self.index
-        own = [(size, position) for size, position in zip(self.shape, self.index) if size != 1]
+            return self.position
+        own = [(size, position) for size, position in zip(self.shape, self.position) if size != 1]
         ends = {product(size for size, _ in own[:n]): n for n in range(len(own) + 1)}
         index: list[Dim] = []
         first = 0
@@ -46,7 +46,7 @@ class Point(NamedTuple):
 
     def address(self, place: Place) -> Dim:
         fitted = place.reshaped(self.shape)
-        return fitted.address(self.index) if fitted else place.address(self.within(place.shape))
+        return fitted.address(self.position) if fitted else place.address(self.within(place.shape))
 
 
 def _point(axes: Sequence[Axis]) -> Point:
@@ -187,8 +187,8 @@ def _running(node: Node, make: _Expressions) -> Loop:
     axes = _axes(x.shape, ["running" if n == along else "free" for n in range(x.ndim)])
     point = _point(axes)
     if node.params["reverse"]:
-        turned = x.shape[along] - 1 - point.index[along]
-        point = Point(x.shape, shapes.resized(point.index, along, turned))
+        turned = x.shape[along] - 1 - point.position[along]
+        point = Point(x.shape, shapes.resized(point.position, along, turned))
     total = make.make("total", x.dtype, node.primitive, (make.at(x, point),))
     return Loop([], {}, [], axes, [Store(make.element(make.place(result), point), total)])
 
@@ -198,7 +198,7 @@ def _scatter(node: Node, make: _Expressions) -> Loop:
     roles = ["ordered" if n < indices[0].ndim else "free" for n in range(update.ndim)]
     axes = _axes(update.shape, roles)
     point = _point(axes)
-    target = make.picked(make.place(node.outputs[0]), node, indices, point.index)
+    target = make.picked(make.place(node.outputs[0]), node, indices, point.position)
     value = make.at(update, point)
     if node.params["mode"] != "set":
         value = make.apply(COMBINE[node.params["mode"]], update.dtype, target, value)

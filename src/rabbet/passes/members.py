@@ -229,7 +229,7 @@ class Members:
             read = sum(min(part[1], size[var]) for part in parts)
             depth = 1 + max([part[2] for part in parts], default=0)
             repeated = uses[var] > 1.01 and (cost > _CHEAP or read > 1.25 * size[var])
-            # Part of an array that is about to change is read first, so that it can change in place.
+            # Part of an array that is about to change is read first, so it can change in place.
             early = (
                 primitive in (gather, shapes.slice_) and self.source_of(node.inputs[0]) in updated
             )
@@ -273,7 +273,8 @@ class Members:
                 self.add(Member("map", node, node.outputs, result), node.inputs)
             return None
         if kind == "concat":
-            return self._concat(node)
+            self._concat(node)
+            return None
         if kind in ("reduce", "running", "check"):
             return self.add(Member(kind, node, node.outputs), node.inputs)
         if kind in ("update", "scatter"):
@@ -319,7 +320,8 @@ class Members:
 
     def duplicate(self, var: Var) -> Var:
         """A kept value of its own that equals `var`."""
-        result = Node(shapes.copy, (var,), {}, [var.type], var.node and var.node.source).outputs[0]
+        source = var.node.source if var.node else None
+        result = Node(shapes.copy, (var,), {}, [var.type], source).outputs[0]
         self.kept.add(result)
         self.copy(var, result)
         return result

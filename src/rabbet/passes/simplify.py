@@ -25,6 +25,7 @@ from rabbet.primitives.reductions import Reduction
 from rabbet.primitives.shapes import broadcast_to, matrix_transpose, reshaped
 
 _MOST_FOLDED = 4096  # elements
+_LARGE = 1 << 16  # elements
 _SHORT = 4  # a side of a matrix that is too short for the matmul kernel to gain from
 
 
@@ -188,7 +189,11 @@ def _thin_matmul(_: Primitive, a: Value, b: Value) -> Value | None:
             for i in range(k)
         ]
         return sum(terms[1:], terms[0] + 0)
-    turned = made_by(b, shapes.transpose) is not None
-    if n == 1 or m == 1 or (turned and m <= _SHORT):
-        return sum_of_products(a, b)
-    return None
+    a_turned, b_turned = (made_by(x, shapes.transpose) is not None for x in (a, b))
+    if k * max(m, n) > _LARGE:
+        # The matmul kernel is the faster way down the columns of a large matrix.
+        if n == 1 < m and a_turned:
+            return matrix_transpose(matmul(matrix_transpose(b), matrix_transpose(a)))
+        if m == 1 < n and not b_turned:
+            return None
+    return sum_of_products(a, b) if 1 in (m, n) or (b_turned and m <= _SHORT) else None

@@ -56,6 +56,13 @@ def test_running_sums_gathers_and_scatters(shape):
     agree(work, normal(*shape), np.array([2, 0, -1, 2, 1, 2]))
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float64, np.float16, np.int8, np.int64])
+@pytest.mark.parametrize("shape", [(2, 16, 32), (3, 37, 5), (1, 301, 203)], ids=str)
+def test_transposed_operands_of_elementwise_work(shape, dtype):
+    x, y = ((normal(*s) * 9).astype(dtype) for s in (shape, (shape[0], *shape[:0:-1])))
+    agree(lambda xp, x, y: (x.mT, xp.maximum(x.mT, y), xp.minimum(x[:, ::-1].mT, y)), x, y)
+
+
 def test_a_long_float32_sum_keeps_its_accuracy():
     agree(lambda xp, x: (xp.sum(x), xp.sum(x, axis=0)), np.full((400_000, 3), 0.1, np.float32))
 

@@ -70,7 +70,8 @@ class Cpu:
         image = Image(b"", emitter.names, emitter.handlers, extras, *sizes)
         if images.storable(image):
             return image._replace(code=native.assemble(text, self.target))
-        key = f"cpu {self.target.name} {native.versions()} {hashlib.sha256(text.encode()).hexdigest()}"
+        source = hashlib.sha256(text.encode()).hexdigest()
+        key = f"cpu {self.target.name} {native.versions()} {source}"
         if (code := store.get(key)) is None:
             store.put(key, code := native.assemble(text, self.target))
         return image._replace(code=code)

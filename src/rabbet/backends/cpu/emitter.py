@@ -84,7 +84,8 @@ class Emitter:
         self.counters = Storage(Type(dtypes.int64, (0,)), "counters") if timed else None
         self.handlers: list[Handler] = []
         self.jobs: list[tuple[Step, Dim, int]] = []  # with its operations, and the copies at once
-        self.nbytes, self.scratch_bytes = plan.nbytes, 0
+        self.nbytes = plan.nbytes
+        self.scratch_bytes: Dim = 0
         self.abreast = 1
         self.main = self._sequence("main")
         for name in names:

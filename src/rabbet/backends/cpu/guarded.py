@@ -49,7 +49,7 @@ class GuardedProgram(Program):
         made = [guarded(result.shape, result.dtype) for result in results]
         items = (self.handle, header, guarded((nbytes,), dtypes.uint8), *map(_copy, inputs), *made)
         self.enter((*items, *extras))
-        real = (None, None, None, *inputs, *results)
+        real: Any = (None, None, None, *inputs, *results)
         for n in self.order:
             real[n][...] = items[n]
         return [real[n] for n in self.order]

@@ -7,7 +7,7 @@ from typing import Any
 from rabbet.backends.cpu import frame
 from rabbet.backends.cpu.kernel import Job, Kernel, runs
 from rabbet.backends.cpu.schedule import Schedule, schedule
-from rabbet.backends.cpu.tiles import across_each
+from rabbet.backends.cpu.tiles import across_each, transposed
 from rabbet.backends.cpu.totals import Sums
 from rabbet.base import dtypes
 from rabbet.base.sizes import (
@@ -40,6 +40,7 @@ def generate_loop(job: Job, loop: Loop, errors: Sequence[int] = ()) -> None:
     wanted = threads * max(1, min(_TASKS_PER_THREAD, int(plan.cycles / threads / _LEAST_TASK)))
     job.flops = job.flops + plan.flops * product(axis.size for axis in loop.axes)
     free = [axis for axis in loop.axes if axis.role == "free"]
+    vectors = [axis for axis in (plan.across, plan.along) if axis and axis in free]
     rows = [axis for axis in free if axis is not plan.along]
     # Threads that took a few columns each would all pass over every row.
     narrow = estimate(product(axis.size for axis in rows)) < threads
@@ -51,7 +52,10 @@ def generate_loop(job: Job, loop: Loop, errors: Sequence[int] = ()) -> None:
         return
     nest = _Nest(job.kernel("loop"), loop, plan, errors)
     if threads > 1 and not loop.checks:
-        nest.share(rows + [axis for axis in free if axis is plan.along], threads, wanted)
+        axes = [axis for axis in free if axis not in vectors]
+        # Only the axis that is cut keeps runs of points, so a square has just one of its two here.
+        axes += [max(vectors, key=lambda axis: estimate(axis.size))] if vectors else []
+        nest.share(axes, threads, wanted)
     nest.emit()
 
 
@@ -95,7 +99,7 @@ class _Nest:
 
     def cut(self, axis: Axis, number: Dim, parts: int) -> None:
         """Limit an axis to one of so many nearly equal parts, which may be empty."""
-        unit = self.plan.lanes if axis is self.plan.along else 1
+        unit = self.plan.lanes if axis in (self.plan.along, self.plan.across) else 1
         size = ceil_div(ceil_div(axis.size, unit), parts) * unit
         if size * parts == axis.size:
             self.ranges[axis.name] = number * size, size
@@ -112,7 +116,7 @@ class _Nest:
         """Make a task of each point of the first few axes and each part of the next."""
         count: Dim = 1
         for depth, axis in enumerate(axes):
-            unit = 4 * self.plan.lanes if axis is self.plan.along else 1
+            unit = {self.plan.along: 4, self.plan.across: 1}.get(axis, 0) * self.plan.lanes or 1
             size, needed = estimate(ceil_div(axis.size, unit)), ceil_div(wanted, estimate(count))
             if size >= needed or axis is axes[-1]:
                 even = [n for n in range(needed, 0, -1) if size % n == 0 and n % threads == 0]
@@ -153,7 +157,10 @@ class _Nest:
             [a for a in self.loop.axes if (a.role == "free") == side and a is not along]
             for side in (True, False)
         )
-        if not self.plan.totals:
+        if along and (across := self.plan.across):
+            for position in self.points([axis for axis in free if axis is not across], {}):
+                self.squares(position, along, across)
+        elif not self.plan.totals:
             for position in self.points(others + free, {}):
                 for point in self.vectors(position):
                     self.check(point)
@@ -163,6 +170,32 @@ class _Nest:
         else:
             for position in self.points(free, {}):
                 self.columns(position, others)
+
+    def squares(self, position: Position, along: Axis, across: Axis) -> None:
+        k, lanes, turned = self.k, self.plan.lanes, self.plan.turned
+        types = [dtypes.accumulator(load.dtype) for load in turned]
+        rooms = [k.local(lanes * lanes * dtype.itemsize) for dtype in types]
+        (top, height), (left, width) = self.ranges[across.name], self.ranges[along.name]
+        with k.loop(height, step=lanes) as down, k.loop(width, step=lanes) as right:
+            rows, columns = (
+                lanes if size % lanes == 0 else least(lanes, size - done)
+                for size, done in ((height, down), (width, right))
+            )
+            corner = {**position, across.name: top + down, along.name: left + right}
+            lines = [
+                self.at(where, across, lanes, k.first_lanes(rows, lanes))
+                for n in range(lanes)
+                for where in [corner | {along.name: left + right + least(n, columns - 1)}]
+            ]
+            for load, room in zip(turned, rooms):
+                for row, vector in enumerate(transposed(k, [line(load) for line in lines])):
+                    k.store(room, row * lanes, vector)
+            with k.loop(rows, certain=True) as row:
+                where = corner | {across.name: top + down + row}
+                point = self.at(where, along, lanes, k.first_lanes(columns, lanes))
+                for load, room, dtype in zip(turned, rooms, types):
+                    point.values[load] = k.load(room, row * lanes, dtype, lanes)
+                point.store(self.loop.inner)
 
     def check(self, point: Evaluator) -> None:
         k = self.k

@@ -47,14 +47,15 @@ class _Product:
             if stride_along(expr.address, down.name) not in (0, None)
         ]
         read = set(walk(store.value for store in step.inner)).intersection(self.streams)
-        guesses = _, m, inner, n = [max(1, estimate(size, _UNKNOWN)) for size in sizes]
+        batch, m, inner, n = [max(1, estimate(size, _UNKNOWN)) for size in sizes]
         # Steps that lie far apart crowd into a few sets of the cache, and into many pages.
         apart = estimate(a.strides[-1]) * size >= 4 * LINE and inner > 32 and n > 4 * self.lanes
+        packs_a = apart or a.dtype != self.wide
         direct = layout(b) == "rows" and b.dtype == self.wide and isinstance(self.n, int)
-        self.problem = Problem(size, *guesses, apart or a.dtype != self.wide, not direct, len(read))
+        self.problem = Problem(size, batch, m, inner, n, packs_a, not direct, len(read))
         self.plan = blocking(self.target, job.threads, self.problem)
         self.width = self.plan.vectors * self.lanes
-        moved = guesses[0] * (m * inner + inner * n + m * n * len(self.streams)) * size
+        moved = batch * (m * inner + inner * n + m * n * len(self.streams)) * size
         near = self.target.cache_bytes // (8 if self.plan.shared else 1)
         self.fetches = moved > near and inner >= PERIOD and m > 2 * self.plan.rows
 
@@ -167,7 +168,7 @@ class _Product:
                 yield first + row, (k.offset(packed, row * size), 1, width), wants
 
     def want_next_block(self, wants: Wants, index: list[Dim], start: Dim, row: Dim) -> None:
-        """This strip's share of the block of B that is packed next: below this one, or beside it."""
+        """This strip's share of the next block of B: the one below this, or else beside it."""
         k, b, plan = self.k, self.step.b, self.plan
         if not plan.packs or layout(b) == "neither":
             return

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from rabbet.backends.cpu import frame
 from rabbet.backends.cpu.frame import atomic_add, atomic_load, atomic_store, swap_if, word
 from rabbet.backends.cpu.target import Target
-from rabbet.base.dtypes import int32, int64
+from rabbet.base.dtypes import bool_, int32, int64
 from rabbet.kernels.builder import Builder
 from rabbet.kernels.ir import Function, Reg
 
@@ -90,10 +90,10 @@ def _worker(work: Function, target: Target) -> Function:
             with k.when(now - k.get(since) > _PATIENCE):
                 atomic_store(k, asleep, 1)
                 # Whoever clears the flag of a sleeper releases its lock, unless it does so itself.
+                stays = k.variable(k.literal(False, bool_))
                 with k.when(_has_tasks(atomic_load(k, seat))):
-                    with k.when(~swap_if(k, asleep, 1, 0)):
-                        _acquire(k, seat)
-                with k.otherwise():
+                    k.set(stays, swap_if(k, asleep, 1, 0))
+                with k.when(~k.get(stays)):
                     _acquire(k, seat)
                 k.set(spins, k.index(0))
         k.leave_unless(threads > 0)

@@ -1,6 +1,7 @@
 """Loaded machine code, and the memory that a call of it needs."""
 
 import functools
+import math
 import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -11,6 +12,7 @@ from rabbet.backends.cpu import frame, native
 from rabbet.backends.cpu.host import Handler, dispatcher
 from rabbet.backends.cpu.runtime import Runtime
 from rabbet.base import dtypes
+from rabbet.base.dtypes import DType
 from rabbet.base.memory import allocate
 from rabbet.base.native import c_array
 from rabbet.base.sizes import Dim, substitute
@@ -39,11 +41,16 @@ class Image(NamedTuple):
 
 
 def _workspace(nbytes: int) -> np.ndarray:
-    """A large one starts on a huge page. NumPy asks for those, which spare the TLB and the cache."""
+    """A large one starts on a huge page. NumPy asks for those, which spare the TLB."""
     if not _HUGE_PAGE // 4 < nbytes < 2**62:
         return allocate((nbytes,), dtypes.uint8)
     memory = allocate((nbytes + 2 * _HUGE_PAGE,), dtypes.uint8)
     return memory[-memory.ctypes.data % _HUGE_PAGE :][:nbytes]
+
+
+def _maker(shape: tuple[int, ...], dtype: DType) -> tuple[Any, ...]:
+    small = 0 < math.prod(shape) * dtype.itemsize < _SMALL
+    return np.empty if small else allocate, shape, dtype
 
 
 def _release(needs: list[int]) -> None:
@@ -73,7 +80,7 @@ class Program:
             start = aligned(8 * words)
             # A page apart, so that no thread's prefetcher takes lines from the next one.
             stride = aligned(scratch) + _PAGE
-            total = start + aligned(arena) + threads * stride
+            total: Any = start + aligned(arena) + threads * stride
             shapes = [substitute(type.shape, values) for type in fresh]
             if total >= 2**63:
                 for shape, type in zip([*shapes, (total,)], [*fresh, Type(dtypes.uint8, ())]):
@@ -83,16 +90,7 @@ class Program:
             header = c_array(
                 [*fields, total - threads * stride, stride, *sizes], dtypes.int64, "size"
             )
-            makers = [
-                (
-                    np.empty
-                    if substitute(type.nbytes, values) < _SMALL and 0 not in shape
-                    else allocate,
-                    shape,
-                    type.dtype,
-                )
-                for shape, type in zip(shapes, fresh)
-            ]
+            makers = [_maker(shape, type.dtype) for shape, type in zip(shapes, fresh)]
             return header, total, makers
 
         count = iter(range(len(graph.inputs), len(graph.inputs) + len(fresh)))

@@ -66,7 +66,8 @@ def _quota(root: Path = Path("/")) -> float:
         for line in (root / "proc/self/cgroup").read_text().splitlines():
             _, controllers, path = line.split(":", 2)
             if {"", "cpu"} & set(controllers.split(",")):
-                groups |= {group := Path(path.lstrip("/")), *group.parents}
+                own = Path(path.lstrip("/"))
+                groups |= {own, *own.parents}
     for group in groups:
         version1 = [f"cpu/{group}/cpu.cfs_{name}_us" for name in ("quota", "period")]
         for files in ([f"{group}/cpu.max"], version1):

@@ -62,10 +62,11 @@ def micro_kernel(
 ) -> Function:
     """C = A B, or C += A B, as a function that all products of one tile shape share:
 
-    (a, a_row, a_step, present, b, b_step, columns, steps, c, c_row, adds), and with `fetches` a queue
+    (a, a_row, a_step, present, b, b_step, columns, steps, c, c_row, adds[, queue])
 
     Strides are in elements. Only `present` rows of A are read, and with `masked` only `columns` of
-    B, of which the last vector must hold at least one. The whole tile of C is written.
+    B, of which the last vector must hold at least one. The whole tile of C is written. With
+    `fetches` it works through a queue of lines to fetch.
     """
     k, lanes = Builder("tile", frozenset({target.name})), target.lanes(dtype)
 

@@ -84,7 +84,7 @@ class Sums:
             factors = term.kind == "apply" and term.detail.name == "multiply"
             fused = total.detail.name == "reduce_sum" and term.dtype == before.dtype
             if factors and fused and term.dtype in dtypes.FLOAT:
-                after = builder.fma(*map(point, term.operands), before)
+                after = builder.fma(point(term.operands[0]), point(term.operands[1]), before)
             else:
                 after = self.combiner(total)(before, point(term).convert(before.dtype))
             results.append(after if mask is None else builder.select(mask, after, before))
