@@ -1,11 +1,12 @@
 import os
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import rabbet as rb
 from rabbet import nn
-from rabbet.base.settings import Config
+from rabbet.base.settings import PASSES, Config
 
 
 @pytest.fixture
@@ -124,3 +125,9 @@ def test_a_setting_selects_another_program_only_if_programs_depend_on_it(capsys)
     f(1.0)
     assert "traced sin: a setting changed" in capsys.readouterr().err
     assert f.cache_info().misses == 2
+
+
+def test_the_manual_has_a_row_for_every_setting_and_pass():
+    docs = Path(__file__).parents[2] / "docs"
+    for page, names in {"settings.md": rb.config.describe(), "inspecting.md": PASSES}.items():
+        assert [name for name in names if f"| `{name}` |" not in (docs / page).read_text()] == []
