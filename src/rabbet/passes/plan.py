@@ -9,6 +9,7 @@ from rabbet.base.sizes import Dim, greatest, named
 from rabbet.graph.nodes import Graph, Node
 from rabbet.graph.values import Type, Var
 from rabbet.passes import arena
+from rabbet.passes.carries import carried
 from rabbet.passes.expressions import loop_of
 from rabbet.passes.fuse import Group
 from rabbet.passes.members import Device, Members
@@ -156,11 +157,12 @@ class _Planner:
     def _control(self, node: Node, operands: list[Place], results: list[Place]) -> Step:
         params, depth = node.params, self.scope.depth
         frame = self._temporary(Type(dtypes.uint8, (0,)))
+        starts = {result: operand for operand, result in carried(node).items()}
 
-        def inner(graph: Graph, inputs: Any, outputs: Any, consts: int = 0, count: int = 0) -> Any:
-            """The first `count` outputs replace the inputs that follow `consts` others."""
+        def inner(graph: Graph, inputs: Any, outputs: Any, replaced: Mapping[int, int]) -> Any:
+            """`replaced` gives, for some outputs, the input whose place they have."""
             planner = _Planner(graph, inputs, self.scope._replace(depth=depth + 1))
-            steps, nbytes = planner.run(outputs, {n: consts + n for n in range(count)}, frame)
+            steps, nbytes = planner.run(outputs, replaced, frame)
             frame.type = Type(dtypes.uint8, (greatest(frame.type.shape[0], nbytes),))
             return steps
 
@@ -169,15 +171,18 @@ class _Planner:
             consts, count = params["consts"], params["carries"]
             (fixed, xs), (carry, ys) = split(operands, consts), split(results, count)
             xs, ys = ([place.row(named(name, length - 1)) for place in side] for side in (xs, ys))
-            body = inner(params["body"], fixed + carry + xs, carry + ys, consts, count)
+            body = inner(params["body"], fixed + carry + xs, carry + ys, starts)
             return Scan([node], {}, [], name, length, params["reverse"], body)
         if node.primitive is while_:
             flag = self._temporary(FLAG).whole()
-            test = inner(params["test"], operands + results, [flag])
-            body = inner(params["body"], operands + results, results, len(operands), len(results))
+            test = inner(params["test"], operands + results, [flag], {})
+            body = inner(params["body"], operands + results, results, starts)
             return While([node], {}, [], test, flag, body)
         if node.primitive is cond:
-            branches = [inner(branch, operands[1:], results) for branch in params["branches"]]
+            inputs, replaced = operands[1:], {m: n - 1 for n, m in sorted(carried(node).items())}
+            for result, number in replaced.items():
+                inputs.insert(number, results[result])
+            branches = [inner(branch, inputs, results, replaced) for branch in params["branches"]]
             return Cond([node], {}, [], operands[0], branches)
         return self._blocks(node, operands, results)
 
