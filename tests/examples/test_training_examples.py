@@ -1,15 +1,8 @@
-import runpy
-from pathlib import Path
-
 import numpy as np
 import pytest
 from PIL import Image
 from sklearn.datasets import load_digits
-
-
-def example(name, *arguments):
-    path = Path(__file__).parents[2] / "examples" / f"{name}.py"
-    return runpy.run_path(str(path))["main"](list(map(str, arguments)))
+from support.examples import example
 
 
 @pytest.mark.parametrize("model", ["mlp", "convnet"])
