@@ -1,6 +1,9 @@
 """Host memory for arrays."""
 
+import itertools
 import math
+import sys
+from typing import cast
 
 import numpy as np
 
@@ -8,7 +11,9 @@ from rabbet.base.dtypes import DType
 from rabbet.base.errors import AllocationError
 
 ALIGNMENT = 64
-_WORTH_ALIGNING = 2048
+WORTH_ALIGNING = 2048
+WORTH_RECYCLING = range(1 << 17, 1 << 24)
+_RECYCLED_BYTES = 48 << 20
 
 
 def too_large(shape: tuple[int, ...], dtype: DType) -> AllocationError:
@@ -20,7 +25,7 @@ def allocate(shape: tuple[int, ...], dtype: DType) -> np.ndarray:
     """An uninitialised dense array; a large one starts on a cache line."""
     size = math.prod(shape) * dtype.itemsize
     try:
-        if size < _WORTH_ALIGNING:
+        if size < WORTH_ALIGNING:
             return np.empty(shape, dtype)
         raw = _Block((size + ALIGNMENT,), np.uint8)
     except (MemoryError, ValueError):
@@ -32,6 +37,27 @@ def allocate(shape: tuple[int, ...], dtype: DType) -> np.ndarray:
 
 class _Block(np.ndarray):
     """The memory behind an aligned array, which only that array refers to."""
+
+
+_recent: list[_Block] = []
+
+
+def recycled(shape: tuple[int, ...], dtype: DType) -> np.ndarray:
+    """As `allocate`, but in the memory of a recent result that has been dropped, if there is one.
+
+    The C library would give such a block back to the system, and each page would fault again.
+    """
+    global _recent
+    size, blocks = math.prod(shape) * dtype.itemsize + ALIGNMENT, _recent
+    for raw in blocks:
+        # The list, which never changes, the name and the argument. Other threads only add to that.
+        if raw.size == size and sys.getrefcount(raw) == 3:
+            return np.ndarray(shape, dtype, raw, -raw.ctypes.data % ALIGNMENT)
+    result = allocate(shape, dtype)
+    blocks = [cast(_Block, result.base), *blocks[:63]]
+    totals = itertools.accumulate(block.size for block in blocks)
+    _recent = [block for block, total in zip(blocks, totals) if total <= _RECYCLED_BYTES]
+    return result
 
 
 def owns_memory(data: np.ndarray) -> bool:

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from rabbet.base.sizes import Dim, ceil_div
+from rabbet.base.sizes import Dim, ceil_div, greatest
 from rabbet.graph.interpreter import interpret, specialize
 from rabbet.graph.nodes import Graph, Primitive
 from rabbet.graph.values import Type
@@ -15,13 +15,18 @@ from rabbet.primitives.shapes import resized
 Split = tuple[int, int] | None
 
 
+def block_count(total: Dim, size: Dim) -> Any:
+    """Even no rows make a block, since it also computes whatever does not depend on them."""
+    return greatest(ceil_div(total, size), 1)
+
+
 def _infer(
     *_: Type, body: Graph, size: Dim, total: Dim, results: tuple[Split, ...], **__: Any
 ) -> list[Type]:
     return [
         Type(var.dtype, resized(var.shape, split[0], total * split[1]))
         if split
-        else Type(var.dtype, (ceil_div(total, size), *var.shape))
+        else Type(var.dtype, (block_count(total, size), *var.shape))
         for var, split in zip(body.outputs, results)
     ]
 
@@ -37,7 +42,7 @@ def _run(
 ) -> list[np.ndarray]:
     types: Any = _infer(body=body, size=size, total=total, results=results)
     wholes = [np.empty(type.shape, type.dtype) for type in types]
-    for number, start in enumerate(range(0, total, size)):
+    for number, start in enumerate(range(0, max(total, 1), size)):
         rows = min(size, total - start)
 
         def window(split: Any, start: int = start, stop: int = start + rows) -> tuple[slice, ...]:

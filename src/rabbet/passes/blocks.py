@@ -12,7 +12,7 @@ from rabbet.graph.builder import bind
 from rabbet.graph.interpreter import build, replay
 from rabbet.graph.nodes import Graph, Node
 from rabbet.graph.values import Type, Value, Var
-from rabbet.passes.block_primitive import Split, blocks
+from rabbet.passes.block_primitive import Split, block_count, blocks
 from rabbet.passes.members import Device, kind_of
 from rabbet.passes.places import VIEWS
 from rabbet.passes.rewriting import with_graphs
@@ -111,7 +111,7 @@ class _Rows:
 
     def apply(self, operands: Sequence[Value], size: Dim) -> list[Value]:
         node = self.node
-        self.start = named(_NAMES[0], ceil_div(self.total, size) - 1) * size
+        self.start = named(_NAMES[0], block_count(self.total, size) - 1) * size
         self.rows = size if self.total % size == 0 else named(_NAMES[1], size)
         params = with_graphs(node.params, self.graph)
         body = build(lambda *parts: bind(scan, parts, params), map(self.type, self.operands))

@@ -15,6 +15,7 @@ from rabbet.base.sizes import Dim, ceil_div, estimate, greatest, least, product,
 from rabbet.graph.nodes import Node
 from rabbet.graph.values import Type
 from rabbet.kernels.ir import Reg
+from rabbet.passes.block_primitive import block_count
 from rabbet.passes.places import Storage
 from rabbet.passes.plan import Plan
 from rabbet.passes.steps import Blocks, Call, Cond, Loop, Matmul, Scan, Step, While
@@ -208,7 +209,7 @@ class Emitter:
 
     def _blocks(self, k: _Sequence, step: Blocks) -> None:
         block = self._sequence("block")
-        count = ceil_div(step.total, step.size)
+        count = block_count(step.total, step.size)
         number = block.tasks(count)
         block.names[step.number] = block.index(number)
         block.names[step.rows] = block.index(least(step.size, step.total - number * step.size))

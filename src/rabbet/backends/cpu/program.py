@@ -13,7 +13,7 @@ from rabbet.backends.cpu.host import Handler, dispatcher
 from rabbet.backends.cpu.runtime import Runtime
 from rabbet.base import dtypes
 from rabbet.base.dtypes import DType
-from rabbet.base.memory import allocate
+from rabbet.base.memory import WORTH_ALIGNING, WORTH_RECYCLING, allocate, recycled
 from rabbet.base.native import c_array
 from rabbet.base.sizes import Dim, substitute
 from rabbet.graph.nodes import Graph
@@ -23,7 +23,6 @@ from rabbet.passes.arena import aligned
 # Workspaces that no call is using. All programs share them, so that one thread needs only one.
 _idle: list[np.ndarray] = []
 _PAGE, _HUGE_PAGE = 4096, 2 << 20
-_SMALL = 2048  # bytes, below which `allocate` only calls NumPy
 
 
 class Image(NamedTuple):
@@ -49,8 +48,9 @@ def _workspace(nbytes: int) -> np.ndarray:
 
 
 def _maker(shape: tuple[int, ...], dtype: DType) -> tuple[Any, ...]:
-    small = 0 < math.prod(shape) * dtype.itemsize < _SMALL
-    return np.empty if small else allocate, shape, dtype
+    size = math.prod(shape) * dtype.itemsize
+    large = recycled if size in WORTH_RECYCLING else allocate
+    return np.empty if 0 < size < WORTH_ALIGNING else large, shape, dtype
 
 
 def _release(needs: list[int]) -> None:
