@@ -84,6 +84,7 @@ def test_naming_another_optimizer_drops_the_keys_of_the_old_one():
         ({"model": {"layers": ["Linear", "Linear"]}}, r"layer 1 \(Linear\): needs out_features"),
         ({"model": {"layers": ["ReLU"]}}, r"the data needs \(2,\)"),
         ({"model": {"layers": [{"type": "Dropout", "p": 2}, "Linear"]}}, "layer 1"),
+        ({"model": {"layers": [{"type": "Linear", "bias": "false"}]}}, "true or false"),
         ({"optimizer": {"lr": -1}}, r"\[optimizer\]"),
         ({"optimizer": {"lr": "fast"}}, r"\[optimizer\]"),
         ({"schedule": {"warmup_steps": 1000}}, "the run has 32 steps"),

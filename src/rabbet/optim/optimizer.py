@@ -243,6 +243,9 @@ class Optimizer(Stateful):
         writes: Writes = []
         for group, saved in zip(self._groups, groups):
             names = [name for name in self.defaults if name in saved or group.is_numeric(name)]
+            for name in names:
+                if isinstance(self.defaults[name], bool) and saved[name] not in (False, True):
+                    raise ValueError(f"its {name} is neither True nor False")
             trial = ParamGroup([], self.defaults, {name: saved[name] for name in names})
             steps = []
             for parameter, number in zip(group.params, saved["params"]):

@@ -40,6 +40,10 @@ def built(place: str, kind: Any, given: Mapping[str, Any], *first: Any) -> Any:
         for key, value in given.items()
         if key != "type"
     }
+    for key, parameter in parameters_of(kind).items():
+        # The class would take the text "false" for true.
+        if isinstance(parameter.default, bool) and type(given.get(key, True)) is not bool:
+            raise RecipeError(f"{place}: {key} must be true or false, without quotation marks.")
     try:
         return kind(*first, **arguments)
     except (ValueError, TypeError, OverflowError) as error:

@@ -117,7 +117,7 @@ class Recipe:
         except (ValueError, RecursionError) as error:
             raise RecipeError(f"{path}: is not valid TOML: {error}.") from None
         try:
-            if (version := sections.pop("format", _FORMAT)) != _FORMAT:
+            if (version := str(sections.pop("format", _FORMAT))) != str(_FORMAT):
                 raise RecipeError(f"has format {quoted(version)}. Upgrade Rabbet to read it.")
             for name in sections:
                 if name not in _SECTIONS:
