@@ -13,11 +13,19 @@ from rabbet.backends.cpu.convolution.method import Method, digits, dot, loops
 from rabbet.backends.cpu.convolution.pooling import contest, inside_all, within
 from rabbet.backends.cpu.kernel import Kernel
 from rabbet.base.dtypes import int32, uint8
-from rabbet.base.sizes import Dim, Shape, dense_strides, product
+from rabbet.base.sizes import Dim, Shape, dense_strides, greatest, least, product
 from rabbet.kernels.ir import Reg
 from rabbet.passes.places import Place
 
 _MOST_UNROLLED = 8  # vectors
+
+
+def _runs(k: Kernel, count: int, lanes: int) -> Iterator[Dim]:
+    if count <= _MOST_UNROLLED * lanes:
+        yield from range(0, count, lanes)
+    else:
+        with k.loop(count, step=lanes) as done:
+            yield done
 
 
 class Images(NamedTuple):
@@ -74,33 +82,30 @@ class Box(NamedTuple):
 
     def load_patch(self, source: Images, span: Span) -> Reg:
         method = self.method
-        patch = method.memory(self.k, method.patch_size)
+        grid = self._patch_starts(), [axis.step for axis in method.problem.axes]
+        shape = *method.extents, method.channels
         if method.problem.planar:
-            self._load_planes(source.place, span, patch)
-        else:
-            grid = self._patch_starts(), [axis.step for axis in method.problem.axes]
-            self._load(
-                source, span, (*method.extents, method.channels), grid, patch, method.strides
-            )
-        return patch
+            return self._planes(source.place, span, shape, grid)
+        return self._load(source, span, shape, grid, method.strides)
 
-    def load_results(self, source: Images, span: Span, results: Reg) -> None:
+    def load_results(self, source: Images, span: Span) -> Reg:
         method, grid = self.method, self._result_grid([1] * len(source.pool))
-        self._load(source, span, (*method.box, method.width), grid, results, method.cells)
+        return self._load(source, span, (*method.box, method.width), grid, method.cells)
 
-    def _load(
-        self, source: Images, span: Span, shape: Any, grid: Any, target: Reg, strides: Any
-    ) -> None:
+    def _load(self, source: Images, span: Span, shape: Any, grid: Any, strides: Any) -> Reg:
+        """A channels-last copy, with zeros for the pixels that are not in the images."""
         k, method, place = self.k, self.method, source.place
-        lanes = min(method.lanes, method.pitch(shape[-1]))
+        pixels, pitch = product(shape[:-1]), strides[len(shape) - 2]
+        lanes, target = min(method.lanes, pitch), method.memory(k, (pixels + method.lanes) * pitch)
+        if source.planar:
+            with k.loop(shape[-1], step=lanes) as done:
+                run = Span(span.start + done, greatest(0, span.length - done))
+                planes = self._planes(place, run, (*shape[:-1], lanes), grid)
+                method.transpose(
+                    k, planes, pixels, (pixels, lanes), method.at(k, target, done), pitch
+                )
+            return target
         zero, limits = k.literal(0, method.dtype, lanes), (place.shape[0], *source.space)
-
-        def channels() -> Iterator[Dim]:
-            if shape[-1] <= _MOST_UNROLLED * lanes:
-                yield from range(0, shape[-1], lanes)
-            else:
-                with k.loop(shape[-1], step=lanes) as channel:
-                    yield channel
 
         with self._pixels(shape[:-1], *grid, limits) as (index, (image, *position), inside):
             cell = method.at(k, target, dot(index, strides))
@@ -108,7 +113,7 @@ class Box(NamedTuple):
             with k.when(inside):
                 taps = [n % size for n, size in zip(position, source.pool)]
                 tap = k.index(dot(taps, dense_strides(source.pool))).convert(int32)
-                for channel in channels():
+                for channel in _runs(k, shape[-1], lanes):
                     mask = k.first_lanes(span.length - channel, lanes)
                     value = k.load(k.at(place, *pixel), channel, method.dtype, lanes, mask)
                     if source.choice is not None:
@@ -116,25 +121,64 @@ class Box(NamedTuple):
                         value = k.select(chosen.convert(int32).eq(tap), value, 0)
                     k.store(cell, channel, value)
             with k.otherwise():
-                for channel in channels():
+                for channel in _runs(k, shape[-1], lanes):
                     k.store(cell, channel, zero)
+        return target
 
-    def _load_planes(self, place: Place, span: Span, patch: Reg) -> None:
-        """Vectors run along the last spatial axis."""
-        k, method, starts = self.k, self.method, self._patch_starts()
-        lanes, (*counts, length), (*limits, size, _) = method.lanes, method.extents, place.shape
-        with k.loop(method.depth) as channel, k.loop(length, step=lanes) as done:
-            mask = within(k, k.lane_numbers(lanes) + k.index(starts[-1] + done), size)
-            with self._pixels(counts, starts, [1] * len(starts), limits) as (index, at, inside):
+    def _lines(
+        self, place: Place, span: Span, shape: Any, grid: Any
+    ) -> Iterator[tuple[Dim, Dim, Reg, Reg]]:
+        """Loops over vectors along the last spatial axis. They give the channel, the index in a
+        dense copy that has its channels first, a pointer into the images, and the lanes in them.
+        """
+        k, lanes, starts = self.k, self.method.lanes, grid[0]
+        (*counts, length, channels), (*limits, size, _) = shape, place.shape
+        strides = dense_strides((channels, *counts, length))
+        with (
+            k.loop(channels) as channel,
+            self._pixels(counts, *grid, limits) as (index, at, inside),
+        ):
+            inside = inside & inside_all(k, [channel], [span.length])
+            stop = k.select(inside, k.index(least(size, starts[-1] + length)), 0)
+            for done in _runs(k, length, lanes):
+                columns = k.lane_numbers(lanes) + k.index(starts[-1] + done)
                 line = k.at(place, *at, starts[-1] + done, span.start + channel)
-                inside = inside & (k.index(channel) < k.index(span.length))
-                value = k.load(line, 0, method.dtype, lanes, mask & inside)
-                k.store(patch, dot([*index, done, channel], method.strides), value)
+                yield channel, dot([channel, *index, done], strides), line, within(k, columns, stop)
+
+    def _planes(self, place: Place, span: Span, shape: Any, grid: Any) -> Reg:
+        k, method = self.k, self.method
+        planes = method.memory(k, product(shape) + method.lanes)
+        for _, index, line, mask in self._lines(place, span, shape, grid):
+            k.store(planes, index, k.load(line, 0, method.dtype, method.lanes, mask))
+        return planes
+
+    def _store_planes(
+        self, results: Reg, span: Span, place: Place, bias: Place | None, relu: bool
+    ) -> None:
+        k, method, grid = self.k, self.method, self._result_grid([1] * len(self.origin))
+        lanes, plane = method.lanes, method.pitch(method.pixels)
+        planes = method.memory(k, (plane + 1) * lanes)
+        with k.loop(span.length, step=lanes) as done:
+            run = Span(span.start + done, least(lanes, span.length - done))
+            source = method.at(k, results, done)
+            method.transpose(k, source, method.width, (lanes, method.pixels), planes, plane)
+            for channel, index, line, mask in self._lines(
+                place, run, (*method.box, run.length), grid
+            ):
+                value = k.load(
+                    planes, index + channel * (plane - method.pixels), method.dtype, lanes
+                )
+                if bias is not None:
+                    value = value + k.load(k.at(bias, run.start), channel, method.dtype, fixed=True)
+                k.store(line, 0, k.select(value <= 0, 0, value) if relu else value, mask)
 
     def store_results(
         self, results: Reg, span: Span, target: Images, bias: Place | None, relu: bool
     ) -> None:
         """Store max_pool(relu(results + bias)), or the parts of that which are asked for."""
+        if target.planar:
+            self._store_planes(results, span, target.place, bias, relu)
+            return
         k, method, pool, place = self.k, self.method, (1, *target.pool), target.place
         dtype, lanes = method.dtype, method.lanes
         masks = {n: k.first_lanes(span.length - n, lanes) for n in range(0, method.width, lanes)}

@@ -8,7 +8,13 @@ from typing import Any
 from rabbet.backends.cpu.convolution.boxes import Box, Images, Span
 from rabbet.backends.cpu.convolution.filters import RUN, Filters, part
 from rabbet.backends.cpu.convolution.fused import fused_conv, fused_conv_input, fused_conv_weight
-from rabbet.backends.cpu.convolution.geometry import Axis, Problem, forward_axes, transposed_axes
+from rabbet.backends.cpu.convolution.geometry import (
+    FEW_CHANNELS,
+    Axis,
+    Problem,
+    forward_axes,
+    transposed_axes,
+)
 from rabbet.backends.cpu.convolution.method import digits
 from rabbet.backends.cpu.convolution.planning import best_plan
 from rabbet.backends.cpu.kernel import Job, Kernel, generator
@@ -17,6 +23,7 @@ from rabbet.base.sizes import Dim, ceil_div, estimate, greatest, least, product
 from rabbet.kernels.ir import Reg
 from rabbet.passes.places import Place
 from rabbet.passes.steps import Call
+from rabbet.primitives.windows import Window
 
 _UNKNOWN = 32  # the guess at a named size
 
@@ -47,7 +54,7 @@ class _Driver:
             self.inputs,
             self.outputs,
             depthwise,
-            source.planar,
+            source.planar and self.inputs < FEW_CHANNELS and not depthwise,
         )
         winograd = "winograd" not in config.disabled_passes
         self.plan = best_plan(self.problem, job.threads, self.gradient, winograd)
@@ -136,7 +143,6 @@ class _WeightGradient(_Driver):
                 sums = method.memory(k, taken * method.filter_size)
             else:
                 sums = k.at(partial, split, group, chunk, first)
-            results = method.memory(k, method.pixels * method.width)
             # Each split has a box, if only an empty one, so that its sums are written.
             boxes = greatest(self.boxes, splits)
             start, stop = (n * boxes // splits for n in (split, split + 1))
@@ -144,7 +150,7 @@ class _WeightGradient(_Driver):
                 box = self.box(k, start + done)
                 source = self.patch(box, group, part(chunk, method.depth, self.inputs), first)
                 with k.loop(count) as n:
-                    box.load_results(self.results, self.channels(group, first + n), results)
+                    results = box.load_results(self.results, self.channels(group, first + n))
                     adds = None if boxes == splits else k.index(done) > 0
                     panel = method.at(k, sums, n * method.filter_size)
                     method.accumulate(k, source, results, panel, adds)
@@ -172,38 +178,41 @@ def _grouped(weights: Place, groups: int) -> Any:
     return weights.reshaped((groups, outputs // groups, inputs, product(size)))
 
 
-def _images(place: Place, pool: Any = None, choice: Place | None = None) -> Images:
-    return Images(place, pool or (1,) * (len(place.shape) - 2), choice)
+def _images(place: Place, planar: bool, pool: Any = None, choice: Place | None = None) -> Images:
+    rank = len(place.shape) - 2
+    place = place.permuted([0, *range(2, rank + 2), 1]) if planar else place
+    return Images(place, pool or (1,) * rank, choice, planar)
 
 
-def _source(call: Call) -> Images:
-    x, planar = call.operands[0], call.node.params["planar"]
-    images = _images(x.permuted([0, *range(2, len(x.shape)), 1]) if planar else x)
-    return images._replace(planar=planar)
+def _axes(window: Window, planar: bool, pooled: bool) -> tuple[Axis, ...]:
+    """Pooling needs neighbouring results, and planes are read in consecutive runs."""
+    skips = [not (pooled and gap > 1) for gap in window.dilation]
+    return forward_axes(window, [*skips[:-1], skips[-1] and not planar])
 
 
 @generator(fused_conv)
 def _forward(job: Job, call: Call) -> None:
-    (_, w, *bias), (y, *choice), params = call.operands, call.results, call.node.params
-    axes = forward_axes(params["window"], not (params["planar"] or params["pool"]))
-    weights, results = _grouped(w, params["groups"]), _images(y, params["pool"], *choice)
-    _Results(job, axes, _source(call), weights, results).emit(*bias, relu=params["relu"])
+    (x, w, *bias), (y, *choice), params = call.operands, call.results, call.node.params
+    source = _images(x, params["planar_images"])
+    results = _images(y, params["planar_results"], params["pool"], *choice)
+    axes = _axes(params["window"], source.planar, bool(choice))
+    driver = _Results(job, axes, source, _grouped(w, params["groups"]), results)
+    driver.emit(bias[0] if bias else None, params["relu"])
 
 
 @generator(fused_conv_input)
 def _input_gradient(job: Job, call: Call) -> None:
     (g, w, *choice), params = call.operands, call.node.params
-    source, axes = _images(g, params["pool"], *choice), transposed_axes(params["window"])
+    source = _images(g, params["planar_results"], params["pool"], *choice)
+    results = _images(call.results[0], params["planar_images"])
     weights = _grouped(w, params["groups"]).permuted((0, 2, 1, 3))
-    _Results(job, axes, source, weights, _images(call.results[0])).emit()
+    _Results(job, transposed_axes(params["window"]), source, weights, results).emit()
 
 
 @generator(fused_conv_weight)
 def _weight_gradient(job: Job, call: Call) -> None:
-    (_, g, *choice), params = call.operands, call.node.params
-    axes = forward_axes(params["window"], not params["planar"])
-    weights, results = (
-        _grouped(call.results[0], params["groups"]),
-        _images(g, params["pool"], *choice),
-    )
-    _WeightGradient(job, axes, _source(call), weights, results).emit()
+    (x, g, *choice), params = call.operands, call.node.params
+    source = _images(x, params["planar_images"])
+    results = _images(g, params["planar_results"], params["pool"], *choice)
+    axes = _axes(params["window"], source.planar, False)
+    _WeightGradient(job, axes, source, _grouped(call.results[0], params["groups"]), results).emit()

@@ -5,7 +5,6 @@ from typing import NamedTuple
 from rabbet.backends.cpu.convolution.boxes import Span
 from rabbet.backends.cpu.convolution.method import Method
 from rabbet.backends.cpu.kernel import Kernel, runs
-from rabbet.backends.cpu.packing import packer
 from rabbet.base.sizes import Dim, least
 from rabbet.kernels.ir import Reg
 from rabbet.passes.places import Place
@@ -26,13 +25,6 @@ class Filters(NamedTuple):
     method: Method
     weights: Place
 
-    def _transpose(
-        self, source: Reg, stride: Dim, shape: tuple[Dim, Dim], to: Reg, width: int
-    ) -> None:
-        """Copy a matrix of this shape, whose columns lie `stride` apart, to rows of `width`."""
-        function = packer(self.method.problem.target, self.method.dtype, "columns")
-        self.k.call(function, source, 1, stride, *shape, to, width, 0)
-
     def pack(self, group: Dim, outputs: Span, inputs: Span, panel: Reg) -> None:
         """Fill a panel's rows for a run of input channels."""
         k, method, weights = self
@@ -43,8 +35,8 @@ class Filters(NamedTuple):
         def transpose(first: Dim, count: Dim) -> None:
             source = k.at(weights, group, outputs.start, inputs.start + first)
             target = method.at(k, turned, first * taps * width)
-            self._transpose(
-                source, weights.strides[1], (count * taps, outputs.length), target, width
+            method.transpose(
+                k, source, weights.strides[1], (count * taps, outputs.length), target, width
             )
 
         if together:
@@ -54,14 +46,16 @@ class Filters(NamedTuple):
                 transpose(channel, 1)
         with k.loop(inputs.length) as channel, k.loop(width, step=lanes) as column:
             source = method.at(k, turned, channel * taps * width + column)
-            target = method.at(k, panel, (inputs.start + channel) * width + column)
+            row = inputs.start + channel
             mask = (
                 None if outputs.length == width else k.first_lanes(outputs.length - column, lanes)
             )
             method.to_points(
                 k,
                 lambda tap: k.load(source, tap * width, method.dtype, lanes, mask),
-                lambda point, value: k.store(target, point * method.depth * width, value),
+                lambda point, value: k.store(
+                    panel, method.filter_index(k, point, row, column), value
+                ),
             )
 
     def unpack(self, group: Dim, outputs: Span, inputs: Span, sums: Reg, others: range) -> None:
@@ -71,7 +65,7 @@ class Filters(NamedTuple):
         """
         k, method, weights = self
         taps, width, lanes, dtype = method.problem.taps, method.width, method.lanes, method.dtype
-        plane, length = method.depth * width, method.whole(RUN * taps)
+        plane, length = method.plane, method.whole(RUN * taps)
         turned, rows = method.memory(k, RUN * taps * width), method.memory(k, width * length)
         if others:
             with (
@@ -85,14 +79,15 @@ class Filters(NamedTuple):
                 )
                 k.store(sums, index, total)
         with k.loop(inputs.length) as channel, k.loop(width, step=lanes) as column:
-            source = method.at(k, sums, channel * width + column)
             target = method.at(k, turned, channel * taps * width + column)
             method.to_taps(
                 k,
-                lambda point: k.load(source, point * plane, dtype, lanes),
+                lambda point: k.load(
+                    sums, method.filter_index(k, point, channel, column), dtype, lanes
+                ),
                 lambda tap, value: k.store(target, tap * width, value),
             )
-        self._transpose(turned, width, (outputs.length, inputs.length * taps), rows, length)
+        method.transpose(k, turned, width, (outputs.length, inputs.length * taps), rows, length)
         with k.loop(outputs.length) as row:
             target = k.at(weights, group, outputs.start + row, inputs.start)
             for column, mask in runs(k, 0, inputs.length * taps, lanes):

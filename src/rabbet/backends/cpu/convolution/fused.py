@@ -1,68 +1,70 @@
 """Convolutions with the work that their kernels take on, for float32 and float64.
 
-planar: the images come as (batch, channels, *space).
+planar_images, planar_results: those are (batch, channels, *space), be they operands or outputs.
 pool: the shape of the tiles that are pooled. In the gradients it is the results that come pooled,
     with their choice as a last operand.
 """
 
 from typing import Any
 
-import numpy as np
-
+from rabbet.graph.interpreter import build, interpret
 from rabbet.graph.nodes import Primitive
-from rabbet.graph.values import Type
-from rabbet.primitives import references
+from rabbet.graph.values import Type, Value
+from rabbet.primitives import elementwise as ew
 from rabbet.primitives.convolution import conv, conv_input, conv_weight
 from rabbet.primitives.pooling import max_pool, unpool
+from rabbet.primitives.shapes import move_axis
 from rabbet.primitives.windows import Window
 
 
-def _image_type(x: Type, planar: bool) -> Type:
-    return Type(x.dtype, (x.shape[0], *x.shape[2:], x.shape[1])) if planar else x
+def _read(x: Value, planar: bool) -> Value:
+    return move_axis(x, 1, x.ndim - 1) if planar else x
 
 
-def _images(x: np.ndarray, planar: bool) -> np.ndarray:
-    return np.moveaxis(x, 1, -1) if planar else x
+def _written(x: Value, planar: bool) -> Value:
+    return move_axis(x, x.ndim - 1, 1) if planar else x
 
 
-def _unpooled(results: Any, pool: Any, window: Window, space: Any) -> Any:
-    if not pool:
-        return results[0]
-    return unpool.reference(*results, window=Window.tiling(pool), space=window.result(space))
+def _results(g: Value, choice: Any, space: Any, params: dict[str, Any]) -> Value:
+    if not choice:
+        return _read(g, params["planar_results"])
+    tiles, space = Window.tiling(params["pool"]), params["window"].result(space)
+    return unpool(g, *choice, window=tiles, space=space)
 
 
-def _infer(x: Type, w: Type, *_: Type, planar: bool, relu: bool, pool: Any, **params: Any) -> Any:
-    y = conv.infer(_image_type(x, planar), w, **params)
-    return max_pool.infer(y, window=Window.tiling(pool)) if pool else y
+def _forward(x: Value, w: Value, *bias: Value, **params: Any) -> Any:
+    x = _read(x, params["planar_images"])
+    y = sum(bias, conv(x, w, window=params["window"], groups=params["groups"]))
+    y = ew.relu(y) if params["relu"] else y
+    if params["pool"]:
+        return max_pool.bind(y, window=Window.tiling(params["pool"]))
+    return [_written(y, params["planar_results"])]
 
 
-def _compute(x: Any, w: Any, *bias: Any, planar: bool, relu: bool, pool: Any, **params: Any) -> Any:
-    y = sum(bias, conv.reference(_images(x, planar), w, **params))
-    y = references.relu(y) if relu else y
-    return max_pool.reference(y, window=Window.tiling(pool)) if pool else y
+def _input_gradient(g: Value, w: Value, *choice: Value, **params: Any) -> list[Value]:
+    plain = {name: params[name] for name in ("window", "groups", "space")}
+    x = conv_input(_results(g, choice, params["space"], params), w, **plain)
+    return [_written(x, params["planar_images"])]
 
 
-def _infer_input(g: Type, w: Type, *_: Type, groups: int, space: Any, **__: Any) -> Type:
-    return Type(g.dtype, (g.shape[0], *space, w.shape[1] * groups))
+def _weight_gradient(x: Value, g: Value, *choice: Value, **params: Any) -> list[Value]:
+    x = _read(x, params["planar_images"])
+    g = _results(g, choice, x.shape[1:-1], params)
+    return [conv_weight(x, g, window=params["window"], groups=params["groups"])]
 
 
-def _compute_input(g: Any, w: Any, *choice: Any, pool: Any, **params: Any) -> Any:
-    g = _unpooled((g, *choice), pool, params["window"], params["space"])
-    return conv_input.reference(g, w, **params)
+def _standing_for(name: str, body: Any) -> Primitive:
+    def infer(*types: Type, **params: Any) -> list[Type]:
+        return [var.type for var in build(lambda *xs: body(*xs, **params), types).outputs]
 
+    def reference(*arrays: Any, **params: Any) -> Any:
+        types = [Type(x.dtype, x.shape) for x in arrays]
+        return list(interpret(build(lambda *xs: body(*xs, **params), types), arrays))
 
-def _infer_weight(x: Type, g: Type, *_: Type, window: Window, groups: int, **params: Any) -> Type:
-    channels = _image_type(x, params["planar"]).shape[-1]
-    return Type(x.dtype, (g.shape[-1], channels // groups, *window.size))
-
-
-def _compute_weight(x: Any, *results: Any, planar: bool, pool: Any, **params: Any) -> Any:
-    x = _images(x, planar)
-    g = _unpooled(results, pool, params["window"], x.shape[1:-1])
-    return conv_weight.reference(x, g, **params)
+    return Primitive(name, infer, reference)
 
 
 # (images, weights[, bias]) -> results[, choice]
-fused_conv = Primitive("fused_conv", _infer, _compute)
-fused_conv_input = Primitive("fused_conv_input", _infer_input, _compute_input)
-fused_conv_weight = Primitive("fused_conv_weight", _infer_weight, _compute_weight)
+fused_conv = _standing_for("fused_conv", _forward)
+fused_conv_input = _standing_for("fused_conv_input", _input_gradient)
+fused_conv_weight = _standing_for("fused_conv_weight", _weight_gradient)

@@ -4,11 +4,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from rabbet.backends.cpu.convolution.fused import fused_conv, fused_conv_input, fused_conv_weight
+from rabbet.backends.cpu.convolution.geometry import FEW_CHANNELS
 from rabbet.base import dtypes
 from rabbet.base.settings import config
 from rabbet.base.sizes import product
 from rabbet.graph.nodes import Graph, Node, Primitive
-from rabbet.graph.values import Value, Var
+from rabbet.graph.values import Value
 from rabbet.passes.rewriting import made_by, rewritten, with_graphs
 from rabbet.passes.simplify import repeated_number, simplify
 from rabbet.passes.views import distinct
@@ -23,7 +24,6 @@ from rabbet.primitives.shapes import matrix_transpose, move_axis, reshaped
 from rabbet.primitives.windows import Window
 
 _CONVOLUTIONS = (conv, conv_input, conv_weight)
-_FEW_CHANNELS = 8  # fewer than these are read in planes, if that is how they lie
 _MOST_POOLED = 9  # taps
 
 
@@ -55,14 +55,15 @@ def _plainer(primitive: Primitive, a: Value, b: Value, **params: Any) -> Value |
         wide = [astype(x, dtypes.float32) for x in (a, b)]
         return astype(primitive(*wide, **params), a.dtype)
     outputs, inputs = (result if primitive is conv_weight else b).shape[:2]
-    if groups == 1 and window._replace(dilation=window.size) == Window.tiling((1,) * (a.ndim - 2)):
+    pointwise = window._replace(dilation=window.size) == Window.tiling((1,) * (a.ndim - 2))
+    if pointwise and groups == 1 and _planes(a) is None:
         rows = _matrix(a)
         if primitive is conv_weight:
             return reshaped(matmul(matrix_transpose(_matrix(b)), rows), result.shape)
         weights = reshaped(b, (outputs, inputs))
         y = matmul(rows, matrix_transpose(weights) if primitive is conv else weights)
         return reshaped(y, result.shape)
-    if inputs == 1 and groups not in (1, outputs) and outputs // groups in range(_FEW_CHANNELS):
+    if inputs == 1 and groups not in (1, outputs) and outputs // groups in range(FEW_CHANNELS):
         # With each channel repeated for its few filters, it is depthwise.
         params, copies = params | {"groups": outputs}, (groups, outputs // groups)
         if primitive is conv_input:
@@ -117,20 +118,26 @@ def _tiles(window: Window) -> tuple[int, ...] | None:
     return window.size if fits else None
 
 
-def _source(x: Value, w: Any, groups: int) -> tuple[Value, bool]:
-    """The images, and whether they are planar."""
-    node, order = made_by(x, shapes.transpose), (0, *range(2, x.ndim), 1)
-    turned = x.shape[-1] == 1 or (node is not None and node.params["axes"] == order)
-    if not (turned and groups == 1 and w.shape[1] < _FEW_CHANNELS):
-        return x, False
-    return node.inputs[0] if node and x.shape[-1] != 1 else move_axis(x, x.ndim - 1, 1), True
+def _planes(x: Value) -> Value | None:
+    """What `x` is a channels-last view of."""
+    node = made_by(x, shapes.transpose)
+    return node.inputs[0] if node and node.params["axes"] == (0, *range(2, x.ndim), 1) else None
 
 
-def _results(g: Value) -> tuple[Sequence[Value], tuple[int, ...] | None]:
-    """A gradient of results, pooled if it can be, and the pooling's shape."""
+def _source(x: Value, window: Window, few: bool) -> tuple[Value, bool]:
+    """Images, and whether they are planar. Only `few` channels are worth losing lattices for."""
+    if few and x.shape[-1] == 1:
+        return move_axis(x, x.ndim - 1, 1), True
+    planes = _planes(x) if few or window.dilation[-1] == 1 else None
+    return (x, False) if planes is None else (planes, True)
+
+
+def _results(g: Value, window: Window) -> tuple[Sequence[Value], dict[str, Any]]:
+    """The operands and parameters through which a gradient of results is read."""
     node = made_by(g, unpool)
     pool = _tiles(node.params["window"]) if node and len(node.inputs) == 2 else None
-    return node.inputs if pool else [g], pool
+    g, planar = _source(g, window, False)
+    return node.inputs if pool else [g], {"planar_results": planar, "pool": pool}
 
 
 def _fused(graph: Graph) -> Graph:
@@ -140,8 +147,9 @@ def _fused(graph: Graph) -> Graph:
         if node.primitive in _CONVOLUTIONS:
             return _started(node, *operands)
         for old, new in zip(node.inputs, operands):
-            alone = made_by(new, fused_conv) and len(graph.users[old]) == 1 and old not in outputs
-            if fuses and alone and (found := _extended(new, node, operands)):
+            open_ = fuses and (made_by(new, fused_conv) or made_by(new, fused_conv_input))
+            alone = len(graph.users[old]) == 1 and old not in outputs
+            if open_ and alone and (found := _extended(new, node, operands)):
                 return found
         return _nested(node, operands, _fused)
 
@@ -152,33 +160,39 @@ def _started(node: Node, a: Value, b: Value) -> Sequence[Value] | None:
     w, params = node.outputs[0] if node.primitive is conv_weight else b, node.params
     if not all(isinstance(size, int) for size in (*w.shape, params["groups"])):
         return None
+    window = params["window"]
     if node.primitive is conv_input:
-        (g, *choice), pool = _results(a)
-        return fused_conv_input.bind(g, b, *choice, **params, pool=pool)
-    x, planar = _source(a, w, params["groups"])
+        (g, *choice), reading = _results(a, window)
+        return fused_conv_input.bind(g, b, *choice, **params, planar_images=False, **reading)
+    x, planar = _source(a, window, a.shape[-1] < FEW_CHANNELS)
     if node.primitive is conv:
-        return fused_conv.bind(x, b, **params, planar=planar, relu=False, pool=None)
-    results, pool = _results(b)
-    return fused_conv_weight.bind(x, *results, **params, planar=planar, pool=pool)
+        plain = {"planar_results": False, "pool": None, "relu": False}
+        return fused_conv.bind(x, b, **params, planar_images=planar, **plain)
+    results, reading = _results(b, window)
+    return fused_conv_weight.bind(x, *results, **params, planar_images=planar, **reading)
 
 
-def _extended(y: Var, user: Node, operands: Sequence[Value]) -> Sequence[Value] | None:
-    """The convolution behind `y` with its one user's work, in the order: bias, relu, pooling."""
-    node: Any = y.node
-    params, inputs = node.params, node.inputs
-    if y is not node.outputs[0]:
+def _extended(y: Any, user: Node, operands: Sequence[Value]) -> Sequence[Value] | None:
+    """The convolution behind `y`, with its one user's work."""
+    primitive, params, inputs = y.node.primitive, y.node.params, y.node.inputs
+    forward, dilation = primitive is fused_conv, params["window"].dilation
+    planar = "planar_results" if forward else "planar_images"
+    if params[planar] or (forward and params["pool"]):
         return None
-    if user.primitive is ew.add and len(inputs) == 2 and not (params["relu"] or params["pool"]):
+    if user.primitive is shapes.transpose and dilation[-1] == 1:
+        turns = user.params["axes"] == (0, y.ndim - 1, *range(1, y.ndim - 1))
+        return primitive.bind(*inputs, **params | {planar: True}) if turns else None
+    if not forward:
+        return None
+    if user.primitive is ew.add and len(inputs) == 2 and not params["relu"]:
         bias = distinct(operands[operands[0] is y])
         if bias.type.size == bias.shape[-1] == y.shape[-1]:
             return fused_conv.bind(*inputs, reshaped(bias, y.shape[-1:]), **params)
-    if params["pool"]:
-        return None
     if user.primitive is ew.relu:
         return fused_conv.bind(*inputs, **params | {"relu": True})
     # Near ties make the choice differ from the reference's, which debug mode would report.
     if user.primitive is max_pool and not config.debug:
         pool = _tiles(user.params["window"])
-        if pool and (params["planar"] or max(params["window"].dilation) == 1):
+        if pool and (max(dilation) == 1 or inputs[1].shape[1] * params["groups"] < FEW_CHANNELS):
             return fused_conv.bind(*inputs, **params | {"pool": pool})
     return None

@@ -1,5 +1,6 @@
 """A convolution as its kernels see it: the source pixels and the taps behind each result."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from rabbet.backends.cpu.target import Target
@@ -7,6 +8,7 @@ from rabbet.base.dtypes import DType
 from rabbet.base.sizes import product
 from rabbet.primitives.windows import Window
 
+FEW_CHANNELS = 8  # fewer leave most of a vector empty
 Taps = tuple[tuple[int, int], ...]  # each tap's number, and its offset in the patch
 
 
@@ -49,9 +51,9 @@ def _axis(taps: range, stride: int, dilation: int, before: int, skips: bool) -> 
     return Axis((tuple((tap, n * dilation) for n, tap in enumerate(taps)),), -before, stride)
 
 
-def forward_axes(window: Window, skips: bool) -> tuple[Axis, ...]:
-    """With `skips`, a patch may leave out pixels that lie between those it needs."""
-    return tuple(_axis(range(size), *rest, skips) for size, *rest in zip(*window[:4]))
+def forward_axes(window: Window, skips: Sequence[bool]) -> tuple[Axis, ...]:
+    """On an axis that `skips`, a patch may leave out pixels that lie between those it needs."""
+    return tuple(_axis(range(size), *rest) for size, *rest in zip(*window[:4], skips))
 
 
 def transposed_axes(window: Window) -> tuple[Axis, ...]:
@@ -82,7 +84,7 @@ class Problem(NamedTuple):
     inputs: int  # channels of a group
     outputs: int
     depthwise: bool  # one group, in which each output reads the one input of its own number
-    planar: bool  # the source has its channels before its space
+    planar: bool  # the patch has its channels before its space
 
     @property
     def lanes(self) -> int:

@@ -8,6 +8,7 @@ from typing import Any
 
 from rabbet.backends.cpu.convolution.geometry import Problem
 from rabbet.backends.cpu.kernel import Kernel
+from rabbet.backends.cpu.packing import packer
 from rabbet.backends.cpu.target import Target
 from rabbet.backends.cpu.tiles import Tile, step_cycles
 from rabbet.base.sizes import Dim, ceil_div, dense_strides, product
@@ -58,23 +59,25 @@ class Method(ABC):
     """
 
     points: int
-    rows: int  # of the register tile, at most
 
     def __init__(self, problem: Problem, box: tuple[int, ...], depth: int, vectors: int) -> None:
         self.problem, self.box, self.depth, self.vectors = problem, box, depth, vectors
         self.dtype, self.lanes, self.itemsize = problem.dtype, problem.lanes, problem.dtype.itemsize
         self.width = vectors * self.lanes
+        self.columns = vectors  # of the register tile
         self.channels = self.width if problem.depthwise else depth  # of the patch
         self.extents = (box[0], *(axis.extent(n) for axis, n in zip(problem.axes, box[1:])))
         self.pixels: int = product(box)
         # The patch's strides: for images, each spatial axis, and channels.
         if problem.planar:
-            padded = (box[0], depth, *self.extents[1:-1], self.whole(self.extents[-1]))
-            image, channel, *space = dense_strides(padded)
-            self.strides: Any = (image, *space, channel)
+            channel, *others = dense_strides((depth, *self.extents))
+            self.strides: Any = (*others, channel)
         else:
             self.strides = dense_strides((*self.extents, self.pitch(self.channels)))
-        self.patch_size: int = box[0] * self.strides[0]
+        self.patch_size: int = product(self.extents) * (
+            depth if problem.planar else self.strides[-2]
+        )
+        self.plane = depth * self.width  # from one point's filters to the next
 
     def whole(self, count: int) -> int:
         return ceil_div(count, self.lanes) * self.lanes
@@ -85,56 +88,76 @@ class Method(ABC):
         return count + LINE // self.itemsize * (count * self.itemsize % (8 * LINE) == 0)
 
     @property
+    def rows(self) -> int:
+        """Of the register tile, at most."""
+        return most_rows(self.problem.target, self.columns)
+
+    @property
     def cells(self) -> Any:
         """The results' strides."""
         return dense_strides((*self.box, self.width))[:-1]
 
     @property
     def filter_size(self) -> int:
-        return self.points * self.depth * self.width
+        return self.points * self.plane
 
     def memory(self, k: Kernel, elements: int) -> Reg:
         return k.scratch(elements * self.itemsize)
 
+    def transpose(
+        self, k: Kernel, source: Reg, stride: Dim, shape: tuple[Dim, Dim], target: Reg, width: int
+    ) -> None:
+        """Copy a matrix of this shape, whose columns lie `stride` apart, to rows of `width`.
+
+        Both of its sizes are rounded up to whole vectors in the target.
+        """
+        function = packer(self.problem.target, self.dtype, "columns")
+        k.call(function, source, 1, stride, *shape, target, width, 0)
+
     def at(self, k: Kernel, pointer: Reg, elements: Dim) -> Reg:
         return k.offset(pointer, elements * self.itemsize)
+
+    def filter_index(self, k: Kernel, point: Dim, channel: Dim, column: Dim) -> Dim | Reg:
+        """Where a panel has a vector of output channels."""
+        return point * self.plane + channel * self.width + column
 
     def product_cycles(self, rows: int, steps: float) -> float:
         """Roughly what `multiply` takes."""
         return sum(
-            count * (steps * step_cycles(height, self.vectors) / 2 + height * self.vectors + 10)
+            count * (steps * step_cycles(height, self.columns) / 2 + height * self.columns + 10)
             for count, height in strips(rows, self.rows)
         )
+
+    def vectors_at(self, k: Kernel, pointer: Reg, index: Dim) -> list[Reg]:
+        lanes = self.lanes
+        return [k.load(pointer, index + n * lanes, self.dtype, lanes) for n in range(self.columns)]
 
     def multiply(
         self,
         k: Kernel,
         shape: tuple[int, Dim],
         a: Callable[[Dim, Dim], list[Reg]],
-        b: Reg,
+        b: Callable[[Dim], list[Reg]],
         c: Callable[[Dim], Reg],
         adds: Reg | None = None,
-        ahead: int = 0,
+        coming: Reg | None = None,
     ) -> None:
-        """C = A B, or C += A B where `adds`, for an A of this shape and a dense B of `width`.
+        """C = A B, or C += A B where `adds`, for an A of this shape.
 
-        `a(row, step)` loads A's factor for each vector, and `c(row)` points into C. Meanwhile the B
-        that lies `ahead` elements further on is fetched.
+        `a(row, step)` and `b(step)` load the factors of each column, and `c(row)` points into C.
+        Meanwhile the next B, which is `coming`, is fetched.
         """
-        (rows, steps), top, done = shape, 0, 0
-        heights, lanes = strips(rows, self.rows), self.lanes
+        (rows, steps), top, done, lanes = shape, 0, 0, self.lanes
         lines = ceil_div(self.width * self.itemsize, LINE * ceil_div(rows, self.rows))
-        for count, height in heights:
+        for count, height in strips(rows, self.rows):
             with k.loop(count) as strip:
-                first, tile = top + strip * height, Tile(k, self.dtype, height, self.vectors, lanes)
+                first, tile = top + strip * height, Tile(k, self.dtype, height, self.columns, lanes)
                 with k.loop(steps) as step:
-                    for line in range(lines if ahead else 0):
-                        due = ((done + strip) * steps + step) * lines + line
-                        k.emit("prefetch", (self.at(k, b, ahead), k.index(due * LINE)), None, 2)
-                    columns = [
-                        k.load(b, step * self.width + n * lanes, self.dtype, lanes)
-                        for n in range(self.vectors)
-                    ]
+                    if coming is not None:
+                        due = ((done + strip) * steps + step) * lines
+                        for line in range(lines):
+                            k.emit("prefetch", (coming, k.index((due + line) * LINE)), None, 2)
+                    columns = b(step)
                     for row, sums in enumerate(tile.sums):
                         for total, factor, column in zip(sums, a(first + row, step), columns):
                             k.set(total, k.fma(factor, column, k.get(total)))

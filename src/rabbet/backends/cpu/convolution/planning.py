@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator
 from functools import cache, partial
 from typing import NamedTuple
 
-from rabbet.backends.cpu.convolution.direct import Direct
-from rabbet.backends.cpu.convolution.geometry import Problem
+from rabbet.backends.cpu.convolution.direct import Direct, Narrow
+from rabbet.backends.cpu.convolution.geometry import FEW_CHANNELS, Problem
 from rabbet.backends.cpu.convolution.method import Method, most_rows
 from rabbet.backends.cpu.convolution.winograd import Winograd, tile_shapes
 from rabbet.backends.cpu.kernel import WORTH_SHARING
@@ -17,7 +17,6 @@ from rabbet.base.sizes import ceil_div, product
 _FIRST_CACHE = 32 << 10
 _LAST_CACHE = 8 << 20  # a core's likely share
 _LARGEST_BOX = 4096  # pixels
-_FEWEST_CHANNELS = 8  # for Winograd's transforms to pay
 
 Maker = Callable[[Problem, tuple[int, ...], int, int], Method]
 
@@ -103,7 +102,9 @@ def _options(method: Method, threads: int, gradient: bool) -> Iterator[tuple[flo
 def best_plan(problem: Problem, threads: int, gradient: bool, winograd: bool) -> Plan:
     """For the results or, with `gradient`, for the filters' gradient."""
     makers: list[tuple[Maker, tuple[int, ...]]] = [(Direct, (1,) * len(problem.axes))]
-    if winograd and min(problem.inputs, problem.outputs) >= _FEWEST_CHANNELS:
+    if Narrow.suits(problem):
+        makers.append((Narrow, makers[0][1]))
+    if winograd and min(problem.inputs, problem.outputs) >= FEW_CHANNELS:
         makers += [(partial(Winograd, tile), tile) for tile in tile_shapes(problem)]
     depths, vectors = {problem.inputs}, _vectors(problem)
     if gradient:

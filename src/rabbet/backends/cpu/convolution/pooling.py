@@ -22,7 +22,7 @@ _MOST_UNROLLED = 9  # taps
 _TASKS = 8  # for each thread
 
 
-def within(k: Kernel, position: Reg, size: Dim) -> Reg:
+def within(k: Kernel, position: Reg, size: Dim | Reg) -> Reg:
     """Whether 0 <= position < size."""
     return position.bitcast(uint64) < k.index(size).bitcast(uint64)
 

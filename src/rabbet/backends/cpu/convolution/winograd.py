@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rabbet.backends.cpu.convolution.geometry import Problem
-from rabbet.backends.cpu.convolution.method import LINE, Load, Method, Store, dot, loops, most_rows
+from rabbet.backends.cpu.convolution.method import LINE, Load, Method, Store, dot, loops
 from rabbet.backends.cpu.kernel import Kernel
 from rabbet.base.sizes import Dim, dense_strides, product
 from rabbet.kernels.ir import Reg
@@ -24,7 +24,7 @@ Matrix = Sequence[Sequence[float]]
 
 
 class Matrices(NamedTuple):
-    """A row for each point: infinity, any zero, then pairs that differ in their odd columns' signs."""
+    """A row for each point: infinity, any zero, then pairs whose odd columns differ in sign."""
 
     data: Matrix
     filters: Matrix
@@ -112,9 +112,9 @@ class Winograd(Method):
         self.tile, self.counts = (1, *tile), [n // m for n, m in zip(box, (1, *tile))]
         self.shape = tuple(m + axis.size - 1 for m, axis in zip(tile, problem.axes))
         self.points, self.tiles = product(self.shape), product(self.counts)
-        self.rows = most_rows(problem.target, vectors)
         # An odd number of lines from one point to the next spreads a tile over the cache's sets.
         line, self.row = LINE // self.itemsize, self.pitch(depth)
+        self.plane = (-(-self.plane // line) | 1) * line
         self.data_plane = (-(-self.tiles * self.row // line) | 1) * line
         self.result_plane = (-(-self.tiles * self.width // line) | 1) * line
 
@@ -166,15 +166,15 @@ class Winograd(Method):
         )
 
     def apply(self, k: Kernel, source: Reg, filters: Reg, results: Reg, far: bool) -> None:
-        products, size = self.memory(k, self.points * self.result_plane), self.depth * self.width
+        products = self.memory(k, self.points * self.result_plane)
         with k.loop(self.points) as point:
             self.multiply(
                 k,
                 (self.tiles, self.depth),
                 self._factors(k, source, point, self.row, 1),
-                self.at(k, filters, point * size),
+                lambda step: self.vectors_at(k, filters, point * self.plane + step * self.width),
                 lambda row: self.at(k, products, point * self.result_plane + row * self.width),
-                ahead=size * far,
+                coming=self.at(k, filters, (point + 1) * self.plane) if far else None,
             )
         self._tiles(k, "results", results, products, _interpolate)
 
@@ -186,8 +186,10 @@ class Winograd(Method):
                 k,
                 (self.depth, self.tiles),
                 self._factors(k, source, point, 1, self.row),
-                self.at(k, products, point * self.result_plane),
-                lambda row: self.at(k, sums, (point * self.depth + row) * self.width),
+                lambda step: self.vectors_at(
+                    k, products, point * self.result_plane + step * self.width
+                ),
+                lambda row: self.at(k, sums, point * self.plane + row * self.width),
                 adds,
             )
 
