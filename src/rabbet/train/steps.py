@@ -96,12 +96,14 @@ class Steps:
             def objective(model: nn.Module) -> tuple[Any, Any]:
                 with distributed.Shard(rows) as shard:
                     value, _ = forward(model, inputs, targets)
-                value = shard.weighted(value) if shared else value
+                # As a part of a sum, each row has the cotangent that it has on one rank, so float16
+                # overflows no sooner.
+                value = shard.weighted(value) / distributed.size() if shared else value
                 return (value if scaler is None else scaler.scale(value)), value
 
             grads, value = rb.grad(objective, has_aux=True)(model)
             if shared:
-                grads, value = distributed.all_reduce((grads, value), "mean")
+                grads, value = distributed.all_reduce((grads, value))
             if accumulator is not None:
                 accumulator.step(grads, float(rows))
             elif scaler is not None:
