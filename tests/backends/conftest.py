@@ -1,3 +1,3 @@
-from support.devices import device, opencl, stand_in
+from support.devices import cuda, device, opencl, stand_in
 
-__all__ = ["device", "opencl", "stand_in"]
+__all__ = ["cuda", "device", "opencl", "stand_in"]

@@ -9,6 +9,7 @@ from ctypes import byref, c_int, c_void_p
 
 import ml_dtypes
 import numpy as np
+import pytest
 from nvmath.bindings import cublas
 
 from rabbet.backends.cuda.cudnn import library
@@ -42,10 +43,9 @@ class Cublas:
         a, b, beta, c, (count, compute, _) = rest[:4], rest[4:8], rest[8], rest[9:13], rest[13:]
         assert handle == HANDLE and self.driver.contexts and min(m, n, k, count) > 0
         if not self.products:
-            try:
+            # The binding converts its arguments before it looks for the driver, or at the handle.
+            with pytest.raises(Exception, match=r"driver is not found|NOT_INITIALIZED"):
                 self._real(0, turn_a, turn_b, m, n, k, alpha, *rest)
-            except cublas.cuBLASError as error:
-                assert "NOT_INITIALIZED" in str(error)
         wide = {cublas.ComputeType.COMPUTE_32F: "f4", cublas.ComputeType.COMPUTE_64F: "f8"}[compute]
         wide = np.result_type(wide, "c8") if c[1] in (4, 5) else wide
         alpha, beta = scalar_at(alpha, wide), scalar_at(beta, wide)

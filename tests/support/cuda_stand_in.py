@@ -37,7 +37,7 @@ ATTRIBUTES = {
     "COMPUTE_CAPABILITY_MINOR": 0,
 }
 NEED_NO_CONTEXT = re.compile("cuInit|cuDriver|cuDevice|cuCtxPush")
-ALLOWED_IN_CAPTURE = re.compile("cuCtx|cuLaunchKernel|cuMemcpyDtoD|cuStreamEndCapture")
+ALLOWED_IN_CAPTURE = re.compile("cuCtx|cuLaunchKernel|cuMemcpyDtoD|cuMemset|cuStreamEndCapture")
 Launched = collections.namedtuple("Launched", "name grid block shared arguments")
 _tried = set()
 
@@ -60,7 +60,7 @@ def try_real_binding(name, arguments):
     """The binding converts its arguments before it looks for the driver, which is not there."""
     if name not in _tried and not has_real_driver():
         _tried.add(name)
-        with pytest.raises(RuntimeError, match="(?i)driver|libcuda|not found"):
+        with pytest.raises(RuntimeError, match=r"(?i)driver|libcuda|not found"):
             getattr(driver, name)(*arguments)
 
 
@@ -167,6 +167,9 @@ class Driver:
         assert abs(target - source) >= nbytes, "a copy's ends overlap"
         self.enqueue(lambda: np.copyto(*[self.view(a, nbytes, np.uint8) for a in (target, source)]))
 
+    def _MemsetD8Async(self, target, value, nbytes, stream):
+        self.enqueue(lambda: self.view(target, nbytes, np.uint8).fill(value))
+
     def _ModuleLoadData(self, cubin):
         assert cubin.startswith(b"\x7fELF")
         source, program = self.sources.get(cubin, ""), None
@@ -194,7 +197,7 @@ class Driver:
         assert value <= ATTRIBUTES["MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"]
 
     def _LaunchKernel(self, function, *rest):
-        grid, block, (shared, stream, table, extra) = rest[:3], rest[3:6], rest[6:]
+        grid, block, (shared, _, table, extra) = rest[:3], rest[3:6], rest[6:]
         module, name, kernel = self.objects[int(function)]
         assert min(grid) > 0 and np.prod(block) <= self.most_threads and not extra
         formats = self.formats[name]

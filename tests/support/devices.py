@@ -35,6 +35,13 @@ def stand_in(opencl):
         yield driver
 
 
+@pytest.fixture(params=["stand-in", pytest.param("gpu", marks=pytest.mark.gpu)])
+def cuda(request):
+    if request.param == "stand-in":
+        request.getfixturevalue("stand_in")
+    return require("cuda")
+
+
 def on(device, *arrays):
     moved = [rb.asarray(x, device=device) for x in arrays]
     return moved[0] if len(moved) == 1 else moved

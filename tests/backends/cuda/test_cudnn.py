@@ -4,20 +4,13 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from support.devices import normal, on, require
+from support.devices import normal, on
 
 import rabbet as rb
 from rabbet import cudnn
 
 FLOATS = [rb.float16, rb.bfloat16, rb.float32, rb.float64]
 close = np.testing.assert_allclose
-
-
-@pytest.fixture(params=["stand-in", pytest.param("gpu", marks=pytest.mark.gpu)])
-def cuda(request):
-    if request.param == "stand-in":
-        request.getfixturevalue("stand_in")
-    return require("cuda")
 
 
 def blank(like):

@@ -29,7 +29,7 @@ def kernel(name, device):
 
 def mix(device, grid=1, block=4, **changes):
     out, x = on(device, np.zeros(4), np.arange(4, dtype=np.float32))
-    arguments = dict(out=out, x=x, alpha=0.1, n=3, shift=-2, v=(0, 5)) | changes
+    arguments = {"out": out, "x": x, "alpha": 0.1, "n": 3, "shift": -2, "v": (0, 5)} | changes
     kernel("mix", device)(grid, block, *arguments.values())
     return np.asarray(arguments["out"])
 
@@ -37,7 +37,7 @@ def mix(device, grid=1, block=4, **changes):
 def test_each_argument_becomes_its_parameters_type(device):
     expected = np.array([*(0.1 * np.arange(3) - 2 + 5), 0])
     np.testing.assert_array_equal(mix(device), expected)
-    from_numpy = dict(n=np.int64(3), shift=np.int64(-2), x=np.arange(4, dtype=">f4"))
+    from_numpy = {"n": np.int64(3), "shift": np.int64(-2), "x": np.arange(4, dtype=">f4")}
     np.testing.assert_array_equal(mix(device, np.uint8(2), np.array([2]), **from_numpy), expected)
     assert mix(device, alpha=np.float32(2))[1] == mix(device, alpha=2)[1] == 5
 
@@ -52,24 +52,24 @@ def test_the_grid_counts_blocks(device):
 @pytest.mark.parametrize(
     ("change", "error", "words"),
     [
-        (dict(n=-1), OverflowError, "'n'.* is -1"),
-        (dict(n=np.int64(2**32)), OverflowError, "'n'"),
-        (dict(shift=300), OverflowError, r"'shift' \(char\) is 300"),
-        (dict(n=3.0), TypeError, "'n'.* must be an integer"),
-        (dict(alpha="1"), TypeError, "'alpha'"),
-        (dict(v=(1, 2, 3)), ValueError, "'v'.* takes 2 numbers"),
-        (dict(v=(1, 1e60)), OverflowError, "'v'"),
-        (dict(x=3), TypeError, "'x'.* needs an array"),
-        (dict(x=np.ones(4)), TypeError, "'x'.* needs a float32 array, not a float64"),
-        (dict(out=np.zeros(4)), TypeError, "'out'.* is written"),
-        (dict(out=rb.zeros(4)), rb.DeviceError, "'out'.* on (opencl|cuda), and this one is on cpu"),
-        (dict(extra=1), TypeError, "takes 6 arguments"),
-        (dict(grid=-1), OverflowError, "grid is -1"),
-        (dict(grid=2**32 + 1), OverflowError, "grid"),
-        (dict(grid=1.0), TypeError, "grid must be an integer"),
-        (dict(grid=(1, 1, 1, 1)), ValueError, "grid must have"),
-        (dict(block=0), OverflowError, "block is 0"),
-        (dict(block=(512, 512)), OverflowError, "block .* at most"),
+        ({"n": -1}, OverflowError, "'n'.* is -1"),
+        ({"n": np.int64(2**32)}, OverflowError, "'n'"),
+        ({"shift": 300}, OverflowError, r"'shift' \(char\) is 300"),
+        ({"n": 3.0}, TypeError, "'n'.* must be an integer"),
+        ({"alpha": "1"}, TypeError, "'alpha'"),
+        ({"v": (1, 2, 3)}, ValueError, "'v'.* takes 2 numbers"),
+        ({"v": (1, 1e60)}, OverflowError, "'v'"),
+        ({"x": 3}, TypeError, "'x'.* needs an array"),
+        ({"x": np.ones(4)}, TypeError, "'x'.* needs a float32 array, not a float64"),
+        ({"out": np.zeros(4)}, TypeError, "'out'.* is written"),
+        ({"out": rb.zeros(4)}, rb.DeviceError, "'out'.* on (opencl|cuda), and this one is on cpu"),
+        ({"extra": 1}, TypeError, "takes 6 arguments"),
+        ({"grid": -1}, OverflowError, "grid is -1"),
+        ({"grid": 2**32 + 1}, OverflowError, "grid"),
+        ({"grid": 1.0}, TypeError, "grid must be an integer"),
+        ({"grid": (1, 1, 1, 1)}, ValueError, "grid must have"),
+        ({"block": 0}, OverflowError, "block is 0"),
+        ({"block": (512, 512)}, OverflowError, "block .* at most"),
     ],
 )
 def test_a_bad_argument_gets_an_error_that_names_it(device, change, error, words):

@@ -79,7 +79,8 @@ def offload(runtime: Any, job: Job, step: Matmul) -> bool:
     a, b = _stack(step.a), _stack(step.b)
     if a is None or b is None:
         return False
-    direct = _direct(job, step)
+    # What cuBLAS does with no terms is not documented, so a named depth of 0 is handled here.
+    direct = _direct(job, step) if at_most(1, depth) else None
     result = direct or job.scratch(dtype, *shape)
     c, handle, cublas = _stack(result), _handle(runtime), _binding()
     assert c is not None
@@ -100,7 +101,7 @@ def offload(runtime: Any, job: Job, step: Matmul) -> bool:
             for span, (_, leading, stride) in zip(spans, (b, a, c))
         ]
         count, m, n, k = map(c_int, (*shape, depth))
-        if count and m and n:
+        if count and m and n and k:
             problem = (*turns, n, m, k, alpha.ctypes.data, *right, *left, beta.ctypes.data, *target)
             with runtime.active():
                 _call(
@@ -116,5 +117,5 @@ def offload(runtime: Any, job: Job, step: Matmul) -> bool:
     if direct is None:
         with job.each("after_product", product(shape)) as (k, flat):
             index = unravel(flat, shape)
-            finish(k, step, index, k.read(result, index))
+            finish(k, step, index, k.read(result, index, k.within((0,), (depth,))))
     return True

@@ -17,10 +17,11 @@ typedef unsigned long long u64; typedef float f32; typedef double f64;
 #define rb_f64_of_bits(bits) __longlong_as_double((i64)(bits))
 #define rb_bits_of_f32 __float_as_uint
 #define rb_bits_of_f64(x) ((u64)__double_as_longlong(x))
-static __device__ __forceinline__ f32 rb_from_half(u16 bits) {
+#define rb_function static __device__ __forceinline__
+rb_function f32 rb_widen(u16 bits) {
   f32 x; asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(bits)); return x;
 }
-static __device__ __forceinline__ u16 rb_to_half(f32 x) {
+rb_function u16 rb_narrow(f32 x) {
   u16 bits; asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(x)); return bits;
 }
 """

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from rabbet.backends.describing import info_of, memory_of
-from rabbet.backends.gpu.kernel import Kernel, LibraryCall
+from rabbet.backends.gpu.kernel import LibraryCall
 from rabbet.backends.gpu.loading import load_kernels
 from rabbet.backends.gpu.memory import DeviceBuffer
 from rabbet.backends.gpu.program import Program
@@ -31,7 +31,13 @@ class Gpu:
         return self.runtime.upload(data)
 
     def _schedule(self, graph: Graph, reusable: Mapping[int, int], most_threads: int) -> Schedule:
-        return Schedule(graph, reusable, 1 << most_threads.bit_length() - 1, self.runtime.offload)
+        """With the largest blocks whose shared memory the device has."""
+        threads, room = 1 << most_threads.bit_length() - 1, self.runtime.limits.shared
+        while True:
+            schedule = Schedule(graph, reusable, threads, self.runtime.offload)
+            if threads == 1 or all(kernel.shared_bytes <= room for kernel in schedule.kernels):
+                return schedule
+            threads //= 2
 
     def _load(
         self, graph: Graph, reusable: Mapping[int, int], store: CodeStore
@@ -39,8 +45,7 @@ class Gpu:
         most = self.most_threads
         while True:
             schedule = self._schedule(graph, reusable, most)
-            parts = [part for job in schedule.jobs.values() for part in job.parts]
-            entries = load_kernels(self.runtime, [p for p in parts if isinstance(p, Kernel)], store)
+            entries = load_kernels(self.runtime, schedule.kernels, store)
             # Only once it is compiled does a kernel tell how many threads its registers allow.
             limits = [e.most_threads for k, e in entries.items() if e.most_threads < k.threads]
             if not limits:

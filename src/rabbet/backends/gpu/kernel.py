@@ -56,6 +56,7 @@ class Kernel(Builder):
     def __init__(self, job: "Job", name: str, blocks: Dim, threads: int) -> None:
         super().__init__(name)
         self.job, self.blocks, self.threads = job, blocks, threads
+        self.shared_bytes = 0
         self.arguments: list[Storage | Dim] = []
         self.stand_ins: dict[Storage, Storage] = {}  # copies of what it has no parameter left for
         self._parameters: dict[Any, Reg] = {}
@@ -126,6 +127,7 @@ class Kernel(Builder):
 
     def shared(self, dtype: DType, count: int) -> Reg:
         """Memory that a block's threads have in common."""
+        self.shared_bytes += count * dtype.itemsize
         return self.local(count * dtype.itemsize, "shared")
 
     def barrier(self) -> None:

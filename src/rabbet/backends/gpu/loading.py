@@ -7,7 +7,7 @@ from collections.abc import Callable
 from rabbet.backends.gpu.frame import Frame
 from rabbet.backends.gpu.kernel import Job, Kernel, LibraryCall
 from rabbet.backends.gpu.launch import Entry, Launch
-from rabbet.backends.gpu.printer import kernel_text, named_kernel, parameters_of
+from rabbet.backends.gpu.printer import COMMON, kernel_text, named_kernel, parameters_of
 from rabbet.backends.gpu.runtime import Runtime
 from rabbet.backends.protocol import CodeStore
 from rabbet.base.sizes import names_in, substitute
@@ -30,7 +30,7 @@ def load_kernels(runtime: Runtime, kernels: list[Kernel], store: CodeStore) -> d
         else:
             missing[name] = named_kernel(name, kernel.threads, text), parameters_of(kernel.function)
     if missing:
-        source = "".join(text for text, _ in missing.values())
+        source = COMMON + "".join(text for text, _ in missing.values())
         signatures = {name: parameters for name, (_, parameters) in missing.items()}
         entries.update(zip(missing, runtime.load(source, signatures, store)))
         runtime.entries.update(entries)

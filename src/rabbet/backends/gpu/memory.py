@@ -122,9 +122,3 @@ class DeviceBuffer:
         twin = DeviceBuffer(self.runtime, self.shape, self.dtype)
         self.runtime.copy(twin.block, self.block, self.nbytes)
         return twin
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return self.runtime.upload, (self.to_host(),)
-
-    def __deepcopy__(self, memo: Any) -> "DeviceBuffer":
-        return self.copy()

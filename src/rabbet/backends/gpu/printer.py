@@ -23,6 +23,18 @@ _FUNCTIONS |= {"abs": "fabs", "from_half": "rb_from_half", "to_half": "rb_to_hal
 # Pointers to shared memory need a qualifier in OpenCL, and must not have one in CUDA.
 _SPACES = {"global": "rb_global ", "shared": "rb_in_shared ", "private": ""}
 
+# What follows each prelude. The hardware's conversions drop a NaN's sign and payload.
+COMMON = """\
+rb_function f32 rb_from_half(u16 bits) {
+  u32 nan = (u32)(bits & 0x8000) << 16 | 0x7f800000 | (u32)(bits & 0x3ff) << 13;
+  return (bits & 0x7fff) > 0x7c00 ? rb_f32_of_bits(nan) : rb_widen(bits);
+}
+rb_function u16 rb_to_half(f32 x) {
+  u32 bits = rb_bits_of_f32(x), payload = bits >> 13 & 0x3ff;
+  return x != x ? (u16)((bits >> 16 & 0x8000) | 0x7c00 | (payload ? payload : 1)) : rb_narrow(x);
+}
+"""
+
 
 def parameters_of(function: Function) -> tuple[Parameter, ...]:
     """The parameters that `kernel_text` declares."""

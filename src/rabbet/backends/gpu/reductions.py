@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from rabbet.backends.gpu.kernel import BUSY, Job, Kernel, guess, power_of_two
-from rabbet.base.dtypes import DType
+from rabbet.base.dtypes import DType, int64
 from rabbet.base.sizes import Dim, ceil_div, least
 from rabbet.kernels import scalars
 from rabbet.kernels.ir import Reg, Variable
@@ -114,7 +114,7 @@ def gather_lanes(k: Kernel, sums: Accumulators, lane: Dim, lanes: int, apart: in
     """Leave in lane 0 the totals of all lanes, whose threads' numbers are `apart`."""
     if lanes == 1:
         return
-    rooms = [k.local(8 * k.threads, "shared") for _ in sums.totals[:_SHARED_AT_ONCE]]
+    rooms = [k.shared(int64, k.threads) for _ in sums.totals[:_SHARED_AT_ONCE]]
     for first in range(0, len(sums.totals), _SHARED_AT_ONCE):
         some = list(zip(rooms, sums.totals[first:], sums.variables[first:]))
         left = lanes

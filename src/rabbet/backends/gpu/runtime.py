@@ -46,11 +46,6 @@ class Runtime(ABC):
         self.entries: weakref.WeakValueDictionary[str, Entry] = weakref.WeakValueDictionary()
         self.lock, self._process = threading.RLock(), os.getpid()
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        from rabbet.backends.gpu.discovery import runtime_for  # It imports this module.
-
-        return runtime_for, (self.name,)
-
     @contextmanager
     def active(self) -> Iterator[None]:
         """The device, for this thread alone."""

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 
 from rabbet.backends.gpu import attention, loops, sorting, windows
-from rabbet.backends.gpu.kernel import Job
+from rabbet.backends.gpu.kernel import Job, Kernel
 from rabbet.backends.gpu.matmul import matmul, stack_shape
 from rabbet.backends.gpu.scatter import scatter
 from rabbet.base import dtypes
@@ -65,6 +65,7 @@ class Schedule:
             if any(0 not in place.shape for _, place in step.writes) and not offload(job, step):
                 self._generate(job, step)
             self.jobs[step], self.nbytes = job, greatest(self.nbytes, job.end)
+        self.kernels = [p for job in self.jobs.values() for p in job.parts if isinstance(p, Kernel)]
 
     def _generate(self, job: Job, step: Step) -> None:
         if isinstance(step, Call):

@@ -22,6 +22,7 @@ typedef double f64;
 #define rb_f64_of_bits as_double
 #define rb_bits_of_f32 as_uint
 #define rb_bits_of_f64 as_ulong
-f32 rb_from_half(u16 bits) { return vload_half(0, (const __private half *)&bits); }
-u16 rb_to_half(f32 x) { u16 bits; vstore_half_rte(x, 0, (__private half *)&bits); return bits; }
+#define rb_function
+f32 rb_widen(u16 bits) { return vload_half(0, (const __private half *)&bits); }
+u16 rb_narrow(f32 x) { u16 bits; vstore_half_rte(x, 0, (__private half *)&bits); return bits; }
 """
