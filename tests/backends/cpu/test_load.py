@@ -10,7 +10,9 @@ from support.children import in_child, result_of, start
 from support.modes import sample
 
 import rabbet as rb
+from rabbet.array.core import wrap
 from rabbet.backends.cpu import target
+from rabbet.graph.values import Const
 
 full = pytest.mark.full
 
@@ -318,14 +320,23 @@ def test_elements_past_two_to_the_31_are_read_from_the_right_place():
     assert [y.item() for y in f(data, rb.asarray(far), rb.asarray(2**16, rb.int32))] == [3, 3, 5, 4]
 
 
+def test_elements_past_two_to_the_31_are_written_in_the_right_place():
+    @rb.jit(donate_argnums=0)
+    def mark(x, i):
+        return x.at[i].add(2).at[-3:].set(1)
+
+    untouched = wrap(Const(np.zeros(2**31 + 77, np.int8)))
+    marked = np.asarray(mark(untouched, rb.asarray(2**31 + 72)))
+    assert marked[-6:].tolist() == [0, 2, 0, 1, 1, 1] and not marked[:100].any()
+
+
 @full
-def test_whole_arrays_of_more_than_two_to_the_31_elements_are_reduced_and_written():
-    count = 2**31 + 77
+def test_reductions_run_over_more_than_two_to_the_31_elements():
+    data = np.zeros(2**31 + 77, np.int8)
+    data[[5, -3]] = 1, 2
 
     @rb.jit
-    def make(i):
-        return (rb.arange(count) == count - 9).astype(rb.int8).at[i].add(2)
+    def f(x):
+        return x.argmax(), x.sum(), (x == 0).sum(), (x * rb.arange(x.size)).max()
 
-    x = make(rb.asarray(count - 3))
-    found = rb.jit(lambda x: (x.argmax(), x.sum(), x[count - 9]))(x)
-    assert [y.item() for y in found] == [count - 3, 3, 1]
+    assert [y.item() for y in f(data)] == [data.size - 3, 3, data.size - 2, 2 * (data.size - 3)]
