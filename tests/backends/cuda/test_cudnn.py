@@ -113,7 +113,7 @@ def test_arrays_that_do_not_fit_are_refused_by_name(cuda):
         cudnn.convolution_forward(cudnn.ConvolutionDescriptor(), x, w, y)
     with pytest.raises(TypeError, match="x is float64 and y is float32"):
         cudnn.add_tensor(np.ones((1, 3, 4, 4)), y)
-    with pytest.raises(rb.DeviceError, match="on cuda.*on cpu"):
+    with pytest.raises(rb.DeviceError, match=r"on cuda.*on cpu"):
         cudnn.add_tensor(rb.ones((1, 3, 4, 4), rb.float32), y)
     with pytest.raises(OverflowError, match="alpha"):
         cudnn.scale_tensor(y, 1e300)

@@ -79,7 +79,7 @@ def test_a_bad_argument_gets_an_error_that_names_it(device, change, error, words
 
 
 def test_a_float32_array_is_refused_for_a_pointer_to_double(device):
-    with pytest.raises(TypeError, match="'out'.* needs a float64 array, not a float32"):
+    with pytest.raises(TypeError, match=r"'out'.* needs a float64 array, not a float32"):
         mix(device, out=rb.zeros(4, rb.float32, device=device))
 
 
