@@ -8,6 +8,7 @@ import pytest
 from support.edges import DTYPES, edge_values, identical
 
 import rabbet as rb
+import rabbet.nn.functional as F
 from rabbet.graph.builder import level
 
 # x and y are arrays, k has indices, m is a mask, i and j are integers, and s is a number.
@@ -24,6 +25,8 @@ EXPRESSIONS = [
     *("x + s", "s / x", "x < s", "x * np.asarray(y)", "np.asarray(y) - x", "x // y", "x == y"),
     *("rb.where(m, s, x)", "rb.where(m, x, y)", "rb.clip(x, s)", "rb.clip(x, max=s)"),
     *("rb.full(axes, s)", "rb.full(j, s, rb.float32)", "rb.ones_like(x)", "rb.zeros(axes)"),
+    *("F.relu(x)", "F.relu(input=x)", "F.sigmoid(x)", "F.tanh(x)", "F.softmax(x, i)"),
+    *("F.log_softmax(x, axis=i)", "F.linear(x % 2 // 1, y % 2 // 1, y[0] % 2 // 1)"),
     *("rb.eye(i, k=j, dtype=x.dtype)", "rb.linspace(s, 1.5, j)", "rb.linspace(-2, s, j)"),
 ]
 SHAPES = [(), (0,), (1,), (3,), (3,), (3, 3), (3, 3), (2, 3), (3, 0), (1, 3, 2)]
@@ -36,6 +39,9 @@ def assigned(x, key, value):
     x = x.copy()
     x[key] = value
     return x
+
+
+SCOPE = {"np": np, "rb": rb, "F": F, "assigned": assigned}
 
 
 def names_for(seed):
@@ -54,7 +60,7 @@ def names_for(seed):
 
 def outcome(code, names):
     try:
-        return [np.asarray(x) for x in rb.tree.leaves(eval(code, globals(), names))]
+        return [np.asarray(x) for x in rb.tree.leaves(eval(code, SCOPE | names))]
     except Exception as error:
         return type(error)
 

@@ -113,6 +113,9 @@ class Array(Handle):
 
     @property
     def ndim(self) -> int:
+        value = self._value
+        if type(value) is Const and thread.trace is None:
+            return len(value.data.shape)
         return len(peek(self).shape)
 
     @property

@@ -169,7 +169,7 @@ def arange(
         raise ShapeError(f"arange: cannot count from {start} to {stop} by {step}")
     counted = dtypes.float64 if dtype == dtypes.bfloat16 else dtype
     try:
-        data = thread.quietly(lambda: np.arange(start, stop, step, counted))
+        data = thread.quietly(lambda: np.arange(start, stop, step, dtype=counted))
     except (MemoryError, ValueError):
         raise too_large((math.ceil((stop - start) / step),), dtype) from None
     except OverflowError:

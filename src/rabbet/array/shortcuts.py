@@ -25,9 +25,10 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 # NumPy does not follow Rabbet's rules for promoting and accumulating the half types.
 FULL_WIDTH = dtypes.ALL - dtypes.HALF
 _BLAS = dtypes.INEXACT - dtypes.HALF
-_PLAIN_FLOAT = dtypes.FLOAT - dtypes.HALF
-_SMALL = 4096  # sums of more elements accumulate in a wider dtype
+PLAIN_FLOAT = dtypes.FLOAT - dtypes.HALF
+SMALL = 4096  # sums of more elements accumulate in a wider dtype
 _new = object.__new__
+_BY_KEYWORD = object()
 
 
 def held(data: Any) -> "core.Array":
@@ -101,7 +102,7 @@ def tried(shortcut: Callable[..., Any]) -> Callable[[Function], Function]:
 
     def decorate(long_way: Any) -> Any:
         @functools.wraps(long_way)
-        def function(x: Any, /, *args: Any, **kwargs: Any) -> Any:
+        def function(x: Any = _BY_KEYWORD, /, *args: Any, **kwargs: Any) -> Any:
             value = getattr(x, "_value", None)
             if type(value) is Const and thread.trace is None and not thread.tapes:
                 data = value.data
@@ -112,7 +113,7 @@ def tried(shortcut: Callable[..., Any]) -> Callable[[Function], Function]:
                         data = None
                     if data is not None:
                         return held(data)
-            return long_way(x, *args, **kwargs)
+            return long_way(**kwargs) if x is _BY_KEYWORD else long_way(x, *args, **kwargs)
 
         return function
 
@@ -123,7 +124,7 @@ def _reduction(ufunc: Any) -> Callable[..., Any]:
     reduce = ufunc.reduce
 
     def shortcut(x: ndarray, axis: Any = None, *, keepdims: bool = False) -> Any:
-        if x.ndim and x.size <= _SMALL and x.dtype in FULL_WIDTH:
+        if x.ndim and x.size <= SMALL and x.dtype in FULL_WIDTH:
             return thread.quietly(reduce, x, axis, None, None, keepdims)
         return None
 
@@ -151,7 +152,7 @@ def deviation(x: ndarray, axis: Any = None, *, keepdims: bool = False) -> Any:
 
 
 def length(x: Any, *, axis: Any = None, keepdims: bool = False) -> Any:
-    if x.dtype.kind != "f" or x.size > _SMALL:
+    if x.dtype.kind != "f" or x.size > SMALL:
         return None
     squares: Any = thread.quietly(np.multiply, x, x)
     return thread.quietly(np.sqrt, total(squares, axis, keepdims=keepdims))
@@ -208,7 +209,7 @@ def repeated(x: ndarray, repeats: Any, /, axis: Any = None) -> Any:
 
 
 def copied(x: ndarray) -> Any:
-    return x.copy() if x.size <= _SMALL else None
+    return x.copy() if x.size <= SMALL else None
 
 
 def triangle(function: Any) -> Callable[..., Any]:
@@ -277,14 +278,14 @@ def where(condition: ndarray, x1: Any, x2: Any, /) -> Any:
 
 
 def clip(x: Any, min: Any = -math.inf, max: Any = math.inf) -> Any:
-    if x.dtype in _PLAIN_FLOAT and type(min) in (int, float) and type(max) in (int, float):
+    if x.dtype in PLAIN_FLOAT and type(min) in (int, float) and type(max) in (int, float):
         raised: Any = thread.quietly(np.maximum, x, min)
         return thread.quietly(np.minimum, raised, max)
     return None
 
 
 def zeros_like(x: ndarray) -> Any:
-    return np.zeros(x.shape, x.dtype) if x.size <= _SMALL else None
+    return np.zeros(x.shape, x.dtype) if x.size <= SMALL else None
 
 
 def ones_like(x: ndarray) -> Any:
@@ -308,7 +309,7 @@ def filled(shape: Any, number: float, dtype: Any) -> "core.Array | None":
     if thread.trace is not None or thread.tapes:
         return None
     try:
-        if (shape if type(shape) is int else math.prod(shape[:MOST_AXES])) > _SMALL:
+        if (shape if type(shape) is int else math.prod(shape[:MOST_AXES])) > SMALL:
             return None
         data = np.zeros(shape, dtypes.float64 if dtype is None else dtype)
     except Exception:

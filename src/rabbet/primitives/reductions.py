@@ -50,7 +50,9 @@ class Reduction(Primitive):
         ufunc: Any = self.combine.function
         if ufunc is np.add and wide == dtypes.float32 and x.size > 4096:
             # NumPy sums pairwise along the densest axis only; along others the error would grow.
-            wide = dtypes.float64
+            pairwise = x.flags.c_contiguous and axes == tuple(range(x.ndim - len(axes), x.ndim))
+            if not pairwise and product(x.shape[axis] for axis in axes) > 1024:
+                wide = dtypes.float64
         result = ufunc.reduce(x.astype(dtypes.accumulator(x.dtype), copy=False), axes, wide)
         return dtypes.convert(np.asarray(result), x.dtype)
 

@@ -123,7 +123,7 @@ def _repeating(x: np.ndarray, shape: Any) -> np.ndarray:
         return np.broadcast_to(x, shape)
     strides = [0] * (len(shape) - x.ndim) + [s * (n > 1) for n, s in zip(x.shape, x.strides)]
     view = np.ndarray(shape, x.dtype, x, 0, strides)
-    view.setflags(False)
+    view.setflags(write=False)
     return view
 
 

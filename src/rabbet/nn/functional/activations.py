@@ -11,22 +11,26 @@ from rabbet.base.arguments import as_axis
 from rabbet.base.errors import ShapeError
 from rabbet.graph.nodes import Primitive
 from rabbet.graph.values import Value
+from rabbet.nn.functional import shortcuts
 from rabbet.nn.functional.operands import beside, check_option, computed, floating
 from rabbet.primitives import elementwise as ew
 from rabbet.primitives import neural, shapes
 from rabbet.primitives.pointwise import where
 
 
+@shortcuts.relu
 def relu(input: Any, inplace: bool = False) -> Array:
     """max(x, 0). NaN stays NaN."""
     return wrap(ew.relu(as_value(input)))
 
 
+@shortcuts.sigmoid
 def sigmoid(input: Any) -> Array:
     """1 / (1 + exp(-x))."""
     return wrap(ew.sigmoid(floating("sigmoid", input)))
 
 
+@shortcuts.tanh
 def tanh(input: Any) -> Array:
     """The hyperbolic tangent."""
     return wrap(ew.tanh(floating("tanh", input)))
@@ -63,11 +67,13 @@ def _along(primitive: Primitive, input: Any, axis: Any) -> Array:
     return computed(primitive.name, input, compute)
 
 
+@shortcuts.softmax
 def softmax(input: Any, axis: Any = -1) -> Array:
     """exp(x), scaled to sum to 1 along `axis`."""
     return _along(neural.softmax, input, axis)
 
 
+@shortcuts.log_softmax
 def log_softmax(input: Any, axis: Any = -1) -> Array:
     """The logarithm of `softmax`, without its underflow."""
     return _along(neural.log_softmax, input, axis)

@@ -10,6 +10,7 @@ from rabbet.base.arguments import as_int, as_size
 from rabbet.base.errors import DTypeError, ShapeError
 from rabbet.base.sizes import Dim, Shape
 from rabbet.graph.values import Value
+from rabbet.nn.functional import shortcuts
 from rabbet.nn.functional.operands import beside, check_fraction, floating, is_zero, result, widened
 from rabbet.primitives import elementwise as ew
 from rabbet.primitives import shapes
@@ -18,6 +19,7 @@ from rabbet.primitives.matmul import stacked_times_matrix
 from rabbet.primitives.pointwise import astype, where
 
 
+@shortcuts.linear
 def linear(input: Any, weight: Any, bias: Any = None) -> Array:
     """input @ weight.T + bias, for a weight of shape (outputs, inputs)."""
     x, w, *offset = promoted(input, weight, *([] if bias is None else [bias]))
