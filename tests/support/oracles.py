@@ -78,7 +78,7 @@ def _through_float32(function):
 
 _OWN = {
     "relu": lambda x: np.where(x <= 0, np.zeros_like(x), x),
-    "chain": lambda g, d: np.where((g == 0) & ~np.isfinite(d), np.zeros_like(g), g * d),
+    "chain": lambda g, d: np.where(g == 0, g, g * d),
     "make_complex": lambda a, b: np.stack([a, b], axis=1).view(f"c{2 * a.itemsize}").ravel(),
     "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
     "erf": _erf,

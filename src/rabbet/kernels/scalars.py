@@ -105,8 +105,7 @@ def _nextafter(dtype: DType, _: DType, x: Reg, toward: Reg) -> Reg:
 
 
 def _chain(g: Reg, derivative: Reg) -> Reg:
-    product = g * derivative
-    return select(g.eq(0) & product.ne(product), 0, product)
+    return select(g.eq(0), g, g * derivative)
 
 
 def _cast(source: DType, target: DType, x: Reg) -> Reg:

@@ -138,9 +138,7 @@ def _by_power_of_two(_: Primitive, a: Value, b: Value) -> Value | None:
 
 def _plain_product(_: Primitive, g: Value, slope: Value) -> Value | None:
     number = repeated_number(slope)
-    return (
-        g * slope if repeated_number(g) or (number is not None and math.isfinite(number)) else None
-    )
+    return g * slope if repeated_number(g) or 0 < (number or 0) < math.inf else None
 
 
 def _known_choice(_: Primitive, condition: Value, a: Value, b: Value) -> Value | None:

@@ -98,13 +98,12 @@ def _chained(derivative: Rule) -> Rule:
 
 def _chain(g: np.ndarray, derivative: np.ndarray) -> np.ndarray:
     result = np.asarray(g * derivative)
-    if (lost := result != result).any():
-        result[lost & (g == 0)] = 0
+    np.copyto(result, g, where=g == 0)
     return result
 
 
 # A cotangent times a derivative: zero where the cotangent is, even if the derivative is NaN.
-# With a finite derivative it is the plain product, to the sign of a zero.
+# That zero keeps its own sign, so a kernel needs just one multiplication under a mask.
 chain: Elementwise = Elementwise(
     "chain", dtypes.INEXACT, _chain, derivative=(lambda g, d, y: d, lambda g, d, y: g)
 )

@@ -81,10 +81,13 @@ class Sums:
         builder, results = self.builder, []
         for total, before in zip(self.totals, self.values()):
             term: Any = total.operands[0]
-            factors = term.kind == "apply" and term.detail.name == "multiply"
+            factors = term.kind == "apply" and term.detail.name in ("multiply", "chain")
             fused = total.detail.name == "reduce_sum" and term.dtype == before.dtype
             if factors and fused and term.dtype in dtypes.FLOAT:
-                after = builder.fma(point(term.operands[0]), point(term.operands[1]), before)
+                a, b = map(point, term.operands)
+                after = builder.fma(a, b, before)
+                if term.detail.name == "chain":
+                    after = builder.select(a.eq(0), before, after)
             else:
                 after = self.combiner(total)(before, point(term).convert(before.dtype))
             results.append(after if mask is None else builder.select(mask, after, before))
