@@ -1,3 +1,4 @@
+import re
 import tracemalloc
 
 import numpy as np
@@ -6,13 +7,18 @@ from support.attention import Problem, assert_near
 
 import rabbet as rb
 import rabbet.nn.functional as F
-from rabbet.backends.cpu.target import host_targets
+from rabbet.backends.cpu import native
+from rabbet.backends.cpu.backend import Cpu
+from rabbet.backends.cpu.target import TARGETS, host_targets
+from rabbet.graph.interpreter import build
+from rabbet.graph.values import Type
+from rabbet.primitives.attention import attention, attention_backward
 
 attend = F.scaled_dot_product_attention
 TOLERANCES = {"float64": 1e-12, "float32": 1e-5, "float16": 2e-3, "bfloat16": 2e-2}
 
 
-@pytest.fixture(autouse=True, params=host_targets())
+@pytest.fixture(params=host_targets())
 def target(request):
     with rb.config.override(target=request.param, threads=3, guard_pages=True):
         yield
@@ -22,7 +28,11 @@ def assert_right(problem, dtype, seed=0):
     arrays = problem.arrays(getattr(rb, dtype), seed)
     results = rb.jit(problem.ours)(*arrays)
     assert {str(x.dtype) for x in results} == {dtype}
-    assert_near(results, problem.theirs(*arrays), TOLERANCES[dtype])
+    expected = problem.theirs(*arrays)
+    assert_near(results[::3], expected[::3], TOLERANCES[dtype])
+    # The gradients of q and k are differences of terms this large, which may cancel entirely.
+    terms = np.abs((expected[0] * arrays[3].astype(float)).sum(-1)).max(initial=1)
+    assert_near(results[1:3], expected[1:3], TOLERANCES[dtype], terms)
 
 
 @pytest.mark.parametrize(
@@ -37,13 +47,13 @@ def assert_right(problem, dtype, seed=0):
         (Problem(2, 35, 7, 9, causal=True, mask="float hls"), "float32"),
     ],
 )
-def test_kernels_give_pytorchs_values_and_gradients(problem, dtype):
+def test_kernels_give_pytorchs_values_and_gradients(problem, dtype, target):
     assert_right(problem, dtype)
 
 
 @pytest.mark.full
 @pytest.mark.parametrize("seed", range(100))
-def test_random_problems_give_pytorchs_values_and_gradients(seed):
+def test_random_problems_give_pytorchs_values_and_gradients(seed, target):
     rng = np.random.default_rng(seed)
     sizes = [int(np.exp(rng.uniform(0, np.log(most)))) for most in (400, 400, 150, 150)]
     groups, repeats, batch = rng.integers(1, 4, 3).tolist()
@@ -54,7 +64,7 @@ def test_random_problems_give_pytorchs_values_and_gradients(seed):
 
 
 @pytest.mark.parametrize("queries", [1, 50])
-def test_dropout_drops_what_the_reference_drops(queries, monkeypatch):
+def test_dropout_drops_what_the_reference_drops(queries, target, monkeypatch):
     problem = Problem(queries, 110, mask="bool s")
     results = []
     for backend in (rb.config.backend, "interpreter"):
@@ -65,7 +75,7 @@ def test_dropout_drops_what_the_reference_drops(queries, monkeypatch):
 
 
 @pytest.mark.parametrize("queries", [1, 21])
-def test_operands_may_have_any_strides(queries):
+def test_operands_may_have_any_strides(queries, target):
     problem = Problem(queries, 55, 6, 20, mask="float ls")
     q, k, v, g, mask = problem.arrays()
     g = np.repeat(g[..., :1], 20, -1)
@@ -80,7 +90,7 @@ def test_operands_may_have_any_strides(queries):
 
 
 @pytest.mark.parametrize("queries", [1, "l"])
-def test_one_program_serves_every_named_size(queries):
+def test_one_program_serves_every_named_size(queries, target):
     problem = Problem(1, 1, heads=4, causal=queries != 1, mask="bool bls")
     shapes = [
         ("b", 4, queries, "d"),
@@ -94,6 +104,9 @@ def test_one_program_serves_every_named_size(queries):
         sized = Problem(1 if queries == 1 else length, keys, depth, value_depth, 4, 2, batch)
         arrays = sized._replace(mask=problem.mask).arrays()
         assert_near(function(*arrays), problem.theirs(*arrays))
+    for empty in ("batch", "keys", "value_depth", *["queries"] * (queries != 1)):
+        arrays = sized._replace(mask=problem.mask, **{empty: 0}).arrays()
+        assert not any(x.any() for x in function(*arrays))
 
 
 @pytest.mark.parametrize("queries", [1, 20])
@@ -105,6 +118,29 @@ def test_a_nan_spoils_only_the_queries_that_see_it(queries):
     actual = np.asarray(attend(q, k, v, seen))
     assert np.array_equal(actual[0], expected[0])
     assert np.isnan(actual[1]).all()
+
+
+@pytest.mark.parametrize("problem", [Problem(1, 30, 9, 40), Problem(70, 90, 9, 40, causal=True)])
+def test_the_schedule_for_neons_registers_is_right(problem, monkeypatch):
+    host, neon = TARGETS[host_targets()[-1]], TARGETS["neon"]
+    like_neon = host._replace(vector_bytes=neon.vector_bytes, registers=neon.registers)
+    monkeypatch.setitem(TARGETS, host.name, like_neon)
+    with rb.config.override(target=host.name, guard_pages=True, threads=5):
+        assert_right(problem._replace(mask="bool ls"), "float32")
+
+
+@pytest.mark.parametrize("queries", [1, 20])
+def test_the_kernels_become_vector_code_for_neon(queries):
+    def both(q, k, mask):
+        out, peak, share = attention.bind(q, k, k, mask, scale=1.0, causal=True)
+        operands = q, k, k, out, peak, share, share, mask
+        return attention_backward.bind(*operands, scale=1.0, causal=True)
+
+    types = [Type(rb.float32, (length, 2, 16)) for length in (queries, 30)]
+    graph, neon = build(both, [*types, Type(rb.bool, (2, queries, 30))]), TARGETS["neon"]
+    assembly = native.assemble(Cpu(neon, 2).text(graph, {}), neon, readable=True)
+    assert re.search(r"fmla\s+v\d+\.4s", assembly)
+    assert "expf" not in assembly
 
 
 def test_memory_is_linear_in_the_length():

@@ -106,6 +106,18 @@ def test_a_wholly_padded_example_gives_finite_results_and_gradients():
     assert all(rb.isfinite(x).all() for x in rb.tree.leaves(results))
 
 
+def test_a_layer_takes_named_sizes_and_computes_in_a_half_type():
+    layer = nn.TransformerEncoderLayer(8, 2, 6, batch_first=True).eval()
+    specs = rb.Spec(("n", "t", 8), rb.float32), rb.Spec(("n", "t"), rb.bool)
+    function = rb.jit(lambda x, padding: layer(x, None, padding, True)).compile(*specs)
+    x, padding = normal(3, 5, 8).astype(np.float32), hidden(3, 5)
+    expected = layer(x, None, padding, True)
+    assert_near(function(x, padding), expected)
+    narrow = layer.to(rb.bfloat16)(x.astype(rb.bfloat16), None, padding, True)
+    assert narrow.dtype == rb.bfloat16
+    assert_near(narrow, expected, 3e-2)
+
+
 def test_bad_arguments_name_the_cause():
     with pytest.raises(ValueError, match="8 must be a multiple of num_heads 3"):
         nn.MultiheadAttention(8, 3)

@@ -6,6 +6,7 @@ from typing import Any
 from rabbet.array import random
 from rabbet.array.convert import as_value, promoted
 from rabbet.array.core import Array, wrap
+from rabbet.array.devices import alongside
 from rabbet.base import dtypes
 from rabbet.base.errors import DTypeError, ShapeError
 from rabbet.base.sizes import Dim, Shape
@@ -57,7 +58,7 @@ def attend(
     table = (*lead, q.shape[-2], k.shape[-2])
     extras = [] if mask is None else [_mask(mask, table)]
     if not is_zero(dropout_p):
-        extras += _dropout(dropout_p, table[:-1])
+        extras += [alongside(x, q) for x in _dropout(dropout_p, table[:-1])]
     q, factor = _scaled(q, scale)
     # Heads are stored after positions, which a lone leading axis is unlikely to want.
     axes = lead if len(lead) > 1 or grouped else (*lead, 1)
