@@ -167,7 +167,8 @@ class Writer:
         position = len(self.lines)
         for child in structure.children:
             names.append(self.unpack(child))
-        inside, self.lines = self.lines[position:], self.lines[:position]
+        inside = self.lines[position:]
+        del self.lines[position:]
         if hasattr(kind, "_tree_flatten") or (issubclass(kind, dict) and kind is not dict):
             self.add(f"[{_items(names)}] = children({box}, {self.constant(structure)})")
         elif not issubclass(kind, tuple | list | dict):
@@ -230,7 +231,7 @@ class Writer:
         written = [i for i in self.writes.values() if i < count]
         if written:
             names = [self.handles[i] for i in written]
-            others = [name for name in self.arguments if name not in set(names)]
+            others = sorted(set(self.arguments).difference(names))
             captured = self.constant(frozenset(map(id, staged.captured)))
             self.add(f"ids = {{{_items(f'id({name})' for name in names)}}}")
             self.miss_if(f"len(ids) != {len(names)} or not ids.isdisjoint({captured})")

@@ -1,7 +1,7 @@
 """Tracing one call: its graph, what it takes from outside, and what it leaves behind."""
 
 import enum
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -86,8 +86,8 @@ class Staged:
         """The leaves that are another leaf or a captured array too, where that matters."""
         leaves, ids = arguments.leaves, set(self.entangled_ids())
         arrays = [n for n in self.leaves if arguments.forms[n] is Form.ARRAY]
-        others = [*(id(leaves[n]) for n in arrays), *map(id, self.captured)]
-        ids.update(id(leaves[n]) for n in self.written_leaves() if others.count(id(leaves[n])) > 1)
+        uses = Counter([*(id(leaves[n]) for n in arrays), *map(id, self.captured)])
+        ids.update(id(leaves[n]) for n in self.written_leaves() if uses[id(leaves[n])] > 1)
         return {n for n in arrays if id(leaves[n]) in ids}
 
 
