@@ -12,6 +12,7 @@ from rabbet.array import reductions
 from rabbet.array.convert import as_value, as_value_of, inexact, promoted
 from rabbet.array.core import Array, wrap, wrap_from
 from rabbet.array.datatypes import finfo
+from rabbet.array.devices import alongside
 from rabbet.array.norms import matrix_norm, vector_norm
 from rabbet.array.products import (
     diagonals,
@@ -205,7 +206,7 @@ def matrix_power(x: Any, n: Any, /) -> Array:
         square = multiplied(square, square) if place else square
         if bit == "1":
             result = square if result is None else multiplied(result, square)
-    return wrap_from(value, result or primitives.identity_like(value))
+    return wrap_from(value, result or alongside(primitives.identity_like(value), value))
 
 
 def diagonal(x: Any, /, *, offset: Any = 0) -> Array:

@@ -70,6 +70,12 @@ def placed(value: Value, device: Any) -> Value:
     return moved
 
 
+def alongside(value: Value, other: Value) -> Value:
+    """The value on the device of another. In a trace all are on one already."""
+    eager = thread.trace is None and isinstance(other, Const)
+    return placed(value, device_of(other)) if eager else value
+
+
 def created(value: Value, device: Any) -> Value:
     """A new array's value, which may be a mere broadcast: eagerly it gets memory of its own."""
     moved = placed(value, device)

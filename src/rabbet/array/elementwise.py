@@ -9,6 +9,7 @@ from rabbet.array import operations as op
 from rabbet.array import shortcuts
 from rabbet.array.convert import as_value, fits, inexact, promoted
 from rabbet.array.core import Array, wrap, wrap_from
+from rabbet.array.devices import alongside
 from rabbet.array.operations import Operation
 from rabbet.array.shortcuts import tried
 from rabbet.base import dtypes
@@ -140,7 +141,9 @@ def real(x: Any, /) -> Array:
 def imag(x: Any, /) -> Array:
     """The imaginary part; zeros for a real array."""
     value = as_value(x)
-    return wrap(ew.imag(value) if value.dtype in dtypes.COMPLEX else shapes.full_like(value, 0))
+    if value.dtype in dtypes.COMPLEX:
+        return wrap(ew.imag(value))
+    return wrap(alongside(shapes.full_like(value, 0), value))
 
 
 @tried(shortcuts.rounded)

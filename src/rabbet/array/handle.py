@@ -52,7 +52,8 @@ def read(handle: Handle) -> Value:
     if trace is None or (type(value) is Var and value.trace is trace):
         if type(value) is Absent:
             raise StateError(value.reason)
-        if open_devices and type(value) is Const:
+        # A bare Handle is not a user's array: it holds what a tape has saved.
+        if open_devices and type(value) is Const and type(handle) is not Handle:
             value.resident = True
         return value
     known = trace.writes.get(id(handle)) or trace.captures.get(id(handle))

@@ -12,6 +12,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from rabbet.array.core import wrap
+from rabbet.array.devices import alongside
 from rabbet.array.handle import Handle, read
 from rabbet.array.tracing import Traced, trace
 from rabbet.base import trees
@@ -195,7 +196,7 @@ class custom_vjp:
             results = tuple(map(alias, outputs))
 
         def gradient(step: Step, *cotangents: Value | None) -> list[Value | None]:
-            given = [fresh(or_zeros(g, y)) for g, y in zip(cotangents, step.outputs)]
+            given = [fresh(alongside(or_zeros(g, y), y)) for g, y in zip(cotangents, step.outputs)]
             saved = trees.unflatten(around, _copied(residuals))
             found = self._backward(operands, nondiff, saved, trees.unflatten(structure, given))
             # The outputs' own cotangents reach only what fwd took from a closure.

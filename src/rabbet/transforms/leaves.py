@@ -6,7 +6,7 @@ from typing import Any
 
 from rabbet.array.convert import as_value, is_array, is_named
 from rabbet.array.core import Array, wrap
-from rabbet.array.devices import device_of, placed
+from rabbet.array.devices import alongside
 from rabbet.array.handle import Handle, peek, read, write
 from rabbet.array.stateful import Stateful
 from rabbet.base import trees
@@ -14,8 +14,7 @@ from rabbet.base.arguments import as_ints
 from rabbet.base.dtypes import INEXACT, bool_
 from rabbet.base.errors import DTypeError, ShapeError, TraceError
 from rabbet.base.trees import Structure
-from rabbet.graph.builder import thread
-from rabbet.graph.values import Const, Value, scalar
+from rabbet.graph.values import Value, scalar
 from rabbet.primitives.pointwise import astype
 from rabbet.primitives.shapes import identity
 from rabbet.transforms.tape import alias, or_zeros
@@ -70,9 +69,7 @@ def matching(what: str, given: Any, like: Value) -> Value | None:
 
 def finished(cotangent: Value | None, like: Value) -> Array:
     """A gradient or tangent for the user: zeros for None, and on the device of `like`."""
-    value = identity(or_zeros(cotangent, like))
-    on_host = thread.trace is not None or not isinstance(like, Const)
-    return wrap(value if on_host else placed(value, device_of(like)))
+    return wrap(alongside(identity(or_zeros(cotangent, like)), like))
 
 
 def check_callable(name: str, fun: Any) -> None:

@@ -5,6 +5,7 @@ from typing import Any
 from rabbet.array import random
 from rabbet.array.convert import as_value, promoted
 from rabbet.array.core import Array, wrap
+from rabbet.array.devices import alongside
 from rabbet.base import dtypes
 from rabbet.base.arguments import as_int, as_size
 from rabbet.base.errors import DTypeError, ShapeError
@@ -99,7 +100,7 @@ def _dropped(name: str, x: Value, p: Any, training: bool, shape: Shape) -> Array
     if not training or is_zero(p):
         return result(x, x.dtype)
     wide = widened(x)
-    unit = as_value(random.random(shape, dtypes.float32))
+    unit = alongside(as_value(random.random(shape, dtypes.float32)), x)
     scale = beside(wide, 1 / (1 - p) if isinstance(p, Array) or p < 1 else 0.0)
     return wrap(astype(where(unit >= beside(unit, p), wide * scale, 0), x.dtype))
 
