@@ -119,6 +119,7 @@ def on_a_device():
     return [(result.device, result.tolist()) for result in results]
 
 
+@pytest.mark.full
 def test_device_arrays_go_through_the_host_and_come_back():
     device = rb.zeros((), device=require("opencl")).device
     assert on_ranks(2, on_a_device) == [[(device, [2, 1]), (device, [5, 3])]] * 2

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 import torch
 from scipy import stats
+from support.devices import require
 
 import rabbet as rb
 from rabbet import nn
@@ -68,3 +69,12 @@ def test_an_initializer_waits_for_a_lazy_parameters_sizes():
     layer = nn.Linear(None, 400)
     init.kaiming_normal_(layer.weight, generator=rb.random.default_rng(0))
     assert float(layer.init((1, 50)).weight.std()) == pytest.approx(0.2, rel=0.03)
+
+
+def test_a_lazy_parameters_first_value_lands_on_its_device():
+    layer = nn.Linear(None, 2).to(require("opencl"))
+    rb.copyto(layer.weight, np.arange(6).reshape(3, 2).T)
+    init.constant_(layer.bias, np.float16([1, 2]))
+    for parameter in layer.init((1, 3)).parameters():
+        assert parameter.device.startswith("opencl") and parameter.dtype == rb.float32
+    assert (layer.weight.tolist(), layer.bias.tolist()) == ([[0, 2, 4], [1, 3, 5]], [1, 2])

@@ -97,8 +97,6 @@ class HostCall(Windows):
     def _run(self, arrays: list[np.ndarray], sizes: dict[str, int]) -> None:
         node, count = self.node, len(self.node.inputs)
         operands, results = arrays[:count], arrays[count:]
-        if node.primitive.ordered:  # it may keep them, and this memory is about to be reused
-            operands = [np.array(x) for x in operands]
         params = specialize_params(node.params, sizes) if sizes else node.params
         types = [Type(result.dtype, result.shape) for result in results]
         for result, value in zip(results, run_reference(node.primitive, operands, params, types)):
