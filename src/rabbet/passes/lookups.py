@@ -23,8 +23,8 @@ from rabbet.primitives.reductions import reduce_sum
 from rabbet.primitives.shapes import broadcast_to, full, matrix_transpose, reshaped
 from rabbet.transforms.control_primitives import Loop, Scan, loop_over, scan
 
-_REPEATS = 4  # times that a row must be looked up, on average
-_NARROWEST = 16  # columns; adding up rows by id costs as much as a product with this few
+_BY_ID = 12  # picking a row and adding it up by id cost about as much as a product this deep
+_FEW = 16  # the guess at a named size of the ids: too high a one would multiply the work
 
 
 class _Lookup(NamedTuple):
@@ -49,7 +49,8 @@ def _is_lookup(node: Node) -> bool:
     if table.ndim != 2 or table.dtype not in (dtypes.float32, dtypes.float64):
         return False
     rows, width = map(estimate, table.shape)
-    return width >= _NARROWEST and estimate(ids.type.size) >= _REPEATS * rows
+    count = estimate(ids.type.size, _FEW)
+    return (count - rows) * width > _BY_ID * count
 
 
 def _rows_of(x: Any) -> Any:
