@@ -44,7 +44,7 @@ class Augment:
             top, left = np.divmod((bits >> 1) % places**2, places)
             margin = (self.crop, self.crop)
             padded = np.pad(images, ((0, 0), (0, 0), margin, margin), mode="edge")
-            windows = sliding_window_view(padded, size, axis=(2, 3))  # type: ignore[call-overload]
+            windows = sliding_window_view(padded, size, axis=(2, 3))
             images = windows[np.arange(len(rows)), :, top, left]
         if self.flip:
             images = np.where((bits & 1 == 1)[:, None, None, None], images[..., ::-1], images)

@@ -42,6 +42,7 @@ def mean_and_scale(
             squares = squares + own_squares + gap**2 * (count * size / (count + size))
             count += size
             mean = mean + gap * (size / count)
+    assert origin is not None
     if not np.isfinite(squares).all():
         raise DataError(f"{name}: the values are too large to be scaled. Use a larger unit.")
     spread = np.sqrt(squares / count)[0]

@@ -122,7 +122,8 @@ def _read_folder(folder: Path, hints: Hints) -> tuple[Source, Source | None]:
         if len(parts) == 3:
             note(f"{parts['validation']}: not used; the score comes from {parts['test']}.")
         test = parts.get("test") or parts.get("validation")
-        return _read_classes(parts["train"], hints), test and _read_classes(test, hints)
+        training = _read_classes(parts["train"], hints)
+        return training, None if test is None else _read_classes(test, hints)
     return _read_classes(folder, hints), None
 
 

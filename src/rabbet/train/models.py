@@ -15,7 +15,11 @@ NAMES = ("mlp", "convnet")
 Layer = dict[str, Any]
 # Sizes that are taken from the layer's input, unless a recipe gives them.
 _LAZY = ("in_features", "in_channels", "num_features", "num_channels", "normalized_shape")
-_NOT_LAYERS = ("Module", "ModuleList", "ModuleDict", "Sequential", "ParameterList", "ParameterDict")
+# These hold other objects, which a recipe cannot give them.
+_NOT_LAYERS = (
+    *("Module", "ModuleList", "ModuleDict", "Sequential", "ParameterList", "ParameterDict"),
+    *("TransformerEncoder", "TransformerDecoder"),
+)
 
 
 def checked_layers(layers: object) -> list[Layer]:
@@ -62,14 +66,14 @@ def _convnet(shape: tuple[int, ...]) -> list[Layer]:
             "--model mlp, or store the images with their height and width."
         )
     layers: list[Layer] = []
-    sides, blocks = shape[1:], 0
+    sides, blocks = list(shape[1:]), 0
     while blocks < 2 or (max(sides) > 8 and min(sides) > 1):
         channels = 32 << min(blocks, 2)
         layers.append({"type": "Conv2d", "out_channels": channels, "kernel_size": 3, "padding": 1})
         layers.append({"type": "ReLU"})
         if min(sides) > 1:
             layers.append({"type": "MaxPool2d", "kernel_size": 2})
-            sides = tuple(side // 2 for side in sides)
+            sides = [side // 2 for side in sides]
         blocks += 1
     return [*layers, {"type": "Flatten"}, *_dense(128, 0.1), {"type": "Linear"}]
 
@@ -107,7 +111,7 @@ def build_model(section: Mapping[str, Any], encoder: Encoder, precision: str) ->
 def _layer(place: str, layer: Layer, outputs: int | None) -> nn.Module:
     kind = getattr(nn, layer["type"])
     parameters = parameters_of(kind)
-    arguments = {name: None for name in _LAZY if name in parameters}
+    arguments: Layer = {name: None for name in _LAZY if name in parameters}
     arguments |= ({} if outputs is None else {"out_features": outputs}) | layer
     for name, parameter in parameters.items():
         if parameter.default is parameter.empty and name not in arguments:

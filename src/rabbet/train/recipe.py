@@ -23,7 +23,7 @@ _MOST_BYTES = 1 << 20
 
 
 class _Key(NamedTuple):
-    kind: type
+    kind: Any
     least: float = -math.inf
     most: float = math.inf
     options: tuple[str, ...] = ()
@@ -149,7 +149,7 @@ class Recipe:
 def anchored(recipe: Recipe, folder: Path) -> Recipe:
     """`recipe` with absolute paths, those that were relative starting from `folder`."""
     data = recipe.data
-    paths = {
+    paths: dict[str, str] = {
         key: os.path.abspath(folder / os.path.expanduser(data[key]))
         for key in ("path", "test_data", "target")
         if key in data
@@ -208,7 +208,8 @@ def _checked_value(place: str, value: Any, key: _Key) -> Any:
         value = [value]
     if key.kind is float and type(value) is int and abs(value) < 2**63:
         value = float(value)
-    if type(value) is not key.kind or (key.kind is list and set(map(type, value)) - {str}):
+    kind = type(value)
+    if kind is not key.kind or (kind is list and set(map(type, value)) - {str}):
         raise RecipeError(f"{place} must be {_KINDS[key.kind]}, not {quoted(value)}.")
     if key.kind is str and "\0" in value:
         raise RecipeError(f"{place} holds a NUL character.")

@@ -138,7 +138,7 @@ class _Describe(Callback):
 
 def _prepared(recipe: Recipe) -> tuple[Recipe, data.Splits]:
     """The recipe with its defaults written out, and its data."""
-    train = {"seed": 0, "precision": rb.config.precision} | recipe.train
+    train: dict[str, Any] = {"seed": 0, "precision": rb.config.precision} | recipe.train
     source = dict(recipe.data)
     if "patience" in train and not source.setdefault("validation_fraction", 0.1):
         raise RunError("--patience watches the validation loss, so --validation cannot be 0.")
