@@ -72,6 +72,22 @@ def test_a_missing_opencl_driver_is_named(tmp_path):
     assert "no OpenCL driver" in in_child(attempt, OCL_ICD_VENDORS=tmp_path)
 
 
+def test_a_forked_child_is_told_to_spawn(opencl):
+    def attempt():
+        import os
+
+        x = rb.asarray(np.ones(2), device="opencl")
+        if (child := os.fork()) == 0:
+            try:
+                x.tolist()
+            except rb.DeviceError as error:
+                os._exit(7 if "spawn" in str(error) else 1)
+            os._exit(2)
+        return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), x.tolist()
+
+    assert in_child(attempt) == [7, [1, 1]]
+
+
 def test_running_out_of_memory_names_the_shape_and_leaves_the_device_usable(device):
     x = on(device, X)
     with pytest.raises(MemoryError, match=rf"\(1099511627776, 3\).*13,194,139,533,312.*{device}"):

@@ -31,7 +31,7 @@ class Parameter(NamedTuple):
     declared: str  # its C type, for messages
     kind: str  # "value", "input" for a pointer to const, "output", or OpenCL's "local"
     dtype: DType | None  # None for a pointer to void or to a structure
-    count: int = 1  # the elements of a vector type
+    lanes: int = 1  # the elements of a vector type
 
     @property
     def is_array(self) -> bool:
@@ -43,7 +43,7 @@ class Parameter(NamedTuple):
             return True
         if dtype == dtypes.bool_:  # OpenCL has no pointers to bool
             return self.dtype.itemsize == 1
-        return self.count == 2 and dtypes.real_part(dtype) == self.dtype
+        return self.lanes == 2 and dtypes.real_part(dtype) == self.dtype
 
 
 @dataclass(eq=False)
@@ -128,10 +128,10 @@ def _value(entry: Entry, parameter: Parameter, argument: Any) -> Any:
             raise RangeError(f"{name} needs at least one byte")
         return nbytes
     assert dtype is not None
-    if parameter.count == 1:
+    if parameter.lanes == 1:
         return native.c_value(argument, dtype, name)
     items = as_sequence(argument)
-    if len(items) != parameter.count:
-        raise ShapeError(f"{name} takes {parameter.count} numbers, not {len(items)}")
+    if len(items) != parameter.lanes:
+        raise ShapeError(f"{name} takes {parameter.lanes} numbers, not {len(items)}")
     # OpenCL gives a vector of three the room of four. CUDA reads no further than it needs.
     return np.append(native.c_array(items, dtype, name), np.zeros(int(len(items) == 3), dtype))

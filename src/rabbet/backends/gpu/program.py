@@ -56,7 +56,7 @@ class Program:
         self.replays.clear()
 
     def _run(self, inputs: tuple[Any, ...], sizes: tuple[int, ...]) -> list[Any]:
-        interrupts: list[int] = []
+        interrupts: list[Any] = []
         try:
             return self._call(inputs, sizes, interrupts)
         finally:
@@ -64,7 +64,7 @@ class Program:
             # caller has put the results in their arrays before it sees this one.
             [*_] = map(_thread.interrupt_main, interrupts[:1])
 
-    def _call(self, inputs: Any, sizes: tuple[int, ...], interrupts: list[int]) -> list[Any]:
+    def _call(self, inputs: Any, sizes: tuple[int, ...], interrupts: list[Any]) -> list[Any]:
         frame, results = self._frame(inputs, sizes)
         steps, replay = self.plan.steps, self._replay(frame, sizes)
         if replay is not None:
@@ -212,7 +212,7 @@ def _changes_state(step: Step) -> bool:
 
 
 @contextmanager
-def _noting_interrupts(interrupts: list[int], wanted: bool) -> Iterator[None]:
+def _noting_interrupts(interrupts: list[Any], wanted: bool) -> Iterator[None]:
     """Note Ctrl-C and carry on, so that state is never left half written."""
     main = wanted and threading.current_thread() is threading.main_thread()
     if not main or not callable(signal.getsignal(signal.SIGINT)):
