@@ -1,0 +1,35 @@
+site_name: Rabbet
+theme:
+  name: readthedocs
+  highlightjs: false
+hooks:
+  - tools/site.py
+validation:
+  omitted_files: warn
+  unrecognized_links: warn
+  anchors: warn
+nav:
+  - index.md
+  - Start:
+      - tutorial.md
+      - migrating.md
+  - Manual:
+      - arrays.md
+      - numbers.md
+      - accuracy.md
+      - transforms.md
+      - jit.md
+      - loops.md
+      - layers.md
+      - convolution.md
+      - attention.md
+      - training.md
+      - data.md
+      - devices.md
+      - distributed.md
+      - inspecting.md
+      - settings.md
+      - performance.md
+  - Contributors:
+      - architecture.md
+      - contributing.md
