@@ -350,7 +350,7 @@ def _bound(bound: Any, less: int, dtype: DType, name: str) -> Value:
 
 
 def _population(items: Any) -> Value:
-    if isinstance(items, list | tuple | range) or getattr(items, "ndim", 0):
+    if isinstance(items, list | tuple | range) or getattr(items, "ndim", 0) > 0:
         return as_value(list(items) if isinstance(items, range) else items)
     return shapes.iota(size=as_size(items, "the number of items"))
 
