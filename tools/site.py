@@ -11,7 +11,8 @@ from typing import Any
 from mkdocs.structure.files import File, Files
 
 ROOT = Path(__file__).parents[1]
-PACKAGES = ["rabbet", *(f"rabbet.{n}" for n in ["nn", "optim", "data", "train", "distributed", "cudnn"])]
+PARTS = ("nn", "optim", "data", "train", "distributed", "cudnn")
+PACKAGES = ["rabbet", *(f"rabbet.{part}" for part in PARTS)]
 
 
 def public_modules() -> dict[str, Any]:

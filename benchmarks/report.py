@@ -1,0 +1,111 @@
+"""The race's table and chart for docs/performance.md, with each workload's share of the limit.
+
+    python benchmarks/report.py [--chart docs/race.svg]
+
+The limit is the rate at which the threads run the register tile on operands in the first-level
+cache. A workload's operations are those that `rb.profile` counts.
+"""
+
+import argparse
+import ctypes
+import statistics
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import contenders
+import numpy as np
+import race
+import workloads
+
+
+def peak_gflops() -> float:
+    from rabbet.backends.cpu import native, tiles
+    from rabbet.backends.cpu.target import selected_target, thread_count
+    from rabbet.base.memory import allocate
+
+    target, threads, dtype = selected_target(), thread_count(), np.dtype(np.float32)
+    rows, vectors = tiles.tile_shape(target, 600, 12)
+    columns, steps = vectors * target.lanes(dtype), 5_000_000
+    text = native.new_module(target).text(
+        {"tile": tiles.micro_kernel(target, dtype, rows, vectors, False)}
+    )
+    library = native.load(native.assemble(text, target), "tile")
+    tile = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 11)(library["tile"])
+
+    def rate(_: int) -> float:
+        a, b, c = arrays = [allocate((1024,), dtype) for _ in range(3)]
+        for x in arrays:
+            x[:] = np.linspace(-1, 1, x.size)
+        start = time.perf_counter()
+        tile(a.ctypes.data, 1, 0, rows, b.ctypes.data, 0, columns, steps, c.ctypes.data, columns, 0)
+        return 2e-9 * rows * columns * steps / (time.perf_counter() - start)
+
+    with ThreadPoolExecutor(threads) as pool:
+        return max(sum(pool.map(rate, range(threads))) for _ in range(20))
+
+
+def operations(name: str) -> int:
+    import rabbet as rb
+
+    counts, contender = [], contenders.Rabbet()
+
+    def counting(function: Any, **_: Any) -> Any:
+        def step(state: Any, batch: Any) -> Any:
+            counts.extend(kernel.flops for kernel in rb.profile(function, state, batch))
+            return state, 0
+
+        return step
+
+    contender.jit = counting
+    contender.trainer(workloads.ALL[name]())[0]()
+    return sum(counts)
+
+
+def warm_first_call(name: str) -> float:
+    with tempfile.TemporaryDirectory() as cache:
+        runs = [race.measure_apart(name, "rabbet", 0, "cpu", cache) for _ in range(4)]
+    return statistics.median(run["first"] for run in runs[1:])
+
+
+def draw(ratios: dict[str, float], path: str) -> None:
+    from matplotlib import rcParams
+    from matplotlib.figure import Figure
+
+    rcParams["svg.fonttype"] = "none"
+    axes = (figure := Figure((6.4, 3.2), layout="constrained")).subplots()
+    axes.bar_label(axes.barh(list(ratios), list(ratios.values())), fmt="%.1f×", padding=3)
+    axes.axvline(1, color="black", linewidth=0.8)
+    axes.set_xlabel("Speed of a training step, as a multiple of the fastest peer's")
+    axes.invert_yaxis()
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.savefig(path, metadata={"Date": None, "Creator": None, "Format": None, "Type": None})
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--chart")
+    arguments, names = parser.parse_args(), list(contenders.ALL)
+    results = {name: race.race(name, names, 2, 1.5) for name in workloads.ALL}
+    warm = {name: warm_first_call(name) for name in results}
+    ratios, peak = {name: race.speedup(result) for name, result in results.items()}, peak_gflops()
+    print(
+        f"Limit: {peak:.0f} GFLOP/s. Geometric mean: {statistics.geometric_mean(ratios.values()):.1f}×"
+    )
+    for name, result in results.items():
+        steps = [f"{result[contender]['step'] * 1e3:.3g}" for contender in names]
+        share = operations(name) / result["rabbet"]["step"] / 1e9 / peak
+        print(f"| `{name}` | {' | '.join(steps)} | {ratios[name]:.1f}× | {share:.0%} |")
+    for name, result in results.items():
+        ours, *peers = (result[contender] for contender in names)
+        seconds = (ours["first"], warm[name], result["jax"]["first"])
+        memory = (ours["peak_mb"], min(peer["peak_mb"] for peer in peers))
+        cells = [*(f"{x:.2f}" for x in seconds), *(f"{x:.0f}" for x in memory)]
+        print(f"| `{name}` | {' | '.join(cells)} |")
+    if arguments.chart:
+        draw(ratios, arguments.chart)
+
+
+if __name__ == "__main__":
+    main()
