@@ -7,13 +7,14 @@ dilation and layout is one flat loop. The filters' gradient is the same product,
 import functools
 import itertools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from rabbet.backends.cpu.convolution.geometry import Problem
 from rabbet.backends.cpu.convolution.method import Load, Method, Store, dot
+from rabbet.backends.cpu.convolution.products import Matrix, Multiplier, most_rows
 from rabbet.backends.cpu.kernel import Kernel, lanes_for
 from rabbet.backends.cpu.tiles import across_each
 from rabbet.base.dtypes import int64
@@ -25,17 +26,17 @@ from rabbet.passes.places import Storage
 _MOST_ROWS = 10  # each takes a general register for its address
 
 
-def _table(k: Kernel, numbers: Any) -> Callable[[Dim], Dim]:
-    """Look-up in a constant list of numbers, none of them negative."""
+def _table(k: Kernel, numbers: Any, first: Dim = 0) -> Reg:
+    """A pointer into a constant list of numbers."""
     data = np.asarray(numbers, int64).ravel()
-    storage = Storage(Type(int64, data.shape), "constant", Literal(data))
+    return k.at(Storage(Type(int64, data.shape), "constant", Literal(data)).whole(), first)
 
-    def entry(index: Dim) -> Dim:
-        if isinstance(index, int):
-            return int(data[index])
-        return k.name(k.load(k.pointer(storage), index, int64, fixed=True))
 
-    return entry
+def _entry(k: Kernel, numbers: Sequence[Any], index: Dim) -> Dim:
+    """One of some numbers, none of them negative."""
+    if isinstance(index, int):
+        return int(numbers[index])
+    return k.name(k.load(_table(k, numbers), index, int64, fixed=True))
 
 
 def _grid(counts: Sequence[int], strides: Sequence[Any]) -> np.ndarray:
@@ -43,17 +44,17 @@ def _grid(counts: Sequence[int], strides: Sequence[Any]) -> np.ndarray:
 
 
 class Direct(Method):
-    run = 1  # input channels in a step
-
     def __init__(self, problem: Problem, box: tuple[int, ...], depth: int, vectors: int) -> None:
         super().__init__(problem, box, depth, vectors)
-        self.points = problem.taps
+        self.run, self.columns = self._step_shape()
+        rows = min(_MOST_ROWS, most_rows(problem.target, self.columns))
+        self.points, self.multiplier = problem.taps, Multiplier(problem, rows, self.columns)
         self.phases = (1, *(len(axis.phases) for axis in problem.axes))
         self.counts = [n // phases for n, phases in zip(box, self.phases)]
 
-    @property
-    def rows(self) -> int:
-        return min(_MOST_ROWS, super().rows)
+    def _step_shape(self) -> tuple[int, int]:
+        """The input channels that a step takes, and the columns of the register tile."""
+        return 1, self.vectors
 
     def pitch(self, count: int) -> int:
         narrow = count < self.lanes and not self.problem.depthwise
@@ -62,8 +63,8 @@ class Direct(Method):
     def cycles(self, gradient: bool) -> tuple[float, float, float, int]:
         steps, phases = self.points * self.depth // self.run, product(self.phases)
         if gradient:
-            return 0, self.product_cycles(steps, self.pixels), 0, 0
-        return 0, phases * self.product_cycles(self.pixels // phases, steps / phases), 0, 0
+            return 0, self.multiplier.cycles(steps, self.pixels), 0, 0
+        return 0, phases * self.multiplier.cycles(self.pixels // phases, steps / phases), 0, 0
 
     def _taps(self) -> list[list[tuple[int, int]]]:
         """For each phase, its taps' numbers and their offsets in the patch."""
@@ -74,72 +75,62 @@ class Direct(Method):
             for phase in itertools.product(*(axis.phases for axis in axes))
         ]
 
-    def _tables(self, k: Kernel) -> tuple[Callable[[Dim], Dim], ...]:
+    def _offsets(self) -> tuple[np.ndarray, np.ndarray]:
         """Where each pixel's window starts, and where in a window each tap's channels are."""
         moves = [1, *(axis.stride for axis in self.problem.axes)]
         pixels = _grid(self.counts, [move * stride for move, stride in zip(moves, self.strides)])
         offsets = [offset for phase in self._taps() for _, offset in phase]
-        terms = np.add.outer(offsets, np.arange(0, self.depth, self.run) * self.strides[-1])
-        return _table(k, pixels), _table(k, terms)
+        return pixels, np.add.outer(offsets, np.arange(0, self.depth, self.run) * self.strides[-1])
 
-    def _element(self, k: Kernel, patch: Reg, row: Dim, step: Dim) -> list[Reg]:
-        start = self.at(k, patch, row)
+    def _patch(self, start: Reg, rows: Reg, steps: Reg) -> Matrix:
         if self.problem.depthwise:
-            return self.vectors_at(k, start, step)
-        return [k.load(start, step, self.dtype, self.run)] * self.columns
+            return self.vector_rows(start, rows, steps)
+        return Matrix(start, rows, steps, self.run, 0)
 
-    def _gradients(self, k: Kernel, results: Reg, pixel: Dim) -> list[Reg]:
-        return self.vectors_at(k, results, pixel * self.width)
+    def _gradients(self, results: Reg) -> Matrix:
+        return self.vector_rows(results, 0, self.width)
 
     def prepare(self, k: Kernel, patch: Reg) -> Reg:
         return patch
 
     def apply(self, k: Kernel, source: Reg, filters: Reg, results: Reg, far: bool) -> None:
-        pixels, terms = self._tables(k)
+        pixels, terms = self._offsets()
         lengths = [len(phase) * self.depth // self.run for phase in self._taps()]
-        bounds = _table(k, np.cumsum([0, *lengths]))
         length, spacing = self.run * self.width, self.columns * self.lanes
         strides = dense_strides((*self.box, spacing))[:-1]
-        corners = _table(k, _grid(self.phases, strides))
-        cells = _table(k, _grid(self.counts, [n * m for n, m in zip(strides, self.phases)]))
+        cells = _grid(self.counts, [n * m for n, m in zip(strides, self.phases)])
         # So many steps' filters stay in the cache while all pixels pass over them.
         room = self.problem.target.cache_bytes // 8 // (spacing * self.itemsize)
         parts = ceil_div(max(lengths), room)
-        most = ceil_div(max(lengths), parts)
+        most, bounds = ceil_div(max(lengths), parts), [0, *itertools.accumulate(lengths)]
         with k.loop(len(lengths)) as phase, k.loop(parts) as part:
-            start = bounds(phase) + part * most
-            left = bounds(phase + 1) - start
-            steps = most if {*lengths} == {parts * most} else least(most, left)
-
-            def cell(row: Dim) -> Reg:
-                place = corners(phase) + cells(row) if len(lengths) > 1 else row * spacing
-                return self.at(k, results, place)
-
-            self.multiply(
+            start = _entry(k, bounds, phase) + part * most
+            corner = self.at(k, results, _entry(k, list(_grid(self.phases, strides).flat), phase))
+            self.multiplier.emit(
                 k,
-                (product(self.counts), steps),
-                lambda row, step: self._element(k, source, pixels(row), terms(start + step)),
-                lambda step: self.vectors_at(k, filters, (start + step) * length),
-                cell,
-                k.index(part) > 0 if parts > 1 else None,
-                self.at(k, filters, (start + most) * length) if far else None,
+                (pixels.size, least(most, _entry(k, bounds, phase + 1) - start)),
+                self._patch(source, _table(k, pixels), _table(k, terms, start)),
+                self.vector_rows(self.at(k, filters, start * length), 0, length),
+                self.vector_rows(corner, _table(k, cells) if len(lengths) > 1 else spacing, 0),
+                adds=part if parts > 1 else None,
+                coming=self.at(k, filters, (start + most) * length) if far else None,
             )
 
-    def accumulate(self, k: Kernel, source: Reg, results: Reg, sums: Reg, adds: Reg | None) -> None:
-        pixels, terms = self._tables(k)
-        self.multiply(
+    def accumulate(self, k: Kernel, source: Reg, results: Reg, sums: Reg, adds: Dim | None) -> None:
+        pixels, terms = self._offsets()
+        self.multiplier.emit(
             k,
-            (self.points * self.depth // self.run, self.pixels),
-            lambda row, step: self._element(k, source, terms(row), pixels(step)),
-            lambda step: self._gradients(k, results, step),
-            lambda row: self.at(k, sums, row * self.run * self.width),
-            adds,
+            (terms.size, self.pixels),
+            self._patch(source, _table(k, terms), _table(k, pixels)),
+            self._gradients(results),
+            self.vector_rows(sums, self.run * self.width, 0),
+            adds=adds,
         )
 
     def to_points(self, k: Kernel, load: Load, store: Store) -> None:
-        order = _table(k, [tap for phase in self._taps() for tap, _ in phase])
+        order = [tap for phase in self._taps() for tap, _ in phase]
         with k.loop(self.points) as point:
-            store(point, load(order(point)))
+            store(point, load(_entry(k, order, point)))
 
     def to_taps(self, k: Kernel, load: Load, store: Store) -> None:
         with k.loop(self.points) as point:
@@ -152,9 +143,8 @@ class Narrow(Direct):
     The filters are in squares of (output, input) channels, with a vector's lanes to a side.
     """
 
-    def __init__(self, problem: Problem, box: tuple[int, ...], depth: int, vectors: int) -> None:
-        super().__init__(problem, box, depth, vectors)
-        self.run, self.columns = self.lanes, problem.outputs
+    def _step_shape(self) -> tuple[int, int]:
+        return self.lanes, self.problem.outputs
 
     @staticmethod
     def suits(problem: Problem) -> bool:
@@ -169,15 +159,16 @@ class Narrow(Direct):
         square, lane = channel // self.lanes * self.lanes * self.width, channel % self.lanes
         return k.index(point * self.plane + square + lane) + k.lane_numbers(self.lanes) * self.lanes
 
-    def _gradients(self, k: Kernel, results: Reg, pixel: Dim) -> list[Reg]:
-        return [k.load(results, pixel * self.width + n, self.dtype) for n in range(self.columns)]
+    def _gradients(self, results: Reg) -> Matrix:
+        return Matrix(results, 0, self.width, 1, 1)
 
     def apply(self, k: Kernel, source: Reg, filters: Reg, results: Reg, far: bool) -> None:
         spacing = self.columns * self.lanes
         sums = self.memory(k, self.pixels * spacing)
         super().apply(k, source, filters, sums, False)
         with k.loop(self.pixels) as pixel:
-            vectors = self.vectors_at(k, sums, pixel * spacing)
+            starts = range(0, spacing, self.lanes)
+            vectors = [k.load(sums, pixel * spacing + n, self.dtype, self.lanes) for n in starts]
             vectors += vectors[-1:] * ((1 << (self.columns - 1).bit_length()) - self.columns)
             totals = across_each(k, vectors, operator.add)
             k.store(results, pixel * self.width, totals)

@@ -151,7 +151,7 @@ class _WeightGradient(_Driver):
                 source = self.patch(box, group, part(chunk, method.depth, self.inputs), first)
                 with k.loop(count) as n:
                     results = box.load_results(self.results, self.channels(group, first + n))
-                    adds = None if boxes == splits else k.index(done) > 0
+                    adds = None if boxes == splits else done
                     panel = method.at(k, sums, n * method.filter_size)
                     method.accumulate(k, source, results, panel, adds)
             if partial is None:

@@ -3,24 +3,22 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import cache
 from typing import Any
 
 from rabbet.backends.cpu.convolution.geometry import Problem
+from rabbet.backends.cpu.convolution.products import LINE, Matrix
 from rabbet.backends.cpu.kernel import Kernel
 from rabbet.backends.cpu.packing import packer
-from rabbet.backends.cpu.target import Target
-from rabbet.backends.cpu.tiles import Tile, step_cycles
 from rabbet.base.sizes import Dim, ceil_div, dense_strides, product
+from rabbet.kernels.builder import Builder
 from rabbet.kernels.ir import Reg
 
-LINE = 64  # bytes
 Load = Callable[[Dim], Reg]
 Store = Callable[[Dim, Reg], None]
 
 
 @contextmanager
-def loops(k: Kernel, counts: Sequence[Dim]) -> Iterator[list[Any]]:
+def loops(k: Builder, counts: Sequence[Dim]) -> Iterator[list[Any]]:
     with ExitStack() as stack:
         yield [stack.enter_context(k.loop(count)) for count in counts]
 
@@ -39,18 +37,6 @@ def dot(index: Sequence[Any], strides: Sequence[Any]) -> Any:
     return sum(i * stride for i, stride in zip(index, strides))
 
 
-def most_rows(target: Target, vectors: int) -> int:
-    return (target.registers - 1 - (target.registers > 16)) // vectors - 1
-
-
-@cache
-def strips(count: int, most: int) -> tuple[tuple[int, int], ...]:
-    """The fewest strips, nearly equal, that cover `count` rows: (how many, their height)."""
-    number = ceil_div(count, most)
-    height, taller = divmod(count, number)
-    return tuple(pair for pair in ((taller, height + 1), (number - taller, height)) if pair[0])
-
-
 class Method(ABC):
     """Code for one box of results, `depth` input channels and one panel of output channels.
 
@@ -64,7 +50,6 @@ class Method(ABC):
         self.problem, self.box, self.depth, self.vectors = problem, box, depth, vectors
         self.dtype, self.lanes, self.itemsize = problem.dtype, problem.lanes, problem.dtype.itemsize
         self.width = vectors * self.lanes
-        self.columns = vectors  # of the register tile
         self.channels = self.width if problem.depthwise else depth  # of the patch
         self.extents = (box[0], *(axis.extent(n) for axis, n in zip(problem.axes, box[1:])))
         self.pixels: int = product(box)
@@ -86,11 +71,6 @@ class Method(ABC):
         """Room for `count` elements, such that rows of it do not crowd a few sets of the cache."""
         count = self.whole(count)
         return count + LINE // self.itemsize * (count * self.itemsize % (8 * LINE) == 0)
-
-    @property
-    def rows(self) -> int:
-        """Of the register tile, at most."""
-        return most_rows(self.problem.target, self.columns)
 
     @property
     def cells(self) -> Any:
@@ -121,59 +101,8 @@ class Method(ABC):
         """Where a panel has a vector of output channels."""
         return point * self.plane + channel * self.width + column
 
-    def product_cycles(self, rows: int, steps: float) -> float:
-        """Roughly what `multiply` takes."""
-        return sum(
-            count * (steps * step_cycles(height, self.columns) / 2 + height * self.columns + 10)
-            for count, height in strips(rows, self.rows)
-        )
-
-    def vectors_at(self, k: Kernel, pointer: Reg, index: Dim) -> list[Reg]:
-        lanes = self.lanes
-        return [k.load(pointer, index + n * lanes, self.dtype, lanes) for n in range(self.columns)]
-
-    def multiply(
-        self,
-        k: Kernel,
-        shape: tuple[int, Dim],
-        a: Callable[[Dim, Dim], list[Reg]],
-        b: Callable[[Dim], list[Reg]],
-        c: Callable[[Dim], Reg],
-        adds: Reg | None = None,
-        coming: Reg | None = None,
-    ) -> None:
-        """C = A B, or C += A B where `adds`, for an A of this shape.
-
-        `a(row, step)` and `b(step)` load the factors of each column, and `c(row)` points into C.
-        Meanwhile the next B, which is `coming`, is fetched.
-        """
-        (rows, steps), top, done, lanes = shape, 0, 0, self.lanes
-        lines = ceil_div(self.width * self.itemsize, LINE * ceil_div(rows, self.rows))
-        for count, height in strips(rows, self.rows):
-            with k.loop(count) as strip:
-                first, tile = top + strip * height, Tile(k, self.dtype, height, self.columns, lanes)
-                with k.loop(steps) as step:
-                    if coming is not None:
-                        due = ((done + strip) * steps + step) * lines
-                        for line in range(lines):
-                            k.emit("prefetch", (coming, k.index((due + line) * LINE)), None, 2)
-                    columns = b(step)
-                    for row, sums in enumerate(tile.sums):
-                        for total, factor, column in zip(sums, a(first + row, step), columns):
-                            k.set(total, k.fma(factor, column, k.get(total)))
-                cells = [
-                    (c(first + row), n * lanes, total)
-                    for row, sums in enumerate(tile.sums)
-                    for n, total in enumerate(sums)
-                ]
-                if adds is not None:
-                    # Adding last makes long sums two-level, and so more accurate.
-                    with k.when(adds):
-                        for pointer, index, total in cells:
-                            k.set(total, k.get(total) + k.load(pointer, index, self.dtype, lanes))
-                for pointer, index, total in cells:
-                    k.store(pointer, index, k.get(total))
-            top, done = top + count * height, done + count
+    def vector_rows(self, start: Reg, by_row: int | Reg, by_step: int | Reg) -> Matrix:
+        return Matrix(start, by_row, by_step, self.lanes, self.lanes)
 
     @abstractmethod
     def cycles(self, gradient: bool) -> tuple[float, float, float, int]:
@@ -190,7 +119,7 @@ class Method(ABC):
         """Compute a panel's results. Filters that are `far` are not in the cache."""
 
     @abstractmethod
-    def accumulate(self, k: Kernel, source: Reg, results: Reg, sums: Reg, adds: Reg | None) -> None:
+    def accumulate(self, k: Kernel, source: Reg, results: Reg, sums: Reg, adds: Dim | None) -> None:
         """Compute the gradient of a panel's filters from that of its results."""
 
     @abstractmethod

@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 from rabbet.backends.cpu.convolution.direct import Direct, Narrow
 from rabbet.backends.cpu.convolution.geometry import FEW_CHANNELS, Problem
-from rabbet.backends.cpu.convolution.method import Method, most_rows
+from rabbet.backends.cpu.convolution.method import Method
+from rabbet.backends.cpu.convolution.products import most_rows
 from rabbet.backends.cpu.convolution.winograd import Winograd, tile_shapes
 from rabbet.backends.cpu.kernel import WORTH_SHARING
 from rabbet.backends.cpu.tiles import step_cycles

@@ -13,28 +13,32 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rabbet.backends.cpu.convolution.geometry import Problem
-from rabbet.backends.cpu.convolution.method import LINE, Load, Method, Store, dot, loops
+from rabbet.backends.cpu.convolution.method import Load, Method, Store, dot, loops
+from rabbet.backends.cpu.convolution.products import LINE, Matrix, Multiplier, most_rows
 from rabbet.backends.cpu.kernel import Kernel
+from rabbet.backends.cpu.target import Target
+from rabbet.base.dtypes import DType
 from rabbet.base.sizes import Dim, dense_strides, product
-from rabbet.kernels.ir import Reg
+from rabbet.kernels.builder import Builder
+from rabbet.kernels.ir import Function, Reg
 
 # These, their negatives and infinity, and zero if the count is even. They round less than 1 and 2.
 POINTS = {4: (1.0,), 5: (0.5, 1.25), 6: (0.625, 1.5)}
-Matrix = Sequence[Sequence[float]]
+Factors = Sequence[Sequence[float]]
 
 
 class Matrices(NamedTuple):
     """A row for each point: infinity, any zero, then pairs whose odd columns differ in sign."""
 
-    data: Matrix
-    filters: Matrix
-    results: Matrix
+    data: Factors
+    filters: Factors
+    results: Factors
 
 
 @cache
 def matrices(results: int, taps: int) -> Matrices:
     if taps == 1:
-        return Matrices([[1.0]], [[1.0]], [[1.0]])
+        return Matrices(*[((1.0,),)] * 3)
     count = results + taps - 1
     finite = [0.0] * (1 - count % 2) + [sign * p for p in POINTS[count] for sign in (1, -1)]
     data = [np.poly(finite)[::-1].tolist()]
@@ -45,14 +49,14 @@ def matrices(results: int, taps: int) -> Matrices:
         data.append([*(sign * np.poly(others)[::-1]).tolist(), 0.0])
         filters.append([sign * p**n / math.prod(p - q for q in others) for n in range(taps)])
         powers.append([p**n for n in range(results)])
-    return Matrices(data, filters, powers)
+    return Matrices(*(tuple(map(tuple, rows)) for rows in (data, filters, powers)))
 
 
-def _unpaired(matrix: Matrix) -> int:
+def _unpaired(matrix: Factors) -> int:
     return 2 - len(matrix) % 2
 
 
-def _sum(k: Kernel, factors: Sequence[float], values: Sequence[Reg]) -> Reg:
+def _sum(k: Builder, factors: Sequence[float], values: Sequence[Reg]) -> Reg:
     terms = sorted((t for t in zip(factors, values) if t[0]), key=lambda term: term[0] != 1)
     total = terms[0][1] if terms[0][0] == 1 else terms[0][1] * terms[0][0]
     for factor, value in terms[1:]:
@@ -60,7 +64,7 @@ def _sum(k: Kernel, factors: Sequence[float], values: Sequence[Reg]) -> Reg:
     return total
 
 
-def _evaluate(k: Kernel, matrix: Matrix, values: Sequence[Reg]) -> list[Reg]:
+def _evaluate(k: Builder, matrix: Factors, values: Sequence[Reg]) -> list[Reg]:
     """The matrix times the values."""
     results = [_sum(k, row, values) for row in matrix[: _unpaired(matrix)]]
     for row in matrix[len(results) :: 2]:
@@ -71,7 +75,7 @@ def _evaluate(k: Kernel, matrix: Matrix, values: Sequence[Reg]) -> list[Reg]:
     return results
 
 
-def _interpolate(k: Kernel, matrix: Matrix, values: Sequence[Reg]) -> list[Reg]:
+def _interpolate(k: Builder, matrix: Factors, values: Sequence[Reg]) -> list[Reg]:
     """The matrix's transpose times the values."""
     first = _unpaired(matrix)
     alone, pairs = values[:first], list(zip(values[first::2], values[first + 1 :: 2]))
@@ -81,7 +85,7 @@ def _interpolate(k: Kernel, matrix: Matrix, values: Sequence[Reg]) -> list[Reg]:
 
 
 def _transform(
-    k: Kernel, apply: Any, each: Sequence[Matrix], load: Callable[[tuple[int, ...]], Reg]
+    k: Builder, apply: Any, each: Sequence[Factors], load: Callable[[tuple[int, ...]], Reg]
 ) -> Iterator[tuple[tuple[int, ...], Reg]]:
     """Apply a matrix along each axis. Values come as late, and go as soon, as they can."""
     matrix, *others = each
@@ -95,6 +99,39 @@ def _transform(
     for rest in parts[0]:
         for n, value in enumerate(apply(k, matrix, [part[rest] for part in parts])):
             yield (n, *rest), value
+
+
+class _Tiles(NamedTuple):
+    """Strides from tile to tile, and within one."""
+
+    between: Any
+    within: Any
+
+
+@cache
+def _transformer(
+    target: Target,
+    dtype: DType,
+    each: tuple[Factors, ...],
+    counts: tuple[int, ...],
+    reads: _Tiles,
+    writes: _Tiles,
+    apply: Any,
+) -> Function:
+    """(source, result): `_transform` for tiles and channels of these `counts`."""
+    k, lanes = Builder("transform", frozenset({target.name})), target.lanes(dtype)
+    pointers = k.parameter(None), k.parameter(None)
+    with loops(k, counts[:-1]) as tile, k.loop(counts[-1], step=lanes) as channel:
+        source, result = (
+            k.offset(pointer, (dot(tile, side.between) + channel) * dtype.itemsize)
+            for pointer, side in zip(pointers, (reads, writes))
+        )
+        values = _transform(
+            k, apply, each, lambda i: k.load(source, dot(i, reads.within), dtype, lanes)
+        )
+        for index, value in values:
+            k.store(result, dot(index, writes.within), value)
+    return k.function
 
 
 class Winograd(Method):
@@ -112,6 +149,7 @@ class Winograd(Method):
         self.tile, self.counts = (1, *tile), [n // m for n, m in zip(box, (1, *tile))]
         self.shape = tuple(m + axis.size - 1 for m, axis in zip(tile, problem.axes))
         self.points, self.tiles = product(self.shape), product(self.counts)
+        self.multiplier = Multiplier(problem, most_rows(problem.target, vectors), vectors)
         # An odd number of lines from one point to the next spreads a tile over the cache's sets.
         line, self.row = LINE // self.itemsize, self.pitch(depth)
         self.plane = (-(-self.plane // line) | 1) * line
@@ -123,74 +161,60 @@ class Winograd(Method):
         moved = 1.5 * self.points * self.tiles
         return (
             moved * self.whole(self.depth) / self.lanes,
-            self.points * self.product_cycles(*shape),
+            self.points * self.multiplier.cycles(*shape),
             moved * self.vectors,
             self.points * (self.data_plane + self.result_plane),
         )
 
-    def _matrices(self, which: str) -> list[Matrix]:
+    def _matrices(self, which: str) -> tuple[Factors, ...]:
         pairs = zip(self.tile[1:], self.problem.axes)
-        return [getattr(matrices(m, axis.size), which) for m, axis in pairs]
+        return tuple(getattr(matrices(m, axis.size), which) for m, axis in pairs)
 
-    def _tiles(
-        self, k: Kernel, which: str, pixels: Reg, points: Reg, apply: Any = _evaluate
-    ) -> None:
-        """Transform each tile of the "data" or of the "results", from pixels or else to them."""
+    def _tiles(self, k: Kernel, which: str, source: Reg, target: Reg, back: bool = False) -> None:
+        """Transform each tile of the "data" or of the "results", from pixels or `back` to them."""
         strides, count, row, plane = self.cells, self.width, self.width, self.result_plane
         if which == "data":
-            strides, count, row, plane = self.strides, self.depth, self.row, self.data_plane
-        with loops(k, self.counts) as tile, k.loop(count, step=self.lanes) as channel:
-            corner = dot([n * m for n, m in zip(tile, self.tile)], strides)
-            number = dot(tile, dense_strides(tuple(self.counts)))
-            ends = [
-                (self.at(k, pixels, corner + channel), strides[1:]),
-                (self.at(k, points, number * row + channel), dense_strides((*self.shape, plane))),
-            ]
-            (source, reads), (target, writes) = ends if apply is _evaluate else ends[::-1]
-
-            def load(index: tuple[int, ...]) -> Reg:
-                return k.load(source, dot(index, reads), self.dtype, self.lanes)
-
-            for index, value in _transform(k, apply, self._matrices(which), load):
-                k.store(target, dot(index, writes), value)
+            strides, count, row, plane = self.strides[:-1], self.depth, self.row, self.data_plane
+        corners = tuple(m * stride for m, stride in zip(self.tile, strides))
+        pixels = _Tiles(corners, strides[1:])
+        points = _Tiles(
+            dense_strides((*self.counts, row))[:-1], dense_strides((*self.shape, plane))
+        )
+        sides = (points, pixels, _interpolate) if back else (pixels, points, _evaluate)
+        counts = (*self.counts, count)
+        k.call(
+            _transformer(*self.problem[:2], self._matrices(which), counts, *sides), source, target
+        )
 
     def prepare(self, k: Kernel, patch: Reg) -> Reg:
         data = self.memory(k, self.points * self.data_plane)
         self._tiles(k, "data", patch, data)
         return data
 
-    def _factors(self, k: Kernel, data: Reg, point: Dim, by_row: int, by_step: int) -> Any:
-        start = self.at(k, data, point * self.data_plane)
-        return lambda row, step: (
-            [k.load(start, row * by_row + step * by_step, self.dtype)] * self.vectors
-        )
-
     def apply(self, k: Kernel, source: Reg, filters: Reg, results: Reg, far: bool) -> None:
         products = self.memory(k, self.points * self.result_plane)
         with k.loop(self.points) as point:
-            self.multiply(
+            self.multiplier.emit(
                 k,
                 (self.tiles, self.depth),
-                self._factors(k, source, point, self.row, 1),
-                lambda step: self.vectors_at(k, filters, point * self.plane + step * self.width),
-                lambda row: self.at(k, products, point * self.result_plane + row * self.width),
+                Matrix(self.at(k, source, point * self.data_plane), self.row, 1, 1, 0),
+                self.vector_rows(self.at(k, filters, point * self.plane), 0, self.width),
+                self.vector_rows(self.at(k, products, point * self.result_plane), self.width, 0),
                 coming=self.at(k, filters, (point + 1) * self.plane) if far else None,
             )
-        self._tiles(k, "results", results, products, _interpolate)
+        self._tiles(k, "results", products, results, back=True)
 
-    def accumulate(self, k: Kernel, source: Reg, results: Reg, sums: Reg, adds: Reg | None) -> None:
+    def accumulate(self, k: Kernel, source: Reg, results: Reg, sums: Reg, adds: Dim | None) -> None:
         products = self.memory(k, self.points * self.result_plane)
         self._tiles(k, "results", results, products)
         with k.loop(self.points) as point:
-            self.multiply(
+            self.multiplier.emit(
                 k,
                 (self.depth, self.tiles),
-                self._factors(k, source, point, 1, self.row),
-                lambda step: self.vectors_at(
-                    k, products, point * self.result_plane + step * self.width
-                ),
-                lambda row: self.at(k, sums, point * self.plane + row * self.width),
-                adds,
+                Matrix(self.at(k, source, point * self.data_plane), 1, self.row, 1, 0),
+                self.vector_rows(self.at(k, products, point * self.result_plane), 0, self.width),
+                self.vector_rows(self.at(k, sums, point * self.plane), self.width, 0),
+                adds=adds,
             )
 
     def _tap(self, index: tuple[int, ...]) -> Dim:
