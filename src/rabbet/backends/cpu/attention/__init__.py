@@ -1,7 +1,7 @@
 """Attention's kernels, which work on one head at a time, in cache."""
 
 from rabbet.backends.cpu.attention.backward import backward
-from rabbet.backends.cpu.attention.decoding import decode, has_few_queries
+from rabbet.backends.cpu.attention.decoding import decode, decode_backward, has_few_queries
 from rabbet.backends.cpu.attention.forward import forward
 from rabbet.backends.cpu.kernel import Job, generator
 from rabbet.graph.nodes import Node
@@ -18,4 +18,6 @@ def _attention(job: Job, call: Call) -> None:
     (decode if has_few_queries(job, call) else forward)(job, call)
 
 
-generator(attention_backward, "strided", _not_empty)(backward)
+@generator(attention_backward, "strided", _not_empty)
+def _attention_backward(job: Job, call: Call) -> None:
+    (decode_backward if has_few_queries(job, call) else backward)(job, call)

@@ -1,4 +1,4 @@
-"""The forward pass for too few queries to fill a vector, as when text is generated.
+"""Both passes for too few queries to fill a vector, as when text is generated.
 
 Each query reads keys and values where they lie, and passes over runs of them that it does not see.
 """
@@ -21,10 +21,10 @@ from rabbet.backends.cpu.attention.operands import (
 from rabbet.backends.cpu.attention.panels import Panel
 from rabbet.backends.cpu.kernel import Job, Kernel, runs
 from rabbet.backends.cpu.tiles import across_each
-from rabbet.base import dtypes
-from rabbet.base.sizes import Dim, at_most, ceil_div, estimate, least
+from rabbet.base import dtypes, sizes
+from rabbet.base.sizes import Dim, ceil_div, estimate, least
 from rabbet.kernels.ir import Reg
-from rabbet.kernels.math.floats import at_least
+from rabbet.kernels.math.floats import at_least, at_most
 from rabbet.passes.places import Place
 from rabbet.passes.steps import Call
 from rabbet.primitives.attention import lowest_peak
@@ -32,7 +32,7 @@ from rabbet.primitives.attention import lowest_peak
 
 def has_few_queries(job: Job, call: Call) -> bool:
     q = call.operands[0]
-    return at_most(q.shape[-3], max(1, job.target.lanes(q.dtype) // 4))
+    return sizes.at_most(q.shape[-3], max(1, job.target.lanes(q.dtype) // 4))
 
 
 def decode(job: Job, call: Call) -> None:
@@ -44,7 +44,7 @@ def decode(job: Job, call: Call) -> None:
         count = least(p.keys, query + 1) if p.causal else p.keys
         keys, values = (head_of(x, batch, group).part(0, 0, count) for x in (p.k, p.v))
         mask = p.mask and within(p.mask, *row)
-        peak = _score(k, p, scores, head_of(p.q, batch, head).row(query), keys, mask)
+        peak = _score(k, p, scores, head_of(p.q, batch, head).row(query), p.scale, keys, mask)
         dropout = [k.load(k.at(x, *row), 0, x.dtype) for x in p.dropout or ()]
         share = _weigh(k, scores, count, peak, dropout)
         k.store(k.at(peaks, *row), 0, peak)
@@ -52,7 +52,59 @@ def decode(job: Job, call: Call) -> None:
         _mix(k, scores, values, share, head_of(out, batch, head).row(query))
 
 
-def _score(k: Kernel, p: Problem, scores: Panel, q: Place, keys: Place, mask: Place | None) -> Reg:
+def decode_backward(job: Job, call: Call) -> None:
+    """A task keeps a row of weights, and of their scores' cotangents, for each query of a group."""
+    p = Problem(job, call, 7, (3, 2))
+    k, (g, *statistics) = job.kernel("attention_decode_backward", p.flops), call.operands[3:7]
+    (dq, dk, dv), repeats = call.results, p.heads // p.groups
+    all_weights, all_slopes = (Panel(k, p.dtype, repeats * p.queries, p.keys, 0) for _ in range(2))
+    with p.tasks(k, p.groups) as (batch, (group,)):
+        keys, values = (head_of(x, batch, group) for x in (p.k, p.v))
+        for table in (all_weights, all_slopes) if p.causal else ():
+            table.clear(repeats * p.queries)
+        with k.loop(repeats) as turn, k.loop(p.queries) as query:
+            head, count = group * repeats + turn, least(p.keys, query + 1) if p.causal else p.keys
+            weights, slopes = (x.below(turn * p.queries + query) for x in (all_weights, all_slopes))
+            q, cotangent, of_q = (head_of(x, batch, head).row(query) for x in (p.q, g, dq))
+            row, seen = (*batch, head, query), keys.part(0, 0, count)
+            _score(k, p, weights, q, p.scale, seen, p.mask and within(p.mask, *row))
+            _score(k, p, slopes, cotangent, 1, values.part(0, 0, count), None)
+            peak, share, delta, *dropout = (
+                k.load(k.at(x, *row), 0, x.dtype) for x in (*statistics, *(p.dropout or ()))
+            )
+            with k.loop(count, step=p.lanes) as first:
+                weight = decayed(at_most(weights.get(0, first) - peak, 0)) * share
+                excess = _kept(k, slopes.get(0, first), dropout, first) - delta
+                slopes.put(0, first, k.select(weight.eq(0), 0, weight * excess * p.scale))
+                weights.put(0, first, _kept(k, weight, dropout, first))
+            _mix(k, slopes, seen, k.literal(1, p.dtype), of_q)
+        for table, source, target in ((all_slopes, p.q, dk), (all_weights, g, dv)):
+            rows = within(source, *batch).part(1, group * repeats, repeats)
+            _spread(k, table, rows, head_of(target, batch, group))
+
+
+def _spread(k: Kernel, table: Panel, rows: Place, out: Place) -> None:
+    """Give each key the sum of `rows`, by query and head, weighted by its column of `table`."""
+    (queries, heads, depth), lanes = rows.shape, table.lanes
+    with k.loop(out.shape[0]) as key:
+        for start, mask in runs(k, 0, depth, lanes):
+            total = k.variable(k.literal(0, table.dtype, lanes))
+            with k.loop(heads) as head, k.loop(queries) as query:
+                part = read(k, within(rows, query, head), start, lanes, mask)
+                k.set(total, k.fma(table.get(head * queries + query, key, 1), part, k.get(total)))
+            write(k, out.row(key), start, k.get(total), mask)
+
+
+def _kept(k: Kernel, value: Reg, dropout: list[Reg], first: Dim) -> Reg:
+    if not dropout:
+        return value
+    keys = k.lane_numbers(value.lanes, dtypes.uint32) + k.index(first).convert(dtypes.uint32)
+    return k.select(is_dropped(dropout[0], dropout[1], keys), 0, value)
+
+
+def _score(
+    k: Kernel, p: Problem, scores: Panel, q: Place, scale: float, keys: Place, mask: Place | None
+) -> Reg:
     """Set the scores, and give their peak."""
     lanes, count = p.lanes, keys.shape[0]
     peak = k.variable(k.literal(lowest_peak(p.dtype), p.dtype, lanes))
@@ -62,8 +114,8 @@ def _score(k: Kernel, p: Problem, scores: Panel, q: Place, keys: Place, mask: Pl
         scores.put(0, first, k.literal(-math.inf, p.dtype, lanes))
         with nullcontext() if bias is None else k.when(k.any(bias.ne(-math.inf))):
             sums = [k.variable(k.literal(0, p.dtype, lanes)) for _ in range(lanes)]
-            for start, tail in runs(k, 0, p.depth, lanes):
-                part = read(k, q, start, lanes, tail) * p.scale
+            for start, tail in runs(k, 0, q.shape[0], lanes):
+                part = read(k, q, start, lanes, tail) * scale
                 for n, total in enumerate(sums):
                     key = keys.row(least(first + n, count - 1))
                     k.set(total, k.fma(part, read(k, key, start, lanes, tail), k.get(total)))
@@ -83,12 +135,7 @@ def _weigh(k: Kernel, scores: Panel, count: Dim, peak: Reg, dropout: list[Reg]) 
     with k.loop(count, step=scores.lanes) as first:
         weight = decayed(scores.get(0, first) - peak)
         k.set(total, k.get(total) + weight)
-        if dropout:
-            keys = k.lane_numbers(scores.lanes, dtypes.uint32) + k.index(first).convert(
-                dtypes.uint32
-            )
-            weight = k.select(is_dropped(dropout[0], dropout[1], keys), 0, weight)
-        scores.put(0, first, weight)
+        scores.put(0, first, _kept(k, weight, dropout, first))
     return share_of(k.across_lanes(k.get(total), Reg.__add__))
 
 

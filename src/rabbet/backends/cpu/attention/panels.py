@@ -3,6 +3,7 @@
 A panel has spare rows and columns, so no product has an edge. What they hold is never used.
 """
 
+import copy
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -40,6 +41,12 @@ class Panel:
 
     def put(self, row: Dim, column: Dim, value: Reg) -> None:
         self.k.store(self.pointer, row * self.width + column, value)
+
+    def below(self, first: Dim) -> "Panel":
+        """The same memory, from a row on."""
+        part = copy.copy(self)
+        part.pointer = self.rows(first).pointer
+        return part
 
     def rows(self, first: Dim = 0) -> Strided:
         start = self.k.offset(self.pointer, first * self.width * self.dtype.itemsize)
