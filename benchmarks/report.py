@@ -90,9 +90,8 @@ def main() -> None:
     results = {name: race.race(name, names, 2, 1.5) for name in workloads.ALL}
     warm = {name: warm_first_call(name) for name in results}
     ratios, peak = {name: race.speedup(result) for name, result in results.items()}, peak_gflops()
-    print(
-        f"Limit: {peak:.0f} GFLOP/s. Geometric mean: {statistics.geometric_mean(ratios.values()):.1f}×"
-    )
+    mean = statistics.geometric_mean(ratios.values())
+    print(f"Limit: {peak:.0f} GFLOP/s. Geometric mean: {mean:.1f}×")
     for name, result in results.items():
         steps = [f"{result[contender]['step'] * 1e3:.3g}" for contender in names]
         share = operations(name) / result["rabbet"]["step"] / 1e9 / peak

@@ -29,7 +29,8 @@ only in memory, as uint16. A printer gives these codes their meaning:
     special                 attribute: what a device provides, such as its thread's number
     atomic_load(pointer)  atomic_store(pointer, x)  atomic_add(pointer, x)  pause
     swap_if(pointer, old, new)      on the CPU, for int64, in one total order. atomic_add gives the
-                                    value before it, and swap_if whether it wrote.
+                                    value before it, and swap_if whether it wrote. A store with
+                                    the attribute "release" only follows what came before it.
     barrier  return  leave_unless(c)    the last, directly in a Repeat's body, ends that loop
 """
 

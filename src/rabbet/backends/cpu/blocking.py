@@ -3,7 +3,7 @@
 from functools import cache
 from typing import NamedTuple
 
-from rabbet.backends.cpu.kernel import WORTH_SHARING
+from rabbet.backends.cpu.kernel import EACH_THREAD, WORTH_SHARING
 from rabbet.backends.cpu.target import Target
 from rabbet.backends.cpu.tiles import step_cycles, tile_shape
 from rabbet.base.sizes import ceil_div
@@ -86,5 +86,7 @@ def _on_grid(
     of_b = wide * ((slices * _PACKING if packs else 1) + far * 2 * _PACKING)
     cost = panel_cost * wide / width + p.k * (of_a + of_b) + 200 * columns * slices
     counts = min(tiles, down * slices), min(panels, across * columns)
-    cost = cost * ceil_div(p.batch, deep) + WORTH_SHARING * shared * (1 + deep * down * across / 16)
+    cost = cost * ceil_div(p.batch, deep) + shared * (
+        WORTH_SHARING + 2 * EACH_THREAD * deep * down * across
+    )
     return cost, Blocking(rows, width, *counts, depth, packs, shared)

@@ -28,6 +28,7 @@ from rabbet.passes.steps import Call
 
 # Handing out tasks and moving their data between cores costs about this many cycles.
 WORTH_SHARING = 12_000
+EACH_THREAD = 400  # more, since they report their ends one after another
 
 
 class Kernel(Builder):
@@ -102,7 +103,8 @@ class Job:
 
     def threads_for(self, cycles: float) -> int:
         """How many threads pay for themselves on this much work."""
-        return max(1, min(self.threads, int(cycles * 2 / WORTH_SHARING) // 2 * 2))
+        useful = min(cycles * 2 / WORTH_SHARING, (cycles / EACH_THREAD) ** 0.5)
+        return max(1, min(self.threads, int(useful) // 2 * 2))
 
 
 class Generator(NamedTuple):

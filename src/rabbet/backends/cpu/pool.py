@@ -132,12 +132,16 @@ def dispatch(target: Target, poll: Function) -> Function:
             _start(k, pool, threads, _worker(work, target))
         for number, value in ((_KERNEL, kernel), (_TABLE, table), (_FRAME, call)):
             k.store(pool, number, value)
-        atomic_store(k, left, count)
+        k.emit("atomic_store", (left, count), None, "release")
         sharers = k.select(count < threads, count, threads)
         with k.loop(k.name(sharers)) as number:
             seat = _seat(k, pool, k.index(number))
             first, end = (k.op("div", count * k.index(n), sharers) for n in (number, number + 1))
-            atomic_store(k, seat, first + (end << 32))
+            k.emit("atomic_store", (seat, first + (end << 32)), None, "release")
+        # One fence for all the tickets, so that their cache lines travel at the same time.
+        atomic_add(k, busy, 0)
+        with k.loop(k.name(sharers), start=1) as number:
+            seat = _seat(k, pool, k.index(number))
             asleep = word(k, seat, _ASLEEP)
             with k.when(atomic_load(k, asleep).eq(1)), k.when(swap_if(k, asleep, 1, 0)):
                 k.call("PyThread_release_lock", k.load(seat, _LOCK, None))

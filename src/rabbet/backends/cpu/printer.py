@@ -365,7 +365,8 @@ class _Printer:
         return self.let(f"load atomic i64, {self.typed(pointer)} seq_cst, align 8")
 
     def op_atomic_store(self, op: Op, pointer: Reg, x: Reg) -> None:
-        self.lines.append(f"store atomic {self.typed(x)}, {self.typed(pointer)} seq_cst, align 8")
+        order = op.attribute or "seq_cst"
+        self.lines.append(f"store atomic {self.typed(x)}, {self.typed(pointer)} {order}, align 8")
 
     def op_atomic_add(self, op: Op, pointer: Reg, x: Reg) -> str:
         return self.let(f"atomicrmw add {self.typed(pointer)}, {self.typed(x)} seq_cst")
