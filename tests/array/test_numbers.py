@@ -116,6 +116,12 @@ def test_a_python_integer_that_does_not_fit_raises(mode, function):
         mode(function, u8(1))
 
 
+@pytest.mark.parametrize("transform", [lambda f: f, rb.jit])
+def test_a_python_complex_number_is_never_stored_as_its_real_part(transform):
+    with pytest.raises(TypeError, match="complex number"):
+        transform(lambda x, number: x.at[0].set(number))(rb.ones(2), 1j)
+
+
 def thirds(x):
     return rb.zeros((rb.astype(rb.ceil(rb.asarray(x.shape[0] / 3)), rb.int64), 2))
 

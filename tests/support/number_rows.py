@@ -90,5 +90,12 @@ ROWS = {
     "python complex is weak": (lambda x: x * 1j, f32(1), c64(1j)),
     "the two halves": (operator.add, f16(1), bf16(1), f32(2)),
     "bfloat16 stays": (lambda x, y: x * 0.5 + y, bf16(1), i8(1), bf16(1.5)),
+    "every key masked": (
+        lambda ones, v, mask: F.scaled_dot_product_attention(ones, ones, v, mask),
+        f32([1], [1]),
+        f32([2], [4]),
+        b([True, True], [False, False]),
+        f32([3], [0]),
+    ),
     "integer ceil": (rb.ceil, i64(2**62 + 1), i64(2**62 + 1)),
 }

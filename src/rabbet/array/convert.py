@@ -68,6 +68,8 @@ def as_value_of(x: Any, dtype: DType) -> Value:
             return _stacked([as_value_of(item, dtype) for item in x])
         return Const(_numbers(x, dtype))
     value = as_value(x)
+    if value.type.weak and value.dtype in dtypes.COMPLEX and dtype in dtypes.REAL:
+        raise DTypeError(f"cannot convert a complex number to {dtype}")
     if value.type.weak and value.dtype in dtypes.INTEGER and isinstance(value, Const):
         return Const(_number(concrete(value).item(), dtype))
     return astype(value, dtype)
