@@ -195,3 +195,22 @@ def test_a_narrow_memory_is_held_transposed_in_both_loops_and_between_them():
     held = {var.shape[-2:] for node in loops for var in node.inputs + node.outputs}
     assert (5, 48) in held and (48, 5) not in held
     assert {*loops[1].inputs} & {var for var in loops[0].outputs if var.shape[-2:] == (5, 48)}
+
+
+@pytest.mark.parametrize("mixes_rows", [False, True])
+def test_a_large_memory_is_saved_for_one_block_of_rows_at_a_time(mixes_rows):
+    def function(keys, memory, out):
+        def step(memory, key):
+            focus = F.softmax(memory @ key[..., None], axis=1)
+            return memory * (1 - focus * key[:, None]), (focus * memory).sum(axis=1)
+
+        logits = rb.scan(step, memory, keys)[1] @ out
+        return logits - logits.mean(axis=1, keepdims=True) if mixes_rows else logits
+
+    shapes = (20, 35, 16), (35, 128, 16), (16, 6)
+    graph = optimize(graph_of(trained(function), *shapes))
+    assert (largest_value(graph) == 20 * 35 * 128 * 16) == mixes_rows
+    arrays = [np.asarray(x) for x in draw(0, *shapes, dtype=f32)]
+    with rb.config.override(threads=2):
+        found = rb.jit(trained(function))(*arrays)
+    assert_same(found, interpret(graph_of(trained(function), *shapes), arrays), 1e-4)

@@ -9,6 +9,7 @@ from support.loops import assert_same, draw, python_scan
 
 import rabbet as rb
 import rabbet.nn.functional as F
+from rabbet.passes.hoisting import pairing
 
 STEPS, BATCH, WIDTH, SLOTS, NARROW = 6, 13, 32, 48, 5
 H = (BATCH, WIDTH)
@@ -106,7 +107,10 @@ def random_loop(seed, scan):
 @pytest.mark.parametrize(
     "seed", [*range(5), *(pytest.param(n, marks=pytest.mark.full) for n in range(5, 150))]
 )
-def test_a_random_loop_has_the_gradients_of_the_python_loop(seed):
+def test_a_random_loop_has_the_gradients_of_the_python_loop(seed, monkeypatch):
+    if seed % 2:  # as if the loop were large
+        monkeypatch.setattr(pairing, "_LEAST_SAVED", 0)
+        monkeypatch.setattr(pairing, "_LEAST_RATIO", 0)
     args = draw(seed, *SHAPES)
     with rb.config.override(threads=1 + seed % 4):
         found = rb.jit(random_loop(seed, rb.scan))(*args)

@@ -10,6 +10,7 @@ from rabbet.passes.hoisting.invariants import while_without_invariants
 from rabbet.passes.hoisting.layouts import with_long_rows
 from rabbet.passes.hoisting.merging import merge_repeats
 from rabbet.passes.hoisting.motion import rearranged
+from rabbet.passes.hoisting.pairing import paired
 from rabbet.passes.hoisting.pruning import prune
 from rabbet.transforms.control_gradients import saves_memory
 from rabbet.transforms.control_primitives import CONTROL, Loop, Scan, cond, scan, while_
@@ -20,7 +21,9 @@ def hoist(graph: Graph) -> Graph:
     """The same function, with repeated scans merged, dead parts of loops and branches gone, and
     work moved out of loops where that pays. Equal work should have been merged before.
     """
-    return _laid_out(prune(_moved(prune(merge_repeats(graph))))) if has_control(graph) else graph
+    if not has_control(graph):
+        return graph
+    return paired(_laid_out(prune(_moved(prune(merge_repeats(graph))))))
 
 
 def _laid_out(graph: Graph) -> Graph:

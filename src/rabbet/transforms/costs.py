@@ -2,7 +2,7 @@
 
 from rabbet.base.sizes import estimate
 from rabbet.graph.nodes import Node
-from rabbet.graph.values import Value
+from rabbet.graph.values import Value, Var
 from rabbet.primitives import shapes
 from rabbet.primitives.composite import Composite
 from rabbet.primitives.indexing import gather
@@ -25,6 +25,12 @@ LANES = 16  # elements in a vector
 SMALL_BYTES = 32 << 10  # stacks of rows up to this size tend to stay in cache
 _OVERHEAD = 64  # of one more stack, or of one more operation on a few elements
 _TRANSCENDENTAL = 24
+
+
+def behind_views(var: Var) -> Var:
+    while var.node is not None and var.node.primitive in VIEWS:
+        var = var.node.inputs[0]
+    return var
 
 
 def elements(value: Value) -> int:

@@ -41,7 +41,8 @@ class Forward:
                     f"{name}: with has_aux the function must return a pair (result, aux), not "
                     f"{flatten(result)[1]}"
                 )
-            result, self.aux = result if has_aux else (result, None)
+            self.aux: Any = result[1] if has_aux else None
+            result = result[0] if has_aux else result
             self.outputs, self.structure = result_values(name, result)
         primals.write_back()
 
@@ -51,7 +52,7 @@ class Forward:
 
 def selected(argnums: Any, items: Sequence[Any]) -> Any:
     """A tuple for a sequence of argnums, and the only item for an integer."""
-    several = isinstance(argnums, tuple | list | range) or getattr(argnums, "ndim", 0)
+    several = isinstance(argnums, tuple | list | range) or getattr(argnums, "ndim", 0) > 0
     return tuple(items) if several else items[0]
 
 

@@ -44,12 +44,6 @@ def _for_all_steps(
     return with_batch(loop.length, [x for x, _ in results], [has for _, has in results])
 
 
-def _through_views(var: Var) -> Var:
-    while var.node is not None and var.node.primitive in costs.VIEWS:
-        var = var.node.inputs[0]
-    return var
-
-
 def _lift(given: Scan, budget: Budget) -> tuple[Scan, list[Value | None]]:
     """The scan that is left, and its results, with None for those that it still gives."""
     loop, body = given.loop, given.loop.body
@@ -74,7 +68,9 @@ def _lift(given: Scan, budget: Budget) -> tuple[Scan, list[Value | None]]:
             network.add(var, node, costs.stacking(var) + 2 * (node.primitive in costs.VIEWS))
             network.add(node, SINK, costs.stacking(var) if var in ys else 0)
         if budget.weight_of(node) is not None:
-            made = [x for x in node.inputs if x not in budget.invariant and _through_views(x).node]
+            made = [
+                x for x in node.inputs if x not in budget.invariant and costs.behind_views(x).node
+            ]
             network.add(SOURCE, node, sum(map(costs.stacking, made)))
     inside = network.cut()
     moved = {node for node in movable if node not in inside}
