@@ -22,6 +22,8 @@ from typing import Any
 import numpy as np
 
 import rabbet as rb
+import rabbet.nn.functional as F
+from rabbet import optim
 
 resnet18 = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "resnet18.py"))["resnet18"]
 CONTENDERS = ("rabbet", "torch", "torch-channels-last")
@@ -35,11 +37,11 @@ def prepare(contender: str, batch: int, side: int) -> Callable[[], Any]:
     model = resnet18()
     if contender != "rabbet":
         return prepare_torch(model.state_dict(), x, y, contender.endswith("last"))
-    sgd = rb.optim.SGD(model, **SGD)
+    sgd = optim.SGD(model, **SGD)
 
     @rb.jit
     def step(x: Any, y: Any) -> Any:
-        loss, grads = rb.value_and_grad(lambda m: rb.nn.functional.cross_entropy(m(x), y))(model)
+        loss, grads = rb.value_and_grad(lambda m: F.cross_entropy(m(x), y))(model)
         sgd.step(grads)
         return loss
 

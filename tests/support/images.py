@@ -15,8 +15,23 @@ def assert_close(got, wanted, tolerance, name=""):
     np.testing.assert_allclose(got.astype(float), wanted, 0, bound, err_msg=str(name))
 
 
-def assert_like_pytorch(function, arrays, name="", tolerance=None):
-    """`function(functional, *arrays)` has the value and gradients that PyTorch finds in float64."""
+def channels_last(function):
+    """The same function of images that have their channels last, as within a network."""
+
+    def turned(f, x, *others):
+        move = rb.moveaxis if f is F else torch.moveaxis
+        return move(function(f, move(x, -1, 1), *others), 1, -1)
+
+    return turned
+
+
+def assert_like_pytorch(function, arrays, name="", tolerance=None, last=False):
+    """`function(functional, *arrays)` has the value and gradients that PyTorch finds in float64.
+
+    With `last`, the first array and the result lie in memory with their channels last.
+    """
+    if last:
+        function, arrays = channels_last(function), [np.moveaxis(arrays[0], 1, -1), *arrays[1:]]
     dtype = arrays[0].dtype
     tensors = [torch.tensor(x.astype(float), requires_grad=True) for x in arrays]
     y = function(torch.nn.functional, *tensors)
@@ -46,7 +61,7 @@ def check_random_convolution(seed):
     rng = np.random.default_rng(seed)
     rank, transposed = int(rng.choice([1, 2, 2, 3])), seed % 3 == 2
     size, stride = _draw(rng, rank, 1, 2, 3, 3, 5), _draw(rng, rank, 1, 1, 2, 3)
-    dilation, padding = _draw(rng, rank, 1, 1, 2, 3), _draw(rng, rank, 0, 1, 2, 3)
+    dilation, padding = _draw(rng, rank, 1, 1, 2, 3), _draw(rng, rank, 0, 1, 2, 3, 40 // rank**2)
     groups, (inputs, outputs) = int(rng.choice([1, 1, 2, 19])), _draw(rng, 2, 1, 1, 3, 8, 17, 70)
     if groups > 2 or rank == 3:
         inputs, outputs = inputs % 5 + (inputs % 5 == 0), outputs % 5 + (outputs % 5 == 0)
@@ -62,9 +77,43 @@ def check_random_convolution(seed):
     x = (rng.integers(1, 4), inputs * groups, *(space + rng.integers(36 // rank**2, size=rank)))
     arrays = normals(rng, np.float32 if seed % 4 else np.float64, x, weight, (outputs * groups,))
     name = f"conv{'_transpose' * transposed}{rank}d"
-    assert_like_pytorch(
-        lambda f, *xs: getattr(f, name)(*xs, **settings), arrays, (name, x, weight, settings)
-    )
+    label, last = (name, x, weight, settings), bool(rng.integers(2))
+    assert_like_pytorch(lambda f, *xs: getattr(f, name)(*xs, **settings), arrays, label, last=last)
+
+
+def check_random_layer(seed):
+    """A convolution wide enough for Winograd's method, with any of a bias, relu and pooling."""
+    rng = np.random.default_rng(seed)
+    rank, groups = int(rng.choice([1, 2, 2, 2])), int(rng.choice([1, 1, 1, 2]))
+    size, pool = _draw(rng, rank, 1, 2, 3, 3, 3, 3, 4, 5), _draw(rng, rank, 1, 2, 2, 3)
+    inputs, outputs = _draw(rng, 2, 1, 3, 8, 16, 21, 32, 64, 80, 150)
+    settings = {"padding": _draw(rng, rank, 0, 1, 2), "dilation": _draw(rng, rank, 1, 1, 1, 2)}
+    bias, relu, pooled, last = (bool(n) for n in rng.integers(3, size=4))
+
+    x = (rng.integers(1, 6), inputs * groups, *rng.integers(11, 90 // rank**2, rank))
+    shapes = [x, (outputs * groups, inputs, *size), *[(outputs * groups,)] * bias]
+    arrays = normals(rng, np.float32 if seed % 4 else np.float64, *shapes)
+
+    def convolved(f, *arrays):
+        return getattr(f, f"conv{rank}d")(*arrays, groups=groups, **settings)
+
+    exact = convolved(torch.nn.functional, *(torch.tensor(x.astype(float)) for x in arrays))
+    smooth = _away_from_kinks(exact, pool if pooled else (1,) * rank)
+
+    def layer(f, *arrays):
+        y = f.relu(convolved(f, *arrays)) if relu else convolved(f, *arrays)
+        y = getattr(f, f"max_pool{rank}d")(y, pool) if pooled else y
+        return y * (smooth.numpy() if f is F else smooth)
+
+    assert_like_pytorch(layer, arrays, (shapes, settings, relu, pooled and pool, last), last=last)
+
+
+def _away_from_kinks(y, pool):
+    """The windows in which rounding can change neither the maximum's place nor its sign."""
+    maxima = getattr(torch.nn.functional, f"max_pool{len(pool)}d")
+    ramp = 1e-3 * torch.arange(y[0, 0].numel()).reshape(y.shape[2:])
+    early, late = (maxima(y + ramp * sign, pool, return_indices=True)[1] for sign in (-1, 1))
+    return (early == late) & (maxima(y, pool).abs() > 1e-3)
 
 
 def check_random_pooling(seed):

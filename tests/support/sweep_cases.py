@@ -37,7 +37,7 @@ TESTED_ELSEWHERE |= dict.fromkeys(
     ["attention", "attention_backward"], "backends/cpu/test_attention.py"
 )
 TESTED_ELSEWHERE |= dict.fromkeys(
-    ["fused_conv", "fused_conv_input", "fused_conv_weight"], "nn/functional/test_convolution.py"
+    ["fused_conv", "fused_conv_input", "fused_conv_weight"], "backends/cpu/test_convolution.py"
 )
 TESTED_ELSEWHERE |= dict.fromkeys(
     ["all_reduce", "all_gather", "broadcast_ranks"], "distributed/test_collectives.py"

@@ -16,7 +16,7 @@ from rabbet.jit.operands import dense
 from rabbet.jit.placement import call_device, device_of, send
 from rabbet.jit.programs import Shared, compiled
 from rabbet.jit.taped import jitted_call
-from rabbet.primitives.shapes import broadcast_to
+from rabbet.primitives.shapes import broadcast_to, inverse_order, permuted
 
 MOST_PROGRAMS = 1024
 
@@ -28,7 +28,7 @@ class _Application:
         self,
         primitive: Primitive,
         params: dict[str, Any],
-        operands: tuple[tuple[Type, tuple[int, ...]], ...],
+        operands: tuple[tuple[Type, tuple[int, ...], tuple[int, ...]], ...],
         device: str,
     ) -> None:
         self.primitive, self.params = primitive, params
@@ -55,12 +55,15 @@ def _param_key(param: Any) -> Any:
 @functools.lru_cache(MOST_PROGRAMS)
 def _program(application: _Application) -> Shared:
     def apply(*inputs: Value) -> Sequence[Value]:
-        whole = [broadcast_to(x, type.shape) for x, (type, _) in zip(inputs, application.operands)]
+        whole = [
+            broadcast_to(permuted(x, inverse_order(order)), type.shape)
+            for x, (type, _, order) in zip(inputs, application.operands)
+        ]
         if application.primitive is jitted_call:
             return replay(application.params["graph"], whole)
         return bind(application.primitive, tuple(whole), application.params)
 
-    graph = build(apply, [type._replace(shape=shape) for type, shape in application.operands])
+    graph = build(apply, [type._replace(shape=shape) for type, shape, _ in application.operands])
     return compiled(graph, {}, application.device, application.primitive.name)
 
 
@@ -71,6 +74,14 @@ def _without_repeats(data: Any) -> Any:
     return data[tuple([slice(None) if stride else slice(1) for stride in data.strides])]
 
 
+def _memory_order(data: Any) -> tuple[int, ...]:
+    """A transposed array's axes as they lie in memory: the program reads it so, with no copy."""
+    if not isinstance(data, np.ndarray) or data.flags.c_contiguous:
+        return ()
+    order = tuple(sorted(range(data.ndim), key=data.strides.__getitem__, reverse=True))
+    return order if data.transpose(order).flags.c_contiguous else ()
+
+
 def execute(primitive: Primitive, inputs: Sequence[Const], params: dict[str, Any]) -> Sequence[Any]:
     """The data of a primitive's results."""
     arrays = [_without_repeats(value.data) for value in inputs]
@@ -79,7 +90,9 @@ def execute(primitive: Primitive, inputs: Sequence[Const], params: dict[str, Any
     if device == "cpu" and config.backend == "interpreter":
         whole = [value.data for value in inputs]
         return run_reference(primitive, whole, params, primitive.types(inputs, params))
-    operands = tuple([(value.type, data.shape) for value, data in zip(inputs, arrays)])
+    orders = [_memory_order(data) for data in arrays]
+    arrays = [data.transpose(order) if order else data for data, order in zip(arrays, orders)]
+    operands = tuple([(x.type, data.shape, by) for x, data, by in zip(inputs, arrays, orders)])
     program = _program(_Application(primitive, params, operands, device)).program
     arrays = [
         dense(data) if place == device else send(dense(data), device)

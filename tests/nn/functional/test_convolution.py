@@ -6,6 +6,7 @@ from support.images import assert_close, assert_like_pytorch, check_random_convo
 
 import rabbet as rb
 import rabbet.nn.functional as F
+from rabbet.jit import executor
 
 rng = np.random.default_rng
 
@@ -73,6 +74,17 @@ def test_an_empty_batch_gives_an_empty_result_and_zero_gradients():
     for gradient in (rb.grad(total, (0, 1, 2)), rb.jit(rb.grad(total, (0, 1, 2)))):
         for got, x in zip(gradient(*arrays), arrays):
             assert_close(got, np.zeros_like(x), 0)
+
+
+def test_numpy_integers_share_the_compiled_code_of_plain_ones():
+    x, w = normals(rng(6), np.float32, (1, 2, 130, 3), (2, 2, 3, 3))
+    expected = F.conv2d(x, w, None, 2, 100, 2, 1)
+    wanted = torch.nn.functional.conv2d(torch.tensor(x), torch.tensor(w), None, 2, 100, 2)
+    assert_close(expected, wanted.numpy(), 1e-5)
+    compiled = executor._program.cache_info().misses
+    for kind in (np.int8, np.uint8, np.int64):
+        assert_close(F.conv2d(x, w, None, *map(kind, (2, 100, 2, 1))), expected, 0)
+    assert executor._program.cache_info().misses == compiled
 
 
 def test_one_program_serves_every_batch_and_image_size_that_is_named():

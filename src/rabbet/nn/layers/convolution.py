@@ -120,7 +120,7 @@ class _Conv(_Filters):
             check_rank(name, x.shape, self._rank)
             window = sliding(name, self.kernel_size, self.stride, padding, self.dilation)
             widths = [(0, 0)] * (x.ndim - self._rank) + list(zip(window.before, window.after))
-            x, padding = pad(x, widths, mode=_PADDING[self.padding_mode]), 0
+            x, padding = pad(x, widths, mode=_PADDING[self.padding_mode]), "valid"
         settings = self.stride, padding, self.dilation, self.groups
         return convolve(self._rank, x, weight, bias, *settings)
 

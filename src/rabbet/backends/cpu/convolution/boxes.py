@@ -18,6 +18,7 @@ from rabbet.kernels.ir import Reg
 from rabbet.passes.places import Place
 
 _MOST_UNROLLED = 8  # vectors
+Grid = tuple[list[Dim], list[int]]  # along each spatial axis, the first position and the step
 
 
 def _runs(k: Kernel, count: int, lanes: int) -> Iterator[Dim]:
@@ -58,15 +59,15 @@ class Box(NamedTuple):
 
     @contextmanager
     def _pixels(
-        self, counts: Sequence[int], starts: Sequence[Dim], steps: Sequence[int], limits: Shape
+        self, counts: Sequence[int], grid: Grid, limits: Sequence[Dim]
     ) -> Iterator[tuple[list[Dim], list[Any], Reg]]:
         """Loops that give each pixel's index, its position in the images, and if it is in them."""
         k, lattices = self.k, [axis.lattices for axis in self.method.problem.axes]
         with loops(k, counts) as index:
             number = self.origin[0] + index[0]
             image, lattice = number // product(lattices), number % product(lattices)
-            offsets = zip(digits(k, lattice, lattices), starts, index[1:], steps)
-            position = [image, *(first + start + n * step for first, start, n, step in offsets)]
+            offsets = zip(digits(k, lattice, lattices), *grid, index[1:])
+            position = [image, *(first + start + n * step for first, start, step, n in offsets)]
             inside = inside_all(k, position, limits)
             yield index, [k.name(k.index(n)) for n in position], inside
 
@@ -76,7 +77,7 @@ class Box(NamedTuple):
             for axis, first in zip(self.method.problem.axes, self.origin[1:])
         ]
 
-    def _result_grid(self, pool: Sequence[int]) -> tuple[list[Dim], list[int]]:
+    def _result_grid(self, pool: Sequence[int]) -> Grid:
         steps = [axis.lattices for axis in self.method.problem.axes]
         return [n // size * step for n, size, step in zip(self.origin[1:], pool, steps)], steps
 
@@ -92,7 +93,7 @@ class Box(NamedTuple):
         method, grid = self.method, self._result_grid([1] * len(source.pool))
         return self._load(source, span, (*method.box, method.width), grid, method.cells)
 
-    def _load(self, source: Images, span: Span, shape: Any, grid: Any, strides: Any) -> Reg:
+    def _load(self, source: Images, span: Span, shape: Any, grid: Grid, strides: Any) -> Reg:
         """A channels-last copy, with zeros for the pixels that are not in the images."""
         k, method, place = self.k, self.method, source.place
         pixels, pitch = product(shape[:-1]), strides[len(shape) - 2]
@@ -107,7 +108,7 @@ class Box(NamedTuple):
             return target
         zero, limits = k.literal(0, method.dtype, lanes), (place.shape[0], *source.space)
 
-        with self._pixels(shape[:-1], *grid, limits) as (index, (image, *position), inside):
+        with self._pixels(shape[:-1], grid, limits) as (index, (image, *position), inside):
             cell = method.at(k, target, dot(index, strides))
             pixel = image, *(n // size for n, size in zip(position, source.pool)), span.start
             with k.when(inside):
@@ -126,7 +127,7 @@ class Box(NamedTuple):
         return target
 
     def _lines(
-        self, place: Place, span: Span, shape: Any, grid: Any
+        self, place: Place, span: Span, shape: Any, grid: Grid
     ) -> Iterator[tuple[Dim, Dim, Reg, Reg]]:
         """Loops over vectors along the last spatial axis. They give the channel, the index in a
         dense copy that has its channels first, a pointer into the images, and the lanes in them.
@@ -136,16 +137,16 @@ class Box(NamedTuple):
         strides = dense_strides((channels, *counts, length))
         with (
             k.loop(channels) as channel,
-            self._pixels(counts, *grid, limits) as (index, at, inside),
+            self._pixels(counts, grid, limits) as (index, at, inside),
         ):
             inside = inside & inside_all(k, [channel], [span.length])
-            stop = k.select(inside, k.index(least(size, starts[-1] + length)), 0)
+            stop = k.select(inside, k.index(greatest(0, least(size, starts[-1] + length))), 0)
             for done in _runs(k, length, lanes):
                 columns = k.lane_numbers(lanes) + k.index(starts[-1] + done)
                 line = k.at(place, *at, starts[-1] + done, span.start + channel)
                 yield channel, dot([channel, *index, done], strides), line, within(k, columns, stop)
 
-    def _planes(self, place: Place, span: Span, shape: Any, grid: Any) -> Reg:
+    def _planes(self, place: Place, span: Span, shape: Any, grid: Grid) -> Reg:
         k, method = self.k, self.method
         planes = method.memory(k, product(shape) + method.lanes)
         for _, index, line, mask in self._lines(place, span, shape, grid):
@@ -189,7 +190,7 @@ class Box(NamedTuple):
         }
         taps = [dot(tap, method.cells) for tap in itertools.product(*map(range, pool))]
         counts, grid = [n // size for n, size in zip(method.box, pool)], self._result_grid(pool[1:])
-        with self._pixels(counts, *grid, place.shape[:-1]) as (index, at, inside), k.when(inside):
+        with self._pixels(counts, grid, place.shape[:-1]) as (index, at, inside), k.when(inside):
             cell = method.at(k, results, dot([n * m for n, m in zip(index, pool)], method.cells))
             for n, mask in masks.items():
                 value = k.load(cell, taps[-1] + n, dtype, lanes)

@@ -53,7 +53,7 @@ def _axis(taps: range, stride: int, dilation: int, before: int, skips: bool) -> 
 
 def forward_axes(window: Window, skips: Sequence[bool]) -> tuple[Axis, ...]:
     """On an axis that `skips`, a patch may leave out pixels that lie between those it needs."""
-    return tuple(_axis(range(size), *rest) for size, *rest in zip(*window[:4], skips))
+    return tuple(map(_axis, map(range, window.size), *window[1:4], skips))
 
 
 def transposed_axes(window: Window) -> tuple[Axis, ...]:

@@ -48,7 +48,7 @@ def _kernel(
 ) -> Function:
     """`forms` are A, B and C, with None for each pointer, which is then a parameter."""
     k = Builder("strips", frozenset({target.name}))
-    a, b, c = (Matrix(*(k.parameter(None) if x is None else x for x in form)) for form in forms)
+    a, b, c = (Matrix._make(k.parameter(None) if x is None else x for x in form) for form in forms)
     top, bottom, steps = (k.name(k.parameter(int64)) for _ in range(3))
     adding, coming = k.parameter(int64) if adds else None, k.parameter(None) if lines else None
 

@@ -90,7 +90,7 @@ def _transform(
     """Apply a matrix along each axis. Values come as late, and go as soon, as they can."""
     matrix, *others = each
     count = len(matrix[0]) if apply is _evaluate else len(matrix)
-    parts = [
+    parts: list[dict[tuple[int, ...], Reg]] = [
         dict(_transform(k, apply, others, lambda rest, n=n: load((n, *rest))))  # type: ignore[misc]
         if others
         else {(): load((n,))}

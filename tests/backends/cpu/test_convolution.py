@@ -1,0 +1,136 @@
+import ml_dtypes
+import numpy as np
+import pytest
+import torch
+from support import images
+from support.images import assert_close, assert_like_pytorch, normals
+
+import rabbet as rb
+import rabbet.nn.functional as F
+from rabbet.backends.cpu.convolution import drivers, winograd
+from rabbet.backends.cpu.target import TARGETS, host_targets
+
+rng = np.random.default_rng
+CHECKS = [images.check_random_convolution, images.check_random_layer, images.check_random_pooling]
+
+
+@pytest.fixture(params=[*host_targets(), "neon's schedule"])
+def target(request, monkeypatch, tmp_path):
+    """A number for each target, on which no kernel may touch memory outside its arrays."""
+    name = request.param
+    if name not in TARGETS:
+        name, neon = host_targets()[-1], TARGETS["neon"]
+        host = TARGETS[name]._replace(vector_bytes=neon.vector_bytes, registers=neon.registers)
+        monkeypatch.setitem(TARGETS, name, host)
+    number = [*host_targets(), request.param].index(request.param)
+    settings = {"target": name, "threads": (1, 3, 64)[number], "cache_dir": tmp_path}
+    with rb.config.override(**settings, guard_pages=True):
+        yield number
+
+
+@pytest.fixture
+def methods(monkeypatch):
+    """The methods that have been planned."""
+    found, best_plan = [], drivers.best_plan
+
+    def watched(*arguments):
+        found.append((plan := best_plan(*arguments)).method)
+        return plan
+
+    monkeypatch.setattr(drivers, "best_plan", watched)
+    return found
+
+
+@pytest.mark.parametrize("count", [2, pytest.param(60, marks=pytest.mark.full)])
+@pytest.mark.parametrize("check", CHECKS)
+def test_random_settings_give_pytorchs_values_and_gradients(target, check, count):
+    for seed in range(count):
+        check(1000 * target + count + seed)
+
+
+@pytest.mark.parametrize(
+    ("method", "x", "w", "settings"),
+    [
+        ("Winograd", (3, 32, 12, 12), (80, 32, 3, 3), {"padding": 1}),
+        ("Winograd", (4, 40, 12, 17), (32, 40, 3, 5), {"padding": 2, "dilation": (2, 1)}),
+        ("Narrow", (2, 32, 9, 10), (2, 32, 3, 3), {"stride": 2}),
+        ("Direct", (2, 70, 9, 10), (70, 1, 3, 3), {"groups": 70, "stride": (1, 2)}),
+        ("Direct", (2, 6, 9, 10), (12, 1, 3, 3), {"groups": 6}),
+        ("Direct", (1, 300, 5, 5), (70, 300, 3, 3), {"stride": 2}),
+    ],
+)
+def test_each_method_is_within_the_documented_bound(methods, method, x, w, settings):
+    arrays = normals(rng(0), np.float32, x, w)
+    assert_like_pytorch(lambda f, *xs: f.conv2d(*xs, **settings), arrays, "", 1e-5, last=True)
+    assert type(methods[0]).__name__ == method
+
+
+@pytest.mark.parametrize("taps", [2, 3, 4, 5])
+def test_winograds_matrices_give_a_correlation_for_every_tile(taps):
+    for points in (n for n in winograd.POINTS if n > taps):
+        data, filters, results = map(np.array, winograd.matrices(points - taps + 1, taps))
+        x, w = normals(rng(1), float, points, taps)
+        assert_close(results.T @ (data @ x * (filters @ w)), np.correlate(x, w), 1e-14)
+
+
+def _layer(f, x, w, b):
+    return f.max_pool2d(f.relu(f.conv2d(x, w, b, padding=1)), 2)
+
+
+def test_bias_relu_and_pooling_leave_nothing_unpooled_in_memory():
+    arrays = normals(rng(2), np.float32, (2, 16, 10, 10), (24, 16, 3, 3), (24,))
+    text = str(rb.profile(rb.grad(lambda *xs: _layer(F, *xs).sum(), (0, 1, 2)), *arrays))
+    assert "uint8[2, 5, 5, 24]" in text
+    assert "[2, 10, 10, 24]" not in text
+    assert "unpool" not in text
+
+
+def test_fused_pooling_treats_ties_dead_units_and_nan_as_the_references_do():
+    x = rng(3).integers(-2, 2, (2, 1, 8, 8)).astype(np.float32)
+    w, b = rng(4).integers(-1, 2, (5, 1, 3, 3)).astype(np.float32), np.float32([0, 1, -1, -9, 2])
+    x[0, 0, 3, 4] = np.nan
+
+    def pool(x, w, b):
+        return F.max_pool2d(F.relu(F.conv2d(x, w, b)), 2, return_indices=True)
+
+    with rb.config.override(backend="interpreter"):
+        expected = pool(x, w, b)
+    for got, wanted in zip(rb.jit(pool)(x, w, b), expected):
+        np.testing.assert_array_equal(got, wanted)
+
+
+def test_a_result_that_is_used_twice_is_not_fused_away():
+    def both(f, x, w, b):
+        y = f.relu(f.conv2d(x, w, b, padding=1))
+        return f.max_pool2d(y, 2) + y[:, :, ::2, ::2]
+
+    assert_like_pytorch(both, normals(rng(5), np.float32, (2, 3, 6, 6), (4, 3, 3, 3), (4,)))
+
+
+def test_without_winograd_a_nan_reaches_only_the_windows_that_hold_it():
+    x, w = normals(rng(6), np.float32, (2, 32, 16, 16), (32, 32, 3, 3))
+    x[0, 0, 8, 8] = np.nan
+    with rb.config.override(disabled_passes=["winograd"]):
+        assert np.isnan(F.conv2d(x, w, padding=1)).any(1).sum() == 9
+
+
+def test_convolutions_in_a_loop_have_kernels_and_gradients():
+    def repeated(f, x, w):
+        def step(x, _=None):
+            return f.tanh(f.conv2d(x, w, padding=1) / 4), None
+
+        return rb.scan(step, x, None, 2)[0] if f is F else step(step(x)[0])[0]
+
+    arrays = normals(rng(7), np.float32, (2, 3, 6, 6), (3, 3, 3, 3))
+    assert_like_pytorch(repeated, arrays)
+    assert " host " not in rb.explain(lambda *xs: repeated(F, *xs), *arrays)
+
+
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
+def test_half_types_are_rounded_once(dtype):
+    x, w = normals(rng(8), dtype, (2, 19, 7, 7), (21, 19, 3, 3))
+    wide = torch.nn.functional.conv2d(*(torch.tensor(a.astype(float)) for a in (x, w)))
+    got = rb.jit(lambda x, w: F.max_pool2d(F.conv2d(x, w), 3, 1))(x, w)
+    wanted = torch.nn.functional.max_pool2d(wide, 3, 1).numpy()
+    assert got.dtype == dtype
+    assert_close(got, wanted, float(rb.finfo(dtype).eps) / 2)
