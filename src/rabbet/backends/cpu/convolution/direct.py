@@ -15,6 +15,7 @@ import numpy as np
 from rabbet.backends.cpu.convolution.geometry import Problem
 from rabbet.backends.cpu.convolution.method import Load, Method, Store, dot
 from rabbet.backends.cpu.convolution.products import Matrix, Multiplier, most_rows
+from rabbet.backends.cpu.convolution.streams import Streams
 from rabbet.backends.cpu.kernel import Kernel, lanes_for
 from rabbet.backends.cpu.tiles import across_each
 from rabbet.base.dtypes import int64
@@ -93,7 +94,9 @@ class Direct(Method):
     def prepare(self, k: Kernel, patch: Reg) -> Reg:
         return patch
 
-    def apply(self, k: Kernel, source: Reg, filters: Reg, results: Reg, far: bool) -> None:
+    def apply(
+        self, k: Kernel, source: Reg, filters: Reg, results: Reg, far: bool, streams: Streams
+    ) -> None:
         pixels, terms = self._offsets()
         lengths = [len(phase) * self.depth // self.run for phase in self._taps()]
         length, spacing = self.run * self.width, self.columns * self.lanes
@@ -112,11 +115,14 @@ class Direct(Method):
                 self._patch(source, _table(k, pixels), _table(k, terms, start)),
                 self.vector_rows(self.at(k, filters, start * length), 0, length),
                 self.vector_rows(corner, _table(k, cells) if len(lengths) > 1 else spacing, 0),
+                streams=streams.part(k, phase * parts + part, len(lengths) * parts),
                 adds=part if parts > 1 else None,
                 coming=self.at(k, filters, (start + most) * length) if far else None,
             )
 
-    def accumulate(self, k: Kernel, source: Reg, results: Reg, sums: Reg, adds: Dim | None) -> None:
+    def accumulate(
+        self, k: Kernel, source: Reg, results: Reg, sums: Reg, adds: Dim | None, streams: Streams
+    ) -> None:
         pixels, terms = self._offsets()
         self.multiplier.emit(
             k,
@@ -124,6 +130,7 @@ class Direct(Method):
             self._patch(source, _table(k, terms), _table(k, pixels)),
             self._gradients(results),
             self.vector_rows(sums, self.run * self.width, 0),
+            streams=streams,
             adds=adds,
         )
 
@@ -162,10 +169,12 @@ class Narrow(Direct):
     def _gradients(self, results: Reg) -> Matrix:
         return Matrix(results, 0, self.width, 1, 1)
 
-    def apply(self, k: Kernel, source: Reg, filters: Reg, results: Reg, far: bool) -> None:
+    def apply(
+        self, k: Kernel, source: Reg, filters: Reg, results: Reg, far: bool, streams: Streams
+    ) -> None:
         spacing = self.columns * self.lanes
         sums = self.memory(k, self.pixels * spacing)
-        super().apply(k, source, filters, sums, False)
+        super().apply(k, source, filters, sums, False, streams)
         with k.loop(self.pixels) as pixel:
             starts = range(0, spacing, self.lanes)
             vectors = [k.load(sums, pixel * spacing + n, self.dtype, self.lanes) for n in starts]

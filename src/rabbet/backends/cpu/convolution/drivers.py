@@ -17,6 +17,7 @@ from rabbet.backends.cpu.convolution.geometry import (
 )
 from rabbet.backends.cpu.convolution.method import digits
 from rabbet.backends.cpu.convolution.planning import best_plan
+from rabbet.backends.cpu.convolution.streams import Streams
 from rabbet.backends.cpu.kernel import Job, Kernel, generator
 from rabbet.base.settings import config
 from rabbet.base.sizes import Dim, ceil_div, estimate, greatest, least, product
@@ -79,6 +80,25 @@ class _Driver:
         index = digits(k, number, [self.counts[0] + spare, *self.counts[1:]])
         return Box(k, self.method, [n * size for n, size in zip(index, self.method.box)])
 
+    def streams(self, k: Kernel, number: Dim, *leads: float) -> Streams:
+        """Boxes go through channels-last images in the order of memory, a band at a time.
+
+        So a box fetches its share of the source and of the results, so many bands ahead.
+        """
+        runs, method = [], self.method
+        entire = method.depth >= self.inputs, self.plan.panels == self.panels
+        for images, lead, whole in zip((self.source, self.results), leads, entire):
+            if images.planar or not whole or self.groups > 1 or self.problem.depthwise:
+                continue
+            for place in filter(None, (images.place, images.choice)):
+                nbytes = product(place.shape) * place.dtype.itemsize
+                if isinstance(nbytes, int) and nbytes > self.job.target.cache_bytes:
+                    share = ceil_div(nbytes, self.boxes)
+                    ahead = int(lead * product(self.counts[2:]) * share)
+                    if share < self.job.target.cache_bytes // 4:
+                        runs.append((k.offset(k.at(place), number * share + ahead), share))
+        return Streams(tuple(runs))
+
     def columns(self, panel: Dim) -> Span:
         return part(panel, self.method.width, self.outputs)
 
@@ -111,7 +131,10 @@ class _Results(_Driver):
                         self.pack_run(k, group, panel, run, filters)
                 else:
                     filters = k.at(packed, group, panel)
-                method.apply(k, source, filters, results, held > job.target.cache_bytes // 4)
+                streams = self.streams(k, number, 1.5, 0.5).part(k, offset, taken)
+                method.apply(
+                    k, source, filters, results, held > job.target.cache_bytes // 4, streams
+                )
                 box.store_results(results, self.channels(group, panel), self.results, bias, relu)
 
     def pack_run(self, k: Kernel, group: Dim, panel: Dim, run: Dim, filters: Reg) -> None:
@@ -153,7 +176,8 @@ class _WeightGradient(_Driver):
                     results = box.load_results(self.results, self.channels(group, first + n))
                     adds = None if boxes == splits else done
                     panel = method.at(k, sums, n * method.filter_size)
-                    method.accumulate(k, source, results, panel, adds)
+                    streams = self.streams(k, start + done, 1.5, 1).part(k, n, taken)
+                    method.accumulate(k, source, results, panel, adds, streams)
             if partial is None:
                 with k.loop(count) as n, k.loop(runs) as run:
                     panel = method.at(k, sums, n * method.filter_size)

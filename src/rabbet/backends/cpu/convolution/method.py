@@ -6,7 +6,8 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from rabbet.backends.cpu.convolution.geometry import Problem
-from rabbet.backends.cpu.convolution.products import LINE, Matrix
+from rabbet.backends.cpu.convolution.products import Matrix
+from rabbet.backends.cpu.convolution.streams import LINE, Streams
 from rabbet.backends.cpu.kernel import Kernel
 from rabbet.backends.cpu.packing import packer
 from rabbet.base.sizes import Dim, ceil_div, dense_strides, product
@@ -115,11 +116,15 @@ class Method(ABC):
         """The patch in the form that all panels share."""
 
     @abstractmethod
-    def apply(self, k: Kernel, source: Reg, filters: Reg, results: Reg, far: bool) -> None:
+    def apply(
+        self, k: Kernel, source: Reg, filters: Reg, results: Reg, far: bool, streams: Streams
+    ) -> None:
         """Compute a panel's results. Filters that are `far` are not in the cache."""
 
     @abstractmethod
-    def accumulate(self, k: Kernel, source: Reg, results: Reg, sums: Reg, adds: Dim | None) -> None:
+    def accumulate(
+        self, k: Kernel, source: Reg, results: Reg, sums: Reg, adds: Dim | None, streams: Streams
+    ) -> None:
         """Compute the gradient of a panel's filters from that of its results."""
 
     @abstractmethod

@@ -86,7 +86,7 @@ def _options(method: Method, threads: int, gradient: bool) -> Iterator[tuple[flo
         fetch = _move_cycles(problem, memory + held) - 1.5
         once = 300 + (prepared + 1.5 * method.patch_size / lanes) * move
         each = arithmetic + (moved + method.pixels * method.vectors) * move
-        box = once + taken * (each + filters * fetch * (0.8 if gradient else 0.4))
+        box = once + taken * (each + filters * fetch * (0.5 if gradient else 0.4))
         blocks = copies * ceil_div(panels, taken)
         for abreast in {1, threads}:
             splits = min(boxes, abreast // math.gcd(abreast, blocks)) if gradient else boxes

@@ -7,14 +7,15 @@ from functools import cache
 from typing import Any, NamedTuple
 
 from rabbet.backends.cpu.convolution.geometry import Problem
+from rabbet.backends.cpu.convolution.streams import LINE, Streams
 from rabbet.backends.cpu.target import Target
 from rabbet.backends.cpu.tiles import Tile, step_cycles
 from rabbet.base.dtypes import DType, int64
-from rabbet.base.sizes import Dim, ceil_div
+from rabbet.base.sizes import Dim, ceil_div, least
 from rabbet.kernels.builder import Builder
 from rabbet.kernels.ir import Function, Reg
 
-LINE = 64  # bytes
+_BURST = 24 * LINE  # of streams, fetched at once
 
 
 class Matrix(NamedTuple):
@@ -106,20 +107,25 @@ class Multiplier(NamedTuple):
         k: Builder,
         shape: tuple[int, Dim],
         *matrices: Matrix,
+        streams: Streams,
         adds: Dim | None = None,
         coming: Reg | None = None,
     ) -> None:
         """C = A B, or C += A B where `adds` is not 0, for an A of this shape.
 
-        Meanwhile as much memory as B takes, from `coming` on, is fetched into the cache.
+        Meanwhile the streams are fetched, and as much memory as B takes from `coming` on.
         """
         (rows, steps), top, (target, dtype) = shape, 0, self.problem[:2]
         forms = tuple(tuple(None if isinstance(x, Reg) else x for x in m) for m in matrices)
         pointers = [x for matrix in matrices for x in matrix if isinstance(x, Reg)]
         extras = [x for x in (adds, coming) if x is not None]
         lines = ceil_div(self.columns * target.vector_bytes, LINE * ceil_div(rows, self.height))
+        bursts = max(1, sum(nbytes for _, nbytes in streams.runs) // _BURST)
         options = adds is not None, 0 if coming is None else lines
         for count, height in _strips(rows, self.height):
             function = _kernel(target, dtype, height, self.columns, forms, *options)
-            k.call(function, *pointers, top, top + count * height, steps, *extras)
-            top += count * height
+            bottom, length = top + count * height, max(1, rows // bursts // height) * height
+            with k.loop(bottom, top, length) as first:
+                streams.part(k, first, rows, min(length, bottom - top)).fetch(k)
+                k.call(function, *pointers, first, least(first + length, bottom), steps, *extras)
+            top = bottom

@@ -14,7 +14,8 @@ import numpy as np
 
 from rabbet.backends.cpu.convolution.geometry import Problem
 from rabbet.backends.cpu.convolution.method import Load, Method, Store, dot, loops
-from rabbet.backends.cpu.convolution.products import LINE, Matrix, Multiplier, most_rows
+from rabbet.backends.cpu.convolution.products import Matrix, Multiplier, most_rows
+from rabbet.backends.cpu.convolution.streams import LINE, Streams
 from rabbet.backends.cpu.kernel import Kernel
 from rabbet.backends.cpu.target import Target
 from rabbet.base.dtypes import DType
@@ -191,7 +192,9 @@ class Winograd(Method):
         self._tiles(k, "data", patch, data)
         return data
 
-    def apply(self, k: Kernel, source: Reg, filters: Reg, results: Reg, far: bool) -> None:
+    def apply(
+        self, k: Kernel, source: Reg, filters: Reg, results: Reg, far: bool, streams: Streams
+    ) -> None:
         products = self.memory(k, self.points * self.result_plane)
         with k.loop(self.points) as point:
             self.multiplier.emit(
@@ -200,11 +203,14 @@ class Winograd(Method):
                 Matrix(self.at(k, source, point * self.data_plane), self.row, 1, 1, 0),
                 self.vector_rows(self.at(k, filters, point * self.plane), 0, self.width),
                 self.vector_rows(self.at(k, products, point * self.result_plane), self.width, 0),
+                streams=streams.part(k, point, self.points),
                 coming=self.at(k, filters, (point + 1) * self.plane) if far else None,
             )
         self._tiles(k, "results", products, results, back=True)
 
-    def accumulate(self, k: Kernel, source: Reg, results: Reg, sums: Reg, adds: Dim | None) -> None:
+    def accumulate(
+        self, k: Kernel, source: Reg, results: Reg, sums: Reg, adds: Dim | None, streams: Streams
+    ) -> None:
         products = self.memory(k, self.points * self.result_plane)
         self._tiles(k, "results", results, products)
         with k.loop(self.points) as point:
@@ -214,6 +220,7 @@ class Winograd(Method):
                 Matrix(self.at(k, source, point * self.data_plane), 1, self.row, 1, 0),
                 self.vector_rows(self.at(k, products, point * self.result_plane), 0, self.width),
                 self.vector_rows(self.at(k, sums, point * self.plane), self.width, 0),
+                streams=streams.part(k, point, self.points),
                 adds=adds,
             )
 
