@@ -27,6 +27,12 @@ EXPRESSIONS = [
     *("rb.full(axes, s)", "rb.full(j, s, rb.float32)", "rb.ones_like(x)", "rb.zeros(axes)"),
     *("F.relu(x)", "F.relu(input=x)", "F.sigmoid(x)", "F.tanh(x)", "F.softmax(x, i)"),
     *("F.log_softmax(x, axis=i)", "F.linear(x % 2 // 1, y % 2 // 1, y[0] % 2 // 1)"),
+    *(
+        "rb.concat([x] * 4)[i]",
+        "x.reshape(j)",
+        "rb.sum(x, axis=i, keepdims=True)",
+        "rb.sign(x.real) @ rb.sign(y.real) + 0",
+    ),
     *("rb.eye(i, k=j, dtype=x.dtype)", "rb.linspace(s, 1.5, j)", "rb.linspace(-2, s, j)"),
 ]
 SHAPES = [(), (0,), (1,), (3,), (3,), (3, 3), (3, 3), (2, 3), (3, 0), (1, 3, 2)]

@@ -176,7 +176,7 @@ class Array(Handle):
     __neg__, __pos__ = _unary(op.negative), _unary(op.positive)
     __abs__, __invert__ = _unary(op.absolute), _unary(op.invert)
 
-    @tried(shortcuts.matmul)
+    @shortcuts.multiplying
     def __matmul__(self, other: Any, /) -> "Array":
         return products.matmul(self, other) if is_operand(other) else NotImplemented
 
@@ -193,6 +193,13 @@ class Array(Handle):
         return other // self, other % self
 
     def __getitem__(self, key: Any, /) -> "Array":
+        value = self._value
+        if type(key) is int and type(value) is Const and thread.trace is None and not thread.tapes:
+            data = value.data
+            if type(data) is np.ndarray and data.ndim and 3 < len(data) > abs(key):
+                row = shortcuts.held(data[key, ...].copy())  # as `get_item` gives it, for less
+                row._is_slice = True
+                return row
         return indexing.get_item(self, key)
 
     def __setitem__(self, key: Any, value: Any, /) -> None:
@@ -407,14 +414,14 @@ class Array(Handle):
             return elementwise.multiply(self, other)
         return products.tensordot(self, other, axes=((-1,), (max(rank - 2, 0),)))
 
-    @tried(shortcuts.total)
+    @shortcuts.reducing(np.add)
     def sum(
         self, axis: Any = None, dtype: Any = None, out: None = None, keepdims: bool = False
     ) -> "Array":
         _no_out(out)
         return reductions.sum(self, axis, dtype=dtype, keepdims=keepdims)
 
-    @tried(shortcuts.product)
+    @shortcuts.reducing(np.multiply)
     def prod(
         self, axis: Any = None, dtype: Any = None, out: None = None, keepdims: bool = False
     ) -> "Array":
@@ -454,22 +461,22 @@ class Array(Handle):
         x = self if dtype is None else self.astype(dtype)
         return reductions.std(x, axis, correction=ddof, keepdims=keepdims)
 
-    @tried(shortcuts.greatest)
+    @shortcuts.reducing(np.maximum)
     def max(self, axis: Any = None, out: None = None, keepdims: bool = False) -> "Array":
         _no_out(out)
         return reductions.max(self, axis, keepdims=keepdims)
 
-    @tried(shortcuts.least)
+    @shortcuts.reducing(np.minimum)
     def min(self, axis: Any = None, out: None = None, keepdims: bool = False) -> "Array":
         _no_out(out)
         return reductions.min(self, axis, keepdims=keepdims)
 
-    @tried(shortcuts.every)
+    @shortcuts.reducing(np.logical_and)
     def all(self, axis: Any = None, out: None = None, keepdims: bool = False) -> "Array":
         _no_out(out)
         return reductions.all(self, axis, keepdims=keepdims)
 
-    @tried(shortcuts.some)
+    @shortcuts.reducing(np.logical_or)
     def any(self, axis: Any = None, out: None = None, keepdims: bool = False) -> "Array":
         _no_out(out)
         return reductions.any(self, axis, keepdims=keepdims)

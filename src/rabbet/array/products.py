@@ -20,7 +20,7 @@ from rabbet.primitives.pointwise import astype
 from rabbet.primitives.reductions import reduce_sum
 
 
-@tried(shortcuts.matmul)
+@shortcuts.multiplying
 def matmul(x1: Any, x2: Any, /) -> Array:
     """`x1 @ x2`: products of matrices, whose stacks broadcast. A vector acts as a row or column."""
     return wrap(multiplied(*promoted(x1, x2)))

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import numpy as np
+
 from rabbet.array import shortcuts
 from rabbet.array.convert import as_value, as_value_of, inexact
 from rabbet.array.core import Array, wrap, wrap_from
@@ -65,37 +67,37 @@ def root(x: Value) -> Value:
     return where(ew.equal(x, 0), 0, ew.sqrt(x))
 
 
-@tried(shortcuts.total)
+@shortcuts.reducing(np.add)
 def sum(x: Any, /, axis: Any = None, *, dtype: Any = None, keepdims: bool = False) -> Array:
     """The sum. Narrow integers and bools give 64-bit integers unless a dtype is given."""
     return _reduce(primitives.reduce_sum, _summable(x, dtype), axis, keepdims)
 
 
-@tried(shortcuts.product)
+@shortcuts.reducing(np.multiply)
 def prod(x: Any, /, axis: Any = None, *, dtype: Any = None, keepdims: bool = False) -> Array:
     """The product. Narrow integers and bools give 64-bit integers unless a dtype is given."""
     return _reduce(primitives.reduce_prod, _summable(x, dtype), axis, keepdims)
 
 
-@tried(shortcuts.greatest)
+@shortcuts.reducing(np.maximum)
 def max(x: Any, /, axis: Any = None, *, keepdims: bool = False) -> Array:
     """The greatest element, or NaN if there is one. Ties share the gradient."""
     return _reduce(primitives.reduce_max, as_value(x), axis, keepdims)
 
 
-@tried(shortcuts.least)
+@shortcuts.reducing(np.minimum)
 def min(x: Any, /, axis: Any = None, *, keepdims: bool = False) -> Array:
     """The least element, or NaN if there is one. Ties share the gradient."""
     return _reduce(primitives.reduce_min, as_value(x), axis, keepdims)
 
 
-@tried(shortcuts.every)
+@shortcuts.reducing(np.logical_and)
 def all(x: Any, /, axis: Any = None, *, keepdims: bool = False) -> Array:
     """Whether every element is nonzero."""
     return _reduce(primitives.reduce_prod, _truth(x), axis, keepdims)
 
 
-@tried(shortcuts.some)
+@shortcuts.reducing(np.logical_or)
 def any(x: Any, /, axis: Any = None, *, keepdims: bool = False) -> Array:
     """Whether some element is nonzero."""
     return _reduce(primitives.reduce_sum, _truth(x), axis, keepdims)

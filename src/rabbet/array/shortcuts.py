@@ -120,20 +120,36 @@ def tried(shortcut: Callable[..., Any]) -> Callable[[Function], Function]:
     return decorate
 
 
-def _reduction(ufunc: Any) -> Callable[..., Any]:
+def reducing(ufunc: Any) -> Callable[[Function], Function]:
+    """`tried` for a reduction, written out since each further call adds a tenth to its cost."""
     reduce = ufunc.reduce
 
-    def shortcut(x: ndarray, axis: Any = None, *, keepdims: bool = False) -> Any:
-        if x.ndim and x.size <= SMALL and x.dtype in FULL_WIDTH:
-            return thread.quietly(reduce, x, axis, None, None, keepdims)
-        return None
+    def decorate(long_way: Any) -> Any:
+        @functools.wraps(long_way)
+        def function(x: Any, /, axis: Any = None, *args: Any, **kwargs: Any) -> Any:
+            value = getattr(x, "_value", None)
+            if type(value) is Const and thread.trace is None and not thread.tapes:
+                data = value.data
+                fit = type(data) is ndarray and data.dtype in FULL_WIDTH and not args
+                if fit and data.size <= SMALL and data.ndim:
+                    try:
+                        if not kwargs:
+                            return held(thread.quietly(reduce, data, axis, out=...))
+                        if kwargs.keys() == {"keepdims"}:
+                            return held(thread.quietly(reduce, data, axis, out=..., **kwargs))
+                    except Exception:
+                        pass
+            return long_way(x, axis, *args, **kwargs)
 
-    return shortcut
+        return function
+
+    return decorate
 
 
-total, product = _reduction(np.add), _reduction(np.multiply)
-greatest, least = _reduction(np.maximum), _reduction(np.minimum)
-every, some = _reduction(np.logical_and), _reduction(np.logical_or)
+def total(x: Any, axis: Any, *, keepdims: bool) -> Any:
+    if x.ndim and x.size <= SMALL and x.dtype in FULL_WIDTH:
+        return thread.quietly(np.add.reduce, x, axis, keepdims=keepdims)
+    return None
 
 
 def mean(x: ndarray, axis: Any = None, *, keepdims: bool = False) -> Any:
@@ -182,6 +198,8 @@ def reshape(x: ndarray, shape: Any) -> Any:
 
 
 def reshape_spread(x: ndarray, first: Any, *others: Any) -> Any:
+    if type(first) is int and not others and first >= -1:
+        return x.reshape(first)
     return reshape(x, (first, *others) if others else first)
 
 
@@ -248,16 +266,26 @@ def rounded(x: ndarray) -> Any:
     return thread.quietly(np.rint, x) if x.dtype in _BLAS else None
 
 
-def matmul(a: ndarray, other: Any) -> Any:
-    value = other._value
-    b = value.data
-    if type(b) is not ndarray or a.dtype is not b.dtype or a.dtype not in _BLAS:
-        return None
-    # `dot` costs less to call, but scales by a single element in a way that loses 0 * NaN.
-    simple = a.ndim < 3 > b.ndim and a.size > 1 < b.size
-    if simple or a.ndim == b.ndim:
-        return thread.quietly(a.dot, b) if simple else thread.quietly(np.matmul, a, b)
-    return None
+def multiplying(long_way: Function) -> Function:
+    """`tried` for a matmul."""
+
+    @functools.wraps(long_way)
+    def function(x1: Any, x2: Any, /) -> Any:
+        a, b = getattr(x1, "_value", None), getattr(x2, "_value", None)
+        if type(a) is Const and type(b) is Const and thread.trace is None and not thread.tapes:
+            a, b = a.data, b.data
+            if type(a) is ndarray and type(b) is ndarray and a.dtype is b.dtype in _BLAS:
+                try:
+                    # `dot` costs less, but scales by a single element in a way that loses 0 * NaN.
+                    if a.ndim < 3 > b.ndim and a.size > 1 < b.size:
+                        return held(thread.quietly(a.dot, b))
+                    if a.ndim == b.ndim:
+                        return held(thread.quietly(np.matmul, a, b))
+                except Exception:
+                    pass
+        return long_way(x1, x2)
+
+    return function  # type: ignore[return-value]
 
 
 def cast(x: ndarray, dtype: Any) -> Any:
