@@ -46,7 +46,7 @@ class Machine(nn.Module):
 
     def step(self, carry, x):
         memory, focus, read = carry
-        batch, heads, width = len(x), self.heads, self.width
+        batch, heads, width = x.shape[0], self.heads, self.width
         h = self.controller(rb.concat([x, read.reshape(batch, -1)], axis=-1))
         focus = self.address(memory, focus, self.addressing(h).reshape(batch, 2 * heads, -1))
         read = focus[:, :heads] @ memory
