@@ -76,6 +76,13 @@ def test_reading_assigning_and_at_agree_with_numpy(mode, count):
         assert_matches(actual, results(key, x, update), repr(key))
 
 
+@pytest.mark.parametrize("mode", MODES)
+def test_indices_that_broadcast_to_nothing_are_not_checked(mode):
+    x, far, none = np.ones((2, 2)), np.array([9]), np.zeros(0, int)
+    actual = mode(lambda x, i, j: (x[i, j], x[i, False], x.at[i, j].add(1)), x, far, none)
+    assert_matches(actual, (x[far, none], x[far, False], x))
+
+
 @pytest.mark.parametrize("count", [25, pytest.param(1000, marks=pytest.mark.full)])
 def test_indices_may_be_known_only_at_run_time(count):
     for x, key, update in cases(count, 1):

@@ -136,6 +136,7 @@ def select(shape: Shape, entries: list[Any]) -> Selection:
     runs: dict[int, Value] = {}  # by axis; slices that may leave a named size, and so are checked
     layout: list[Any] = []  # the result's axes: an axis of the source, None, or "picks"
     places: list[int] = []
+    unchecked: list[int] = []  # the axes that arrays of integers pick along
     axis = lead
     for place, entry in enumerate(entries):
         if entry is None or entry is ...:
@@ -156,7 +157,8 @@ def select(shape: Shape, entries: list[Any]) -> Selection:
                 check_mask(entry, shape, axis - lead)
                 picks |= _nonzero(entry, axis, picks)
             elif isinstance(entry, Value):
-                picks[axis] = checked(entry, source[axis], axis - lead)
+                picks[axis] = entry
+                unchecked.append(axis)
             elif (position := _position(entry, source[axis], axis - lead)) is None:
                 picks[axis] = checked(as_value(entry), source[axis], axis - lead)
             elif arrays:
@@ -164,6 +166,13 @@ def select(shape: Shape, entries: list[Any]) -> Selection:
             else:
                 starts[axis], counts[axis] = position, 1
         axis += axes_taken(entry)
+    # As in NumPy, indices that broadcast to nothing are not checked, though a single one is.
+    nothing = any(0 in index.shape for index in picks.values())
+    for axis in unchecked:
+        if nothing and picks[axis].ndim:
+            picks[axis] = shapes.full(picks[axis].shape, 0, dtypes.int64)
+        else:
+            picks[axis] = checked(picks[axis], source[axis], axis - lead)
     if places and places[-1] - places[0] >= len(places):
         # Index arrays that something separates put their axes first.
         layout.insert(0, layout.pop(layout.index("picks")))

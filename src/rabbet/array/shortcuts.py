@@ -27,6 +27,7 @@ FULL_WIDTH = dtypes.ALL - dtypes.HALF
 _BLAS = dtypes.INEXACT - dtypes.HALF
 PLAIN_FLOAT = dtypes.FLOAT - dtypes.HALF
 SMALL = 4096  # sums of more elements accumulate in a wider dtype
+_sum: Any = np.add.reduce
 _new = object.__new__
 _BY_KEYWORD = object()
 
@@ -148,7 +149,7 @@ def reducing(ufunc: Any) -> Callable[[Function], Function]:
 
 def total(x: Any, axis: Any, *, keepdims: bool) -> Any:
     if x.ndim and x.size <= SMALL and x.dtype in FULL_WIDTH:
-        return thread.quietly(np.add.reduce, x, axis, keepdims=keepdims)
+        return thread.quietly(_sum, x, axis, None, None, keepdims)
     return None
 
 
