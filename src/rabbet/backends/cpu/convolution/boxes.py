@@ -42,6 +42,10 @@ class Images(NamedTuple):
         """As it is before pooling, less what pooling leaves out."""
         return tuple(n * size for n, size in zip(self.place.shape[1:-1], self.pool))
 
+    def pointers(self, k: Kernel, index: Sequence[Dim]) -> tuple[Reg, list[Reg]]:
+        """To an element, and to its choice if it has one."""
+        return k.at(self.place, *index), [k.at(self.choice, *index)] if self.choice else []
+
 
 class Span(NamedTuple):
     """Channels."""
@@ -111,14 +115,16 @@ class Box(NamedTuple):
         with self._pixels(shape[:-1], grid, limits) as (index, (image, *position), inside):
             cell = method.at(k, target, dot(index, strides))
             pixel = image, *(n // size for n, size in zip(position, source.pool)), span.start
+            # Addresses that are made outside a branch can leave the loops.
+            values, choices = source.pointers(k, pixel)
+            taps = [n % size for n, size in zip(position, source.pool)]
+            tap = k.index(dot(taps, dense_strides(source.pool))).convert(int32) if choices else 0
             with k.when(inside):
-                taps = [n % size for n, size in zip(position, source.pool)]
-                tap = k.index(dot(taps, dense_strides(source.pool))).convert(int32)
                 for channel in _runs(k, shape[-1], lanes):
                     mask = k.first_lanes(span.length - channel, lanes)
-                    value = k.load(k.at(place, *pixel), channel, method.dtype, lanes, mask)
-                    if source.choice is not None:
-                        chosen = k.load(k.at(source.choice, *pixel), channel, uint8, lanes, mask)
+                    value = k.load(values, channel, method.dtype, lanes, mask)
+                    for pointer in choices:
+                        chosen = k.load(pointer, channel, uint8, lanes, mask)
                         value = k.select(chosen.convert(int32).eq(tap), value, 0)
                     k.store(cell, channel, value)
             with k.otherwise():
@@ -190,18 +196,25 @@ class Box(NamedTuple):
         }
         taps = [dot(tap, method.cells) for tap in itertools.product(*map(range, pool))]
         counts, grid = [n // size for n, size in zip(method.box, pool)], self._result_grid(pool[1:])
-        with self._pixels(counts, grid, place.shape[:-1]) as (index, at, inside), k.when(inside):
+
+        def finished(cell: Reg, n: int) -> tuple[Reg, Reg]:
+            value = k.load(cell, taps[-1] + n, dtype, lanes)
+            choice = k.literal(len(taps) - 1, int32, lanes)
+            for tap in reversed(range(len(taps) - 1)):
+                other = k.load(cell, taps[tap] + n, dtype, lanes)
+                value, choice = contest(k, value, choice, other, tap)
+            if biases:
+                value = value + biases[n]
+            if relu:
+                return k.select(value <= 0, 0, value), k.select(value <= 0, 0, choice)
+            return value, choice
+
+        with self._pixels(counts, grid, place.shape[:-1]) as (index, at, inside):
             cell = method.at(k, results, dot([n * m for n, m in zip(index, pool)], method.cells))
-            for n, mask in masks.items():
-                value = k.load(cell, taps[-1] + n, dtype, lanes)
-                choice = k.literal(len(taps) - 1, int32, lanes)
-                for tap in reversed(range(len(taps) - 1)):
-                    other = k.load(cell, taps[tap] + n, dtype, lanes)
-                    value, choice = contest(k, value, choice, other, tap)
-                if biases:
-                    value = value + biases[n]
-                if relu:
-                    value, choice = k.select(value <= 0, 0, value), k.select(value <= 0, 0, choice)
-                k.store(k.at(place, *at, span.start), n, value, mask)
-                if target.choice is not None:
-                    k.store(k.at(target.choice, *at, span.start), n, choice.convert(uint8), mask)
+            values, choices = target.pointers(k, [*at, span.start])
+            with k.when(inside):
+                for n, mask in masks.items():
+                    value, choice = finished(cell, n)
+                    k.store(values, n, value, mask)
+                    for pointer in choices:
+                        k.store(pointer, n, choice.convert(uint8), mask)

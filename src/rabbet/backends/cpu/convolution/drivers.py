@@ -20,7 +20,7 @@ from rabbet.backends.cpu.convolution.planning import best_plan
 from rabbet.backends.cpu.convolution.streams import Streams
 from rabbet.backends.cpu.kernel import Job, Kernel, generator
 from rabbet.base.settings import config
-from rabbet.base.sizes import Dim, ceil_div, estimate, greatest, least, product
+from rabbet.base.sizes import Dim, at_most, ceil_div, estimate, greatest, least, product
 from rabbet.kernels.ir import Reg
 from rabbet.passes.places import Place
 from rabbet.passes.steps import Call
@@ -208,10 +208,11 @@ def _images(place: Place, planar: bool, pool: Any = None, choice: Place | None =
     return Images(place, pool or (1,) * rank, choice, planar)
 
 
-def _axes(window: Window, planar: bool, pooled: bool) -> tuple[Axis, ...]:
-    """Pooling needs neighbouring results, and planes are read in consecutive runs."""
-    skips = [not (pooled and gap > 1) for gap in window.dilation]
-    return forward_axes(window, [*skips[:-1], skips[-1] and not planar])
+def _axes(window: Window, source: Images) -> tuple[Axis, ...]:
+    """Few channels make a small patch, which needs no lattices. Planes are read in whole runs."""
+    few = at_most(source.place.shape[-1], FEW_CHANNELS - 1)
+    skips = [not (few and gap > 1) for gap in window.dilation]
+    return forward_axes(window, [*skips[:-1], skips[-1] and not source.planar])
 
 
 @generator(fused_conv)
@@ -219,7 +220,7 @@ def _forward(job: Job, call: Call) -> None:
     (x, w, *bias), (y, *choice), params = call.operands, call.results, call.node.params
     source = _images(x, params["planar_images"])
     results = _images(y, params["planar_results"], params["pool"], *choice)
-    axes = _axes(params["window"], source.planar, bool(choice))
+    axes = _axes(params["window"], source)
     driver = _Results(job, axes, source, _grouped(w, params["groups"]), results)
     driver.emit(bias[0] if bias else None, params["relu"])
 
@@ -238,5 +239,5 @@ def _weight_gradient(job: Job, call: Call) -> None:
     (x, g, *choice), params = call.operands, call.node.params
     source = _images(x, params["planar_images"])
     results = _images(g, params["planar_results"], params["pool"], *choice)
-    axes = _axes(params["window"], source.planar, False)
+    axes = _axes(params["window"], source)
     _WeightGradient(job, axes, source, _grouped(call.results[0], params["groups"]), results).emit()

@@ -12,7 +12,7 @@ from rabbet.backends.cpu.kernel import Job, Kernel, generator, lanes_for, runs
 from rabbet.base.dtypes import accumulator, bool_, int32, uint64
 from rabbet.base.sizes import Dim, at_most, ceil_div, dense_strides, estimate, product
 from rabbet.kernels import scalars
-from rabbet.kernels.ir import Reg
+from rabbet.kernels.ir import Reg, Variable
 from rabbet.passes.places import Place
 from rabbet.passes.steps import Call
 from rabbet.primitives.pooling import max_pool, sum_pool, unpool
@@ -73,9 +73,9 @@ class _Vectors:
             with loops(self.k, counts) as index:
                 yield index
 
-    def load(self, place: Place, pixel: Sequence[Dim]) -> Reg:
+    def load(self, place: Place, start: Reg) -> Reg:
         k, stored = self.k, scalars.stored_as(place.dtype)
-        value = k.load(k.at(place, *pixel), self.channel, stored, self.lanes, self.mask)
+        value = k.load(start, self.channel, stored, self.lanes, self.mask)
         return scalars.after_load(value, place.dtype)
 
     def store(self, place: Place, pixel: Sequence[Dim], value: Reg) -> None:
@@ -85,10 +85,16 @@ class _Vectors:
     def number(self, tap: Sequence[Dim], window: Window) -> Reg:
         return self.k.index(dot(tap, dense_strides(window.size))).convert(int32)
 
-    def chosen(self, value: Reg, choice: Sequence[Place], pixel: Sequence[Dim], tap: Reg) -> Reg:
-        if not choice:
-            return value
-        return self.k.select(self.load(choice[0], pixel).convert(int32).eq(tap), value, 0)
+    def add(self, total: Variable, call: Call, pixel: Sequence[Dim], tap: Any, inside: Reg) -> None:
+        """Add the first operand's vector at a pixel, where any second one chooses this tap."""
+        k, number = self.k, self.number(tap, call.node.params["window"])
+        # Addresses that are made outside a branch can leave the loops.
+        starts = [k.at(place, *pixel) for place in call.operands]
+        with k.when(inside):
+            value, *choice = map(self.load, call.operands, starts)
+            if choice:
+                value = k.select(choice[0].convert(int32).eq(number), value, 0)
+            k.set(total, k.get(total) + value)
 
 
 def _read_by(pixel: Sequence[Dim], tap: Sequence[Dim], window: Window) -> list[Dim]:
@@ -108,8 +114,9 @@ def _max_pool(job: Job, call: Call) -> None:
             for back in each.taps(window.size):
                 tap = [size - 1 - n for size, n in zip(window.size, back)]
                 source = _read_by(pixel, tap, window)
+                start, number = k.at(x, *source), each.number(tap, window)
                 with k.when(inside_all(k, source, x.shape)):
-                    value, number = each.load(x, source), each.number(tap, window)
+                    value = each.load(x, start)
                     value, number = contest(k, k.get(best), k.get(choice), value, number)
                     k.set(best, value)
                     k.set(choice, number)
@@ -119,7 +126,7 @@ def _max_pool(job: Job, call: Call) -> None:
 
 @generator(sum_pool)
 def _sum_pool(job: Job, call: Call) -> None:
-    (x, *choice), window = call.operands, call.node.params["window"]
+    x, window = call.operands[0], call.node.params["window"]
     each = _Vectors(job, call, window.taps)
     k = each.k
     with each.pixels() as pixel:
@@ -127,18 +134,14 @@ def _sum_pool(job: Job, call: Call) -> None:
             total = k.variable(k.literal(0, each.wide, each.lanes))
             for tap in each.taps(window.size):
                 source = _read_by(pixel, tap, window)
-                with k.when(inside_all(k, source, x.shape)):
-                    value = each.chosen(
-                        each.load(x, source), choice, pixel, each.number(tap, window)
-                    )
-                    k.set(total, k.get(total) + value)
+                each.add(total, call, source, tap, inside_all(k, source, x.shape))
             each.store(each.result, pixel, k.get(total))
 
 
 @generator(unpool)
 def _unpool(job: Job, call: Call) -> None:
     """Each pixel gathers from the windows that reach it, so no two tasks write to one place."""
-    (g, *choice), window = call.operands, call.node.params["window"]
+    g, window = call.operands[0], call.node.params["window"]
     counts = list(map(ceil_div, window.reach, window.stride))
     each = _Vectors(job, call, product(counts))
     k, strides, gaps = each.k, window.stride, window.dilation
@@ -151,9 +154,5 @@ def _unpool(job: Job, call: Call) -> None:
                 offsets = [n % s + b * s for n, s, b in zip(padded, strides, back)]
                 tap, between = zip(*[(n // gap, n % gap) for n, gap in zip(offsets, gaps)])
                 limits = [*g.shape[:-1], *window.size, *[1] * len(tap)]
-                with k.when(inside_all(k, [*source, *tap, *between], limits)):
-                    value = each.chosen(
-                        each.load(g, source), choice, source, each.number(tap, window)
-                    )
-                    k.set(total, k.get(total) + value)
+                each.add(total, call, source, tap, inside_all(k, [*source, *tap, *between], limits))
             each.store(each.result, pixel, k.get(total))
