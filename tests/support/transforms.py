@@ -22,7 +22,7 @@ def graph_of(function, *specs):
     def body(*values):
         return map(as_value, rb.tree.leaves(function(*map(wrap, values))))
 
-    return trace("jit", body, [spec.type for spec in specs]).graph
+    return trace("jit", body, [spec._type for spec in specs]).graph
 
 
 def operations(function, *specs):

@@ -57,6 +57,11 @@ class Stateful:
             _change(self, name, _MISSING)
 
 
+def is_stateful(thing: Any) -> bool:
+    # Not isinstance, whose look at `__class__` jit would count as a use of the object.
+    return issubclass(type(thing), Stateful)
+
+
 def same_value(a: Any, b: Any) -> bool:
     """Whether no code can tell two Python values apart, except by identity."""
     if a is b:

@@ -109,7 +109,8 @@ def rebuild(structure: Structure, children: list[Any]) -> Any:
     if hasattr(kind, "_tree_unflatten"):
         return kind._tree_unflatten(keys, children, extra)
     if issubclass(kind, dict):
-        return kind(*[extra] * (kind is defaultdict), zip(keys, children))
+        items = zip(keys, children)
+        return kind(extra, items) if kind is defaultdict else kind(items)
     if issubclass(kind, tuple):
         return kind(*children)
     # Not through __init__, which may check or convert what it is given.

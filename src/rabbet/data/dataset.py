@@ -57,7 +57,7 @@ class Dataset:
         return self._inputs.dtype
 
     @property
-    def in_memory(self) -> bool:
+    def _in_memory(self) -> bool:
         """Whether the inputs are one array, as opposed to being read or built for each batch."""
         return isinstance(self._inputs, np.ndarray)
 
@@ -85,9 +85,8 @@ class Dataset:
             raise ValueError(f"fraction must be between 0 and 1, not {fraction}.")
         if len(self) < 2:
             raise DataError("A single row cannot be split.")
-        targets = self.targets
-        labelled = targets is not None and targets.ndim == 1 and targets.dtype.kind in "biu"
-        rest, held = hold_out(len(self), fraction, seed, targets if labelled else None)
+        labels = self.targets if has_class_codes(self) else None
+        rest, held = hold_out(len(self), fraction, seed, labels)
         return self.subset(rest), self.subset(held)
 
     def _row_numbers(self) -> Index:
@@ -97,3 +96,9 @@ class Dataset:
         """The block of the file that each row is in, if the rows are streamed."""
         block = block_of(self._inputs)
         return None if block is None else self._row_numbers() // block
+
+
+def has_class_codes(dataset: Dataset) -> bool:
+    """Whether each row's target is one integer."""
+    targets = dataset.targets
+    return targets is not None and targets.ndim == 1 and targets.dtype.kind in "biu"

@@ -43,11 +43,6 @@ class Encoder:
         return self._inputs.shape
 
     @property
-    def is_table(self) -> bool:
-        """Whether the rows come from a table's columns."""
-        return isinstance(self._inputs, TableInputs)
-
-    @property
     def scaling(self) -> tuple[NDArray[Any], NDArray[Any]]:
         """The mean and the scale for `rabbet.train.Standardize`, in the dtype to compute it in.
 
@@ -92,7 +87,8 @@ class Encoder:
     def to_json(self) -> str:
         """The encoder as text, from which `from_json` makes an equal one."""
         fields: dict[str, Any] = {"format": _FORMAT}
-        fields["table" if self.is_table else "array"] = self._inputs.to_json()
+        form = "table" if isinstance(self._inputs, TableInputs) else "array"
+        fields[form] = self._inputs.to_json()
         if self._targets is not None:
             kind = "classes" if isinstance(self._targets, Classes) else "quantities"
             fields[kind] = dataclasses.asdict(self._targets)

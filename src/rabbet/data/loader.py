@@ -55,7 +55,7 @@ class Loader:
         self.augment = augment
         self.pad = pad
         if prefetch is None:
-            prefetch = 0 if dataset.in_memory and augment is None else 4
+            prefetch = 0 if dataset._in_memory and augment is None else 4
         self.prefetch = operator.index(prefetch)
         self.min_size = operator.index(min_size)
         self._passes = 0

@@ -75,13 +75,9 @@ def _broadcast_gradient(step: Step, g: Value) -> list[Value]:
     return [total if rank() == step.params["root"] else shapes.full_like(total, 0)]
 
 
-def _same(x: Type, **_: Any) -> Type:
-    return Type(x.dtype, x.shape)
-
-
 _rank_sum = Primitive(
     "all_reduce",
-    _same,
+    shapes.like_first,
     _sum,
     lambda step, g: [summed(g)],
     lambda rows, inputs, _: summed(*inputs),
@@ -97,7 +93,7 @@ _rank_gather = Primitive(
 )
 _rank_broadcast = Primitive(
     "broadcast_ranks",
-    _same,
+    shapes.like_first,
     _broadcast,
     _broadcast_gradient,
     lambda rows, inputs, _, root: sent(inputs[0], root),

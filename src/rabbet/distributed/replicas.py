@@ -11,6 +11,7 @@ from rabbet.base.arguments import as_int
 from rabbet.base.errors import DTypeError
 from rabbet.distributed.collectives import all_reduce, broadcast
 from rabbet.distributed.world import rank, size
+from rabbet.nn.members import generators
 from rabbet.optim import clip_grad_norm
 from rabbet.optim.optimizer import commit, refuse_trace
 
@@ -54,12 +55,7 @@ def _from_first(arrays: Iterable[Array]) -> None:
 
 def synchronize(model: M) -> M:
     """Give every rank rank 0's parameters and buffers, and its place in the random streams."""
-    streams = [random.shared] + [
-        value
-        for module in model.modules()
-        for value in vars(module).values()
-        if isinstance(value, random.Generator)
-    ]
+    streams = [random.shared, *generators(model).values()]
     _from_first([*model.parameters(), *model.buffers(), *(stream._state for stream in streams)])
     return model
 
@@ -67,8 +63,8 @@ def synchronize(model: M) -> M:
 def share_batch_norm(model: M) -> M:
     """Make the model's batch norms use, in training, the statistics of all ranks' rows."""
     for module in model.modules():
-        if size() > 1 and hasattr(module, "sum_over_ranks"):
-            module.sum_over_ranks = all_reduce
+        if size() > 1 and hasattr(module, "_sum_over_ranks"):
+            module._sum_over_ranks = all_reduce
     return model
 
 

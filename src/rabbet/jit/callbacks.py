@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from rabbet.array.convert import as_value, is_array, is_named
+from rabbet.array.stateful import is_stateful
 from rabbet.base import dtypes, trees
 from rabbet.base.errors import DTypeError
 from rabbet.base.sizes import Dim, estimate
@@ -15,7 +16,6 @@ from rabbet.graph.builder import leaked, level, thread
 from rabbet.graph.interpreter import fold
 from rabbet.graph.nodes import Primitive
 from rabbet.graph.values import Value
-from rabbet.jit.signature import is_stateful
 
 
 class _Host:

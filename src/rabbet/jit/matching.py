@@ -7,12 +7,13 @@ import numpy as np
 from rabbet.array.convert import as_value_of
 from rabbet.array.core import wrap
 from rabbet.array.handle import peek
+from rabbet.array.stateful import is_stateful
 from rabbet.base import dtypes, trees
 from rabbet.base.errors import DTypeError, ShapeError
 from rabbet.base.sizes import Dim, Size, names_in, substitute
 from rabbet.graph.values import Type
 from rabbet.jit.operands import Slot, is_plain_name
-from rabbet.jit.signature import Arguments, Form, form_of, is_stateful, static_key
+from rabbet.jit.signature import Arguments, Form, form_of, static_key
 from rabbet.primitives.shapes import identity
 
 

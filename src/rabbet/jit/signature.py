@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from rabbet.array.handle import Handle, peek
-from rabbet.array.stateful import Stateful
+from rabbet.array.stateful import Stateful, is_stateful
 from rabbet.base import trees
 from rabbet.base.dtypes import as_dtype
 from rabbet.base.errors import DTypeError
@@ -87,11 +87,6 @@ def static_key(value: Any) -> Any:
     except TypeError:
         return Identity(value)
     return kind, value
-
-
-def is_stateful(thing: Any) -> bool:
-    # Not isinstance, whose look at `__class__` would count as a use of the object.
-    return issubclass(type(thing), Stateful)
 
 
 def open_node(container: Any) -> tuple[list[Any], Structure]:
@@ -203,7 +198,7 @@ def _key(leaf: Any, form: Form) -> Any:
     if form is Form.ARRAY:
         return slot_of(leaf)
     if form is Form.SPEC:
-        return slot_for(leaf.type, "cpu")
+        return slot_for(leaf._type, "cpu")
     data = np.asarray(leaf)
     return slot_for(Type(as_dtype(data.dtype), data.shape, form is Form.NUMBER), "cpu")
 

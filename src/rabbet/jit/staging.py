@@ -10,6 +10,7 @@ from rabbet.array.convert import as_value, is_array, is_named
 from rabbet.array.core import Array, wrap
 from rabbet.array.handle import Handle
 from rabbet.array.random import RandomState
+from rabbet.array.stateful import is_stateful
 from rabbet.array.tracing import trace
 from rabbet.base import trees
 from rabbet.base.errors import TraceError
@@ -21,7 +22,7 @@ from rabbet.graph.values import Value, Var
 from rabbet.jit.guards import Guard
 from rabbet.jit.operands import Slot
 from rabbet.jit.placement import call_device
-from rabbet.jit.signature import Arguments, Form, containers, is_stateful, open_node, slot_of
+from rabbet.jit.signature import Arguments, Form, containers, open_node, slot_of
 from rabbet.jit.watch import Watch
 
 

@@ -24,9 +24,9 @@ def _is_shape(thing: Any) -> bool:
 
 def _type_of(example: Any) -> Type | None:
     if _is_shape(example):
-        return Spec(tuple(example), layer_dtype(None)).type
+        return Spec(tuple(example), layer_dtype(None))._type
     if isinstance(example, Spec):
-        return example.type
+        return example._type
     if is_array(example) and not isinstance(example, np.integer | np.bool_):
         return Type(as_dtype(example.dtype), example.shape)
     return None

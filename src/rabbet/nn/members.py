@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from rabbet.array.core import Array
+from rabbet.array.random import Generator
 from rabbet.array.stateful import Stateful
 from rabbet.nn.parameter import Parameter
 
@@ -72,6 +73,16 @@ def own_arrays(module: Holder) -> Iterator[tuple[str, Array]]:
 
 def own_state(module: Holder) -> Iterator[tuple[str, Array]]:
     return ((name, array) for name, array in own_arrays(module) if name not in module._unsaved)
+
+
+def generators(module: Holder) -> dict[str, Generator]:
+    """The random streams that a module and those below it keep. Checkpoints store these names."""
+    return {
+        f"{path}.{name}": value
+        for path, each in modules(module, "", True, set())
+        for name, value in vars(each).items()
+        if isinstance(value, Generator)
+    }
 
 
 def gathered(module: Holder, own: Any, prefix: str, recurse: bool, once: bool) -> Iterator[Any]:

@@ -44,7 +44,7 @@ class Module(members.Holder):
     """
 
     training: bool = True
-    compute_dtype: DType | None = None  # set by `autocast`
+    compute_dtype: DType | None = None  # what `autocast` was given
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """The computation. Call the Module itself to run it."""
@@ -185,7 +185,7 @@ class Module(members.Holder):
             module.compute_dtype = chosen
         return self
 
-    def operands(self, *arrays: Any) -> list[Any]:
+    def _as_computed(self, *arrays: Any) -> list[Any]:
         """A layer's input and then its weights, in the dtype that it computes in.
 
         That is the dtype given to `autocast`, or else the first weight's. None stays None.

@@ -24,12 +24,13 @@ def _flushed(moment: Array) -> Array:
     return rb.where(abs(moment) < float(rb.finfo(moment.dtype).smallest_normal) * 2**16, 0, moment)
 
 
-def _normal(square: Array) -> Array:
+def _flushed_square(square: Array) -> Array:
+    """Likewise for a second moment, which has no sign and needs no margin."""
     return rb.where(square < float(rb.finfo(square.dtype).smallest_normal), 0, square)
 
 
 def _mean_square(old: Array, new: Array, keep: Array, take: Array) -> Array:
-    return _normal(old * keep + new * take * new)
+    return _flushed_square(old * keep + new * take * new)
 
 
 def _decayed(grad: Array, param: Array, settings: Settings) -> Array:
@@ -104,7 +105,8 @@ class Adam(Optimizer):
         )
 
     def initial_state(self, group: ParamGroup) -> dict[str, float]:
-        return dict.fromkeys(["exp_avg", "exp_avg_sq", "max_exp_avg_sq"][: 2 + group["amsgrad"]], 0)
+        moments: dict[str, float] = {"exp_avg": 0, "exp_avg_sq": 0}
+        return moments | {"max_exp_avg_sq": 0} if group["amsgrad"] else moments
 
     def coefficients(self, group: Settings, step: Array) -> dict[str, Any]:
         first, second = group["betas"]
@@ -229,7 +231,7 @@ class Adagrad(Optimizer):
 
     def update(self, param: Array, grad: Array, state: Arrays, settings: Settings) -> Array:
         grad = _decayed(grad, param, settings)
-        total = state["sum"] = _normal(state["sum"] + grad * grad)
+        total = state["sum"] = _flushed_square(state["sum"] + grad * grad)
         return param - grad / (rb.sqrt(total) + settings["eps"]) * settings["rate"]
 
 

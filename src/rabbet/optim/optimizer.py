@@ -70,6 +70,7 @@ def refuse_trace(thing: Any) -> None:
 
 
 def commit(writes: Writes) -> None:
+    """Give each array its new value. All are read before any is written."""
     values = [identity(read(value)) for _, value in writes]
     for (array, _), value in zip(writes, values):
         write(array, value)
@@ -84,6 +85,7 @@ def pooled(optimizer: Any, grads: Any) -> tuple[Any, Any]:
 
 
 def condition(where: Any) -> Array | None:
+    """The `where` of a step as an array, or None if the step is taken whatever happens."""
     if where is None or where is True:
         return None
     chosen = rb.asarray(where)

@@ -33,7 +33,7 @@ from rabbet.primitives import shapes
 from rabbet.primitives.batching import with_batch
 from rabbet.primitives.composite import reference_of
 from rabbet.primitives.matmul import matmul
-from rabbet.primitives.pointwise import astype, where
+from rabbet.primitives.pointwise import astype, where, widened
 from rabbet.primitives.reductions import reduce_max, reduce_sum
 from rabbet.primitives.shapes import matrix_transpose, move_axis, one_dtype, reshaped, unreduced
 
@@ -81,13 +81,9 @@ def repeat_heads(x: Value, heads: Dim) -> Value:
     return reshaped(spread, (*batch, heads, length, depth))
 
 
-def _wide(x: Value) -> Value:
-    return astype(x, dtypes.accumulator(x.dtype))
-
-
 def _matrices(*operands: Value) -> list[Value]:
     """Each as a wide matrix for every head of the first."""
-    return [repeat_heads(swap_heads(_wide(x)), operands[0].shape[-2]) for x in operands]
+    return [repeat_heads(swap_heads(widened(x)), operands[0].shape[-2]) for x in operands]
 
 
 def _like(x: Value, operand: Value) -> Value:
@@ -188,7 +184,7 @@ def _gradient(step: Step, g: Value | None, _: Value | None, of_share: Value | No
     """Nothing depends on the choice of peaks, so they count as constants."""
     (q, k, v, *extras), (out, peak, share) = step.inputs, step.outputs
     g = shapes.full_like(out, 0) if g is None else g
-    delta = matrix_transpose(_row_sums(_wide(g) * _wide(out)))
+    delta = matrix_transpose(_row_sums(widened(g) * widened(out)))
     if of_share is not None:
         delta = delta + of_share * share
     operands = (q, k, v, g, peak, share, delta, *extras)

@@ -8,7 +8,8 @@ import numpy as np
 from rabbet.graph.builder import level
 from rabbet.graph.interpreter import fold
 from rabbet.graph.nodes import Primitive
-from rabbet.graph.values import Const, Type
+from rabbet.graph.values import Const
+from rabbet.primitives.shapes import like_first
 
 
 class Composite(Primitive):
@@ -25,7 +26,7 @@ class Composite(Primitive):
         batch: Callable[..., Any] | None,
         infer: Callable[..., Any] | None = None,
     ) -> None:
-        super().__init__(name, infer or _like_first, reference_of(body), gradient, batch)
+        super().__init__(name, infer or like_first, reference_of(body), gradient, batch)
         self.body = body
 
 
@@ -38,7 +39,3 @@ def reference_of(body: Callable[..., Any]) -> Callable[..., Any]:
         return list(map(fold, result)) if isinstance(result, list) else fold(result)
 
     return compute
-
-
-def _like_first(x: Type, *_: Type, **__: Any) -> Type:
-    return Type(x.dtype, x.shape)

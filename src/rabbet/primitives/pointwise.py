@@ -135,3 +135,8 @@ bitcast = Elementwise(
 
 def astype(x: Value, dtype: DType) -> Value:
     return x if x.dtype == dtype else cast(x, dtype=dtype)
+
+
+def widened(x: Value) -> Value:
+    """Half types as float32, in which they are computed and summed. Others stay as they are."""
+    return astype(x, dtypes.accumulator(x.dtype))

@@ -34,7 +34,8 @@ def one_dtype(name: str, *types: Type) -> DType:
     return dtype
 
 
-def _same(x: Type) -> Type:
+def like_first(x: Type, *_: Type, **__: Any) -> Type:
+    """The type rule of a result with the first operand's dtype and shape."""
     return Type(x.dtype, x.shape)
 
 
@@ -62,7 +63,7 @@ identity: Primitive = Primitive(
 # Eagerly, the same elements in memory of their own.
 copy: Primitive = Primitive(
     "copy",
-    _same,
+    like_first,
     lambda x: dense_copy(x, x.dtype),
     lambda step, g: [g],
     lambda size, inputs, batched: copy(*inputs),

@@ -7,14 +7,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 import rabbet as rb
-from rabbet import nn
 from rabbet.base.errors import FormatError, RabbetError
 from rabbet.data import Loader
 from rabbet.data.errors import quoted
 from rabbet.distributed.world import on_first
+from rabbet.nn.members import generators
 from rabbet.train.errors import RunError
 
 _FORMAT = 1
@@ -48,10 +47,6 @@ class Position:
         )
 
 
-def on_host(array: Any) -> NDArray[Any]:
-    return np.asarray(array.to_device("cpu") if isinstance(array, rb.Array) else array)
-
-
 def fingerprint(loader: Loader) -> dict[str, Any]:
     """What must stay the same for a position in the data to mean the same rows."""
     dataset, digest = loader.dataset, hashlib.blake2b(digest_size=16)
@@ -70,16 +65,6 @@ def fingerprint(loader: Loader) -> dict[str, Any]:
     }
 
 
-def _generators(model: nn.Module) -> dict[str, Any]:
-    """The random streams that the model's layers keep for themselves."""
-    return {
-        f"{path}.{name}": value
-        for path, module in model.named_modules()
-        for name, value in vars(module).items()
-        if isinstance(value, rb.random.Generator)
-    }
-
-
 def save(
     path: Path,
     batches: dict[str, Any],
@@ -88,7 +73,7 @@ def save(
     best: dict[str, Any],
 ) -> None:
     """Write the `state_dict` of each of `parts`, the random streams and the position."""
-    streams = {name: stream.state for name, stream in _generators(parts["model"]).items()}
+    streams = {name: stream.state for name, stream in generators(parts["model"]).items()}
     checkpoint = {
         "checkpoint": _FORMAT,
         "batches": batches,
@@ -136,7 +121,7 @@ def restore(
         for name, part in parts.items():
             if name in states:
                 part.load_state_dict(states[name])
-        for name, stream in _generators(parts["model"]).items():
+        for name, stream in generators(parts["model"]).items():
             stream.state = checkpoint["random"][name]
         rb.random.set_state(checkpoint["random"]["shared"])
     except (

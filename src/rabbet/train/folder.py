@@ -24,7 +24,8 @@ CONFUSION = "confusion.png"
 # In the order of removal: weights never outlive the recipe and the encoder that they belong to.
 FILES = (MODEL, REPORT, CHECKPOINT, CURVES, CONFUSION, METRICS, ENCODER, RECIPE)
 # It tells a run's own recipe from one that a user wrote.
-MARK = "# Saved by Rabbet. `rabbet train recipe.toml` repeats this run.\n"
+_SIGNATURE = "# Saved by Rabbet."
+MARK = f"{_SIGNATURE} `rabbet train recipe.toml` repeats this run.\n"
 RUNS = Path("runs")
 
 
@@ -39,8 +40,8 @@ def numbered(name: str) -> list[Path]:
 def new_folder(name: str) -> Path:
     """Make the next numbered folder. Two runs that start together get one each."""
     RUNS.mkdir(exist_ok=True)
-    latest = [int(folder.name.rpartition("-")[2]) for folder in numbered(name)[:1]]
-    for number in itertools.count(sum(latest) + 1):
+    latest = next((int(folder.name.rpartition("-")[2]) for folder in numbered(name)), 0)
+    for number in itertools.count(latest + 1):
         with contextlib.suppress(FileExistsError):
             (RUNS / f"{name}-{number}").mkdir()
             break
@@ -54,7 +55,7 @@ def check_free(folder: Path, resume: bool, overwrite: bool) -> None:
     present = [name for name in FILES if (folder / name).exists()]
     if not present:
         return
-    if RECIPE not in present or not (folder / RECIPE).read_bytes().startswith(MARK[:18].encode()):
+    if RECIPE not in present or not (folder / RECIPE).read_bytes().startswith(_SIGNATURE.encode()):
         raise RunError(
             f"{folder / present[-1]}: is not from a run of Rabbet, and would be overwritten. "
             "Choose another --out."

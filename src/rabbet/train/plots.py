@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 
 from rabbet.base.files import atomic_write
 
+NO_MATPLOTLIB = "Plots need Matplotlib: pip install 'rabbet[plot]'"
 _MOST_CLASSES = 30
 
 
@@ -21,7 +22,7 @@ def can_plot() -> bool:
 
 def _figure(width: float, height: float) -> Any:
     if not can_plot():
-        raise ImportError("Plots need Matplotlib: pip install 'rabbet[plot]'")
+        raise ImportError(NO_MATPLOTLIB)
     # Not pyplot, which chooses a window system and keeps every figure alive.
     from matplotlib.figure import Figure
 

@@ -16,7 +16,7 @@ from rabbet.data import Dataset, Encoder, Loader
 from rabbet.data.errors import note
 from rabbet.data.streams import naming
 from rabbet.train import folder as files
-from rabbet.train.checkpoints import on_host, read_checkpoint
+from rabbet.train.checkpoints import read_checkpoint
 from rabbet.train.models import build_model
 from rabbet.train.recipe import Recipe
 from rabbet.train.scores import softmax
@@ -86,7 +86,7 @@ class Predictor:
             for number, batch in enumerate(
                 Loader(dataset, size, shuffle=False, pad=True).batches()
             ):
-                values = on_host(self._forward(batch.inputs))
+                values = np.asarray(self._forward(batch.inputs))
                 outputs[number * size :][: batch.size] = values[: batch.size]
         if not (finite := np.isfinite(outputs).all(axis=1)).all():
             raise FormatError(

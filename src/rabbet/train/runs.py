@@ -61,7 +61,7 @@ def run(
     if resume and overwrite:
         raise RunError("Give either --resume or --overwrite, not both.")
     if plot and not plots.can_plot():
-        raise RunError("Plots need Matplotlib: pip install 'rabbet[plot]'")
+        raise RunError(plots.NO_MATPLOTLIB)
     if not isinstance(recipe, Recipe):
         recipe = Recipe() if recipe is None else Recipe.read(recipe)
     recipe = anchored(recipe, Path())

@@ -12,10 +12,10 @@ import rabbet.nn.functional as F
 from rabbet import distributed, nn, optim
 from rabbet.base.arguments import as_int
 from rabbet.data import Loader
+from rabbet.data.dataset import has_class_codes
 from rabbet.data.loader import Batch
 from rabbet.distributed.world import from_each
 from rabbet.nn.metrics import accuracy
-from rabbet.train.checkpoints import on_host
 
 
 def device_of(model: nn.Module) -> str:
@@ -134,10 +134,8 @@ class Steps:
         self, loader: Loader, metrics: Mapping[str, Callable[..., Any]] | None
     ) -> dict[str, float]:
         """The mean loss, and each metric over all the rows at once."""
-        targets = loader.dataset.targets
         if metrics is None:
-            labelled = targets is not None and targets.ndim == 1 and targets.dtype.kind in "biu"
-            metrics = {"accuracy": accuracy} if labelled else {}
+            metrics = {"accuracy": accuracy} if has_class_codes(loader.dataset) else {}
         total, kept = 0.0, []
         with evaluating(self._model):
             for batch in loader.batches(part=own_rows):
@@ -147,7 +145,7 @@ class Steps:
                 total += float(loss) * len(batch.inputs)
                 if metrics:
                     truth = batch.inputs if batch.targets is None else batch.targets
-                    kept.append(rb.tree.map(on_host, (outputs, truth)))
+                    kept.append(rb.tree.map(np.asarray, (outputs, truth)))
         totals, parts = zip(*from_each("evaluates", (total, kept)))
         scores = {"loss": sum(totals) / len(loader.dataset)}
         if metrics:

@@ -326,7 +326,7 @@ class Trainer:
         self._read_losses()
         # A loss is measured before its step, so it does not vouch for the weights after it.
         for name, weights in self.model.named_parameters():
-            if not np.isfinite(checkpoints.on_host(weights)).all():
+            if not np.isfinite(np.asarray(weights)).all():
                 raise self._diverged(f"The weights {name} turned NaN or infinite")
         if self.folder is not None:
             path = self.folder / files.CHECKPOINT

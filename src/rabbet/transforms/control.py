@@ -7,6 +7,7 @@ from typing import Any
 from rabbet.array.convert import as_value, concrete, is_array, promoted
 from rabbet.array.core import wrap
 from rabbet.array.handle import Handle
+from rabbet.array.stateful import is_stateful
 from rabbet.array.tracing import Traced, trace
 from rabbet.base import dtypes, trees
 from rabbet.base.arguments import as_int, as_size
@@ -32,7 +33,7 @@ from rabbet.transforms.carries import (
     weakened,
 )
 from rabbet.transforms.control_primitives import split, strong_types
-from rabbet.transforms.leaves import is_numeric, is_stateful
+from rabbet.transforms.leaves import is_numeric
 from rabbet.transforms.tape import alias
 
 control_batching.attach()

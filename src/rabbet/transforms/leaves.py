@@ -8,7 +8,7 @@ from rabbet.array.convert import as_value, is_array, is_named
 from rabbet.array.core import Array, wrap
 from rabbet.array.devices import alongside
 from rabbet.array.handle import Handle, peek, read, write
-from rabbet.array.stateful import Stateful
+from rabbet.array.stateful import is_stateful
 from rabbet.base import trees
 from rabbet.base.arguments import as_ints
 from rabbet.base.dtypes import INEXACT, bool_
@@ -18,11 +18,6 @@ from rabbet.graph.values import Value, scalar
 from rabbet.primitives.pointwise import astype
 from rabbet.primitives.shapes import identity
 from rabbet.transforms.tape import alias, or_zeros
-
-
-def is_stateful(thing: Any) -> bool:
-    # Not isinstance, whose look at `__class__` jit would count as a use of the object.
-    return issubclass(type(thing), Stateful)
 
 
 def is_module(thing: Any) -> bool:

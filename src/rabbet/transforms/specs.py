@@ -67,38 +67,40 @@ class Spec:
     ('n', 784)
     """
 
-    __slots__ = ("type",)
+    __slots__ = ("_type",)
 
     def __init__(self, shape: Any, dtype: Any = dtypes.float32) -> None:
         items = [_parse(size) if isinstance(size, str) else size for size in as_sequence(shape)]
-        self.type = Type(as_dtype(dtype), as_shape(items))
+        self._type = Type(as_dtype(dtype), as_shape(items))
 
     @property
     def shape(self) -> tuple[Any, ...]:
         """The sizes: integers, and strings where they are named."""
-        return tuple(map(_shown, self.type.shape))
+        return tuple(map(_shown, self._type.shape))
 
     @property
     def dtype(self) -> DType:
-        return self.type.dtype
+        """The dtype of the elements."""
+        return self._type.dtype
 
     @property
     def ndim(self) -> int:
-        return len(self.type.shape)
+        """The number of axes."""
+        return len(self._type.shape)
 
     @property
     def size(self) -> Any:
         """The number of elements, as a string if it depends on a name."""
-        return _shown(self.type.size)
+        return _shown(self._type.size)
 
     def __repr__(self) -> str:
         return f"rb.Spec({self.shape}, rb.{self.dtype})"
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Spec) and self.type == other.type
+        return isinstance(other, Spec) and self._type == other._type
 
     def __hash__(self) -> int:
-        return hash(self.type)
+        return hash(self._type)
 
 
 def eval_shape(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -111,7 +113,7 @@ def eval_shape(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """
     leaves, structure = flatten((args, kwargs))
     types = {
-        index: (leaf if isinstance(leaf, Spec) else Spec(leaf.shape, leaf.dtype)).type
+        index: (leaf if isinstance(leaf, Spec) else Spec(leaf.shape, leaf.dtype))._type
         for index, leaf in enumerate(leaves)
         if isinstance(leaf, Spec | np.ndarray)
     }

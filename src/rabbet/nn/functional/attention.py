@@ -11,11 +11,11 @@ from rabbet.base import dtypes
 from rabbet.base.errors import DTypeError, ShapeError
 from rabbet.base.sizes import Dim, Shape
 from rabbet.graph.values import Value
-from rabbet.nn.functional.operands import beside, check_fraction, floating, is_zero, widened
+from rabbet.nn.functional.operands import beside, check_fraction, floating, is_zero
 from rabbet.primitives import elementwise as ew
 from rabbet.primitives.attention import attention, attention_weights, repeat_heads, swap_heads
 from rabbet.primitives.neural import counted
-from rabbet.primitives.pointwise import astype, where
+from rabbet.primitives.pointwise import astype, where, widened
 from rabbet.primitives.shapes import broadcast_to, common_shape, reshaped, stop_gradient
 
 _NAME = "scaled_dot_product_attention"

@@ -12,12 +12,12 @@ from rabbet.base.errors import DTypeError, ShapeError
 from rabbet.base.sizes import Dim, Shape
 from rabbet.graph.values import Value
 from rabbet.nn.functional import shortcuts
-from rabbet.nn.functional.operands import beside, check_fraction, floating, is_zero, result, widened
+from rabbet.nn.functional.operands import beside, check_fraction, floating, is_zero, result
 from rabbet.primitives import elementwise as ew
 from rabbet.primitives import shapes
 from rabbet.primitives.indexing import check_index, gather
 from rabbet.primitives.matmul import stacked_times_matrix
-from rabbet.primitives.pointwise import astype, where
+from rabbet.primitives.pointwise import astype, where, widened
 
 
 @shortcuts.linear

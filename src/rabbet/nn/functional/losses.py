@@ -21,13 +21,12 @@ from rabbet.nn.functional.operands import (
     fitting,
     floating,
     is_zero,
-    widened,
 )
 from rabbet.primitives import elementwise as ew
 from rabbet.primitives import neural, shapes
 from rabbet.primitives.checks import require
 from rabbet.primitives.neural import counted, mean_over
-from rabbet.primitives.pointwise import astype, chain, where
+from rabbet.primitives.pointwise import astype, chain, where, widened
 from rabbet.primitives.reductions import reduce_sum
 
 

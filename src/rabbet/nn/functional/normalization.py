@@ -11,12 +11,12 @@ from rabbet.base.arguments import as_axes, as_int, as_shape
 from rabbet.base.errors import DTypeError, ShapeError
 from rabbet.base.sizes import Dim, product
 from rabbet.graph.values import Value
-from rabbet.nn.functional.operands import beside, computed, fitting, floating, widened
+from rabbet.nn.functional.operands import beside, computed, fitting, floating
 from rabbet.nn.lazy import finding_shapes
 from rabbet.primitives import elementwise as ew
 from rabbet.primitives import shapes
 from rabbet.primitives.neural import Axes, counted, mean_over, standardize
-from rabbet.primitives.pointwise import astype, where
+from rabbet.primitives.pointwise import astype, where, widened
 from rabbet.primitives.reductions import reduce_max, reduce_sum
 
 Total = Callable[[Array], Array] | None

@@ -10,7 +10,7 @@ from rabbet.base.dtypes import DType
 from rabbet.base.errors import DTypeError, ShapeError
 from rabbet.base.sizes import Shape
 from rabbet.graph.values import Value
-from rabbet.primitives.pointwise import astype
+from rabbet.primitives.pointwise import astype, widened
 from rabbet.primitives.shapes import identity
 
 
@@ -22,11 +22,6 @@ def floating(name: str, x: Any) -> Value:
     if value.dtype in dtypes.FLOAT:
         return value
     return astype(value, dtypes.promote_pair(value.dtype, dtypes.float16))
-
-
-def widened(x: Value) -> Value:
-    """Half types compute in float32."""
-    return astype(x, dtypes.accumulator(x.dtype))
 
 
 def beside(x: Value, other: Any) -> Value:

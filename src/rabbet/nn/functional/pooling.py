@@ -18,12 +18,12 @@ from rabbet.nn.functional.images import (
     image_result,
     per_axis,
 )
-from rabbet.nn.functional.operands import floating, widened
+from rabbet.nn.functional.operands import floating
 from rabbet.nn.functional.resizing import fixed_space, mixed, taken
 from rabbet.primitives import elementwise as ew
 from rabbet.primitives import shapes
 from rabbet.primitives.neural import mean_over
-from rabbet.primitives.pointwise import astype, where
+from rabbet.primitives.pointwise import astype, where, widened
 from rabbet.primitives.pooling import max_pool, sum_pool
 from rabbet.primitives.windows import Window
 

@@ -11,9 +11,9 @@ from rabbet.base.errors import ShapeError
 from rabbet.base.sizes import Shape
 from rabbet.graph.values import Const, Value
 from rabbet.nn.functional.images import channels_last, image_result, per_axis
-from rabbet.nn.functional.operands import check_option, floating, widened
+from rabbet.nn.functional.operands import check_option, floating
 from rabbet.primitives.indexing import gather
-from rabbet.primitives.pointwise import where
+from rabbet.primitives.pointwise import where, widened
 from rabbet.primitives.pooling import unpool
 from rabbet.primitives.shapes import move_axis
 from rabbet.primitives.windows import Window

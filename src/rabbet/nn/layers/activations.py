@@ -9,23 +9,21 @@ from rabbet.nn.layers.configured import Configured
 from rabbet.nn.parameter import Parameter
 
 
-class ReLU(Configured):
-    """max(x, 0)."""
-
+class _TakesInplace(Configured):
     def __init__(self, inplace: bool = False) -> None:
         super().__init__()
         self.inplace = inplace
+
+
+class ReLU(_TakesInplace):
+    """max(x, 0)."""
 
     def forward(self, input: Any) -> Array:
         return F.relu(input)
 
 
-class ReLU6(Configured):
+class ReLU6(_TakesInplace):
     """x, held between 0 and 6."""
-
-    def __init__(self, inplace: bool = False) -> None:
-        super().__init__()
-        self.inplace = inplace
 
     def forward(self, input: Any) -> Array:
         return F.relu6(input)
@@ -55,12 +53,8 @@ class ELU(Configured):
         return F.elu(input, self.alpha)
 
 
-class SELU(Configured):
+class SELU(_TakesInplace):
     """ELU with the constants that keep a mean of 0 and a variance of 1."""
-
-    def __init__(self, inplace: bool = False) -> None:
-        super().__init__()
-        self.inplace = inplace
 
     def forward(self, input: Any) -> Array:
         return F.selu(input)
@@ -77,23 +71,15 @@ class GELU(Configured):
         return F.gelu(input, self.approximate)
 
 
-class SiLU(Configured):
+class SiLU(_TakesInplace):
     """x sigmoid(x), also called swish."""
-
-    def __init__(self, inplace: bool = False) -> None:
-        super().__init__()
-        self.inplace = inplace
 
     def forward(self, input: Any) -> Array:
         return F.silu(input)
 
 
-class Mish(Configured):
+class Mish(_TakesInplace):
     """x tanh(softplus(x))."""
-
-    def __init__(self, inplace: bool = False) -> None:
-        super().__init__()
-        self.inplace = inplace
 
     def forward(self, input: Any) -> Array:
         return F.mish(input)
@@ -133,23 +119,15 @@ class Hardtanh(Configured):
         return F.hardtanh(input, self.min_val, self.max_val)
 
 
-class Hardsigmoid(Configured):
+class Hardsigmoid(_TakesInplace):
     """relu6(x + 3) / 6."""
-
-    def __init__(self, inplace: bool = False) -> None:
-        super().__init__()
-        self.inplace = inplace
 
     def forward(self, input: Any) -> Array:
         return F.hardsigmoid(input)
 
 
-class Hardswish(Configured):
+class Hardswish(_TakesInplace):
     """x relu6(x + 3) / 6."""
-
-    def __init__(self, inplace: bool = False) -> None:
-        super().__init__()
-        self.inplace = inplace
 
     def forward(self, input: Any) -> Array:
         return F.hardswish(input)
@@ -222,4 +200,4 @@ class PReLU(Configured):
         return f"num_parameters={self.num_parameters}"
 
     def forward(self, input: Any) -> Array:
-        return F.prelu(*self.operands(input, self.weight))
+        return F.prelu(*self._as_computed(input, self.weight))

@@ -127,7 +127,7 @@ class MultiheadAttention(Module):
             rows = slice(start * width, stop * width)
             weight = self.in_proj_weight[rows] if packed else separate[start]
             bias = None if self.in_proj_bias is None else self.in_proj_bias[rows]
-            joined = F.linear(*self.operands(inputs[start], weight, bias))
+            joined = F.linear(*self._as_computed(inputs[start], weight, bias))
             parts += [joined[..., n * width : (n + 1) * width] for n in range(stop - start)]
         return parts
 

@@ -55,6 +55,7 @@ class _Filters(Module):
 
     @property
     def in_channels(self) -> int | None:
+        """None until the first input or `load_state_dict` gives it."""
         if self._transposed:
             return size_of(self.weight, 0)
         each = size_of(self.weight, 1)
@@ -93,7 +94,7 @@ class _Filters(Module):
             shape = asarray(input).shape
             check_rank(type(self).__name__, shape, self._rank)
             self._materialize(self.in_channels or shape[-self._rank - 1])
-        return self.operands(input, self.weight, self.bias)
+        return self._as_computed(input, self.weight, self.bias)
 
     def extra_repr(self) -> str:
         shown = [f"{self.in_channels}, {self.out_channels}, kernel_size={self.kernel_size}"]

@@ -34,6 +34,7 @@ class Linear(Module):
 
     @property
     def in_features(self) -> int | None:
+        """None until the first input or `load_state_dict` gives it."""
         return size_of(self.weight, 1)
 
     def _materialize(self, inputs: Any) -> None:
@@ -54,7 +55,7 @@ class Linear(Module):
             if not shape:
                 raise ShapeError("Linear: the input must have shape (..., features), not ()")
             self._materialize(self.in_features or shape[-1])
-        return F.linear(*self.operands(input, self.weight, self.bias))
+        return F.linear(*self._as_computed(input, self.weight, self.bias))
 
     def extra_repr(self) -> str:
         sizes = f"in_features={self.in_features}, out_features={self.out_features}"

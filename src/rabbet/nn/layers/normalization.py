@@ -87,6 +87,7 @@ class _Trailing(_Norm):
 
     @property
     def normalized_shape(self) -> tuple[Any, ...]:
+        """The sizes of the trailing axes; `(None,)` until the layer knows its size."""
         return (self._size(), *self._shape[1:])
 
     def _input(self, input: Any) -> tuple[Array, tuple[int, ...]]:
@@ -164,6 +165,7 @@ class GroupNorm(_Norm):
 
     @property
     def num_channels(self) -> int | None:
+        """None until the first input or `load_state_dict` gives it."""
         return self._size()
 
     def forward(self, input: Any) -> Array:
@@ -208,6 +210,7 @@ class _Tracking(_Norm):
 
     @property
     def num_features(self) -> int | None:
+        """None until the first input or `load_state_dict` gives it."""
         return self._size()
 
     def reset_running_stats(self) -> None:
@@ -237,7 +240,7 @@ class _Tracking(_Norm):
 
 class _BatchNorm(_Tracking):
     # Set to a differentiable function that sums an array over ranks, to share the statistics.
-    sum_over_ranks: Callable[[Array], Array] | None = None
+    _sum_over_ranks: Callable[[Array], Array] | None = None
 
     def forward(self, input: Any) -> Array:
         x = self._channels_first(self._of_rank(input))
@@ -245,7 +248,7 @@ class _BatchNorm(_Tracking):
         share: Any = self.momentum
         if share is None:
             share = 0.0 if count is None else 1 / maximum(count + 1, 1)
-        total = self.sum_over_ranks if self.training else None
+        total = self._sum_over_ranks if self.training else None
         y = self._normalized(
             x, lambda x: batch_norm_across(total, x, *self._arguments(), share, self.eps)
         )

@@ -36,6 +36,7 @@ class MultiStepLR(LRScheduler):
         super().__init__(optimizer, last_epoch)
 
     def factor(self, xp: Any, t: Any) -> Any:
+        # `t**0` is a one of t's own kind, for when there are no milestones.
         return math.prod((xp.where(t >= at, self.gamma, 1.0) for at in self.milestones), start=t**0)
 
 
@@ -271,7 +272,9 @@ class OneCycleLR(LRScheduler):
         return self._along(xp, t, self._rates[index])
 
     def _cycle(self) -> None:
-        for group, points in zip(self.optimizer.param_groups, self._momenta * self.cycle_momentum):
+        if not self.cycle_momentum:
+            return
+        for group, points in zip(self.optimizer.param_groups, self._momenta):
             momentum = self._along(*self._clock(), points)
             if "betas" in group:
                 group["betas"] = (momentum, group["betas"][1])

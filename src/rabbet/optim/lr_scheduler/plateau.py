@@ -10,6 +10,8 @@ from rabbet.graph.builder import thread
 from rabbet.optim.lr_scheduler.base import Schedule, per_group, within
 from rabbet.optim.optimizer import Optimizer
 
+_SAVED = ("best", "num_bad_epochs", "cooldown_counter", "last_epoch")
+
 
 class ReduceLROnPlateau(Schedule):
     """Multiply the rate by `factor` once a metric has not improved for over `patience` steps.
@@ -59,14 +61,11 @@ class ReduceLROnPlateau(Schedule):
 
     def state_dict(self) -> dict[str, Any]:
         """The best value, the counts and the rates."""
-        return {name: getattr(self, name) for name in _PLATEAU} | {"_last_lr": self.get_last_lr()}
+        return {name: getattr(self, name) for name in _SAVED} | {"_last_lr": self.get_last_lr()}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Go on from a `state_dict`, with the rates that the optimizer had then."""
-        values = {name: state_dict[name] for name in _PLATEAU}
+        values = {name: state_dict[name] for name in _SAVED}
         self._set(per_group(self.optimizer, "_last_lr", state_dict["_last_lr"]))
         for name, value in values.items():
             setattr(self, name, value)
-
-
-_PLATEAU = ("best", "num_bad_epochs", "cooldown_counter", "last_epoch")

@@ -67,7 +67,7 @@ class Recurrent(Configured):
                 f"{type(self).__name__}: the input has {x.shape[-1]} features but the layer's "
                 f"input_size is {weights[0].shape[1]}. Features go along the last axis."
             )
-        return self.operands(x, *weights)
+        return self._as_computed(x, *weights)
 
     def _start(self, hx: Any, leading: tuple[Any, ...], like: Array) -> State:
         """The state that the caller gave, or zeros."""
@@ -84,7 +84,7 @@ class Recurrent(Configured):
                     f"{name}: the state {part} has shape {array.shape}, but this input needs "
                     f"{shape}."
                 )
-        return tuple(self.operands(array, like)[0] for array in state)
+        return tuple(self._as_computed(array, like)[0] for array in state)
 
     def _step(self, x: Array, state: State, weights: list[Any]) -> State:
         w_ih, w_hh, b_ih, b_hh, projection = weights
@@ -100,6 +100,8 @@ class Recurrent(Configured):
 
 
 class Elman(Recurrent):
+    """The step of RNN and RNNCell."""
+
     _gates = 1
 
     def _set_nonlinearity(self, nonlinearity: str) -> None:
@@ -112,6 +114,8 @@ class Elman(Recurrent):
 
 
 class Gated(Recurrent):
+    """The step of GRU and GRUCell."""
+
     _gates = 3
 
     def _next(self, from_input: Array, from_state: Array, state: State) -> State:
@@ -121,6 +125,8 @@ class Gated(Recurrent):
 
 
 class LongShort(Recurrent):
+    """The step of LSTM and LSTMCell."""
+
     _gates, _state_names = 4, ("h", "c")
 
     def _next(self, from_input: Array, from_state: Array, state: State) -> State:
