@@ -73,6 +73,17 @@ def test_winograds_matrices_give_a_correlation_for_every_tile(taps):
         assert_close(results.T @ (data @ x * (filters @ w)), np.correlate(x, w), 1e-14)
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_winograd_keeps_the_zeros_of_a_weight_gradient_which_adam_would_magnify(methods, dtype):
+    x, g, w = normals(rng(8), dtype, (16, 32, 8, 8), (16, 64, 8, 8), (64, 32, 3, 3))
+    # Only a window's top row ever holds an input that is not zero.
+    x[:, :, 1:], g[:, :, 0] = 0, 0
+    gradient = rb.jit(rb.grad(lambda w, x, g: (F.conv2d(x, w, padding=1) * g).sum()))(w, x, g)
+    assert type(methods[-1]).__name__ == "Winograd"
+    assert np.count_nonzero(np.asarray(gradient)[:, :, 1:]) <= 0.001 * w.size
+    assert np.count_nonzero(np.asarray(gradient)[:, :, 0]) >= 0.999 * w.size / 3
+
+
 def _layer(f, x, w, b):
     return f.max_pool2d(f.relu(f.conv2d(x, w, b, padding=1)), 2)
 

@@ -22,9 +22,12 @@ from rabbet.base.dtypes import DType
 from rabbet.base.sizes import Dim, dense_strides, product
 from rabbet.kernels.builder import Builder
 from rabbet.kernels.ir import Function, Reg
+from rabbet.kernels.math.floats import fabs
 
 # These, their negatives and infinity, and zero if the count is even. They round less than 1 and 2.
 POINTS = {4: (1.0,), 5: (0.5, 1.25), 6: (0.625, 1.5)}
+# A gradient below this many epsilons of the terms that it is summed from is taken for zero.
+_NOISE = 4
 Factors = Sequence[Sequence[float]]
 
 
@@ -83,6 +86,14 @@ def _interpolate(k: Builder, matrix: Factors, values: Sequence[Reg]) -> list[Reg
     sides = [*alone, *(a + b for a, b in pairs)], [*alone, *(a - b for a, b in pairs)]
     rows = [*matrix[:first], *matrix[first::2]]
     return [_sum(k, column, sides[n % 2]) for n, column in enumerate(zip(*rows))]
+
+
+def _magnitudes(k: Builder, matrix: Factors, values: Sequence[Reg]) -> list[Reg]:
+    """`_interpolate` with every factor positive."""
+    first = _unpaired(matrix)
+    sizes = [*values[:first], *(a + b for a, b in zip(values[first::2], values[first + 1 :: 2]))]
+    rows = [*matrix[:first], *matrix[first::2]]
+    return [_sum(k, list(map(abs, column)), sizes) for column in zip(*rows)]
 
 
 def _transform(
@@ -237,8 +248,12 @@ class Winograd(Method):
 
     def to_taps(self, k: Kernel, load: Load, store: Store) -> None:
         each, strides = self._matrices("filters"), dense_strides(self.shape)
+        sizes = dict(_transform(k, _magnitudes, each, lambda i: fabs(load(dot(i, strides)))))
+        noise = _NOISE * float(np.finfo(self.dtype.name).eps)
         for index, value in _transform(k, _interpolate, each, lambda i: load(dot(i, strides))):
-            store(self._tap(index), value)
+            # ReLU leaves many taps a gradient of exactly zero. Here they come out as the rounding
+            # error of terms that cancel, which Adam would scale up to a step of nearly full size.
+            store(self._tap(index), k.select(fabs(value) < sizes[index] * noise, 0.0, value))
 
 
 def tile_shapes(problem: Problem) -> list[tuple[int, ...]]:
