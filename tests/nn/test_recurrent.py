@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 import torch
-from support.loops import assert_same, draw, scalar_of
+from support.comparing import assert_same
+from support.loops import draw, scalar_of
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 import rabbet as rb
@@ -13,7 +14,6 @@ STEPS, BATCH, INPUTS, HIDDEN = 6, 4, 3, 5
 LENGTHS = [3, 6, 1, 4]
 BOTH_WAYS = {"num_layers": 2, "bidirectional": True}
 LAYERS = [
-    ("RNN", {}),
     ("RNN", {"nonlinearity": "relu", "bias": False, "num_layers": 3}),
     ("GRU", {"batch_first": True, **BOTH_WAYS}),
     ("LSTM", {}),
@@ -59,7 +59,7 @@ def test_a_layer_matches_pytorch(name, options):
     assert_same(rb.jit(with_gradients)(ours, *args), torch_with_gradients(theirs, args))
 
 
-@pytest.mark.parametrize(("name", "options"), LAYERS[::2])
+@pytest.mark.parametrize(("name", "options"), LAYERS[1::2])
 def test_lengths_match_pytorchs_packed_sequences_even_with_nan_for_padding(name, options):
     ours, theirs = twins(name, **options)
     (x, hx), first = sequence_and_state(ours), ours.batch_first

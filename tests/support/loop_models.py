@@ -3,12 +3,20 @@
 Each takes a scan function and then arrays of the shapes listed with it.
 """
 
+import pytest
+
 import rabbet as rb
 import rabbet.nn.functional as F
 
 STEPS, BATCH, WIDTH = 5, 3, 4
 XS, H, W = (STEPS, BATCH, WIDTH), (BATCH, WIDTH), (WIDTH, WIDTH)
 MODELS = {}
+
+
+def cases(*quick, without=()):
+    """The models' names as parameters of a test, of which just these run by default."""
+    names = [name for name in MODELS if name not in without]
+    return [pytest.param(name, marks=() if name in quick else pytest.mark.full) for name in names]
 
 
 def model(*shapes):

@@ -3,8 +3,9 @@
 from functools import partial
 
 import pytest
-from support.loop_models import MODELS
-from support.loops import assert_same, draw, python_scan, scalar_of
+from support.comparing import assert_same
+from support.loop_models import MODELS, cases
+from support.loops import draw, python_scan, scalar_of
 
 import rabbet as rb
 
@@ -21,7 +22,7 @@ def test_scan_has_the_values_and_gradients_of_the_python_loop(name):
     assert_same(gradient(function, rb.scan)(args), gradient(function, python_scan)(args))
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", cases("elman", "history", "branching", "checkpointed"))
 def test_scan_differentiates_twice(name):
     function, shapes = MODELS[name]
     args = draw(1, *shapes)
@@ -32,7 +33,7 @@ def test_scan_differentiates_twice(name):
     assert_same(second(rb.scan)(args), second(python_scan)(args), 1e-7)
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", cases("attention", "history", "nested", "branching"))
 def test_grad_and_vmap_go_around_scan_in_either_order(name):
     function, shapes = MODELS[name]
     firsts, *rest = draw(2, (2, *shapes[0]), *shapes[1:])

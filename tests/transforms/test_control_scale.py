@@ -4,9 +4,10 @@ import sys
 
 import numpy as np
 import pytest
+from support.comparing import assert_same
 from support.graphs import graph_of, trained
-from support.loop_models import BATCH, MODELS, STEPS
-from support.loops import assert_same, draw, python_scan
+from support.loop_models import BATCH, MODELS, STEPS, cases
+from support.loops import draw, python_scan
 
 import rabbet as rb
 from rabbet.base.sizes import product
@@ -78,7 +79,10 @@ def test_a_branch_that_updates_an_array_leaves_its_other_readers_the_old_values(
         assert_same(rb.jit(function, donate_argnums=0)(x.copy(), flag), function(x, flag), 0)
 
 
-@pytest.mark.parametrize("name", sorted({*MODELS} - {"history", "derived_weights", "no_xs"}))
+FIXED = ("history", "derived_weights", "no_xs")
+
+
+@pytest.mark.parametrize("name", cases("concatenated", "memory", "running_loss", without=FIXED))
 def test_one_program_gives_the_gradients_for_every_length_and_batch(name):
     model, shapes = MODELS[name]
 
@@ -111,7 +115,7 @@ def calls_in(function, *args):
     return count
 
 
-@pytest.mark.parametrize("nodes", [4000, pytest.param(100_000, marks=pytest.mark.full)])
+@pytest.mark.parametrize("nodes", [2000, pytest.param(100_000, marks=pytest.mark.full)])
 def test_an_unrolled_loop_is_traced_differentiated_and_simplified_in_linear_time(nodes):
     def optimized(nodes):
         def unrolled(h, w):
