@@ -203,3 +203,42 @@ def test_a_damaged_picture_is_named(tmp_path):
     path.write_bytes(path.read_bytes()[:80])
     with pytest.raises(DataError, match=r"0\.png: cannot be read as a picture"):
         load(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "names", ["Xtrain ytrain Xtest ytest", "trainX trainY testX testY", "pixels y"]
+)
+def test_arrays_are_paired_under_joined_or_unknown_names(tmp_path, names):
+    rows, labels = np.arange(40.0).reshape(20, 2), np.arange(20) % 2
+    np.savez(tmp_path / "a.npz", **dict(zip(names.split(), (rows, labels, rows[:4], labels[:4]))))
+    splits = load(tmp_path / "a.npz")
+    assert (len(splits.test), splits.encoder.shape, splits.encoder.classes) == (4, (2,), (0, 1))
+
+
+def test_a_linked_class_folder_is_read_once(tmp_path):
+    pictures = write_pictures(tmp_path / "pictures", 5)
+    (pictures / "red").rename(tmp_path / "elsewhere")
+    (pictures / "red").symlink_to(tmp_path / "elsewhere")
+    (pictures / "blue" / "circle").symlink_to(pictures)
+    splits = load(pictures)
+    assert splits.encoder.classes == ("blue", "green", "red")
+    assert len(splits.train) + len(splits.test) == 15
+
+
+def test_folders_of_a_split_are_never_taken_for_classes(tmp_path):
+    write_pictures(tmp_path / "unpacked" / "training_set", 3)
+    write_pictures(tmp_path / "unpacked" / "test_set", 1)
+    (tmp_path / "unpacked" / "docs").mkdir()
+    with pytest.warns(DataWarning, match="'docs' is not used"):
+        splits = load(tmp_path)
+    assert splits.encoder.classes == ("blue", "green", "red")
+    assert (len(splits.train), len(splits.test)) == (9, 3)
+
+
+def test_train_may_be_a_class_and_an_array_a_stray_file(tmp_path):
+    (write_pictures(tmp_path, 3) / "red").rename(tmp_path / "train")
+    np.save(tmp_path / "labels.npy", np.arange(3))
+    with pytest.warns(DataWarning, match="skipped 1 stray file"):
+        assert load(tmp_path).encoder.classes == ("blue", "green", "train")
+        with pytest.raises(DataError, match="--target does not apply"):
+            load(tmp_path, target="label")

@@ -60,6 +60,7 @@ def test_a_table_as_people_save_it_equals_the_clean_one(tmp_path, way):
         (CLEAN.encode() + "1,Köln,2,big,3\n".encode("cp1252"), "line 122.*mixes encodings"),
         (bytes(range(256)), "binary"),
         ("size;kind\n" + "1.234;a\n2.345;b\n" * 5, "line 2.*decimals or thousands"),
+        ("size;kind\n" + "1,5;a\n2,5;b\n" * 5 + "3.5;a\n" * 4, "line 12.*'3.5' is not a finite"),
         ("size,kind\n" + "1,a\n" * 9, "only the class 'a'"),
     ],
     ids=lambda value: value[-24:] if isinstance(value, str) else "bytes",
@@ -152,3 +153,30 @@ def test_an_encoder_of_a_later_format_asks_for_an_upgrade():
 def test_labels_that_differ_only_in_letter_case_are_pointed_out(tmp_path):
     with pytest.warns(DataWarning, match="both 'Big', 'big'"):
         loaded(tmp_path, CLEAN.replace("big", "Big", 9))
+
+
+@pytest.mark.parametrize("unit", [1e-300, 1e-170, 1e170, 1e300])
+def test_numbers_whose_squares_do_not_fit_float64_are_scaled_like_any_others(unit):
+    values = np.random.default_rng(0).normal(3, 1, 40)
+    table = {"x": values * unit, "y": values * unit}
+    inputs, targets = everything(load(table, target="y", test_data=table).train)
+    for scaled in (inputs, targets):
+        np.testing.assert_allclose(scaled[:, 0], (values - values.mean()) / values.std(), atol=1e-6)
+
+
+@pytest.mark.parametrize("target", ["3", "yes"])
+def test_a_target_that_is_only_a_value_does_not_make_its_row_the_header(tmp_path, target):
+    rows = "".join(f"{n},{n}.5,{['no', 'yes'][n % 2]}\n" for n in range(30))
+    with pytest.raises(DataError, match=f"no column '{target}'.*'size', 'kind'"):
+        loaded(tmp_path, "id,size,kind\n" + rows, target=target)
+
+
+def test_labels_keep_their_leading_zeros(tmp_path):
+    text = "size,kind\n" + "1,007\n2,010\n" * 9
+    assert loaded(tmp_path, text).encoder.classes == ("007", "010")
+
+
+def test_a_slip_among_a_few_distinct_numbers_is_pointed_out(tmp_path):
+    text = "rooms,kind\n" + "1,a\n2,b\n3,a\n" * 9 + "tw0,b\n"
+    with pytest.warns(DataWarning, match="line 29, column 'rooms': 'tw0' is text among numbers"):
+        loaded(tmp_path, text, test_data=tmp_path / "table.csv")

@@ -122,8 +122,21 @@ def _sniff(text: io.TextIOWrapper, delimiter: str, expected: set[str]) -> _Layou
     def likelihood(record: tuple[int, list[str]]) -> tuple[int, bool, bool]:
         row = record[1]
         full = 2 * _filled(row) > fullest
-        named = len(expected & set(map(name_key, row))) if full or fullest == 2 else 0
+        names = expected & set(map(name_key, row)) if full or fullest == 2 else ()
+        named = 0 if names and is_data(record) else len(names)
         return named, full, full and len(row) >= min(width, fullest)
+
+    def is_data(record: tuple[int, list[str]]) -> bool:
+        """Whether a row lies within the table, so that `--target 1` or `yes` met a mere value."""
+        line, row = record
+        alike = [(n, each) for n, each in records if len(each) == len(row) and each != row]
+        if not any(n < line and 2 * _filled(each) > fullest for n, each in alike):
+            return False
+        return all(
+            to_number(cell, ".") is not None or any(each[place] == cell for _, each in alike)
+            for place, cell in enumerate(row)
+            if name_key(cell) in expected
+        )
 
     line, header = max(records, key=likelihood)
     below = [row for number, row in records if number >= line]

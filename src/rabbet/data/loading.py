@@ -75,6 +75,10 @@ def load(
         )
     else:
         names = []
+    if target is not None and isinstance(source.inputs, Pictures):
+        raise DataError(
+            f"{source.name}: pictures are labelled by their folders, so --target does not apply."
+        )
     if image_size is not None and not isinstance(source.inputs, Pictures):
         raise DataError(
             f"{source.name}: is not a folder of pictures, so --image-size does not apply."

@@ -26,7 +26,7 @@ def mean_and_scale(
     Axis 0, along which the pieces were cut, is dropped, and the other `axes` keep a size of 1.
     """
     count, origin = 0, None
-    mean = squares = np.zeros(())
+    mean = spread = np.zeros(())
     with np.errstate(over="ignore", invalid="ignore"):
         for piece in pieces:
             if origin is None:
@@ -35,15 +35,28 @@ def mean_and_scale(
                 origin = piece[first].astype(np.float64)
             values = piece - origin
             size = values.size // origin.size
-            own_mean = values.mean(axes, keepdims=True)
-            values -= own_mean
-            own_squares = np.square(values, out=values).sum(axes, keepdims=True)
-            gap = own_mean - mean
-            squares = squares + own_squares + gap**2 * (count * size / (count + size))
+            own_mean, own_spread = _moments(values, axes, piece.dtype == np.float64)
             count += size
-            mean = mean + gap * (size / count)
+            share, gap = size / count, own_mean - mean
+            earlier = np.hypot(spread, gap * share**0.5) * (1 - share) ** 0.5
+            spread, mean = np.hypot(earlier, own_spread * share**0.5), mean + gap * share
     assert origin is not None
-    if not np.isfinite(squares).all():
+    if not np.isfinite(spread).all():
         raise DataError(f"{name}: the values are too large to be scaled. Use a larger unit.")
-    spread = np.sqrt(squares / count)[0]
-    return (origin + mean)[0], np.where(spread > 0, spread, 1.0)
+    return (origin + mean)[0], np.where(spread > 0, spread, 1.0)[0]
+
+
+def _moments(
+    values: NDArray[np.float64], axes: tuple[int, ...], wide: bool
+) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+    """The mean and the spread of `values`, which are overwritten.
+
+    The square of a `wide` value may overflow or vanish, so those get a unit of their own.
+    """
+    unit = np.ones(())
+    if wide:
+        unit = np.ldexp(0.5, np.frexp(np.abs(values).max(axes, keepdims=True))[1])
+        values /= unit
+    mean = values.mean(axes, keepdims=True)
+    values -= mean
+    return mean * unit, np.sqrt(np.square(values, out=values).mean(axes, keepdims=True)) * unit

@@ -41,7 +41,13 @@ def find_pictures(folder: Path) -> tuple[list[Path], list[Path]]:
     def refuse(error: OSError) -> None:
         raise DataError(f"{error.filename}: cannot be read ({error.strerror}).")
 
-    for parent, folders, files in os.walk(folder, onerror=refuse):
+    seen = set()
+    for parent, folders, files in os.walk(folder, onerror=refuse, followlinks=True):
+        # A link may lead in a circle, or to a folder that has been read.
+        if (real := os.path.realpath(parent)) in seen:
+            folders.clear()
+            continue
+        seen.add(real)
         folders[:] = sorted(name for name in folders if not is_hidden(name))
         for path in (Path(parent, name) for name in sorted(files) if not is_hidden(name)):
             (pictures if is_picture(path) else strays).append(path)

@@ -30,6 +30,8 @@ _WORDS = {
     "validation": {"val", "valid", "validation"},
 }
 ARRAY_FILE = re.compile(r".*(\.npy|[-._]idx\d?|ubyte)(\.gz)?", re.IGNORECASE)
+# Between the words of trainImages and Xtrain.
+_JOINT = re.compile(r"(?<=[a-z])(?=[A-Z])|(?<=^[XxYy])(?=train|test|val)")
 _MOST_CLASSES = 1_000_000
 Named = NDArray[Any] | hdf5.Stored | Path
 
@@ -103,35 +105,49 @@ def _read_file(path: Path, hints: Hints) -> tuple[Source, Source | None]:
 
 
 def _read_folder(folder: Path, hints: Hints) -> tuple[Source, Source | None]:
-    entries = sorted(entry for entry in folder.iterdir() if not is_hidden(entry.name))
+    entries = _entries(folder)
+    folders = list(filter(Path.is_dir, entries))
     arrays: dict[str, Named] = {}
     for entry in entries:
         if ARRAY_FILE.fullmatch(entry.name) and entry.is_file():
             # An unpacked file sorts before the archive that it came from.
             arrays.setdefault(entry.name.removesuffix(".gz"), entry)
-    if any(_says(name, "inputs") or _says(name, "targets") for name in arrays):
+    if any(_says(name, "inputs") or (_says(name, "targets") and not folders) for name in arrays):
         return _assemble(str(folder), arrays, hints)
-    parts = {
-        part: entry
-        for entry in entries
+    # Unpacking an archive adds a level, and torchvision keeps its idx files in raw/.
+    if len(folders) == 1 and not any(map(is_picture, entries + _entries(folders[0]))):
+        return _read_folder(folders[0], hints)
+    trains, tests, validations = (
+        [each for each in folders if _says(each.name, part)]
         for part in ("train", "test", "validation")
-        if entry.is_dir() and entry.name.lower() in _WORDS[part]
-    }
-    # "train" may also be a class, beside "bus" and "car".
-    if "train" in parts and len(parts) == sum(entry.is_dir() for entry in entries):
-        if len(parts) == 3:
-            note(f"{parts['validation']}: not used; the score comes from {parts['test']}.")
-        test = parts.get("test") or parts.get("validation")
-        training = _read_classes(parts["train"], hints)
-        return training, None if test is None else _read_classes(test, hints)
-    return _read_classes(folder, hints), None
+    )
+    tests = tests or validations
+    # "train" may also be a class, beside "bus" and "car", but then it holds the pictures itself.
+    nested = any(entry.is_dir() for each in trains for entry in _entries(each))
+    if not (trains and tests and (nested or {*trains, *tests, *validations} == {*folders})):
+        return _read_classes(folder, hints), None
+    for part, found in (("training", trains), ("test", tests)):
+        if len(found) > 1:
+            names = listed(each.name for each in found)
+            raise DataError(
+                f"{folder}: any of {names} could hold the {part} pictures. Choose with --data and "
+                "--test-data."
+            )
+    if unused := [each.name for each in folders if each not in trains + tests]:
+        note(f"{folder}: {listed(unused)} is not used; the score comes from {tests[0].name}.")
+    return _read_classes(trains[0], hints), _read_classes(tests[0], hints)
+
+
+def _entries(folder: Path) -> list[Path]:
+    return sorted(entry for entry in folder.iterdir() if not is_hidden(entry.name))
 
 
 def _read_classes(folder: Path, hints: Hints) -> Source:
     """Pictures, labelled by the first folder that each is in."""
     pictures, strays = find_pictures(folder)
     if not pictures:
-        found = f" It holds {listed((path.name for path in strays), 4)}." if strays else ""
+        names = listed((path.relative_to(folder) for path in strays), 4)
+        found = f" Under it are {names}." if strays else ""
         raise DataError(
             f"{folder}: holds no idx files, .npy files or pictures.{found} For a table or an "
             "HDF5 file, give the file itself."
@@ -148,7 +164,7 @@ def _read_classes(folder: Path, hints: Hints) -> Source:
 
 
 def _says(name: str, role: str) -> bool:
-    words = set(re.split(r"[^a-z0-9]+", name.lower()))
+    words = set(re.split(r"[^a-z0-9]+", _JOINT.sub(" ", name).lower()))
     # In "data/labels" the first word says nothing.
     return bool(words & _WORDS[role]) and not (role == "inputs" and words & _WORDS["targets"])
 
@@ -175,14 +191,17 @@ def _assemble(name: str, arrays: Mapping[str, Named], hints: Hints) -> tuple[Sou
             return key == hints.target
         return key == "arr_1" or _says(key, "targets")
 
-    def is_input(key: str) -> bool:
-        return not is_target(key) and (key == "arr_0" or len(arrays) == 1 or _says(key, "inputs"))
+    others = [key for key in arrays if not is_target(key)]
+    named = [key for key in others if key == "arr_0" or len(arrays) == 1 or _says(key, "inputs")]
+    # Where no name says so, the inputs are the one array that has more than a value for each row.
+    wide = [key for key in others if len(getattr(arrays[key], "shape", ())) > 1]
+    input_keys = named or (wide if len(wide) == 1 else [])
 
     sources = {}
     for part in ("train", "test", "validation"):
         if part == "validation" and "test" in sources:
             break
-        inputs = pick(part, "inputs", is_input)
+        inputs = pick(part, "inputs", input_keys.__contains__)
         targets = pick(part, "targets", is_target) if hints.labelled else None
         if inputs is not None:
             sources[part] = _source(name, inputs, targets, arrays.get("mean"))

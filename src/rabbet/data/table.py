@@ -112,9 +112,13 @@ class Table:
         if not text.any():
             return True
         known = values[~np.isnan(values)]
+        cells = self.columns[name]
+        other = "," if self._decimal_mark(name) == "." else "."
+        if len(known) and not to_numbers(cells[text], other)[1].any():
+            return True  # Both decimal marks, which `numbers` refuses by line.
         if len(known) <= text.sum() or len(np.unique(known)) <= 12:
             return False  # Codes such as 1, 2, 3, 4+.
-        return text.sum() < 0.05 * len(known) or len(factorize(self.columns[name][text])[0]) <= 5
+        return text.sum() < 0.05 * len(known) or len(factorize(cells[text])[0]) <= 5
 
     @functools.cached_property
     def _by_key(self) -> dict[str, list[str]]:

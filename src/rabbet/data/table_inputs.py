@@ -191,6 +191,14 @@ def _learn_categories(
             "To keep it, name it in --categorical."
         )
         return None
+    if not insisted:
+        values, text = table.parsed(name)
+        if text.sum() < 0.05 * np.isfinite(values).sum():
+            row = int(text.argmax())
+            note(
+                f"{table.place(row, name)}: {quoted(table.columns[name][row])} is text among "
+                "numbers, so the whole column is read as categories."
+            )
     if len(counts) > _MOST_CATEGORIES:
         note(
             f"{title} has {len(counts):,} categories; the {_MOST_CATEGORIES:,} commonest are kept."

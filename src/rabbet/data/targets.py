@@ -91,6 +91,10 @@ def _from_column(table: Table, name: str, task: str | None) -> Source:
     if task == "regression" or (task is None and table.is_numeric(name)):
         values = table.numbers(name, ", or give --task classification")
         gaps = np.isnan(values)
+        if task is None and not gaps.all():
+            task = task_of(Source(table.name, table, values[~gaps]))
+        if task == "classification" and not _is_plain_numbers(table, name):
+            values = table.columns[name]
     elif _is_plain_numbers(table, name):
         values = table.numbers(name)
         gaps = np.isnan(values)

@@ -35,6 +35,9 @@ def quantity_scores(
     truth = encoder.decode(targets)
 
     def rmse(scaled: NDArray[Any]) -> float:
-        return float(np.sqrt(np.mean(np.square(encoder.decode(scaled) - truth))))
+        # Squares would overflow or vanish in very small or very large units.
+        return float(
+            np.hypot.reduce(np.abs(encoder.decode(scaled) - truth).ravel()) / truth.size**0.5
+        )
 
     return {"test_rmse": rmse(outputs), "baseline_rmse": rmse(np.zeros_like(outputs))}
