@@ -5,8 +5,10 @@ import pytest
 from support import programs
 
 import rabbet as rb
+from rabbet.backends.cpu import blocking, kernel, matmul
 from rabbet.backends.cpu.target import host_targets
 from rabbet.kernels import scalars
+from rabbet.passes import blocks
 
 
 def batches(quick, size):
@@ -16,12 +18,25 @@ def batches(quick, size):
         yield pytest.param(range(start, start + size), id=f"from{start}", marks=pytest.mark.full)
 
 
-@pytest.mark.parametrize("seeds", list(batches(24, 100)))
-def test_random_programs_give_the_interpreters_results_on_the_cpu(seeds):
+def check_on_the_cpu(seed):
+    """The programs are small, so most are made to share work that would not pay for it."""
     targets = host_targets()
-    for seed in seeds:
-        with rb.config.override(target=targets[seed % len(targets)], threads=1 + seed % 3):
+    settings = {"target": targets[seed % len(targets)], "threads": 1 + seed % 3, "cache_size": 0}
+    with pytest.MonkeyPatch.context() as patch:
+        if seed % 5:
+            for module in (kernel, blocking):
+                patch.setattr(module, "WORTH_SHARING", 20)
+                patch.setattr(module, "EACH_THREAD", 1)
+            patch.setattr(blocks, "_LEAST_WORK", 0)
+            patch.setattr(matmul, "blocking", blocking.blocking.__wrapped__)
+        with rb.config.override(**settings, guard_pages=seed % 7 < 2):
             programs.assert_compiles_rightly(seed)
+
+
+@pytest.mark.parametrize("seeds", list(batches(24, 1000)))
+def test_random_programs_give_the_interpreters_results_on_the_cpu(seeds):
+    for seed in seeds:
+        check_on_the_cpu(seed)
 
 
 @pytest.mark.parametrize("seeds", list(batches(2, 5)))
