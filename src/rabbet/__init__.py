@@ -1,6 +1,7 @@
 """Rabbet: a small, fast tensor compiler and deep-learning library with exact types."""
 
 from importlib import import_module as _import_module
+from types import ModuleType as _ModuleType
 
 from rabbet import array as _array
 from rabbet import debug, fft, linalg, random, testing, tree
@@ -8,6 +9,7 @@ from rabbet import jit as _jit
 from rabbet import transforms as _transforms
 from rabbet.array import *
 from rabbet.array.devices import finders as _finders
+from rabbet.array.elementwise import *  # again, for type checkers, which cannot add up __all__
 from rabbet.array.storage import load, save
 from rabbet.backends.gpu import discovery as _discovery
 from rabbet.backends.gpu.user_kernel import Kernel
@@ -68,7 +70,8 @@ __all__ += _jit.__all__
 _finders.append(_discovery)
 
 
-def __getattr__(name: str) -> object:
+def __getattr__(name: str) -> _ModuleType:
+    """The training library and cuDNN are imported on first use, to keep `import rabbet` quick."""
     if name in ("cudnn", "data", "distributed", "nn", "optim", "train"):
         return _import_module(f"rabbet.{name}")
     raise AttributeError(f"module 'rabbet' has no attribute {name!r}")

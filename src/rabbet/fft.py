@@ -10,7 +10,6 @@ from rabbet.array.convert import as_value, as_value_of, inexact
 from rabbet.array.core import Array, wrap, wrap_from
 from rabbet.array.devices import placed
 from rabbet.array.manipulation import roll
-from rabbet.array.reductions import wide
 from rabbet.base import dtypes
 from rabbet.base.arguments import as_axes, as_axis, as_sequence, as_size
 from rabbet.base.errors import DTypeError, ShapeError
@@ -18,7 +17,7 @@ from rabbet.graph.values import Value
 from rabbet.primitives import shapes
 from rabbet.primitives.fourier import OPPOSITE_NORM, fitted, fourier
 from rabbet.primitives.linalg import conjugated
-from rabbet.primitives.pointwise import astype, where
+from rabbet.primitives.pointwise import astype, where, widened
 
 __all__ = [
     "fft",
@@ -49,7 +48,7 @@ def _along(kind: str, x: Value, n: Any, axis: Any, norm: str | None) -> Value:
     if n is None:
         n = 2 * (x.shape[axis] - 1) if kind == "irfft" else x.shape[axis]
     length = as_size(n, f"{kind}: the signal's length n", 1)
-    data = wide(inexact(x))
+    data = widened(inexact(x))
     if kind != "rfft":
         data = astype(data, dtypes.promote_pair(data.dtype, dtypes.complex64))
     data = fitted(data, axis, length // 2 + 1 if kind == "irfft" else length)

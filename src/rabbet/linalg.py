@@ -31,7 +31,7 @@ from rabbet.graph.nodes import Primitive
 from rabbet.graph.values import Value
 from rabbet.primitives import linalg as primitives
 from rabbet.primitives import shapes
-from rabbet.primitives.pointwise import astype
+from rabbet.primitives.pointwise import astype, widened
 
 __all__ = [
     "LinAlgError",
@@ -93,7 +93,7 @@ def _matrices(name: str, x: Any, square: bool = False) -> Value:
 
 def _apply(primitive: Primitive, x: Any, *others: Value, **params: Any) -> list[Array]:
     a = inexact(as_value(x))
-    results = primitive.bind(*map(reductions.wide, (a, *others)), **params)
+    results = primitive.bind(*map(widened, (a, *others)), **params)
     narrow = a.dtype in dtypes.HALF
     return [wrap(astype(y, a.dtype) if narrow and y.dtype in dtypes.FLOAT else y) for y in results]
 
@@ -188,7 +188,7 @@ def pinv(x: Any, /, *, rtol: Any = None) -> Array:
 
 def matrix_rank(x: Any, /, *, rtol: Any = None) -> Array:
     """How many singular values are above `rtol` times the greatest."""
-    a = reductions.wide(inexact(as_value(x)))
+    a = widened(inexact(as_value(x)))
     if a.ndim < 2:
         return reductions.any(a).astype(dtypes.int64)
     s, tolerance = primitives.svdvals(a), _tolerance(a, rtol)

@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from rabbet.array.convert import as_value, concrete
+from rabbet.array.datatypes import finfo
 from rabbet.array.devices import device_of, placed
 from rabbet.array.handle import Handle, read, write
 from rabbet.base import dtypes
@@ -157,7 +157,7 @@ def _precision(forward: Forward) -> float:
             for graph in param if type(param) is tuple else (param,):
                 if isinstance(graph, Graph):
                     found.update(var.dtype for node in graph.walk() for var in node.outputs)
-    return max(float(ml_dtypes.finfo(dtype).eps) for dtype in found & INEXACT)
+    return max(finfo(dtype).eps for dtype in found & INEXACT)
 
 
 def _compare(

@@ -85,7 +85,6 @@ class Array(Handle):
     """An n-dimensional array: a value behind a mutable handle. `rb.asarray` makes one.
 
     Assignment changes this array and never another; no two arrays are views of each other.
-    Each method is the function of the same name.
     """
 
     __slots__ = ("_is_slice",)
@@ -99,6 +98,7 @@ class Array(Handle):
 
     @property
     def dtype(self) -> DType:
+        """The type of the elements."""
         value = self._value
         if type(value) is Const and thread.trace is None:
             return value.data.dtype
@@ -106,6 +106,7 @@ class Array(Handle):
 
     @property
     def shape(self) -> tuple[Any, ...]:
+        """The size of each axis. Under `jit` a size may be a name."""
         value = self._value
         if type(value) is Const and thread.trace is None:
             return value.data.shape
@@ -113,6 +114,7 @@ class Array(Handle):
 
     @property
     def ndim(self) -> int:
+        """The number of axes."""
         value = self._value
         if type(value) is Const and thread.trace is None:
             return len(value.data.shape)
@@ -120,18 +122,22 @@ class Array(Handle):
 
     @property
     def size(self) -> Any:
+        """The number of elements."""
         return named.shown(product(peek(self).shape))
 
     @property
     def itemsize(self) -> int:
+        """The bytes of one element."""
         return self.dtype.itemsize
 
     @property
     def nbytes(self) -> Any:
+        """The bytes of all the elements."""
         return self.size * self.itemsize
 
     @property
     def device(self) -> str:
+        """The name of the device that holds it."""
         return device_of(peek(self))
 
     @property
@@ -142,14 +148,17 @@ class Array(Handle):
 
     @property
     def mT(self) -> "Array":
+        """The last two axes exchanged."""
         return products.matrix_transpose(self)
 
     @property
     def real(self) -> "Array":
+        """The real part."""
         return elementwise.real(self)
 
     @property
     def imag(self) -> "Array":
+        """The imaginary part."""
         return elementwise.imag(self)
 
     @property
@@ -337,10 +346,12 @@ class Array(Handle):
 
     @tried(shortcuts.cast)
     def astype(self, dtype: Any, *, copy: bool = True) -> "Array":
+        """`rb.astype` of this array."""
         return datatypes.astype(self, dtype, copy=copy)
 
     @tried(shortcuts.reshape_spread)
     def reshape(self, *shape: Any) -> "Array":
+        """`rb.reshape`, with the sizes as one sequence or one by one."""
         return manipulation.reshape(self, _one_or_many(shape))
 
     def transpose(self, *axes: Any) -> "Array":
@@ -363,15 +374,19 @@ class Array(Handle):
     ravel = flatten
 
     def squeeze(self, axis: Any = None) -> "Array":
+        """`rb.squeeze` of this array."""
         return manipulation.squeeze(self, axis)
 
     def repeat(self, repeats: Any, axis: Any = None) -> "Array":
+        """`rb.repeat` of this array."""
         return manipulation.repeat(self, repeats, axis)
 
     def take(self, indices: Any, axis: Any = None) -> "Array":
+        """`rb.take` of this array."""
         return indexing.take(self, indices, axis)
 
     def argsort(self, axis: Any = -1) -> "Array":
+        """`rb.argsort` of this array."""
         return sorting.argsort(self, axis)
 
     def sort(self, axis: Any = -1) -> None:
@@ -379,9 +394,11 @@ class Array(Handle):
         self[...] = sorting.sort(self, axis)
 
     def searchsorted(self, v: Any, side: str = "left", sorter: Any = None) -> "Array":
+        """`rb.searchsorted` of this array."""
         return sorting.searchsorted(self, v, side, sorter)
 
     def nonzero(self) -> tuple["Array", ...]:
+        """`rb.nonzero` of this array."""
         return sorting.nonzero(self)
 
     def diagonal(self, offset: Any = 0, axis1: Any = 0, axis2: Any = 1) -> "Array":
@@ -397,14 +414,17 @@ class Array(Handle):
         self[...] = value
 
     def conj(self) -> "Array":
+        """`rb.conj` of this array."""
         return elementwise.conj(self)
 
     conjugate = conj
 
     def clip(self, min: Any = None, max: Any = None) -> "Array":
+        """`rb.clip` of this array."""
         return elementwise.clip(self, min, max)
 
     def round(self, decimals: int = 0) -> "Array":
+        """`rb.round` of this array."""
         return elementwise.round(self, decimals)
 
     def dot(self, other: Any) -> "Array":
@@ -418,6 +438,7 @@ class Array(Handle):
     def sum(
         self, axis: Any = None, dtype: Any = None, out: None = None, keepdims: bool = False
     ) -> "Array":
+        """`rb.sum` of this array."""
         _no_out(out)
         return reductions.sum(self, axis, dtype=dtype, keepdims=keepdims)
 
@@ -425,6 +446,7 @@ class Array(Handle):
     def prod(
         self, axis: Any = None, dtype: Any = None, out: None = None, keepdims: bool = False
     ) -> "Array":
+        """`rb.prod` of this array."""
         _no_out(out)
         return reductions.prod(self, axis, dtype=dtype, keepdims=keepdims)
 
@@ -432,6 +454,7 @@ class Array(Handle):
     def mean(
         self, axis: Any = None, dtype: Any = None, out: None = None, keepdims: bool = False
     ) -> "Array":
+        """`rb.mean` of this array."""
         _no_out(out)
         return reductions.mean(self, axis, dtype=dtype, keepdims=keepdims)
 
@@ -444,6 +467,7 @@ class Array(Handle):
         ddof: float = 0,
         keepdims: bool = False,
     ) -> "Array":
+        """`rb.var`, with `ddof` for its `correction`."""
         _no_out(out)
         x = self if dtype is None else self.astype(dtype)
         return reductions.var(x, axis, correction=ddof, keepdims=keepdims)
@@ -457,36 +481,43 @@ class Array(Handle):
         ddof: float = 0,
         keepdims: bool = False,
     ) -> "Array":
+        """`rb.std`, with `ddof` for its `correction`."""
         _no_out(out)
         x = self if dtype is None else self.astype(dtype)
         return reductions.std(x, axis, correction=ddof, keepdims=keepdims)
 
     @shortcuts.reducing(np.maximum)
     def max(self, axis: Any = None, out: None = None, keepdims: bool = False) -> "Array":
+        """`rb.max` of this array."""
         _no_out(out)
         return reductions.max(self, axis, keepdims=keepdims)
 
     @shortcuts.reducing(np.minimum)
     def min(self, axis: Any = None, out: None = None, keepdims: bool = False) -> "Array":
+        """`rb.min` of this array."""
         _no_out(out)
         return reductions.min(self, axis, keepdims=keepdims)
 
     @shortcuts.reducing(np.logical_and)
     def all(self, axis: Any = None, out: None = None, keepdims: bool = False) -> "Array":
+        """`rb.all` of this array."""
         _no_out(out)
         return reductions.all(self, axis, keepdims=keepdims)
 
     @shortcuts.reducing(np.logical_or)
     def any(self, axis: Any = None, out: None = None, keepdims: bool = False) -> "Array":
+        """`rb.any` of this array."""
         _no_out(out)
         return reductions.any(self, axis, keepdims=keepdims)
 
     @tried(shortcuts.argmax)
     def argmax(self, axis: Any = None, *, keepdims: bool = False) -> "Array":
+        """`rb.argmax` of this array."""
         return reductions.argmax(self, axis, keepdims=keepdims)
 
     @tried(shortcuts.argmin)
     def argmin(self, axis: Any = None, *, keepdims: bool = False) -> "Array":
+        """`rb.argmin` of this array."""
         return reductions.argmin(self, axis, keepdims=keepdims)
 
     @tried(shortcuts.running_sum)

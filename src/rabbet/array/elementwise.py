@@ -1,7 +1,10 @@
-"""The elementwise functions. Operands broadcast, and take the dtypes that NumPy gives them."""
+"""The elementwise functions. Operands broadcast, and take the dtypes that NumPy gives them.
+
+Whatever this file defines without a leading underscore is public, as `rb.NAME`.
+"""
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -186,3 +189,11 @@ def where(condition: Any, x1: Any, x2: Any, /) -> Array:
     """x1 where the condition is true and x2 elsewhere. Only the one chosen gets a gradient."""
     chosen = pointwise.astype(as_value(condition), dtypes.bool_)
     return wrap(pointwise.where(chosen, *promoted(x1, x2)))
+
+
+if not TYPE_CHECKING:  # A type checker cannot read this list, and finds the names without it.
+    __all__ = [
+        name
+        for name, thing in globals().items()
+        if not name.startswith("_") and getattr(thing, "__module__", None) == __name__
+    ]

@@ -6,7 +6,7 @@ from typing import Any
 from rabbet.array import shortcuts
 from rabbet.array.convert import as_value, concrete, inexact
 from rabbet.array.core import Array
-from rabbet.array.reductions import reduced, root, sorted_axes, squared_magnitude, wide
+from rabbet.array.reductions import reduced, root, sorted_axes, squared_magnitude
 from rabbet.array.shortcuts import tried
 from rabbet.base import dtypes
 from rabbet.base.errors import ShapeError
@@ -14,7 +14,7 @@ from rabbet.base.sizes import product
 from rabbet.graph.values import Value
 from rabbet.primitives import elementwise as ew
 from rabbet.primitives.linalg import svdvals
-from rabbet.primitives.pointwise import astype, where
+from rabbet.primitives.pointwise import astype, where, widened
 from rabbet.primitives.reductions import reduce_max, reduce_min, reduce_sum
 
 
@@ -55,7 +55,7 @@ def vector_norm(x: Any, /, *, axis: Any = None, keepdims: bool = False, ord: Any
     """`sum(abs(x) ** ord) ** (1 / ord)` over axes. 0 counts nonzeros; ±inf gives an extreme."""
     value = inexact(as_value(x))
     axes = sorted_axes(value, axis)
-    result = _norm(wide(value), axes, _order("vector_norm", 2 if ord is None else ord))
+    result = _norm(widened(value), axes, _order("vector_norm", 2 if ord is None else ord))
     return reduced(astype(result, dtypes.real_part(value.dtype)), value, axes, keepdims)
 
 
@@ -66,7 +66,7 @@ def matrix_norm(x: Any, /, *, keepdims: bool = False, ord: Any = "fro") -> Array
     value = inexact(as_value(x))
     if value.ndim < 2:
         raise ShapeError(f"matrix_norm needs matrices, not shape {value.shape}")
-    a, (rows, columns) = wide(value), (value.ndim - 2, value.ndim - 1)
+    a, (rows, columns) = widened(value), (value.ndim - 2, value.ndim - 1)
     order = "fro" if ord is None else ord if isinstance(ord, str) else _order("matrix_norm", ord)
     if order == "fro":
         result = _norm(a, (rows, columns), 2)

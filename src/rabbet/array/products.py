@@ -6,7 +6,6 @@ from typing import Any
 from rabbet.array import shortcuts
 from rabbet.array.convert import as_value, promoted
 from rabbet.array.core import Array, wrap
-from rabbet.array.reductions import wide
 from rabbet.array.shortcuts import tried
 from rabbet.base.arguments import as_axes, as_axis, as_int
 from rabbet.base.errors import ShapeError
@@ -16,7 +15,7 @@ from rabbet.primitives import matmul as primitives
 from rabbet.primitives import shapes
 from rabbet.primitives.indexing import gather
 from rabbet.primitives.linalg import conjugated
-from rabbet.primitives.pointwise import astype
+from rabbet.primitives.pointwise import astype, widened
 from rabbet.primitives.reductions import reduce_sum
 
 
@@ -104,7 +103,7 @@ def vecdot(x1: Any, x2: Any, /, *, axis: Any = -1) -> Array:
     a, b = (vectors_last(x, axis) for x in promoted(x1, x2))
     if a.shape[-1] != b.shape[-1]:
         raise ShapeError(f"vecdot: the vectors have {a.shape[-1]} and {b.shape[-1]} elements")
-    terms = conjugated(wide(a)) * wide(b)
+    terms = conjugated(widened(a)) * widened(b)
     return wrap(astype(reduce_sum(terms, axes=(terms.ndim - 1,)), a.dtype))
 
 

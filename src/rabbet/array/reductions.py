@@ -17,7 +17,7 @@ from rabbet.graph.values import Value
 from rabbet.primitives import elementwise as ew
 from rabbet.primitives import reductions as primitives
 from rabbet.primitives import shapes
-from rabbet.primitives.pointwise import astype, where
+from rabbet.primitives.pointwise import astype, where, widened
 
 
 def sorted_axes(x: Value, axis: Any) -> tuple[int, ...]:
@@ -49,11 +49,6 @@ def _summable(x: Any, dtype: Any) -> Value:
 
 def _truth(x: Any) -> Value:
     return astype(as_value(x), dtypes.bool_)
-
-
-def wide(x: Value) -> Value:
-    """Floats in the dtype that their sums are carried out in."""
-    return astype(x, dtypes.accumulator(x.dtype))
 
 
 def squared_magnitude(x: Value) -> Value:
@@ -123,12 +118,12 @@ def mean(x: Any, /, axis: Any = None, *, dtype: Any = None, keepdims: bool = Fal
     """The mean; float64 for integers and bools."""
     value = inexact(as_value(x)) if dtype is None else _summable(x, dtype)
     axes = sorted_axes(value, axis)
-    return reduced(astype(_mean(wide(value), axes), value.dtype), value, axes, keepdims)
+    return reduced(astype(_mean(widened(value), axes), value.dtype), value, axes, keepdims)
 
 
 def _spread(x: Any, axis: Any, correction: Any, keepdims: bool, finish: Any) -> Array:
     value = inexact(as_value(x))
-    axes, data = sorted_axes(value, axis), wide(value)
+    axes, data = sorted_axes(value, axis), widened(value)
     squares = squared_magnitude(data - shapes.unreduced(_mean(data, axes), axes, data.shape))
     freedom = _count(data, axes, dtypes.float64) - as_value_of(correction, dtypes.float64)
     divisor = astype(ew.maximum(freedom, 0), squares.dtype)

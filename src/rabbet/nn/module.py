@@ -5,18 +5,20 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
+import numpy as np
+
 from rabbet.array import asarray, random
 from rabbet.array.convert import is_array
 from rabbet.array.core import Array
-from rabbet.array.devices import as_device
+from rabbet.array.devices import CPU, as_device
 from rabbet.array.handle import read, write
 from rabbet.array.stateful import note_change
 from rabbet.base import dtypes
 from rabbet.base.dtypes import DType, as_dtype
 from rabbet.base.errors import DTypeError, RabbetError, ShapeError, StateError, TraceError
-from rabbet.graph.builder import thread
+from rabbet.graph.builder import open_devices, thread
 from rabbet.nn import lazy, members
-from rabbet.nn.examples import evaluate_shapes
+from rabbet.nn.dry_run import evaluate_shapes
 from rabbet.nn.parameter import Gradients, Owners, Parameter, converted, store
 
 
@@ -51,6 +53,13 @@ class Module(members.Holder):
         raise NotImplementedError(f"{type(self).__name__} has no forward method")
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if open_devices and thread.trace is None and np.ndarray in map(type, args):
+            # What the first layer made of NumPy input would be an array on the CPU.
+            device = next((p.device for p in self.parameters() if not p.is_lazy), None)
+            if device not in (None, CPU):
+                args = tuple(
+                    asarray(x, device=device) if type(x) is np.ndarray else x for x in args
+                )
         return self.forward(*args, **kwargs)
 
     if not TYPE_CHECKING:

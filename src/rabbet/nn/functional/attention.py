@@ -67,7 +67,7 @@ def attend(
     q, k, v = (
         _by_head(x, lead, (*axes[:-1], n)) for x, n in ((q, axes[-1]), (k, groups), (v, groups))
     )
-    params = {"scale": factor, "causal": bool(causal)}
+    params: dict[str, Any] = {"scale": factor, "causal": bool(causal)}
 
     def finished(x: Value) -> Array:
         if not is_zero(dropout_p):

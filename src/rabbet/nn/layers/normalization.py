@@ -50,7 +50,7 @@ class _Norm(Configured):
                 lazy.materialize(array, shape, _FIRST_VALUES[name])
 
     def reset_parameters(self) -> None:
-        """Go back to weights of one, biases of zero and fresh statistics."""
+        """Go back to weights of one and biases of zero."""
         for name, array in self._shaped().items():
             _FIRST_VALUES[name](array)
 
@@ -219,6 +219,7 @@ class _Tracking(_Norm):
             _FIRST_VALUES.get(name, init.zeros_)(buffer)
 
     def reset_parameters(self) -> None:
+        """Go back to weights of one and biases of zero, and forget the batches seen so far."""
         super().reset_parameters()
         self.reset_running_stats()
 

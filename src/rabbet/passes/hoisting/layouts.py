@@ -54,8 +54,8 @@ def with_long_rows(given: Scan) -> list[Value] | None:
         inputs = turned(consts + carry + rows, loop.body.inputs)
         return turned(replay(loop.body, inputs, apply), loop.body.outputs)
 
-    operands = map(turned, given[1:], (loop.consts, loop.carries, loop.rows))
-    last, ys = loop_over(step, *operands, loop.length, loop.reverse)
+    consts, carry, rows = map(turned, given[1:], (loop.consts, loop.carries, loop.rows))
+    last, ys = loop_over(step, consts, carry, rows, loop.length, loop.reverse)
     return turned(last + ys, loop.body.outputs)
 
 
