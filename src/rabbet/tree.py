@@ -1,6 +1,56 @@
-"""Trees: nested tuples, lists, dicts and dataclasses, whose leaves are anything else."""
+"""Trees: nested tuples, lists, dicts and dataclasses, whose leaves are anything else.
 
-from rabbet.base.trees import flatten, leaves, unflatten
-from rabbet.base.trees import map_leaves as map
+As in JAX, a dict's leaves come in the order of its sorted keys, so equal trees give equal lists.
+A dict that is rebuilt keeps its own order.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from itertools import count
+from typing import Any
+
+from rabbet.base import trees
+from rabbet.base.trees import IsLeaf, Structure
 
 __all__ = ["flatten", "leaves", "map", "unflatten"]
+
+
+def _order(structure: Structure, places: Iterator[int]) -> list[int]:
+    """For each leaf in the order of sorted keys, its place in the order of insertion."""
+    if structure.kind is None:
+        return [next(places)]
+    parts = [_order(child, places) for child in structure.children]
+    if structure.kind in (dict, defaultdict):
+        with suppress(TypeError):  # Keys that cannot be compared keep their order.
+            parts = [part for _, part in sorted(zip(structure.keys, parts))]
+    return [place for part in parts for place in part]
+
+
+def flatten(tree: Any, is_leaf: IsLeaf = None) -> tuple[list[Any], Structure]:
+    """The leaves, depth first and a dict's by sorted key, and the structure around them."""
+    found, structure = trees.flatten(tree, is_leaf)
+    return [found[place] for place in _order(structure, count())], structure
+
+
+def unflatten(structure: Structure, leaves: Iterable[Any]) -> Any:
+    """The tree with this structure and these leaves, which are in the order of `flatten`."""
+    given, order = list(leaves), _order(structure, count())
+    if len(given) == len(order):
+        given = [leaf for _, leaf in sorted(zip(order, given))]
+    return trees.unflatten(structure, given)
+
+
+def leaves(tree: Any, is_leaf: IsLeaf = None) -> list[Any]:
+    """The leaves of a tree, in the order of `flatten`."""
+    return flatten(tree, is_leaf)[0]
+
+
+def map(function: Callable[..., Any], tree: Any, *rest: Any, is_leaf: IsLeaf = None) -> Any:
+    """The tree of `function`'s results on corresponding leaves of trees of one structure."""
+    first, structure = trees.flatten(tree, is_leaf)
+    others = [trees.flatten_like(structure, other, "a further tree") for other in rest]
+    results = list(zip(first, *others))
+    for place in _order(structure, count()):
+        results[place] = function(*results[place])
+    return trees.unflatten(structure, results)

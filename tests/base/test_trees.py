@@ -23,11 +23,20 @@ def tree(a, b, c, d, e):
 
 def test_leaves_come_in_order_and_rebuild_containers_of_the_same_kinds():
     leaves, structure = rb.tree.flatten(tree(1, "text", {3}, 4, 5))
-    assert leaves == [1, "text", {3}, 4, 5]
-    assert repr(rb.tree.unflatten(structure, range(5, 10))) == repr(tree(*range(5, 10)))
+    assert leaves == ["text", {3}, 4, 5, 1]
+    assert repr(rb.tree.unflatten(structure, range(5, 10))) == repr(tree(9, 5, 6, 7, 8))
     assert hash(structure) == hash(rb.tree.flatten(tree(*range(5)))[1])
     paths = ["['z'][0]", "['a'].x", "['a'].y[2]", "['a'].y['k']['z']", "['m'].size"]
     assert list(structure.paths()) == paths
+
+
+def test_equal_dicts_give_their_leaves_in_one_order_which_is_that_of_jax():
+    first, second = {"w": 3, "b": {"y": 2, "x": 1}}, {"b": {"x": 1, "y": 2}, "w": 3}
+    assert rb.tree.leaves(first) == rb.tree.leaves(second) == [1, 2, 3]
+    assert repr(rb.tree.unflatten(rb.tree.flatten(first)[1], rb.tree.leaves(second))) == repr(first)
+    numbers = iter([1, 2, 3])
+    assert repr(rb.tree.map(lambda _: next(numbers), first)) == repr(first)
+    assert rb.tree.leaves(collections.OrderedDict(first)) == [3, 1, 2]
 
 
 def test_map_matches_dicts_by_key_and_stops_at_what_is_called_a_leaf():

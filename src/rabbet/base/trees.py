@@ -140,8 +140,7 @@ def leaves(tree: Any, is_leaf: IsLeaf = None) -> list[Any]:
     return flatten(tree, is_leaf)[0]
 
 
-def map_leaves(function: Callable[..., Any], tree: Any, *rest: Any, is_leaf: IsLeaf = None) -> Any:
-    """The tree of `function`'s results on corresponding leaves of trees of one structure."""
-    first, structure = flatten(tree, is_leaf)
-    others = [flatten_like(structure, other, "a further tree") for other in rest]
-    return unflatten(structure, [function(*group) for group in zip(first, *others)])
+def map_leaves(function: Callable[[Any], Any], tree: Any, is_leaf: IsLeaf = None) -> Any:
+    """The tree of `function`'s results on the leaves."""
+    found, structure = flatten(tree, is_leaf)
+    return unflatten(structure, map(function, found))
