@@ -68,7 +68,7 @@ def _softmax(x: Value, axis: int) -> Value:
 
 def _softmax_gradient(step: Step, g: Value) -> list[Value]:
     (y,) = step.outputs
-    return [y * (g - _spread_sum(g * y, step.params["axis"]))]
+    return [chain(g - _spread_sum(chain(g, y), step.params["axis"]), y)]
 
 
 def _log_softmax(x: Value, axis: int) -> Value:
@@ -177,14 +177,14 @@ def _standardize_gradient(
 
     terms = []
     if g is not None:
-        rest = g - y * spread(mean_over(g * y, axes))
+        rest = g - chain(spread(mean_over(chain(g, y), axes)), y)
         if step.params["center"]:
             rest = rest - spread(mean_over(g, axes))
-        terms.append(rest * spread(1 / deviation))
+        terms.append(chain(rest, spread(1 / deviation)))
     if of_mean is not None and step.params["center"]:
         terms.append(spread(of_mean / count))
     if of_variance is not None:
-        terms.append(y * spread(of_variance * deviation * 2 / count))
+        terms.append(chain(spread(chain(of_variance, deviation) * 2 / count), y))
     return [sum(terms[1:], terms[0]) if terms else full_like(y, 0)]
 
 
