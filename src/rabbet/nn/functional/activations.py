@@ -79,6 +79,11 @@ def log_softmax(input: Any, axis: Any = -1) -> Array:
     return _along(neural.log_softmax, input, axis)
 
 
+def softmin(input: Any, axis: Any = -1) -> Array:
+    """The `softmax` of -x."""
+    return softmax(wrap(-floating("softmin", input)), axis)
+
+
 def logsigmoid(input: Any) -> Array:
     """The logarithm of `sigmoid`, without its underflow."""
     return computed("logsigmoid", input, lambda x: -neural.softplus(-x))
@@ -117,6 +122,18 @@ def elu(input: Any, alpha: Any = 1.0, inplace: bool = False) -> Array:
     return computed("elu", input, lambda x: _elu(x, alpha))
 
 
+def celu(input: Any, alpha: float = 1.0, inplace: bool = False) -> Array:
+    """x above zero, and alpha (exp(x / alpha) - 1) elsewhere."""
+    if alpha == 0:
+        raise ShapeError("celu: alpha must not be 0")
+
+    def compute(x: Value) -> Value:
+        scale = beside(x, alpha)
+        return where(x > 0, x, ew.expm1(where(x > 0, 0, x) / scale) * scale)
+
+    return computed("celu", input, compute)
+
+
 def selu(input: Any, inplace: bool = False) -> Array:
     """`elu`, with the constants that keep a mean of 0 and a variance of 1 from layer to layer."""
     return computed("selu", input, lambda x: _elu(x, 1.6732632423543772) * 1.0507009873554805)
@@ -135,6 +152,35 @@ def mish(input: Any, inplace: bool = False) -> Array:
 def softsign(input: Any) -> Array:
     """x / (1 + |x|)."""
     return computed("softsign", input, lambda x: x / (1 + ew.abs_(x)))
+
+
+def tanhshrink(input: Any) -> Array:
+    """x - tanh(x)."""
+    return computed("tanhshrink", input, lambda x: x - ew.tanh(x))
+
+
+def hardshrink(input: Any, lambd: float = 0.5) -> Array:
+    """Zero where |x| is at most `lambd`, and x elsewhere."""
+    return computed("hardshrink", input, lambda x: where(ew.abs_(x) <= beside(x, lambd), 0, x))
+
+
+def softshrink(input: Any, lambd: float = 0.5) -> Array:
+    """x, moved towards zero by `lambd` and no further than zero."""
+    if lambd < 0:
+        raise ShapeError(f"softshrink: lambd must be at least 0, not {lambd}")
+
+    def compute(x: Value) -> Value:
+        by = beside(x, lambd)
+        return where(ew.abs_(x) <= by, 0, where(x > 0, x - by, x + by))
+
+    return computed("softshrink", input, compute)
+
+
+def threshold(input: Any, threshold: float, value: float, inplace: bool = False) -> Array:
+    """x above `threshold`, and `value` elsewhere."""
+    return computed(
+        "threshold", input, lambda x: where(x <= beside(x, threshold), beside(x, value), x)
+    )
 
 
 def _clamped(x: Value, low: float, high: float) -> Value:

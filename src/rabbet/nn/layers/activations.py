@@ -15,6 +15,18 @@ class _TakesInplace(Configured):
         self.inplace = inplace
 
 
+class _TakesAxis(Configured):
+    def __init__(self, axis: int = -1) -> None:
+        super().__init__()
+        self.axis = axis
+
+
+class _TakesLambd(Configured):
+    def __init__(self, lambd: float = 0.5) -> None:
+        super().__init__()
+        self.lambd = lambd
+
+
 class ReLU(_TakesInplace):
     """max(x, 0)."""
 
@@ -51,6 +63,18 @@ class ELU(Configured):
 
     def forward(self, input: Any) -> Array:
         return F.elu(input, self.alpha)
+
+
+class CELU(Configured):
+    """x above zero, and alpha (exp(x / alpha) - 1) elsewhere."""
+
+    def __init__(self, alpha: float = 1.0, inplace: bool = False) -> None:
+        super().__init__()
+        self.alpha = alpha
+        self.inplace = inplace
+
+    def forward(self, input: Any) -> Array:
+        return F.celu(input, self.alpha)
 
 
 class SELU(_TakesInplace):
@@ -152,34 +176,63 @@ class Softsign(Configured):
         return F.softsign(input)
 
 
-class Softmax(Configured):
-    """exp(x), scaled to sum to 1 along `axis`."""
+class Tanhshrink(Configured):
+    """x - tanh(x)."""
 
-    def __init__(self, axis: int = -1) -> None:
+    def forward(self, input: Any) -> Array:
+        return F.tanhshrink(input)
+
+
+class Hardshrink(_TakesLambd):
+    """Zero where |x| is at most `lambd`, and x elsewhere."""
+
+    def forward(self, input: Any) -> Array:
+        return F.hardshrink(input, self.lambd)
+
+
+class Softshrink(_TakesLambd):
+    """x, moved towards zero by `lambd` and no further than zero."""
+
+    def forward(self, input: Any) -> Array:
+        return F.softshrink(input, self.lambd)
+
+
+class Threshold(Configured):
+    """x above `threshold`, and `value` elsewhere."""
+
+    def __init__(self, threshold: float, value: float, inplace: bool = False) -> None:
         super().__init__()
-        self.axis = axis
+        self.threshold = threshold
+        self.value = value
+        self.inplace = inplace
+
+    def forward(self, input: Any) -> Array:
+        return F.threshold(input, self.threshold, self.value)
+
+
+class Softmin(_TakesAxis):
+    """The softmax of -x along `axis`."""
+
+    def forward(self, input: Any) -> Array:
+        return F.softmin(input, self.axis)
+
+
+class Softmax(_TakesAxis):
+    """exp(x), scaled to sum to 1 along `axis`."""
 
     def forward(self, input: Any) -> Array:
         return F.softmax(input, self.axis)
 
 
-class LogSoftmax(Configured):
+class LogSoftmax(_TakesAxis):
     """The logarithm of the softmax along `axis`."""
-
-    def __init__(self, axis: int = -1) -> None:
-        super().__init__()
-        self.axis = axis
 
     def forward(self, input: Any) -> Array:
         return F.log_softmax(input, self.axis)
 
 
-class GLU(Configured):
+class GLU(_TakesAxis):
     """The first half along `axis`, times the sigmoid of the second."""
-
-    def __init__(self, axis: int = -1) -> None:
-        super().__init__()
-        self.axis = axis
 
     def forward(self, input: Any) -> Array:
         return F.glu(input, self.axis)
