@@ -44,10 +44,11 @@ def as_device(device: Any) -> str:
 
 
 def device_of(value: Value) -> str:
-    """A traced value is where its program runs."""
-    if isinstance(value, Const):
-        return CPU if isinstance(value.data, np.ndarray) else value.data.device
-    return thread.trace.device if thread.trace else CPU
+    """A traced value is where its program runs, and so is a lone number on the host."""
+    if isinstance(value, Const) and not isinstance(value.data, np.ndarray):
+        return value.data.device
+    follows = not isinstance(value, Const) or value.data.size == 1
+    return thread.trace.device if thread.trace and follows else CPU
 
 
 def placed(value: Value, device: Any) -> Value:

@@ -7,6 +7,7 @@ from typing import Any
 
 from rabbet import array as rb
 from rabbet.array import Array
+from rabbet.array.core import wrap
 from rabbet.base import dtypes
 from rabbet.base.arguments import as_int
 from rabbet.base.errors import DTypeError, ShapeError
@@ -53,7 +54,7 @@ def accuracy(prediction: Any, target: Any, top_k: int = 1) -> Array:
         if k != 1:
             raise ShapeError("accuracy: top_k needs a score for each class")
         return (_labels(name, "the prediction", scores) == labels).mean()
-    column = checked_labels(name, labels, scores.shape[-1])[..., None]
+    column = wrap(checked_labels(name, labels, scores.shape[-1]))[..., None]
     own, earlier = rb.take_along_axis(scores, column, axis=-1), rb.arange(scores.shape[-1]) < column
     behind = rb.where(earlier, scores < own, scores <= own)  # never so beside a NaN
     return (((~behind).sum(axis=-1) < k) & (own[..., 0] == own[..., 0])).mean()
@@ -73,7 +74,7 @@ def confusion_matrix(prediction: Any, target: Any, num_classes: int | None = Non
         known = num_classes is not None or labels.size == 0
         classes = 0 if known else int(rb.maximum(guess, labels).max()) + 1
     classes = classes if num_classes is None else as_int(num_classes, "num_classes", 1)
-    rows, columns = (checked_labels(name, x.reshape(-1), classes) for x in (labels, guess))
+    rows, columns = (wrap(checked_labels(name, x.reshape(-1), classes)) for x in (labels, guess))
     return rb.zeros((classes, classes), rb.int64, device=labels.device).at[rows, columns].add(1)
 
 
@@ -126,7 +127,7 @@ def roc_auc(prediction: Any, target: Any) -> Array:
     if a class is absent or a score is NaN.
     """
     scores = rb.asarray(prediction, rb.float64)
-    labels = checked_labels("roc_auc", _labels("roc_auc", "the target", target), 2)
+    labels = wrap(checked_labels("roc_auc", _labels("roc_auc", "the target", target), 2))
     if _has_scores("roc_auc", scores, labels):
         if scores.shape[-1] > 2:
             raise ShapeError(f"roc_auc is for two classes, not {scores.shape[-1]}")

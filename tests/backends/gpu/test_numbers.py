@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 from support import sweep, sweep_cases
-from support.attention import Problem, assert_near
+from support.attention import Problem
+from support.comparing import assert_near
 from support.device_programs import Program, below, floats
 from support.devices import on
 from support.edges import DTYPES
@@ -70,8 +71,12 @@ def test_the_gradients_of_loops_are_the_interpreters(device, name):
     def loss(arrays):
         return sum(rb.sin(y).sum() for y in rb.tree.leaves(model(rb.scan, *arrays)))
 
+    def gradients(*arrays):
+        """As one array, since a small one is what is left when large terms cancel."""
+        return rb.concat(rb.grad(loss)(arrays), axis=None)
+
     operands = [sample(shape, "float64", n) / 2 for n, shape in enumerate(shapes)]
-    Program(lambda *arrays: rb.grad(loss)(arrays), operands).check(device)
+    Program(gradients, operands).check(device)
 
 
 PROBLEMS = [

@@ -134,6 +134,25 @@ def test_an_optimizer_follows_its_model_to_a_device_and_resumes_there(name, mode
 
 
 @modes
+def test_loss_scaling_and_accumulation_take_numpy_batches_for_a_model_on_a_device(mode):
+    def work(device):
+        rb.random.seed(0)
+        model = nn.Sequential(nn.Flatten(), nn.Linear(4, 3)).autocast(rb.float16).to(device)
+        scaler = optim.GradScaler(8)
+        gathering = optim.Accumulator(optim.Adam(model, 0.1), 2, scaler=scaler)
+
+        @mode
+        def step(x, y):
+            gathering.step(rb.grad(lambda m: scaler.scale(F.cross_entropy(m(x), y)))(model))
+
+        for _ in range(3):
+            step(floats(5, 2, 2), below(3, 5))
+        return dict(model.state_dict())
+
+    assert_same_but_there(work)
+
+
+@modes
 def test_transforms_and_assignment_stay_on_the_device(mode):
     def everything(x):
         def f(row):
@@ -152,6 +171,20 @@ def test_transforms_and_assignment_stay_on_the_device(mode):
         return h, hs, doubled, picked, rb.vmap(f)(x), derivatives
 
     assert_same_but_there(lambda device: mode(everything)(on(device, floats(3, 4))))
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x: F.cross_entropy(x, below(3, 5), floats(3) ** 2, label_smoothing=0.1),
+        lambda x: F.binary_cross_entropy_with_logits(x, floats(5, 3) ** 2, floats(3)),
+        lambda x: F.huber_loss(x, floats(5, 3) * 2) + F.cosine_similarity(x, floats(1, 3)),
+        lambda x: F.embedding(below(5, 4), x),
+        lambda x: F.scaled_dot_product_attention(x, x, x, below(2, 5, 5) > 0),
+    ],
+)
+def test_numpy_targets_and_masks_follow_the_input(call):
+    assert_same_but_there(lambda device: call(on(device, floats(5, 3))))
 
 
 def test_a_custom_rule_gets_its_cotangent_on_the_device():

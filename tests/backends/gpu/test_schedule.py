@@ -8,7 +8,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support.device_programs import PROGRAMS, assert_close, below, floats
+from support.comparing import assert_rounded
+from support.device_programs import PROGRAMS, below, floats
 from support.devices import on
 
 import rabbet as rb
@@ -88,7 +89,7 @@ def test_named_sizes_are_arguments_of_the_kernels(device):
     for shape in ((3, 70, 5), (0, 2, 5), (2, 0, 5), (300, 1, 5)):
         with rb.config.override(backend="interpreter"):
             expected = recurrent(rb.asarray(floats(*shape)), floats(5, 5) / 3)
-        assert_close(program(on(device, floats(*shape))), expected)
+        assert_rounded(program(on(device, floats(*shape))), expected)
 
 
 @pytest.mark.full
@@ -118,4 +119,4 @@ def test_empty_arrays_launch_nothing_and_give_neutral_results(device):
         return x.sum(0), x.T @ x, x @ w, x[rb.zeros(0, rb.int32)], rb.sort(x)
 
     operands = floats(0, 6), floats(6, 7)
-    assert_close(rb.jit(work)(*on(device, *operands)), work(*map(rb.asarray, operands)))
+    assert_rounded(rb.jit(work)(*on(device, *operands)), work(*map(rb.asarray, operands)))

@@ -4,7 +4,8 @@ import json
 
 import numpy as np
 import pytest
-from support.device_programs import assert_close, below, floats, with_gradients
+from support.comparing import assert_rounded
+from support.device_programs import below, floats, with_gradients
 from support.devices import on
 from support.runs import command
 
@@ -78,4 +79,4 @@ def test_a_dilated_network_takes_its_sizes_as_numpy_integers(device):
 
     operands = floats(*np.array([2, 3, 6, 6])), floats(4, 3, 3, 3)
     program = rb.jit(lambda x, w: with_gradients(network, x, w))
-    assert_close(program(*on(device, *operands)), program(*operands))
+    assert_rounded(program(*on(device, *operands)), program(*operands))

@@ -79,11 +79,11 @@ def marked(ids: Value, classes: Dim, axis: int) -> Value:
     return ew.equal(places, shapes.unreduced(astype(ids, dtype), (axis,), shape))
 
 
-def checked_labels(name: str, labels: Any, classes: Any) -> Array:
+def checked_labels(name: str, labels: Any, classes: Any) -> Value:
     """int64 labels. One outside 0 to classes - 1 raises IndexError, compiled too."""
     message = f"{name}: label {{index}} is out of range for {{size}} classes"
     size = as_size(classes, "the number of classes")
-    return wrap(check_index(as_value(labels), size=size, wrap=False, message=message))
+    return check_index(as_value(labels), size=size, wrap=False, message=message)
 
 
 def one_hot(input: Any, num_classes: Any = -1) -> Array:
@@ -91,7 +91,7 @@ def one_hot(input: Any, num_classes: Any = -1) -> Array:
     ids, classes = integer_ids("one_hot", "labels", input), as_size(num_classes, "num_classes", -1)
     if classes == -1:
         classes = max(int(wrap(shapes.identity(ids)).max()) + 1, 0)
-    ids = as_value(checked_labels("one_hot", ids, classes))
+    ids = checked_labels("one_hot", ids, classes)
     return wrap(astype(marked(ids, classes, ids.ndim), dtypes.int64))
 
 

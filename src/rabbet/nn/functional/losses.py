@@ -93,7 +93,7 @@ def _label_loss(
         counts = shapes.full(shape, True, dtypes.bool_)
     else:
         counts = ew.not_equal(astype(labels, dtypes.int64), ignore)
-    labels = as_value(checked_labels(name, where(counts, labels, 0), classes))
+    labels = checked_labels(name, where(counts, labels, 0), classes)
     chosen = marked(where(counts, labels, -1), classes, axis)
     shares = astype(counts, log_p.dtype)
     if weight is not None:
