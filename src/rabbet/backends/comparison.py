@@ -3,9 +3,9 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
+from rabbet.array.datatypes import finfo
 from rabbet.backends.describing import info_of
 from rabbet.base import dtypes
 from rabbet.base.errors import KernelError
@@ -40,8 +40,7 @@ def _differences(found: np.ndarray, expected: np.ndarray, scale: float) -> np.nd
         return found != expected
     a, b = (dtypes.convert(x, dtypes.float64) for x in (found, expected))
     # Half the digits: a kernel may reorder its sums, and later operations may magnify that.
-    limits: Any = ml_dtypes.finfo
-    bound = float(limits(found.dtype).eps) ** 0.5 * max(scale, _largest(b))
+    bound = finfo(found.dtype).eps ** 0.5 * max(scale, _largest(b))
     return ~((a == b) | (np.isnan(a) & np.isnan(b)) | (np.abs(a - b) <= bound))
 
 

@@ -247,11 +247,17 @@ def product(sizes: Iterable[Dim]) -> Any:
     return result
 
 
-def names_in(size: Dim) -> set[str]:
+def names_in(thing: Any) -> set[str]:
+    """The names in a size, or in nested tuples that hold sizes."""
     found: set[str] = set()
-    for atoms in terms_of(size):
-        for atom in atoms:
-            found |= {atom.text} if atom.op == "name" else set().union(*map(names_in, atom.args))
+    if type(thing) is tuple:
+        for item in thing:
+            if type(item) is not int:
+                found |= names_in(item)
+    elif isinstance(thing, Size):
+        for atoms in thing.terms:
+            for atom in atoms:
+                found |= {atom.text} if atom.op == "name" else names_in(atom.args)
     return found
 
 

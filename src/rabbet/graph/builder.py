@@ -16,7 +16,7 @@ import numpy as np
 
 from rabbet.base.errors import RabbetError, TraceError
 from rabbet.base.memory import too_large
-from rabbet.graph.values import PRIMITIVES, Const, Literal, Type, Value, Var
+from rabbet.graph.values import PRIMITIVES, Const, Literal, Type, Value, Var, on_host
 
 if TYPE_CHECKING:
     from rabbet.graph.nodes import Node, Primitive
@@ -202,8 +202,7 @@ class Trace:
     def lift(self, value: Value) -> Var:
         """`value` as a Var of this trace. Data becomes a constant."""
         if isinstance(value, Const):
-            data = value.data if isinstance(value.data, np.ndarray) else value.data.to_host()
-            params = {"value": Literal(data), "weak": value.weak}
+            params = {"value": Literal(on_host(value.data)), "weak": value.weak}
             return self.record(PRIMITIVES["constant"], (), params)[0]
         assert isinstance(value, Var)
         if value.trace is self:

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from rabbet.base.sizes import Dim, Size, names_in, substitute
+from rabbet.base.sizes import Dim, names_in, substitute
 from rabbet.graph.builder import Trace, bind, level, run_reference, thread
 from rabbet.graph.nodes import Graph, Node
-from rabbet.graph.values import Const, Type, Value, Var
+from rabbet.graph.values import Const, Type, Value, Var, on_host
 
 
 def build(
@@ -53,6 +53,16 @@ def replay(
     return [values[var] for var in graph.outputs]
 
 
+def rebuilt(
+    graph: Graph,
+    apply: Callable[[Node, tuple[Any, ...]], Sequence[Any] | None] | None,
+    rewrite: Callable[..., Any] | None = None,
+) -> Graph:
+    """A new graph over inputs of the same types, made by a `replay` with `apply`."""
+    types = [var.type for var in graph.inputs]
+    return build(lambda *inputs: replay(graph, inputs, apply), types, rewrite)
+
+
 def interpret(graph: Graph, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
     """Run a graph on NumPy arrays through the references alone."""
 
@@ -87,7 +97,7 @@ def specialize_params(params: dict[str, Any], sizes: Mapping[str, Dim]) -> dict[
 def fold(value: Value) -> np.ndarray | None:
     """A value's data, if it has any or depends on constants alone."""
     if isinstance(value, Const):
-        return value.data if isinstance(value.data, np.ndarray) else value.data.to_host()
+        return on_host(value.data)
     known: dict[Value, np.ndarray] = {}
     pending: list[Any] = [value]
     while pending:
@@ -103,7 +113,7 @@ def fold(value: Value) -> np.ndarray | None:
                 return None
             var.trace.assumed.add(var)
             known[var] = data
-        elif node.ordered or _has_names((var.shape, *node.params.values())):
+        elif node.ordered or names_in((var.shape, *node.params.values())):
             return None
         elif missing := [operand for operand in node.inputs if operand not in known]:
             pending += missing
@@ -114,22 +124,9 @@ def fold(value: Value) -> np.ndarray | None:
     return known[value]
 
 
-def _has_names(thing: Any) -> bool:
-    return any(map(_has_names, thing)) if type(thing) is tuple else isinstance(thing, Size)
-
-
 def size_names(graph: Graph) -> tuple[str, ...]:
     """The names that a caller must give values for, sorted."""
-    found: set[str] = set()
-
-    def visit(thing: Any) -> None:
-        if type(thing) is tuple:
-            for item in thing:
-                visit(item)
-        elif isinstance(thing, Size):
-            found.update(names_in(thing))
-
-    visit(tuple(var.shape for var in graph.inputs))
+    found = names_in(tuple(var.shape for var in graph.inputs))
     for node in graph.walk():
-        visit(tuple(node.params.values()))
+        found |= names_in(tuple(node.params.values()))
     return tuple(sorted(found))

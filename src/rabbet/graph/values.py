@@ -50,6 +50,10 @@ class Buffer(Protocol):
     def copy(self) -> "Buffer": ...
 
 
+def on_host(data: "np.ndarray | Buffer") -> np.ndarray:
+    return data if isinstance(data, np.ndarray) else data.to_host()
+
+
 def _operator(name: str, swapped: bool = False) -> Any:
     def apply(self: "Value", other: Any) -> "Value":
         return PRIMITIVES[name](other, self) if swapped else PRIMITIVES[name](self, other)

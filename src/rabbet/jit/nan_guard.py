@@ -16,7 +16,7 @@ from rabbet.base.errors import NanError
 from rabbet.graph.builder import level, run_reference
 from rabbet.graph.interpreter import build, replay, specialize
 from rabbet.graph.nodes import Graph, Node, Primitive
-from rabbet.graph.values import Type
+from rabbet.graph.values import Type, on_host
 from rabbet.primitives.pointwise import Elementwise, where
 
 # Data, and where it holds a NaN made in this call, the maker's number; 0 elsewhere.
@@ -37,9 +37,9 @@ def guarded(program: Program, graph: Graph) -> Callable[..., list[Any]]:
 def check(
     graph: Graph, inputs: Sequence[Any], results: Sequence[Any], sizes: dict[str, int]
 ) -> None:
-    if not any(_nans(_on_host(data)).any() for data in results if data.dtype in dtypes.INEXACT):
+    if not any(_nans(on_host(data)).any() for data in results if data.dtype in dtypes.INEXACT):
         return
-    arrays, search = [_on_host(data) for data in inputs], _Search()
+    arrays, search = [on_host(data) for data in inputs], _Search()
     with level(None):
         label = _first(search.run(specialize(graph, sizes), arrays))
     if label:
@@ -54,10 +54,6 @@ def check(
             "overflowing in a reordered sum. Nothing has been changed. rb.config.debug = True "
             "names the kernel."
         )
-
-
-def _on_host(data: Any) -> np.ndarray:
-    return data if isinstance(data, np.ndarray) else data.to_host()
 
 
 def _nans(data: np.ndarray) -> Any:

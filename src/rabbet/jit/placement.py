@@ -8,6 +8,7 @@ import numpy as np
 from rabbet.backends import backend_for
 from rabbet.base.errors import DeviceError
 from rabbet.base.memory import dense_copy
+from rabbet.graph.values import on_host
 
 
 def device_of(data: Any) -> str:
@@ -33,7 +34,7 @@ def send(data: np.ndarray, device: str) -> Any:
 
 def move(data: Any, device: str) -> Any:
     """Dense data on another device than its own."""
-    host = data if isinstance(data, np.ndarray) else data.to_host()
+    host = on_host(data)
     return dense_copy(host, host.dtype) if device == "cpu" else send(host, device)
 
 

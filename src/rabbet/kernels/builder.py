@@ -111,9 +111,10 @@ class Builder:
             a, b = first.number, regs[1].number
             if a is not None and b is not None:
                 return self.literal(_FOLDED[code](a, b), first.dtype, first.lanes)
-            if b == (code == "mul"):
+            neutral = 1 if code == "mul" else 0
+            if b == neutral:
                 return first
-            if a == (code == "mul") and code != "sub":
+            if a == neutral and code != "sub":
                 return regs[1]
         return self.pure(code, regs, (first.dtype if dtype is None else dtype, first.lanes))
 

@@ -16,7 +16,7 @@ only in memory, as uint16. A printer gives these codes their meaning:
                                             Only with the feature "avx512": see math/floats.py.
     splat  lanes            one value in every lane; each lane's own number
     shuffle(a, b)           attribute: the lanes to take of a followed by b
-    extract(a)  insert(a, x)    attribute: the lane
+    extract(a)              attribute: the lane
     any(mask)
     load(pointer, index[, mask])            attribute: elements to add to the index. A scalar index
     store(pointer, index, value[, mask])    names consecutive elements, a vector one an element per

@@ -9,18 +9,18 @@ from typing import Any
 
 from rabbet.base.sizes import Dim, ceil_div, estimate, greatest, named
 from rabbet.graph.builder import bind
-from rabbet.graph.interpreter import build, replay
+from rabbet.graph.interpreter import build, rebuilt, replay
 from rabbet.graph.nodes import Graph, Node
 from rabbet.graph.values import Type, Value, Var
 from rabbet.passes.block_primitive import Split, block_count, blocks
 from rabbet.passes.members import Device, kind_of
 from rabbet.passes.places import VIEWS
-from rabbet.passes.rewriting import with_graphs
 from rabbet.passes.rows import Classes, counts_along
 from rabbet.primitives import shapes
 from rabbet.primitives.indexing import gather, scatter
 from rabbet.primitives.matmul import matmul
 from rabbet.transforms.control_primitives import Loop, scan
+from rabbet.transforms.subgraphs import map_graphs
 
 _NAMES = ("#block", "#rows")
 _LEAST_WORK = 100_000  # operations in the whole scan
@@ -37,12 +37,12 @@ def in_blocks(graph: Graph, device: Device, threads: int, cache_bytes: int) -> G
             size = rows.block_size(threads, cache_bytes) if rows else None
             if rows and size is not None:
                 return rows.apply(operands, size)
-        params = with_graphs(node.params, lambda g: in_blocks(g, device, threads, cache_bytes))
+        params = map_graphs(node.params, lambda g: in_blocks(g, device, threads, cache_bytes))
         return bind(node.primitive, operands, params)
 
     if not any(node.primitive is scan for node in graph.walk()):
         return graph
-    return build(lambda *inputs: replay(graph, inputs, apply), [var.type for var in graph.inputs])
+    return rebuilt(graph, apply)
 
 
 def _native(loop: Node, device: Device) -> bool:
@@ -113,7 +113,7 @@ class _Rows:
         node = self.node
         self.start = named(_NAMES[0], block_count(self.total, size) - 1) * size
         self.rows = size if self.total % size == 0 else named(_NAMES[1], size)
-        params = with_graphs(node.params, self.graph)
+        params = map_graphs(node.params, self.graph)
         body = build(lambda *parts: bind(scan, parts, params), map(self.type, self.operands))
         results = tuple(map(self.split, node.outputs))
         sides = {"operands": tuple(map(self.split, self.operands)), "results": results}
@@ -133,7 +133,7 @@ class _Rows:
 
     def part(self, node: Node, operands: tuple[Value, ...]) -> Sequence[Value]:
         """A node, applied to one block."""
-        params = with_graphs(node.params, self.graph)
+        params = map_graphs(node.params, self.graph)
         if node.primitive in (shapes.broadcast, shapes.reshape, shapes.slice_):
             params["shape"] = self.type(node.outputs[0]).shape
         if node.primitive in (gather, scatter):

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from rabbet.graph.builder import bind
-from rabbet.graph.interpreter import build, replay
+from rabbet.graph.interpreter import rebuilt
 from rabbet.graph.nodes import Graph, Node
 from rabbet.graph.values import Value
 from rabbet.passes.hoisting.invariants import while_without_invariants
@@ -32,7 +32,7 @@ def _laid_out(graph: Graph) -> Graph:
             return None
         return with_long_rows(Scan.of(Loop.of(**node.params), operands))
 
-    return build(lambda *inputs: replay(graph, inputs, apply), [var.type for var in graph.inputs])
+    return rebuilt(graph, apply)
 
 
 def _moved(graph: Graph) -> Graph:
@@ -52,4 +52,4 @@ def _moved(graph: Graph) -> Graph:
             return bind(cond, operands, params)
         return rearranged(Scan.of(Loop.of(**params), operands), params["length"] in frugal)
 
-    return build(lambda *inputs: replay(graph, inputs, apply), [var.type for var in graph.inputs])
+    return rebuilt(graph, apply)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from rabbet.base import dtypes
 from rabbet.base.sizes import estimate
-from rabbet.graph.interpreter import build, replay
+from rabbet.graph.interpreter import rebuilt, replay
 from rabbet.graph.nodes import Graph, Node
 from rabbet.graph.values import Value, Var
 from rabbet.passes.rewriting import made_by
@@ -38,8 +38,7 @@ def through_tables(graph: Graph) -> Graph:
     """The same function. The graph must be simplified, and needs no simplifying afterwards."""
     if not any(map(_is_lookup, graph.nodes)):
         return graph
-    apply = _Rewriter(graph).apply
-    return build(lambda *inputs: replay(graph, inputs, apply), [var.type for var in graph.inputs])
+    return rebuilt(graph, _Rewriter(graph).apply)
 
 
 def _is_lookup(node: Node) -> bool:

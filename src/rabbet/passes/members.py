@@ -22,8 +22,8 @@ from rabbet.primitives.matmul import matmul
 from rabbet.primitives.pointwise import Elementwise
 from rabbet.primitives.reductions import Cumulative, Reduction
 from rabbet.transforms.control_primitives import cond, scan, while_
+from rabbet.transforms.costs import SOURCES
 
-_SOURCES = (shapes.constant, shapes.iota, shapes.size_value)
 _KINDS = {shapes.concat: "concat", shapes.update_slice: "update", scatter: "scatter"}
 _KINDS |= {matmul: "matmul", check_index: "check", require: "check"}
 _CHEAP = 2  # additions that are better done again than stored and loaded
@@ -68,6 +68,7 @@ class Member:
     operands: list[Ref] = field(default_factory=list)
     # True where each point reads only the same point of the other, so that one loop can do both.
     reads: dict[Var, bool] = field(default_factory=dict)
+    # The members that must come first. True, or "soft", in the same case.
     needs: dict["Member", bool] = field(default_factory=dict)
     inlined: dict[Node, None] = field(default_factory=dict)
 
@@ -85,7 +86,7 @@ def kind_of(node: Node, device: Device) -> str:
     primitive = node.primitive
     if primitive in (scan, while_, cond, blocks):
         return "control"
-    if primitive in _SOURCES:
+    if primitive in SOURCES:
         return "inline"
     if any(var.dtype in dtypes.COMPLEX for var in node.inputs + node.outputs):
         return "inline" if primitive in VIEWS and primitive is not shapes.copy else "call"

@@ -1,10 +1,10 @@
 """Rebuilding a graph through rules, with equal nodes made once."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from rabbet.graph.builder import thread, user_line
-from rabbet.graph.interpreter import build, replay
+from rabbet.graph.interpreter import rebuilt
 from rabbet.graph.nodes import Graph, Node, Primitive
 from rabbet.graph.values import Value, Var
 
@@ -18,15 +18,6 @@ def made_by(var: Value, primitive: Primitive) -> Any:
     """The node behind a value, if it applies that primitive."""
     node = var.node if isinstance(var, Var) else None
     return node if node is not None and node.primitive is primitive else None
-
-
-def with_graphs(params: Mapping[str, Any], change: Callable[[Graph], Graph]) -> dict[str, Any]:
-    def visit(param: Any) -> Any:
-        if type(param) is tuple and param and isinstance(param[0], Graph):
-            return tuple(map(change, param))
-        return change(param) if isinstance(param, Graph) else param
-
-    return {name: visit(param) for name, param in params.items()}
 
 
 def rewritten(
@@ -47,14 +38,13 @@ def rewritten(
             found = rule(primitive, *operands, **params)
             if found is not None:
                 values = found if isinstance(found, list | tuple) else [found]
-                outputs, ordered = tuple(map(trace.lift, values)), True
+                outputs, reusable = tuple(map(trace.lift, values)), False
                 break
         else:
             node = primitive.node(operands, params, user_line())
-            outputs, ordered = trace.append(node), node.ordered
-        if merge and not ordered:
+            outputs, reusable = trace.append(node), not node.ordered
+        if merge and reusable:
             made[key] = outputs
         return outputs
 
-    types = [var.type for var in graph.inputs]
-    return build(lambda *inputs: replay(graph, inputs, apply), types, rewrite)
+    return rebuilt(graph, apply, rewrite)

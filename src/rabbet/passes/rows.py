@@ -29,6 +29,8 @@ def counts_along(node: Node, number: int) -> int | None:
 
 
 class Classes:
+    """The classes of the axes in a loop and its body, as a union-find forest."""
+
     def __init__(self, node: Node) -> None:
         self.parent: dict[Side, Side] = {}
         self.spoilt: list[Side] = []

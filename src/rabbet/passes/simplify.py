@@ -15,7 +15,7 @@ from rabbet.graph.nodes import Graph, Node, Primitive
 from rabbet.graph.values import PRIMITIVES, Const, Literal, Value
 from rabbet.passes import views
 from rabbet.passes.lower import required, sum_of_products
-from rabbet.passes.rewriting import Rule, made_by, rewritten, with_graphs
+from rabbet.passes.rewriting import Rule, made_by, rewritten
 from rabbet.primitives import elementwise as ew
 from rabbet.primitives import shapes
 from rabbet.primitives.indexing import check_index
@@ -23,6 +23,7 @@ from rabbet.primitives.matmul import matmul
 from rabbet.primitives.pointwise import Elementwise, cast, chain, where
 from rabbet.primitives.reductions import Reduction
 from rabbet.primitives.shapes import broadcast_to, matrix_transpose, reshaped
+from rabbet.transforms.subgraphs import map_graphs
 
 _MOST_FOLDED = 4096  # elements
 _LARGE = 1 << 16  # elements
@@ -41,7 +42,7 @@ def simplify(graph: Graph, last: bool = True) -> Graph:
     def nested(primitive: Primitive, *operands: Value, **params: Any) -> Any:
         """Bodies are simplified here, since those within a Composite are only now seen."""
         if any(isinstance(x, Graph) and x not in done for p in params.values() for x in _items(p)):
-            params = with_graphs(params, lambda body: simplify(body, last))
+            params = map_graphs(params, lambda body: simplify(body, last))
             done.update(x for p in params.values() for x in _items(p) if isinstance(x, Graph))
             return bind(primitive, operands, params)
         return None

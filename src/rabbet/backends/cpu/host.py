@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from rabbet.backends.comparison import compare_step
-from rabbet.base.sizes import Size, names_in, substitute
+from rabbet.base.sizes import names_in, substitute
 from rabbet.graph.builder import level, run_reference
 from rabbet.graph.interpreter import specialize_params
 from rabbet.graph.nodes import Node
@@ -55,12 +55,6 @@ class Failure(NamedTuple):
         raise ValueError(self.message)
 
 
-def _names(thing: Any) -> set[str]:
-    if isinstance(thing, Size):
-        return names_in(thing)
-    return set().union(*map(_names, thing)) if type(thing) is tuple else set()
-
-
 class Windows:
     """A handler that is given places as NumPy arrays, with the values of the names in play."""
 
@@ -69,7 +63,7 @@ class Windows:
         sizes = [place[1:] for place in self.places]
         for node in nodes:
             sizes += [tuple(node.params.values()), *[var.shape for var in node.outputs]]
-        self.names = sorted(_names(tuple(sizes)))
+        self.names = sorted(names_in(tuple(sizes)))
         self.arguments: list[str | Storage] = [*self.names, *[p.storage for p in self.places]]
 
     def __call__(self, address: int) -> None:

@@ -41,6 +41,7 @@ def _machine(target: Target) -> Any:
 
 @lru_cache(1)
 def _linker(generation: int) -> Any:
+    """A new one for each `generation`, which is only the key of this cache."""
     return _llvm().create_lljit_compiler(use_jit_link=True, suppress_errors=True)
 
 

@@ -285,9 +285,6 @@ class _Printer:
     def op_extract(self, op: Op, x: Reg) -> str:
         return self.let(f"extractelement {self.typed(x)}, i32 {op.attribute}")
 
-    def op_insert(self, op: Op, x: Reg, item: Reg) -> str:
-        return self.let(f"insertelement {self.typed(x)}, {self.typed(item)}, i32 {op.attribute}")
-
     def op_any(self, op: Op, mask: Reg) -> str:
         bits = self.let(f"bitcast {self.typed(mask)} to i{mask.lanes}")
         return self.let(f"icmp ne i{mask.lanes} {bits}, 0")

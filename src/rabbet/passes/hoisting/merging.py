@@ -4,7 +4,7 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 from rabbet.graph.builder import bind
-from rabbet.graph.interpreter import build, replay
+from rabbet.graph.interpreter import build, rebuilt, replay
 from rabbet.graph.nodes import Graph, Node
 from rabbet.graph.printer import digest
 from rabbet.graph.values import Value, Var
@@ -30,7 +30,7 @@ def merge_repeats(graph: Graph) -> Graph:
             return bind(node.primitive, operands, map_graphs(node.params, merge_repeats))
         return None
 
-    return build(lambda *inputs: replay(graph, inputs, apply), [var.type for var in graph.inputs])
+    return rebuilt(graph, apply)
 
 
 def _find_repeats(graph: Graph) -> dict[Node, dict[Node, list[int]]]:

@@ -4,13 +4,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from rabbet.backends.cpu.convolution.fused import fused_conv, fused_conv_input, fused_conv_weight
-from rabbet.backends.cpu.convolution.geometry import FEW_CHANNELS
+from rabbet.backends.cpu.convolution.geometry import FEW_CHANNELS, compact
 from rabbet.base import dtypes
 from rabbet.base.settings import config
 from rabbet.base.sizes import product
 from rabbet.graph.nodes import Graph, Node, Primitive
 from rabbet.graph.values import Value
-from rabbet.passes.rewriting import made_by, rewritten, with_graphs
+from rabbet.passes.rewriting import made_by, rewritten
 from rabbet.passes.simplify import repeated_number, simplify
 from rabbet.passes.views import distinct
 from rabbet.primitives import elementwise as ew
@@ -22,6 +22,7 @@ from rabbet.primitives.pooling import max_pool, unpool
 from rabbet.primitives.reductions import reduce_sum
 from rabbet.primitives.shapes import matrix_transpose, move_axis, reshaped
 from rabbet.primitives.windows import Window
+from rabbet.transforms.subgraphs import map_graphs
 
 _CONVOLUTIONS = (conv, conv_input, conv_weight)
 _MOST_POOLED = 9  # taps
@@ -43,7 +44,7 @@ def _rewritten(graph: Graph, rule_of: Callable[[Primitive], Any]) -> Graph:
 def _nested(node: Node, operands: Sequence[Value], change: Callable[[Graph], Graph]) -> Any:
     if next(node.graphs(), None) is None:
         return None
-    return node.primitive.bind(*operands, **with_graphs(node.params, change))
+    return node.primitive.bind(*operands, **map_graphs(node.params, change))
 
 
 def _plainer(primitive: Primitive, a: Value, b: Value, **params: Any) -> Value | None:
@@ -164,7 +165,7 @@ def _started(node: Node, a: Value, b: Value) -> Sequence[Value] | None:
     if node.primitive is conv_input:
         (g, *choice), reading = _results(a, window)
         return fused_conv_input.bind(g, b, *choice, **params, planar_images=False, **reading)
-    x, planar = _source(a, window, a.shape[-1] < FEW_CHANNELS)
+    x, planar = _source(a, window, compact(a.shape[-1], window))
     if node.primitive is conv:
         plain = {"planar_results": False, "pool": None, "relu": False}
         return fused_conv.bind(x, b, **params, planar_images=planar, **plain)
@@ -193,6 +194,7 @@ def _extended(y: Any, user: Node, operands: Sequence[Value]) -> Sequence[Value] 
     # Near ties make the choice differ from the reference's, which debug mode would report.
     if user.primitive is max_pool and not config.debug:
         pool = _tiles(user.params["window"])
-        if pool and (max(dilation) == 1 or inputs[1].shape[1] * params["groups"] < FEW_CHANNELS):
+        channels = inputs[1].shape[1] * params["groups"]
+        if pool and (max(dilation) == 1 or compact(channels, params["window"])):
             return fused_conv.bind(*inputs, **params | {"pool": pool})
     return None
