@@ -182,3 +182,14 @@ def test_info_shows_the_machine_and_where_each_setting_came_from():
     assert ["threads", "1", "rb.config"] in [line.split() for line in text.splitlines()]
     assert (facts["version"], facts["threads"], facts["devices"][0]) == (rb.__version__, 1, "cpu")
     assert facts["settings"].keys() == rb.config.describe().keys()
+
+
+@pytest.mark.parametrize(
+    ("name", "status", "words"),
+    [("RABBET_THREADS", 1, "threads cannot be 'x'"), ("RABBET_THREDS", 0, "mean 'threads'?")],
+)
+def test_a_wrong_variable_gets_one_line(name, status, words):
+    arguments, variables = [sys.executable, "-m", "rabbet", "info"], os.environ | {name: "x"}
+    ending = subprocess.run(arguments, env=variables, capture_output=True, text=True, check=False)
+    (line,) = ending.stderr.splitlines()
+    assert ending.returncode == status and name in line and words in line

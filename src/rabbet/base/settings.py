@@ -79,6 +79,13 @@ def _hint(name: str) -> str:
     return f"Did you mean {nearest[0]!r}?" if nearest else f"There are: {', '.join(_SETTINGS)}."
 
 
+def unknown_variables() -> dict[str, str]:
+    """The `RABBET_*` variables that set nothing, each with a hint."""
+    known = {f"RABBET_{name.upper()}" for name in (*_SETTINGS, "config")}
+    given = sorted(name for name in os.environ.keys() - known if name.startswith("RABBET_"))
+    return {name: _hint(name.removeprefix("RABBET_")) for name in given}
+
+
 def _parsed(name: str, value: Any, source: str) -> Any:
     if name not in _SETTINGS:
         raise SettingError(f"{source}: there is no setting {name!r}. {_hint(name)}")

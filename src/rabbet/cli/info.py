@@ -3,6 +3,7 @@
 import contextlib
 import json
 import platform
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,8 @@ import click
 
 import rabbet as rb
 from rabbet.backends.cpu.target import selected_target, thread_count
+from rabbet.base.errors import RabbetWarning
+from rabbet.base.settings import unknown_variables
 from rabbet.jit.store import cache_folder
 
 
@@ -18,6 +21,8 @@ from rabbet.jit.store import cache_folder
 def info(as_json: bool) -> None:
     """Show the processor, the devices, the cache, and where each setting came from."""
     facts = _facts()
+    for name, hint in unknown_variables().items():
+        warnings.warn(f"{name} is not a setting. {hint}", RabbetWarning, stacklevel=1)
     if as_json:
         click.echo(json.dumps(facts, default=str))
         return

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 import click
 
 import rabbet as rb
-from rabbet.base.errors import RabbetError
+from rabbet.base.errors import RabbetError, SettingError
 from rabbet.cli.info import info
 from rabbet.cli.predict import predict
 from rabbet.cli.train import train
@@ -30,7 +30,8 @@ class _Group(click.Group):
         except BrokenPipeError:
             raise  # Click ends quietly, as `rabbet predict ... | head` expects.
         except (RabbetError, OSError, MemoryError) as error:
-            if rb.config.debug:
+            # With a wrong setting, none can be read.
+            if not isinstance(error, SettingError) and rb.config.debug:
                 raise
             _stop(f"error: {_cause(error)}", error, 1)
 
