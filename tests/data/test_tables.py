@@ -137,12 +137,27 @@ def test_a_stored_encoder_treats_a_file_a_frame_a_dict_and_an_array_alike(tmp_pa
         frame.convert_dtypes(),
         frame.to_dict("list"),
         frame.to_dict("records"),
+        frame.to_records(),
         frame.drop(columns="kind").to_numpy(),
     ]
     expected = everything(encoder.encode(path).dataset)[0]
     with warnings.catch_warnings(action="error"):
         for form in forms:
             np.testing.assert_array_equal(everything(encoder.encode(form).dataset)[0], expected)
+    np.testing.assert_array_equal(
+        everything(encoder.encode(frame.iloc[0]).dataset)[0], expected[:1]
+    )
+    with pytest.raises(DataError, match="two columns are named 'size'"):
+        encoder.encode(pd.concat([frame, frame["size"]], axis=1))
+
+
+def test_dates_that_pandas_has_parsed_are_the_categories_that_the_file_had(tmp_path):
+    encoder = loaded(tmp_path, "day,kind\n" + "2024-05-01,a\n2024-05-02,b\n,a\n" * 5).encoder
+    frame = pd.read_csv(tmp_path / "table.csv", parse_dates=["day"])[:3]
+    for form in (frame, frame.to_dict("list"), frame["day"].to_numpy()):
+        np.testing.assert_array_equal(
+            everything(encoder.encode(form).dataset)[0], np.eye(3)[[1, 2, 0]]
+        )
 
 
 def test_an_encoder_of_a_later_format_asks_for_an_upgrade():

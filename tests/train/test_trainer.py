@@ -9,7 +9,7 @@ from support.runs import AtStep, blobs, small_model, weights
 
 import rabbet as rb
 from rabbet import nn, optim
-from rabbet.data import Dataset, Loader
+from rabbet.data import DataError, Dataset, Loader
 from rabbet.optim import lr_scheduler
 from rabbet.train import Callback, DivergenceError, ProgressBar, RunError, Trainer
 
@@ -185,6 +185,7 @@ def test_progress_shows_the_loss_the_rate_and_the_time_left(terminal):
     [
         ({"patience": 2}, {}, "needs validation rows"),
         ({"monitor": "train_los"}, {}, "Did you mean 'train_loss'"),
+        ({}, {"validation": blobs()[1]}, r"one tuple: fit\(\(x, y\)\)"),
         ({}, {"resume": True}, "give the Trainer a folder"),
     ],
 )
@@ -197,3 +198,15 @@ def test_a_score_that_a_callback_adds_as_an_array_is_logged_as_a_number(tmp_path
     callback, _ = scripted(rb.asarray(0.5))
     trainer_of(small_model(), folder=tmp_path, callbacks=[callback]).fit(blobs())
     assert (tmp_path / "metrics.csv").read_text().endswith(",0.5\n")
+
+
+def test_whole_number_targets_of_a_single_output_are_not_scored_as_classes():
+    trainer = trainer_of(nn.Linear(4, 1), loss=lambda x, y: nn.functional.mse_loss(x[:, 0], y))
+    assert list(trainer.evaluate(blobs())) == ["loss"]
+
+
+def test_a_loader_takes_a_pair_of_arrays_but_is_not_itself_rows_to_fit():
+    loader = Loader(blobs(), 16)
+    assert [len(targets) for _, targets in loader] == [16, 16, 8]
+    with pytest.raises(DataError, match=r"must be a Dataset.*not a Loader"):
+        trainer_of(small_model()).fit(loader)

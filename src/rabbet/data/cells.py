@@ -1,10 +1,12 @@
 """What the text in a table's cells means: a number, a category, or nothing."""
 
+import contextlib
 import math
 import re
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from datetime import datetime
 from typing import Any
 
 import numpy as np
@@ -140,8 +142,8 @@ def note_look_alikes(title: str, categories: Iterable[str]) -> None:
 def codes_of(values: NDArray[Any], known: Sequence[Any]) -> NDArray[np.int32]:
     """The place of each value among the `known` categories, or -1.
 
-    A spreadsheet turns true into TRUE, and pandas turns 1 into 1.0, so a value with no exact
-    match may take a category that is only spelt another way.
+    A spreadsheet turns true into TRUE, and pandas turns 1 into 1.0 and gives a date a time,
+    so a value with no exact match may take a category that is only spelt another way.
     """
     exact = {category(each): code for code, each in enumerate(known)}
     loose: dict[object, int] = {}
@@ -156,5 +158,8 @@ def codes_of(values: NDArray[Any], known: Sequence[Any]) -> NDArray[np.int32]:
 
 def _meaning(text: str) -> object:
     number = to_number(text.replace(",", "."), ".")
+    if number is None:
+        with contextlib.suppress(ValueError):
+            return datetime.fromisoformat(text)
     # Beyond 2**53 distinct identifiers would round to one float.
     return number if number is not None and abs(number) < 2**53 else text.casefold()

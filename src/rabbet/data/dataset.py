@@ -102,3 +102,17 @@ def has_class_codes(dataset: Dataset) -> bool:
     """Whether each row's target is one integer."""
     targets = dataset.targets
     return targets is not None and targets.ndim == 1 and targets.dtype.kind in "biu"
+
+
+def as_dataset(data: Any) -> Dataset:
+    """A Dataset, from one, from a pair of inputs and targets, or from inputs alone."""
+    if isinstance(data, Dataset):
+        return data
+    if isinstance(data, tuple) and len(data) == 2:
+        return Dataset(*data)
+    if not hasattr(data, "dtype") and not hasattr(data, "__array__"):
+        raise DataError(
+            "The rows must be a Dataset, an array, or a tuple (inputs, targets), not a "
+            f"{type(data).__name__}."
+        )
+    return Dataset(data)

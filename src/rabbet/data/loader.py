@@ -7,10 +7,10 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from rabbet.data.augment import Augment
-from rabbet.data.dataset import Dataset
+from rabbet.data.dataset import Dataset, as_dataset
 from rabbet.data.order import shuffled
 
 
@@ -23,7 +23,7 @@ class Batch(NamedTuple):
 
 
 class Loader:
-    """Batches of a dataset, in an order that depends only on the seed and the epoch.
+    """Batches of a Dataset or a pair of arrays, in an order set by the seed and the epoch alone.
 
     The last short batch is kept; with fewer rows than `min_size` it joins the one before. With
     `pad` it is filled up with the epoch's first rows, so that all batches have one shape and share
@@ -36,7 +36,7 @@ class Loader:
 
     def __init__(
         self,
-        dataset: Dataset,
+        dataset: Dataset | tuple[ArrayLike, ArrayLike],
         batch_size: int,
         *,
         shuffle: bool = True,
@@ -46,7 +46,7 @@ class Loader:
         prefetch: int | None = None,
         min_size: int = 1,
     ) -> None:
-        self.dataset = dataset
+        self.dataset = as_dataset(dataset)
         self.batch_size = operator.index(batch_size)
         if self.batch_size < 1:
             raise ValueError(f"batch_size must be at least 1, not {batch_size}.")
@@ -55,7 +55,7 @@ class Loader:
         self.augment = augment
         self.pad = pad
         if prefetch is None:
-            prefetch = 0 if dataset._in_memory and augment is None else 4
+            prefetch = 0 if self.dataset._in_memory and augment is None else 4
         self.prefetch = operator.index(prefetch)
         self.min_size = operator.index(min_size)
         self._passes = 0

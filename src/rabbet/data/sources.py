@@ -71,7 +71,11 @@ def read(data: Any, hints: Hints) -> tuple[Source, Source | None]:
     if isinstance(data, list) and data and all(isinstance(row, Mapping) for row in data):
         names = dict.fromkeys(name for row in data for name in row)
         data = {name: [row.get(name) for row in data] for name in names}
-    if isinstance(data, Mapping) or hasattr(data, "columns"):
+    if isinstance(data, np.ndarray) and data.dtype.names:
+        data = {name: data[name] for name in data.dtype.names}
+    # A row of a DataFrame is a Series that has names for its index.
+    one_row = hasattr(data, "items") and all(isinstance(name, str) for name, _ in data.items())
+    if isinstance(data, Mapping) or hasattr(data, "columns") or one_row:
         return Source("the table", Table.of_columns(data, "the table")), None
     if isinstance(data, Dataset):
         data = data.take(np.arange(len(data)))

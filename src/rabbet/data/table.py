@@ -38,7 +38,11 @@ class Table:
     @classmethod
     def of_columns(cls, columns: Mapping[Any, Any], name: str) -> "Table":
         """A table from a dict of columns or a DataFrame. Single values make one row."""
-        arrays = {str(key).strip(): _as_column(column) for key, column in columns.items()}
+        arrays = {}
+        for key, column in columns.items():
+            if (title := str(key).strip()) in arrays:
+                raise DataError(f"{name}: two columns are named {quoted(title)}. Rename one.")
+            arrays[title] = _as_column(column)
         shapes = {key: column.shape for key, column in arrays.items()}
         if len(set(shapes.values())) != 1 or any(len(shape) != 1 for shape in shapes.values()):
             raise DataError(f"{name}: columns must be flat and of one length, not {shapes}.")
@@ -157,5 +161,6 @@ def _as_column(column: Any) -> NDArray[Any]:
         return values
     if values.dtype.kind == "S":
         values = np.strings.decode(values, "utf-8", "replace")
-    texts = ["" if value is None else str(value).strip() for value in values.ravel()]
-    return np.array(texts, TEXT).reshape(values.shape)
+    texts = np.array(["" if x is None else str(x).strip() for x in values.ravel()], TEXT)
+    texts[texts == "NaT"] = ""  # A missing date.
+    return texts.reshape(values.shape)

@@ -116,7 +116,9 @@ class TableInputs:
 
     def _as_table(self, source: Source) -> Table:
         if isinstance(source.inputs, np.ndarray):
-            rows = np.atleast_2d(source.inputs)
+            rows = source.inputs
+            if rows.ndim == 1:
+                rows = rows[None] if len(rows) == len(self.names) else rows[:, None]
             if rows.shape[1:] == (len(self.names),):
                 return Table.of_columns(dict(zip(self.names, rows.T)), source.name)
         raise DataError(

@@ -48,6 +48,10 @@ def _default_loss(outputs: Any, targets: Any) -> Any:
     return F.mse_loss(outputs[..., 0] if lone else outputs, targets)
 
 
+def _scores_classes(outputs: Any) -> bool:
+    return isinstance(outputs, np.ndarray) and outputs.ndim == 2 and outputs.shape[1] > 1
+
+
 def _is_traceable(schedule: Any) -> bool:
     """Whether a schedule can advance inside the compiled step. A user's rule may need Python."""
     if not isinstance(schedule, optim.lr_scheduler.LRScheduler):
@@ -134,6 +138,7 @@ class Steps:
         self, loader: Loader, metrics: Mapping[str, Callable[..., Any]] | None
     ) -> dict[str, float]:
         """The mean loss, and each metric over all the rows at once."""
+        by_default = metrics is None
         if metrics is None:
             metrics = {"accuracy": accuracy} if has_class_codes(loader.dataset) else {}
         total, kept = 0.0, []
@@ -150,5 +155,8 @@ class Steps:
         scores = {"loss": sum(totals) / len(loader.dataset)}
         if metrics:
             whole = rb.tree.map(lambda *pieces: np.concatenate(pieces), *chain(*parts))
+            # Whole numbers may also be quantities, or the targets of a single logit.
+            if by_default and not _scores_classes(whole[0]):
+                return scores
             scores |= {name: float(metric(*whole)) for name, metric in metrics.items()}
         return scores

@@ -14,6 +14,7 @@ import numpy as np
 from rabbet import distributed, nn, optim
 from rabbet.base.arguments import as_int
 from rabbet.data import Augment, Dataset, Loader
+from rabbet.data.dataset import as_dataset
 from rabbet.data.errors import suggestion
 from rabbet.distributed.world import from_each, on_first
 from rabbet.train import checkpoints
@@ -148,9 +149,7 @@ class Trainer:
 
     def evaluate(self, data: Any, batch_size: int = 256) -> Record:
         """The mean loss and metrics of a Dataset or a pair of arrays, in evaluation mode."""
-        return self._steps.evaluate(
-            Loader(_dataset(data), batch_size, shuffle=False), self._metrics
-        )
+        return self._steps.evaluate(Loader(data, batch_size, shuffle=False), self._metrics)
 
     def fit(
         self,
@@ -169,8 +168,13 @@ class Trainer:
         from the folder's checkpoint, if there is one, to the very bits of an unbroken run.
         """
         self.epochs = as_int(epochs, "epochs", 1)
-        loader = loader_for(self.model, _dataset(train), batch_size, seed, augment)
-        validation = None if validation is None else _dataset(validation)
+        loader = loader_for(self.model, as_dataset(train), batch_size, seed, augment)
+        validation = None if validation is None else as_dataset(validation)
+        if validation is not None and len(validation.shape) != len(loader.dataset.shape):
+            raise RunError(
+                f"The training rows have the shape {loader.dataset.shape}, and the validation rows "
+                f"{validation.shape}. Give inputs and targets as one tuple: fit((x, y))."
+            )
         if self._patience and validation is None and self._monitor.startswith("validation"):
             raise RunError(f"patience watches {self._monitor}, so fit needs validation rows.")
         self.steps_per_epoch = len(loader)
@@ -343,9 +347,3 @@ def loader_for(
     # Batch normalisation cannot learn from a lone row.
     least = 1 + any(hasattr(module, "running_mean") for module in model.modules())
     return Loader(rows, batch_size, seed=seed, augment=augment, min_size=least)
-
-
-def _dataset(data: Any) -> Dataset:
-    if isinstance(data, Dataset):
-        return data
-    return Dataset(*data) if isinstance(data, tuple) else Dataset(data)
