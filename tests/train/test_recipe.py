@@ -6,6 +6,7 @@ from support import samples
 from support.runs import quiet_run, small_recipe
 
 from rabbet import nn
+from rabbet.data import DataWarning
 from rabbet.train import Recipe, RecipeError
 
 TEXT = """
@@ -54,6 +55,8 @@ def test_a_recipe_saved_on_windows_equals_the_clean_one(tmp_path, encoding):
         ("epochs", "epoch", "no key 'epoch'. Did you mean 'epochs'?"),
         ("[train]", "[training]", "Did you mean 'train'?"),
         ("momentum", "momentun", "Did you mean 'momentum'?"),
+        ("momentum", "learning_rate", "Did you mean 'lr'?"),
+        ("[data]", "layers = []\n[data]", "It belongs under [model]."),
         ("out_features", "out_feature", "layer 1 (Linear) has no key 'out_feature'. Did you mean"),
         ('"relu"', '"Rleu"', "Did you mean 'ReLU'?"),
         ("epochs = 3", "lr = 0.1", "It belongs under [optimizer]."),
@@ -117,3 +120,10 @@ def test_the_recipe_that_a_run_saves_repeats_it_and_another_seed_does_not(tmp_pa
         (tmp_path / name / "model.safetensors").read_bytes() for name in ("first", "again", "other")
     )
     assert first == again != other
+
+
+def test_a_last_softmax_which_would_be_applied_twice_is_pointed_out(tmp_path):
+    recipe = Recipe(model={"layers": ["Flatten", "Linear", "Softmax"]})
+    # Refused just after the recipe is read, which spares a run.
+    with pytest.warns(DataWarning, match="apply a softmax themselves"), pytest.raises(RecipeError):
+        quiet_run(recipe.updated(schedule={"warmup_steps": 10**9}), tmp_path)

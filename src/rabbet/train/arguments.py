@@ -1,11 +1,15 @@
 """A recipe's table of `type` and arguments, as a call of one of Rabbet's classes."""
 
+import difflib
 import inspect
 from collections.abc import Collection, Mapping
 from typing import Any
 
 from rabbet.data.errors import quoted, suggestion
 from rabbet.train.errors import RecipeError
+
+# What other libraries call these keys.
+_OTHER_NAMES = {"learning_rate": "lr", "name": "type", "dim": "axis", "epsilon": "eps"}
 
 
 def class_name(place: str, given: object, known: Collection[str]) -> str:
@@ -29,7 +33,10 @@ def parameters_of(kind: Any, left_out: Collection[str] = ()) -> dict[str, inspec
 def check_keys(place: str, given: Mapping[str, Any], known: Collection[str]) -> None:
     for key in given:
         if key != "type" and key not in known:
-            hint = suggestion(key, ["type", *known])
+            keys = ["type", *known]
+            other = difflib.get_close_matches(key, _OTHER_NAMES, 1, 0.8)
+            meant = _OTHER_NAMES[other[0]] if other else key
+            hint = suggestion(meant if meant in keys else key, keys)
             raise RecipeError(f"{place} has no key {quoted(key)}. {hint}")
 
 

@@ -27,7 +27,7 @@ def checked_optimizer(section: dict[str, Any]) -> dict[str, Any]:
     """A recipe's [optimizer], with its type spelt as in `rabbet.optim`."""
     if "type" not in section:
         # The type may yet come from an option, or from the run that is resumed.
-        check_keys("[optimizer]", section, {key for n in _OPTIMIZERS for key in _parameters(n)})
+        check_keys("[optimizer]", section, [key for n in _OPTIMIZERS for key in _parameters(n)])
         return section
     name = class_name("[optimizer] type", section["type"], _OPTIMIZERS)
     check_keys(f"[optimizer] {name}", section, _parameters(name))

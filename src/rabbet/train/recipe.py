@@ -162,7 +162,7 @@ def anchored(recipe: Recipe, folder: Path) -> Recipe:
 
 def _unknown(place: str, key: str, known: Collection[str]) -> RecipeError:
     home = next((name for name, keys in _SECTIONS.items() if key in keys), None)
-    home = "optimizer" if key == "lr" else home
+    home = {"lr": "optimizer", "layers": "model"}.get(key, home)
     hint = f"It belongs under [{home}]." if home else suggestion(key, known)
     return RecipeError(f"{place} has no key {quoted(key)}. {hint}")
 

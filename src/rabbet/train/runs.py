@@ -14,7 +14,7 @@ import numpy as np
 
 import rabbet as rb
 from rabbet import data, distributed
-from rabbet.data.errors import counted
+from rabbet.data.errors import counted, note
 from rabbet.distributed.world import on_first
 from rabbet.train import folder as files
 from rabbet.train import parts, plots, scores
@@ -159,6 +159,8 @@ def _prepared(recipe: Recipe) -> tuple[Recipe, data.Splits]:
         schedule={"type": "cosine"} | recipe.schedule,
         train=train,
     )
+    if whole.model["layers"][-1]["type"] == "Softmax" and splits.encoder.classes:
+        note("The loss and the predictions apply a softmax themselves. Remove the last layer.")
     return whole, splits
 
 
