@@ -33,6 +33,20 @@ def test_one_program_serves_every_size(expression):
         assert_matches(function(x), evaluate(expression, np, x, y), f"{rows} rows", ulps=64)
 
 
+@pytest.mark.parametrize("extreme", [rb.max, rb.min, rb.argmax, rb.argmin])
+def test_an_extreme_of_no_rows_raises_as_it_does_eagerly(extreme):
+    function = over_rows(lambda x: extreme(x, axis=0))
+    x = sample((3, 4), "float64")
+    assert_matches(function(x), extreme(x, axis=0))
+    with pytest.raises(ValueError, match=r"shape \(n, 4\) has no elements"):
+        function(x[:0])
+
+
+def test_a_constant_with_no_elements_may_still_have_a_named_size():
+    function = over_rows(lambda x: rb.broadcast_to(rb.ones(0), (x.shape[0], 0)) + x[:, :0])
+    assert function(np.ones((3, 4))).shape == (3, 0)
+
+
 def test_gradients_serve_every_size():
     gradient = rb.grad(lambda x: (x[1:] * x[:-1]).sum() + x.cumprod(0).mean() + x[::2].prod())
     function = over_rows(gradient)

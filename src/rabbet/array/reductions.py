@@ -17,6 +17,7 @@ from rabbet.graph.values import Value
 from rabbet.primitives import elementwise as ew
 from rabbet.primitives import reductions as primitives
 from rabbet.primitives import shapes
+from rabbet.primitives.checks import require
 from rabbet.primitives.pointwise import astype, where, widened
 
 
@@ -36,6 +37,15 @@ def reduced(result: Value, x: Value, axes: tuple[int, ...], keepdims: bool) -> A
 def _reduce(primitive: Any, x: Value, axis: Any, keepdims: bool) -> Array:
     axes = sorted_axes(x, axis)
     return reduced(primitive(x, axes=axes), x, axes, keepdims)
+
+
+def _inhabited(name: str, x: Value, axis: Any) -> Value:
+    """x, with a check at each call that no named size leaves these axes without elements."""
+    axes = sorted_axes(x, axis)
+    if not isinstance(count := product(x.shape[place] for place in axes), int):
+        message = f"{name}: at this call's sizes, shape {x.shape} has no elements along axes {axes}"
+        require(as_value(count) > 0, message=message)
+    return x
 
 
 def _summable(x: Any, dtype: Any) -> Value:
@@ -77,13 +87,13 @@ def prod(x: Any, /, axis: Any = None, *, dtype: Any = None, keepdims: bool = Fal
 @shortcuts.reducing(np.maximum)
 def max(x: Any, /, axis: Any = None, *, keepdims: bool = False) -> Array:
     """The greatest element, or NaN if there is one. Ties share the gradient."""
-    return _reduce(primitives.reduce_max, as_value(x), axis, keepdims)
+    return _reduce(primitives.reduce_max, _inhabited("max", as_value(x), axis), axis, keepdims)
 
 
 @shortcuts.reducing(np.minimum)
 def min(x: Any, /, axis: Any = None, *, keepdims: bool = False) -> Array:
     """The least element, or NaN if there is one. Ties share the gradient."""
-    return _reduce(primitives.reduce_min, as_value(x), axis, keepdims)
+    return _reduce(primitives.reduce_min, _inhabited("min", as_value(x), axis), axis, keepdims)
 
 
 @shortcuts.reducing(np.logical_and)
@@ -144,7 +154,7 @@ def std(x: Any, /, axis: Any = None, *, correction: Any = 0.0, keepdims: bool = 
 
 
 def _position(primitive: Any, x: Any, axis: Any, keepdims: bool) -> Array:
-    value = as_value(x)
+    value = _inhabited(primitive.name, as_value(x), axis)
     searched, place = along(value, axis)
     return reduced(primitive(searched, axis=place), value, sorted_axes(value, axis), keepdims)
 

@@ -9,7 +9,7 @@ import numpy as np
 from rabbet.base import dtypes
 from rabbet.base.errors import RabbetError
 from rabbet.base.settings import config
-from rabbet.base.sizes import at_most, estimate
+from rabbet.base.sizes import at_most, estimate, names_in
 from rabbet.graph.builder import bind, run_reference
 from rabbet.graph.nodes import Graph, Node, Primitive
 from rabbet.graph.values import PRIMITIVES, Const, Literal, Value
@@ -87,7 +87,7 @@ def _data(x: Any) -> np.ndarray | None:
     node = x.node
     if node is None or node.primitive is shapes.constant:
         return node and node.params["value"].data
-    small = isinstance(x.type.size, int) and x.type.size <= _MOST_FOLDED
+    small = not names_in(x.shape) and x.type.size <= _MOST_FOLDED
     if small and node.primitive in (shapes.broadcast, shapes.reshape):
         inner = _data(node.inputs[0])
         return None if inner is None else node.primitive.reference(inner, **node.params)
