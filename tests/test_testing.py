@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
-from support.loops import assert_same, draw
+from support.comparing import assert_same
+from support.loops import draw
 
 import rabbet as rb
 from rabbet import nn

@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 from support.devices import require
+from support.graphs import operations
 from support.modes import assert_matches, sample
 from support.ranks import on_ranks
-from support.transforms import operations
 
 import rabbet as rb
 from rabbet import distributed

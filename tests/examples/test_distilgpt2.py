@@ -1,16 +1,17 @@
 import json
-import runpy
-from pathlib import Path
+from functools import partial
 
 import pytest
 import torch
 from safetensors.torch import save_file
-from support.attention import assert_near
+from support.comparing import assert_near
+from support.examples import example, names_of
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 import rabbet as rb
 
-EXAMPLE = str(Path(__file__).parents[2] / "examples" / "distilgpt2.py")
+EXAMPLE = names_of("distilgpt2")
+main = partial(example, "distilgpt2")
 PYTORCH_NAMES = {
     "attn.c_attn.": "self_attn.in_proj_",
     "attn.c_proj.": "self_attn.out_proj.",
@@ -63,14 +64,9 @@ def small(tmp_path_factory):
     return str(folder), model
 
 
-def main(*arguments):
-    return runpy.run_path(EXAMPLE)["main"](list(map(str, arguments)))
-
-
 def assert_like_pytorch(name, theirs, text):
-    example = runpy.run_path(EXAMPLE)
-    tokenizer = Tokenizer.from_file(str(example["locate"](name, "tokenizer.json")))
-    ids, ours = tokenizer.encode(text).ids, example["GPT2"](name)
+    tokenizer = Tokenizer.from_file(str(EXAMPLE["locate"](name, "tokenizer.json")))
+    ids, ours = tokenizer.encode(text).ids, EXAMPLE["GPT2"](name)
 
     @rb.jit
     def logits(tokens):

@@ -1,16 +1,17 @@
 import re
-import runpy
-from pathlib import Path
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
 from PIL import Image
-from support.images import assert_close
+from support.comparing import assert_near
+from support.examples import example, names_of
 
 import rabbet as rb
 
-EXAMPLE = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "resnet18.py"))
+EXAMPLE = names_of("resnet18")
+main = partial(example, "resnet18")
 PUBLISHED = "timm/resnet18.a1_in1k"
 TRANSFORMERS_NAMES = [
     (r"^conv1", "resnet.embedder.embedder.convolution"),
@@ -22,10 +23,6 @@ TRANSFORMERS_NAMES = [
     (r"downsample\.1", "shortcut.normalization"),
     (r"^fc", "classifier.1"),
 ]
-
-
-def main(*arguments):
-    return EXAMPLE["main"](list(map(str, arguments)))
 
 
 def stripes(folder, upright, count):
@@ -43,7 +40,7 @@ def test_the_network_gives_pytorchs_logits_from_a_folder(tmp_path):
     x = EXAMPLE["read"](stripes(tmp_path / "pictures", True, 2), 32)
     with rb.config.override(backend="interpreter"):
         logits = EXAMPLE["published"](tmp_path)(x)
-    assert_close(logits, theirs(torch.tensor(x)).detach().numpy(), 1e-4)
+    assert_near(logits, theirs(torch.tensor(x)).detach().numpy(), 1e-4, least=0)
 
 
 @pytest.mark.full
@@ -60,7 +57,7 @@ def test_the_published_model_gives_the_logits_of_an_independent_resnet():
     theirs = ResNetForImageClassification(ResNetConfig(layer_type="basic", **sizes)).eval()
     theirs.load_state_dict(weights)
     x = EXAMPLE["read"](load_sample_images().filenames, 224)
-    assert_close(rb.jit(ours)(x), theirs(torch.tensor(x)).logits.detach().numpy(), 1e-3)
+    assert_near(rb.jit(ours)(x), theirs(torch.tensor(x)).logits.detach().numpy(), 1e-3, least=0)
 
 
 @pytest.mark.full

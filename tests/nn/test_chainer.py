@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from support.mutation import mutants
-from support.pytorch import assert_same
+from support.pytorch import assert_like_tensor
 
 import rabbet as rb
 from rabbet import nn
@@ -35,7 +35,7 @@ def test_a_module_computes_what_chainers_model_did(path):
     nn.load_chainer(model, WEIGHTS, path)
     with np.load(FIXTURES / "chainer-outputs.npz") as expected:
         for name, result in model(expected["x"]).items():
-            assert_same(result, expected[name], name)
+            assert_like_tensor(result, expected[name], name)
 
 
 def test_another_models_file_is_refused_with_the_keys():

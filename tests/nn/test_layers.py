@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 from support.modes import sample
-from support.pytorch import assert_like_pytorch, assert_same, assert_same_state, copy_state
+from support.pytorch import assert_like_pytorch, assert_like_tensor, assert_same_state, copy_state
 from support.transforms import both_modes
 
 import rabbet as rb
@@ -16,6 +16,12 @@ LAYERS = [
     ("GELU('tanh')", ROWS),
     ("LeakyReLU(0.3)", ROWS),
     ("ELU(0.4)", ROWS),
+    ("CELU(0.4)", ROWS),
+    ("Hardshrink()", ROWS),
+    ("Softshrink(0.3)", ROWS),
+    ("Tanhshrink()", ROWS),
+    ("Threshold(0.2, -3)", ROWS),
+    ("Softmin(1)", SERIES),
     ("Hardtanh(-2, 0.5)", ROWS),
     ("Softplus(2, 3)", ROWS),
     ("Softmax(1)", SERIES),
@@ -76,7 +82,7 @@ def test_a_layer_gives_pytorchs_values_gradients_and_state(layer, shape):
 def test_a_function_gives_pytorchs_values(mode, call):
     x = sample(ROWS, np.float64)
     expected = call(torch.nn.functional, torch.tensor(x))
-    assert_same(mode(lambda x: call(F, x))(rb.asarray(x)), expected, tolerance=1e-8)
+    assert_like_tensor(mode(lambda x: call(F, x))(rb.asarray(x)), expected, tolerance=1e-8)
 
 
 @pytest.mark.parametrize("name", ["gelu", "softplus", "softmax", "log_softmax", "layer_norm"])
@@ -92,7 +98,7 @@ def test_an_embedding_sums_repeated_rows_gradients_and_gives_the_padding_none(mo
     ours = copy_state(nn.Embedding(5, 3, padding_idx=-1), theirs)
     (theirs(torch.tensor(ids)) + 1).square().sum().backward()
     grads = mode(rb.grad(lambda m, ids: rb.square(m(ids) + 1).sum()))(ours, ids)
-    assert_same(grads["weight"], theirs.weight.grad)
+    assert_like_tensor(grads["weight"], theirs.weight.grad)
     with pytest.raises(IndexError, match="index -1 is out of range for a table of 5 rows"):
         mode(lambda ids: ours(ids))(np.array([0, -1]))
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 from support.modes import sample
-from support.pytorch import assert_same, assert_same_state, copy_state
+from support.pytorch import assert_like_tensor, assert_same_state, copy_state
 from support.transforms import both_modes
 
 import rabbet as rb
@@ -60,7 +60,7 @@ def test_twenty_steps_give_pytorchs_weights_and_state(mode, code):
     assert_same_state(model, reference)
     for index, state in theirs.state_dict()["state"].items():
         for name in state.keys() - {"step"}:
-            assert_same(ours.state_dict()["state"][index][name], state[name], name)
+            assert_like_tensor(ours.state_dict()["state"][index][name], state[name], name)
 
 
 @pytest.mark.parametrize("code", OPTIMIZERS)
@@ -100,7 +100,7 @@ def test_ten_adam_steps_of_a_module_give_pytorchs_losses(mode):
         theirs.zero_grad()
         expected.backward()
         theirs.step()
-        assert_same(step(x, y), expected)
+        assert_like_tensor(step(x, y), expected)
 
 
 def test_a_frozen_parameter_is_not_decayed_and_counts_its_steps_from_when_it_thaws():
@@ -175,10 +175,10 @@ def test_clipping_is_pytorchs(mode, limit, order):
     for leaf, grad in zip(leaves, GRADS[0]):
         leaf.grad = torch.tensor(grad)
     grads, norm = mode(lambda g, limit: optim.clip_grad_norm(g, limit, order))(GRADS[0], limit)
-    assert_same(norm, torch.nn.utils.clip_grad_norm_(leaves, limit, order))
+    assert_like_tensor(norm, torch.nn.utils.clip_grad_norm_(leaves, limit, order))
     torch.nn.utils.clip_grad_value_(leaves, 0.1)
     for grad, leaf in zip(mode(optim.clip_grad_value)(grads, 0.1), leaves):
-        assert_same(grad, leaf.grad)
+        assert_like_tensor(grad, leaf.grad)
 
 
 @both_modes

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 from support.modes import sample
-from support.pytorch import assert_same
+from support.pytorch import assert_like_tensor
 from support.transforms import both_modes
 
 import rabbet as rb
@@ -48,7 +48,7 @@ def test_statistics_of_float16_values_do_not_overflow(mode):
     x = (sample((2, 4, 50), np.float32) * 3000 + 20000).astype(np.float16)
     norm = nn.GroupNorm(2, 4).autocast(rb.float16)
     expected = torch.nn.functional.group_norm(torch.tensor(x).double(), 2).half()
-    assert_same(mode(lambda x: norm(x))(x), expected, tolerance=1e-3)
+    assert_like_tensor(mode(lambda x: norm(x))(x), expected, tolerance=1e-3)
 
 
 @both_modes
@@ -65,7 +65,7 @@ def test_the_scaler_skips_steps_and_moves_its_scale_as_pytorchs_does(mode):
         their_scaler.update()
         assert bool(step(k)) == (abs(k) < 1e35)
         assert scaler.state_dict() == their_scaler.state_dict()
-        assert_same(ours, theirs)
+        assert_like_tensor(ours, theirs)
     resumed = optim.GradScaler()
     resumed.load_state_dict(their_scaler.state_dict())
     assert resumed.state_dict() == scaler.state_dict()

@@ -2,8 +2,9 @@
 
 import numpy as np
 import pytest
+from support.comparing import assert_same
 from support.loop_models import MODELS
-from support.loops import assert_same, draw, python_scan, scalar_of
+from support.loops import draw, python_scan, scalar_of
 
 import rabbet as rb
 from rabbet.passes import blocks

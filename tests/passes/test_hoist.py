@@ -2,9 +2,10 @@
 
 import numpy as np
 import pytest
+from support.comparing import assert_same
 from support.graphs import graph_of, named, products, trained
 from support.loop_models import MODELS
-from support.loops import assert_same, draw
+from support.loops import draw
 
 import rabbet as rb
 import rabbet.nn.functional as F

@@ -2,8 +2,9 @@
 
 import numpy as np
 import pytest
+from support.comparing import assert_same
 from support.graphs import graph_of, named, products, trained
-from support.loops import assert_same, draw
+from support.loops import draw
 
 import rabbet as rb
 from rabbet import nn

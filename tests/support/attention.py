@@ -57,12 +57,3 @@ class Problem(NamedTuple):
             q, k, v, torch.tensor(bias), scale=self.scale, enable_gqa=True
         )
         return [x.detach().numpy() for x in (out, *torch.autograd.grad(out, (q, k, v), g))]
-
-
-def assert_near(actual, expected, tolerance=2e-5, least=1):
-    """Within `tolerance` of each array's largest value, or of `least` if that is more."""
-    for got, wanted in zip(rb.tree.leaves(actual), rb.tree.leaves(expected), strict=True):
-        got, wanted = (np.asarray(x).astype(float) for x in (got, wanted))
-        assert got.shape == wanted.shape
-        limit = tolerance * np.abs(wanted).max(initial=least)
-        np.testing.assert_allclose(got, wanted, 0, limit, equal_nan=False)

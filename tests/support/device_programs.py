@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
+from support.comparing import assert_rounded
 from support.modes import sample
 
 import rabbet as rb
@@ -28,21 +29,7 @@ class Program(NamedTuple):
         moved = [rb.asarray(x, device=device) for x in self.operands]
         found = (function or rb.jit(self.function))(*moved)
         assert all(x.device == device for x in rb.tree.leaves(found))
-        assert_close(found, self.expected())
-
-
-def assert_close(found, expected):
-    """Integers are equal, and floats within some roundings of the largest."""
-    for ours, theirs in zip(rb.tree.leaves(found), rb.tree.leaves(expected), strict=True):
-        ours, theirs = np.asarray(ours), np.asarray(theirs)
-        assert (ours.dtype, ours.shape) == (theirs.dtype, theirs.shape)
-        if ours.dtype.kind in "biu":
-            np.testing.assert_array_equal(ours, theirs)
-            continue
-        roundings = (2 if ours.itemsize == 2 else 64) * float(rb.finfo(ours.dtype).eps)
-        ours, theirs = ours.astype(complex), theirs.astype(complex)
-        largest = np.abs(theirs[np.isfinite(theirs)]).max(initial=0)
-        np.testing.assert_allclose(ours, theirs, 0, roundings * largest)
+        assert_rounded(found, self.expected())
 
 
 def program(*operands):

@@ -4,6 +4,10 @@ import runpy
 from pathlib import Path
 
 
+def names_of(name):
+    """What the program defines."""
+    return runpy.run_path(str(Path(__file__).parents[2] / "examples" / f"{name}.py"))
+
+
 def example(name, *arguments):
-    path = Path(__file__).parents[2] / "examples" / f"{name}.py"
-    return runpy.run_path(str(path))["main"](list(map(str, arguments)))
+    return names_of(name)["main"](list(map(str, arguments)))

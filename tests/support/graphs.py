@@ -6,14 +6,21 @@ import rabbet as rb
 from rabbet.array.convert import as_value
 from rabbet.array.core import wrap
 from rabbet.array.tracing import trace
-from rabbet.graph.values import Type
 
 
 def graph_of(function, *shapes, dtype=rb.float32):
+    """Each argument is given as a Spec, or as the shape of an array of `dtype`."""
+
     def flat(*values):
         return [as_value(leaf) for leaf in rb.tree.leaves(function(*map(wrap, values)))]
 
-    return trace("jit", flat, [Type(dtype, shape) for shape in shapes]).graph
+    specs = [each if isinstance(each, rb.Spec) else rb.Spec(each, dtype) for each in shapes]
+    return trace("jit", flat, [spec._type for spec in specs]).graph
+
+
+def operations(function, *shapes):
+    """The names of the primitives that a function traces to."""
+    return [node.primitive.name for node in graph_of(function, *shapes).nodes]
 
 
 def trained(function, argnums=None):

@@ -2,17 +2,10 @@
 
 import numpy as np
 import torch
+from support.comparing import assert_near
 
 import rabbet as rb
 import rabbet.nn.functional as F
-
-
-def assert_close(got, wanted, tolerance, name=""):
-    """Within `tolerance` of the largest value."""
-    got, wanted = np.asarray(got), np.asarray(wanted)
-    assert got.shape == wanted.shape, name
-    bound = tolerance * np.abs(wanted).max(initial=0)
-    np.testing.assert_allclose(got.astype(float), wanted, 0, bound, err_msg=str(name))
 
 
 def channels_last(function):
@@ -46,7 +39,7 @@ def assert_like_pytorch(function, arrays, name="", tolerance=None, last=False):
     tolerance = tolerance or (1e-12 if dtype == np.float64 else 1e-4)
     for part, (got, expected) in enumerate(zip(both(g, *arrays), wanted, strict=True)):
         assert got.dtype == dtype
-        assert_close(got, expected.numpy(), tolerance, (name, part))
+        assert_near(got, expected.numpy(), tolerance, least=0, name=(name, part))
 
 
 def normals(rng, dtype, *shapes):
@@ -65,6 +58,8 @@ def check_random_convolution(seed):
     groups, (inputs, outputs) = int(rng.choice([1, 1, 2, 19])), _draw(rng, 2, 1, 1, 3, 8, 17, 70)
     if groups > 2 or rank == 3:
         inputs, outputs = inputs % 5 + (inputs % 5 == 0), outputs % 5 + (outputs % 5 == 0)
+    if groups > 2 and rng.integers(2):
+        inputs = outputs = int(rng.choice([1, 2, 4]))
     settings = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
     reach = (np.array(size) - 1) * dilation + 1
     space = np.maximum(reach - 2 * np.array(padding), 1)

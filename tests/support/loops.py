@@ -19,14 +19,6 @@ def draw(seed, *shapes, dtype=np.float64):
     return [rb.asarray((0.5 * rng.standard_normal(shape)).astype(dtype)) for shape in shapes]
 
 
-def assert_same(actual, expected, tolerance=1e-9):
-    got, wanted = rb.tree.leaves(actual), rb.tree.leaves(expected)
-    assert len(got) == len(wanted)
-    for a, b in zip(map(np.asarray, got), map(np.asarray, wanted)):
-        assert (a.dtype, a.shape) == (b.dtype, b.shape)
-        np.testing.assert_allclose(a, b, rtol=tolerance, atol=tolerance)
-
-
 def scalar_of(tree):
     """A loss in which every element of every float leaf counts differently."""
     leaves = [x for x in rb.tree.leaves(tree) if rb.isdtype(x.dtype, "real floating")]

@@ -4,24 +4,24 @@ import copy
 
 import numpy as np
 import torch
+from support.comparing import assert_near
 
 import rabbet as rb
 
 
-def assert_same(actual, expected, name="", tolerance=2e-5):
+def assert_like_tensor(actual, expected, name="", tolerance=2e-5):
     """The same dtype and shape, and values within `tolerance` of the largest."""
     expected = expected.detach().numpy() if isinstance(expected, torch.Tensor) else expected
     actual = np.asarray(actual)
     assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape), name
-    largest = np.abs(expected[np.isfinite(expected)]).max(initial=1e-2)
-    np.testing.assert_allclose(actual, expected, 0, tolerance * largest, err_msg=name)
+    assert_near(actual, expected, tolerance, least=1e-2, name=name)
 
 
 def assert_same_state(ours, theirs, tolerance=2e-5):
     state = ours.state_dict()
     assert list(state) == list(theirs.state_dict())
     for name, expected in theirs.state_dict().items():
-        assert_same(state[name], expected, name, tolerance)
+        assert_like_tensor(state[name], expected, name, tolerance)
 
 
 def copy_state(ours, theirs):
@@ -54,9 +54,9 @@ def assert_like_pytorch(ours, theirs, x, *others, tolerance=2e-5):
     for function in (forward_and_back, rb.jit(forward_and_back)):
         model = copy.deepcopy(ours)
         (grads, of_x), y = function(model, *map(rb.asarray, (x, cotangent.numpy(), *others)))
-        assert_same(y, expected, "the result", tolerance)
-        assert_same(of_x, leaf.grad, "the gradient of the input", tolerance)
+        assert_like_tensor(y, expected, "the result", tolerance)
+        assert_like_tensor(of_x, leaf.grad, "the gradient of the input", tolerance)
         assert list(grads) == [name for name, _ in theirs.named_parameters()]
         for name, parameter in theirs.named_parameters():
-            assert_same(grads[name], parameter.grad, name, tolerance)
+            assert_like_tensor(grads[name], parameter.grad, name, tolerance)
         assert_same_state(model, theirs, tolerance)

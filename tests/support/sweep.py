@@ -64,13 +64,9 @@ def applied(case, arrays):
     return wrap(case.apply([Const(data) if x is None else as_value(x) for data, x in pairs]))
 
 
-def _on_host(x):
-    return np.asarray(x.to_device("cpu"))
-
-
 def eager(cases, device="cpu"):
     return [
-        _on_host(applied(case, placed(case._replace(constants=()), device))) for case in cases
+        np.asarray(applied(case, placed(case._replace(constants=()), device))) for case in cases
     ]
 
 
@@ -80,7 +76,7 @@ def compiled(cases, device="cpu", batch=100):
     for start in range(0, len(cases), batch):
         some = cases[start : start + batch]
         program = rb.jit(lambda arrays, some=some: list(map(applied, some, arrays)))
-        results += map(_on_host, program([placed(case, device) for case in some]))
+        results += map(np.asarray, program([placed(case, device) for case in some]))
     return results
 
 

@@ -5,29 +5,8 @@ import pytest
 
 import rabbet as rb
 from rabbet import nn
-from rabbet.array.convert import as_value
-from rabbet.array.core import wrap
-from rabbet.array.tracing import trace
 
 both_modes = pytest.mark.parametrize("mode", [lambda f: f, rb.jit], ids=["eager", "jit"])
-
-
-def assert_close(actual, expected, tolerance=1e-9):
-    """Compare an array with NumPy's, or with nested lists, in shape too."""
-    assert actual.shape == np.shape(expected)
-    np.testing.assert_allclose(np.asarray(actual), expected, rtol=tolerance, atol=tolerance)
-
-
-def graph_of(function, *specs):
-    def body(*values):
-        return map(as_value, rb.tree.leaves(function(*map(wrap, values))))
-
-    return trace("jit", body, [spec._type for spec in specs]).graph
-
-
-def operations(function, *specs):
-    """The names of the primitives that a function traces to."""
-    return [node.primitive.name for node in graph_of(function, *specs).nodes]
 
 
 class Counting(nn.Module):

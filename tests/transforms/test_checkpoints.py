@@ -2,8 +2,10 @@ import tracemalloc
 
 import numpy as np
 import pytest
-from support.loops import assert_same, draw
-from support.transforms import Counting, assert_close, both_modes, operations
+from support.comparing import assert_close, assert_same
+from support.graphs import operations
+from support.loops import draw
+from support.transforms import Counting, both_modes
 
 import rabbet as rb
 from rabbet import nn

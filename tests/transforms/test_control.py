@@ -5,7 +5,8 @@ import dataclasses
 
 import numpy as np
 import pytest
-from support.loops import assert_same, draw, python_scan, scalar_of
+from support.comparing import assert_same
+from support.loops import draw, python_scan, scalar_of
 
 import rabbet as rb
 from rabbet import nn

@@ -2,7 +2,8 @@ from functools import partial
 
 import numpy as np
 import pytest
-from support.transforms import Counting, assert_close, both_modes
+from support.comparing import assert_close
+from support.transforms import Counting, both_modes
 
 import rabbet as rb
 

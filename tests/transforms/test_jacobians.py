@@ -1,8 +1,9 @@
 import numpy as np
 import pytest
 import torch
-from support.loops import assert_same, draw
-from support.transforms import Counting, assert_close, both_modes
+from support.comparing import assert_close, assert_same
+from support.loops import draw
+from support.transforms import Counting, both_modes
 
 import rabbet as rb
 

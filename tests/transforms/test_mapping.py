@@ -1,7 +1,9 @@
 import numpy as np
 import pytest
-from support.loops import assert_same, draw
-from support.transforms import Counting, assert_close, both_modes, graph_of
+from support.comparing import assert_close, assert_same
+from support.graphs import graph_of
+from support.loops import draw
+from support.transforms import Counting, both_modes
 
 import rabbet as rb
 from rabbet import nn

@@ -4,8 +4,9 @@ import random
 
 import numpy as np
 import pytest
+from support.comparing import assert_same
 from support.graphs import trained
-from support.loops import assert_same, draw, python_scan
+from support.loops import draw, python_scan
 
 import rabbet as rb
 import rabbet.nn.functional as F

@@ -3,7 +3,8 @@ import tracemalloc
 
 import numpy as np
 import pytest
-from support.attention import Problem, assert_near
+from support.attention import Problem
+from support.comparing import assert_near
 
 import rabbet as rb
 import rabbet.nn.functional as F

@@ -3,7 +3,8 @@ import numpy as np
 import pytest
 import torch
 from support import images
-from support.images import assert_close, assert_like_pytorch, normals
+from support.comparing import assert_near
+from support.images import assert_like_pytorch, normals
 
 import rabbet as rb
 import rabbet.nn.functional as F
@@ -55,6 +56,7 @@ def test_random_settings_give_pytorchs_values_and_gradients(target, check, count
         ("Winograd", (4, 40, 12, 17), (32, 40, 3, 5), {"padding": 2, "dilation": (2, 1)}),
         ("Narrow", (2, 32, 9, 10), (2, 32, 3, 3), {"stride": 2}),
         ("Direct", (2, 70, 9, 10), (70, 1, 3, 3), {"groups": 70, "stride": (1, 2)}),
+        ("Direct", (2, 76, 9, 10), (76, 4, 3, 3), {"groups": 19, "stride": (2, 1)}),
         ("Direct", (2, 6, 9, 10), (12, 1, 3, 3), {"groups": 6}),
         ("Direct", (1, 300, 5, 5), (70, 300, 3, 3), {"stride": 2}),
     ],
@@ -70,7 +72,7 @@ def test_winograds_matrices_give_a_correlation_for_every_tile(taps):
     for points in (n for n in winograd.POINTS if n > taps):
         data, filters, results = map(np.array, winograd.matrices(points - taps + 1, taps))
         x, w = normals(rng(1), float, points, taps)
-        assert_close(results.T @ (data @ x * (filters @ w)), np.correlate(x, w), 1e-14)
+        assert_near(results.T @ (data @ x * (filters @ w)), np.correlate(x, w), 1e-14, least=0)
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
@@ -82,6 +84,32 @@ def test_winograd_keeps_the_zeros_of_a_weight_gradient_which_adam_would_magnify(
     assert type(methods[-1]).__name__ == "Winograd"
     assert np.count_nonzero(np.asarray(gradient)[:, :, 1:]) <= 0.001 * w.size
     assert np.count_nonzero(np.asarray(gradient)[:, :, 0]) >= 0.999 * w.size / 3
+
+
+@pytest.mark.parametrize(
+    "settings", [{"stride": 10**6, "padding": 1}, {"dilation": 10**5, "padding": 10**5}]
+)
+def test_a_stride_or_dilation_far_beyond_the_image_costs_nothing(settings):
+    def total(x, w):
+        return (F.conv2d(x, w, **settings) ** 2).sum()
+
+    arrays = normals(rng(9), np.float32, (2, 3, 5, 4), (4, 3, 3, 3))
+    with rb.config.override(backend="interpreter"):
+        expected = rb.grad(total, (0, 1))(*arrays)
+    for got, wanted in zip(rb.jit(rb.grad(total, (0, 1)))(*arrays), expected):
+        assert_near(got, wanted, 1e-5, least=0)
+
+
+def test_named_sizes_may_leave_threads_with_few_boxes_or_none():
+    w, b = normals(rng(10), np.float32, (20, 16, 3, 3), (20,))
+    gradient = rb.grad(lambda *xs: (_layer(F, *xs) ** 2).sum(), (0, 1, 2))
+    with rb.config.override(threads=4, guard_pages=True):
+        program = rb.jit(gradient).compile(rb.Spec(("n", 16, "h", "w"), rb.float32), w, b)
+        for x in normals(rng(11), np.float32, (0, 16, 4, 4), (1, 16, 2, 3), (3, 16, 37, 9)):
+            with rb.config.override(backend="interpreter"):
+                expected = gradient(x, w, b)
+            for got, wanted in zip(program(x, w, b), expected):
+                assert_near(got, wanted, 1e-4, least=0)
 
 
 def _layer(f, x, w, b):
@@ -144,4 +172,4 @@ def test_half_types_are_rounded_once(dtype):
     got = rb.jit(lambda x, w: F.max_pool2d(F.conv2d(x, w), 3, 1))(x, w)
     wanted = torch.nn.functional.max_pool2d(wide, 3, 1).numpy()
     assert got.dtype == dtype
-    assert_close(got, wanted, float(rb.finfo(dtype).eps) / 2)
+    assert_near(got, wanted, float(rb.finfo(dtype).eps) / 2, least=0)

@@ -6,7 +6,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 from cuda import pathfinder
-from support.device_programs import PROGRAMS, Program, assert_close, floats, with_gradients
+from support.comparing import assert_rounded
+from support.device_programs import PROGRAMS, Program, floats, with_gradients
 from support.devices import on
 
 import rabbet as rb
@@ -48,7 +49,7 @@ def test_a_product_over_a_named_size_may_have_no_terms(cuda):
     program = rb.jit(lambda x: (x.to_device("cuda")).T @ x).compile(rb.Spec(("n", 5), rb.float32))
     for rows in (7, 0):
         x = floats(rows, 5)
-        assert_close(program(x), x.T @ x)
+        assert_rounded(program(x), x.T @ x)
 
 
 def test_matrices_with_no_dense_axis_go_to_our_own_kernel(cuda):

@@ -5,7 +5,8 @@ import gc
 import numpy as np
 import pytest
 from cuda.bindings.driver import CUresult
-from support.device_programs import PROGRAMS, assert_close, floats
+from support.comparing import assert_rounded
+from support.device_programs import PROGRAMS, floats
 from support.devices import on
 
 import rabbet as rb
@@ -79,7 +80,7 @@ class Stepper:
         for x in XS * scale:
             h = h / 2 + x
         self.expected += h
-        assert_close((result, self.total), (h, self.expected))
+        assert_rounded((result, self.total), (h, self.expected))
         return result, h
 
 
@@ -91,7 +92,7 @@ def test_a_step_is_recorded_once_and_then_replayed_on_new_inputs(stand_in):
     assert (stand_in.count("cuGraphLaunch"), stand_in.count("cuLaunchKernel")) == (4, 0)
     assert stand_in.count("cuGraphInstantiate") == 0
     assert stand_in.count("cuMemcpyDtoDAsync") <= 4 * 3  # two inputs and the result, not the state
-    assert_close(*zip(*results))
+    assert_rounded(*zip(*results))
 
 
 def test_a_replayed_step_raises_and_changes_no_state(stand_in):
@@ -112,7 +113,7 @@ def test_state_that_moves_is_followed_and_its_old_copy_is_left_alone(stand_in):
     before, expected = rb.asarray(step.total, copy=True), step.expected.copy()
     alias = step.total[...]
     step(), step()
-    assert_close((before, alias), (expected, expected))
+    assert_rounded((before, alias), (expected, expected))
 
 
 def test_a_capture_that_fails_leaves_plain_launches(stand_in):

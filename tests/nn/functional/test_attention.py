@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 import torch
-from support.attention import Problem, assert_near
+from support.attention import Problem
+from support.comparing import assert_near
 from support.modes import MODES
 
 import rabbet as rb

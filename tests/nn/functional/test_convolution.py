@@ -2,19 +2,14 @@ import ml_dtypes
 import numpy as np
 import pytest
 import torch
-from support.images import assert_close, assert_like_pytorch, check_random_convolution, normals
+from support.comparing import assert_near
+from support.images import assert_like_pytorch, check_random_convolution, normals
 
 import rabbet as rb
 import rabbet.nn.functional as F
 from rabbet.jit import executor
 
 rng = np.random.default_rng
-
-
-@pytest.fixture
-def references():
-    with rb.config.override(backend="interpreter"):
-        yield
 
 
 def test_references_give_pytorchs_values_and_gradients_for_random_settings(references):
@@ -51,7 +46,7 @@ def test_vmap_of_gradients_matches_a_python_loop(references, function, axes):
     gradient = rb.grad(lambda x, w: (function(x, w) ** 2).sum(), (0, 1))
     rows = [gradient(*(x[n * (axis == 0)] for x, axis in zip(stacks, axes))) for n in range(3)]
     for got, wanted in zip(rb.vmap(gradient, axes)(*arrays), zip(*rows)):
-        assert_close(got, np.stack(wanted), 1e-12)
+        assert_near(got, np.stack(wanted), 1e-12, least=0)
     nothing = [x[:0] if axis == 0 else x for x, axis in zip(arrays, axes)]
     shapes = [y.shape for y in rb.vmap(gradient, axes)(*nothing)]
     assert shapes == [(0, *x.shape[1:]) for x in stacks]
@@ -73,17 +68,17 @@ def test_an_empty_batch_gives_an_empty_result_and_zero_gradients():
     arrays = normals(rng(3), np.float32, (0, 3, 6, 6), (4, 3, 3, 3), (4,))
     for gradient in (rb.grad(total, (0, 1, 2)), rb.jit(rb.grad(total, (0, 1, 2)))):
         for got, x in zip(gradient(*arrays), arrays):
-            assert_close(got, np.zeros_like(x), 0)
+            assert_near(got, np.zeros_like(x), 0, least=0)
 
 
 def test_numpy_integers_share_the_compiled_code_of_plain_ones():
     x, w = normals(rng(6), np.float32, (1, 2, 130, 3), (2, 2, 3, 3))
     expected = F.conv2d(x, w, None, 2, 100, 2, 1)
     wanted = torch.nn.functional.conv2d(torch.tensor(x), torch.tensor(w), None, 2, 100, 2)
-    assert_close(expected, wanted.numpy(), 1e-5)
+    assert_near(expected, wanted.numpy(), 1e-5, least=0)
     compiled = executor._program.cache_info().misses
     for kind in (np.int8, np.uint8, np.int64):
-        assert_close(F.conv2d(x, w, None, *map(kind, (2, 100, 2, 1))), expected, 0)
+        assert_near(F.conv2d(x, w, None, *map(kind, (2, 100, 2, 1))), expected, 0, least=0)
     assert executor._program.cache_info().misses == compiled
 
 
@@ -101,7 +96,7 @@ def test_one_program_serves_every_batch_and_image_size_that_is_named():
         tensors = [torch.tensor(array, requires_grad=True) for array in (x, w)]
         y = run(torch.nn.functional, *tensors)
         for got, wanted in zip(program(x, w), [y.detach(), *torch.autograd.grad(y.sum(), tensors)]):
-            assert_close(got, wanted.numpy(), 1e-4)
+            assert_near(got, wanted.numpy(), 1e-4, least=0)
 
 
 @pytest.mark.parametrize(

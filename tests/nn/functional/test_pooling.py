@@ -1,18 +1,15 @@
 import numpy as np
 import pytest
 import torch
-from support.images import assert_close, assert_like_pytorch, check_random_pooling, normals
+from support.comparing import assert_near
+from support.images import assert_like_pytorch, check_random_pooling, normals
 
 import rabbet as rb
 import rabbet.nn.functional as F
 
 rng = np.random.default_rng
 
-
-@pytest.fixture(autouse=True)
-def references():
-    with rb.config.override(backend="interpreter"):
-        yield
+pytestmark = pytest.mark.usefixtures("references")
 
 
 def test_references_give_pytorchs_values_and_gradients_for_random_settings():
@@ -41,7 +38,7 @@ def test_indices_are_pytorchs_where_maxima_tie(pool):
     x = rng(1).integers(3, size=(2, 3, 9, 8)).astype(np.float32)
     for got, wanted in zip(pool(F, x), pool(torch.nn.functional, torch.tensor(x))):
         assert got.dtype == wanted.numpy().dtype
-        assert_close(got, wanted.numpy(), 0)
+        assert_near(got, wanted.numpy(), 0, least=0)
 
 
 def test_divisor_override_replaces_the_count():
@@ -56,7 +53,7 @@ def test_second_gradients_and_vmap_pass_through_pooling():
     (x,) = normals(rng(3), float, (3, 2, 2, 6, 5))
     rb.testing.check_grad(pooled, x[0], order=2)
     gradient = rb.grad(lambda x: pooled(x).sum())
-    assert_close(rb.vmap(gradient)(x), np.stack([gradient(row) for row in x]), 1e-12)
+    assert_near(rb.vmap(gradient)(x), np.stack([gradient(row) for row in x]), 1e-12, least=0)
 
 
 @pytest.mark.parametrize(

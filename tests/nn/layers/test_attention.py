@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 import torch
-from support.attention import assert_near
+from support.comparing import assert_near
 
 import rabbet as rb
 from rabbet import nn

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 import torch
-from support.images import assert_close
+from support.comparing import assert_near
 
 import rabbet as rb
 from rabbet import nn, optim
@@ -28,7 +28,7 @@ def test_a_layer_loads_pytorchs_weights_and_gives_its_results(rank, make):
     ours, theirs, x = make(nn), make(torch.nn), torch.randn(2, 4, *(6, 7, 5)[:rank])
     ours.load_state_dict({name: w.numpy() for name, w in theirs.state_dict().items()})
     with rb.config.override(backend="interpreter"):
-        assert_close(ours(x.numpy()), theirs(x).detach().numpy(), 1e-5)
+        assert_near(ours(x.numpy()), theirs(x).detach().numpy(), 1e-5, least=0)
 
 
 def test_channels_given_as_none_come_from_the_input():
