@@ -146,11 +146,16 @@ class Box(NamedTuple):
             self._pixels(counts, grid, limits) as (index, at, inside),
         ):
             inside = inside & inside_all(k, [channel], [span.length])
-            stop = k.select(inside, k.index(greatest(0, least(size, starts[-1] + length))), 0)
+            stop = greatest(0, least(size, starts[-1] + length))
             for done in _runs(k, length, lanes):
                 columns = k.lane_numbers(lanes) + k.index(starts[-1] + done)
                 line = k.at(place, *at, starts[-1] + done, span.start + channel)
-                yield channel, dot([channel, *index, done], strides), line, within(k, columns, stop)
+                yield (
+                    channel,
+                    dot([channel, *index, done], strides),
+                    line,
+                    within(k, columns, stop) & inside,
+                )
 
     def _planes(self, place: Place, span: Span, shape: Any, grid: Grid) -> Reg:
         k, method = self.k, self.method

@@ -50,6 +50,7 @@ class Direct(Method):
         self.run, self.columns = self._step_shape()
         rows = min(_MOST_ROWS, most_rows(problem.target, self.columns))
         self.points, self.multiplier = problem.taps, Multiplier(problem, rows, self.columns)
+        self.copies = depth if problem.depthwise and depth > 1 else 0
         self.phases = (1, *(len(axis.phases) for axis in problem.axes))
         self.counts = [n // phases for n, phases in zip(box, self.phases)]
 
@@ -63,9 +64,9 @@ class Direct(Method):
 
     def cycles(self, gradient: bool) -> tuple[float, float, float, int]:
         steps, phases = self.points * self.depth // self.run, product(self.phases)
-        if gradient:
-            return 0, self.multiplier.cycles(steps, self.pixels), 0, 0
-        return 0, phases * self.multiplier.cycles(self.pixels // phases, steps / phases), 0, 0
+        shape = (steps, self.pixels) if gradient else (self.pixels // phases, steps / phases)
+        copied = self.copies * self.patch_size
+        return copied / self.lanes, phases * self.multiplier.cycles(*shape), 0, copied
 
     def _taps(self) -> list[list[tuple[int, int]]]:
         """For each phase, its taps' numbers and their offsets in the patch."""
@@ -81,7 +82,8 @@ class Direct(Method):
         moves = [1, *(axis.stride for axis in self.problem.axes)]
         pixels = _grid(self.counts, [move * stride for move, stride in zip(moves, self.strides)])
         offsets = [offset for phase in self._taps() for _, offset in phase]
-        return pixels, np.add.outer(offsets, np.arange(0, self.depth, self.run) * self.strides[-1])
+        apart = self.pitch(self.patch_size) if self.problem.depthwise else self.strides[-1]
+        return pixels, np.add.outer(offsets, np.arange(0, self.depth, self.run) * apart)
 
     def _patch(self, start: Reg, rows: Reg, steps: Reg) -> Matrix:
         if self.problem.depthwise:
@@ -92,7 +94,17 @@ class Direct(Method):
         return self.vector_rows(results, 0, self.width)
 
     def prepare(self, k: Kernel, patch: Reg) -> Reg:
-        return patch
+        """Small groups get a copy for each of their inputs, which fills that group's lanes."""
+        if not self.copies:
+            return patch
+        lanes, apart = self.lanes, self.pitch(self.patch_size)
+        copies = self.memory(k, self.copies * apart)
+        with k.loop(self.patch_size, step=lanes) as index:
+            vector = k.load(patch, index, self.dtype, lanes)
+            for n in range(self.copies):
+                picks = [lane - lane % self.copies + n for lane in range(lanes)]
+                k.store(copies, index + n * apart, k.shuffle(vector, vector, picks))
+        return copies
 
     def apply(
         self, k: Kernel, source: Reg, filters: Reg, results: Reg, far: bool, streams: Streams

@@ -6,12 +6,12 @@ from contextlib import contextmanager
 from typing import Any
 
 from rabbet.backends.cpu.convolution.boxes import Box, Images, Span
-from rabbet.backends.cpu.convolution.filters import RUN, Filters, part
+from rabbet.backends.cpu.convolution.filters import RUN, Filters, as_one_group, part
 from rabbet.backends.cpu.convolution.fused import fused_conv, fused_conv_input, fused_conv_weight
 from rabbet.backends.cpu.convolution.geometry import (
-    FEW_CHANNELS,
     Axis,
     Problem,
+    compact,
     forward_axes,
     transposed_axes,
 )
@@ -20,7 +20,7 @@ from rabbet.backends.cpu.convolution.planning import best_plan
 from rabbet.backends.cpu.convolution.streams import Streams
 from rabbet.backends.cpu.kernel import Job, Kernel, generator
 from rabbet.base.settings import config
-from rabbet.base.sizes import Dim, at_most, ceil_div, estimate, greatest, least, product
+from rabbet.base.sizes import Dim, ceil_div, estimate, greatest, least, product
 from rabbet.kernels.ir import Reg
 from rabbet.passes.places import Place
 from rabbet.passes.steps import Call
@@ -38,11 +38,17 @@ class _Driver:
         self, job: Job, axes: tuple[Axis, ...], source: Images, weights: Place, results: Images
     ) -> None:
         self.job, self.source, self.results = job, source, results
-        depthwise = weights.shape[0] != 1 and weights.shape[1:3] == (1, 1)
-        self.weights = weights.permuted((1, 0, 2, 3)) if depthwise else weights
+        groups, outputs, inputs, _ = weights.shape
+        small = [n for n in (1, 2, 4) if n < job.target.lanes(weights.dtype)]
+        depthwise = groups != 1 and outputs == inputs and inputs in small
+        self.weights = as_one_group(job, weights) if depthwise else weights
         sizes: Any = self.weights.shape
         self.groups, self.outputs, self.inputs, _ = sizes
-        lattices = [axis.lattices for axis in axes]
+        lattices = [
+            min(axis.lattices, n) if isinstance(n, int) else axis.lattices
+            for axis, n in zip(axes, results.space)
+        ]
+        axes = tuple(axis._replace(lattices=n) for axis, n in zip(axes, lattices))
         shape = results.place.shape[0] * product(lattices), *map(ceil_div, results.space, lattices)
         pooled = (1,) * len(axes) if self.gradient else results.pool
         self.problem = Problem(
@@ -55,7 +61,8 @@ class _Driver:
             self.inputs,
             self.outputs,
             depthwise,
-            source.planar and self.inputs < FEW_CHANNELS and not depthwise,
+            source.planar,
+            results.planar,
         )
         winograd = "winograd" not in config.disabled_passes
         self.plan = best_plan(self.problem, job.threads, self.gradient, winograd)
@@ -118,7 +125,7 @@ class _Results(_Driver):
         job, method, taken = self.job, self.method, self.plan.panels
         packed = None if self.boxes == 1 else self.pack()
         k = job.kernel("conv", self.flops)
-        held = self.panels * method.filter_size * method.itemsize
+        far = self.panels * method.filter_size * method.itemsize > job.target.cache_bytes // 4
         with self.tasks(k, self.boxes, self.groups, ceil_div(self.panels, taken)) as task:
             (number, group, block), results = task, method.memory(k, method.pixels * method.width)
             box, (first, count) = self.box(k, number), part(block, taken, self.panels)
@@ -132,9 +139,7 @@ class _Results(_Driver):
                 else:
                     filters = k.at(packed, group, panel)
                 streams = self.streams(k, number, 1.5, 0.5).part(k, offset, taken)
-                method.apply(
-                    k, source, filters, results, held > job.target.cache_bytes // 4, streams
-                )
+                method.apply(k, source, filters, results, far, streams)
                 box.store_results(results, self.channels(group, panel), self.results, bias, relu)
 
     def pack_run(self, k: Kernel, group: Dim, panel: Dim, run: Dim, filters: Reg) -> None:
@@ -209,9 +214,8 @@ def _images(place: Place, planar: bool, pool: Any = None, choice: Place | None =
 
 
 def _axes(window: Window, source: Images) -> tuple[Axis, ...]:
-    """Few channels make a small patch, which needs no lattices. Planes are read in whole runs."""
-    few = at_most(source.place.shape[-1], FEW_CHANNELS - 1)
-    skips = [not (few and gap > 1) for gap in window.dilation]
+    """Planes are read in whole runs."""
+    skips = [gap == 1 or not compact(source.place.shape[-1], window) for gap in window.dilation]
     return forward_axes(window, [*skips[:-1], skips[-1] and not source.planar])
 
 
@@ -231,7 +235,8 @@ def _input_gradient(job: Job, call: Call) -> None:
     source = _images(g, params["planar_results"], params["pool"], *choice)
     results = _images(call.results[0], params["planar_images"])
     weights = _grouped(w, params["groups"]).permuted((0, 2, 1, 3))
-    _Results(job, transposed_axes(params["window"]), source, weights, results).emit()
+    axes = transposed_axes(params["window"], params["space"])
+    _Results(job, axes, source, weights, results).emit()
 
 
 @generator(fused_conv_weight)

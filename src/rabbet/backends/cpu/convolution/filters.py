@@ -3,8 +3,8 @@
 from typing import NamedTuple
 
 from rabbet.backends.cpu.convolution.boxes import Span
-from rabbet.backends.cpu.convolution.method import Method
-from rabbet.backends.cpu.kernel import Kernel, runs
+from rabbet.backends.cpu.convolution.method import Method, loops
+from rabbet.backends.cpu.kernel import Job, Kernel, runs
 from rabbet.base.sizes import Dim, least
 from rabbet.kernels.ir import Reg
 from rabbet.passes.places import Place
@@ -16,6 +16,21 @@ def part(number: Dim, length: int, total: int) -> Span:
     """One of the runs of `length` that cover `total` channels."""
     start = number * length
     return Span(start, length if total % length == 0 else least(length, total - start))
+
+
+def as_one_group(job: Job, weights: Place) -> Place:
+    """All groups' outputs along one axis, in a copy if strides cannot express that."""
+    groups, outputs, inputs, taps = weights.shape
+    shape = 1, groups * outputs, inputs, taps
+    if view := weights.reshaped(shape):
+        return view
+    k, copy = job.kernel("regroup_filters"), job.shared(weights.dtype, *shape)
+    lanes = job.target.lanes(weights.dtype)
+    with loops(k, (groups, outputs, inputs)) as (group, row, column):
+        for tap, mask in runs(k, 0, taps, lanes):
+            value = k.load(k.at(weights, group, row, column), tap, weights.dtype, lanes, mask)
+            k.store(k.at(copy, 0, group * outputs + row, column), tap, value, mask)
+    return copy
 
 
 class Filters(NamedTuple):

@@ -10,7 +10,7 @@ from rabbet.base.settings import config
 from rabbet.base.sizes import product
 from rabbet.graph.nodes import Graph, Node, Primitive
 from rabbet.graph.values import Value
-from rabbet.passes.rewriting import made_by, rewritten
+from rabbet.passes.rewriting import Rule, made_by, rewritten
 from rabbet.passes.simplify import repeated_number, simplify
 from rabbet.passes.views import distinct
 from rabbet.primitives import elementwise as ew
@@ -31,14 +31,14 @@ _MOST_POOLED = 9  # taps
 def fuse_convolutions(graph: Graph) -> Graph:
     if not any(node.primitive in (*_CONVOLUTIONS, unpool) for node in graph.walk()):
         return graph
-    return _fused(simplify(_rewritten(graph, _PLAINER.get)))
+    return _fused(simplify(_prepared(graph)))
 
 
-def _rewritten(graph: Graph, rule_of: Callable[[Primitive], Any]) -> Graph:
+def _prepared(graph: Graph) -> Graph:
     def apply(node: Node, operands: tuple[Value, ...]) -> Any:
-        return _nested(node, operands, lambda body: _rewritten(body, rule_of))
+        return _nested(node, operands, _prepared)
 
-    return rewritten(graph, lambda p: [rule] if (rule := rule_of(p)) else [], apply=apply).pruned()
+    return rewritten(graph, lambda primitive: _RULES.get(primitive, ()), apply=apply)
 
 
 def _nested(node: Node, operands: Sequence[Value], change: Callable[[Graph], Graph]) -> Any:
@@ -49,7 +49,8 @@ def _nested(node: Node, operands: Sequence[Value], change: Callable[[Graph], Gra
 
 def _plainer(primitive: Primitive, a: Value, b: Value, **params: Any) -> Value | None:
     """Convolutions that are empty, of half types, or better done as something else."""
-    result, window, groups = primitive.infer(a.type, b.type, **params), *_settings(params)
+    result = primitive.infer(a.type, b.type, **params)
+    window, groups = params["window"], params["groups"]
     if 0 in a.shape + b.shape:
         return shapes.full(result.shape, 0, result.dtype)
     if a.dtype in dtypes.HALF:
@@ -73,10 +74,6 @@ def _plainer(primitive: Primitive, a: Value, b: Value, **params: Any) -> Value |
         x = shapes.unreduced(a, (a.ndim,), (*a.shape[:-1], *copies))
         return primitive(reshaped(x, (*a.shape[:-1], outputs)), b, **params)
     return None
-
-
-def _settings(params: dict[str, Any]) -> tuple[Window, Any]:
-    return params["window"], params["groups"]
 
 
 def _matrix(images: Value) -> Value:
@@ -109,8 +106,8 @@ def _sum_first(_: Primitive, g: Any, axes: tuple[int, ...]) -> Value | None:
     return None
 
 
-_PLAINER: dict[Primitive, Any] = dict.fromkeys(_CONVOLUTIONS, _plainer)
-_PLAINER |= {where: _mask_first, reduce_sum: _sum_first}
+_RULES: dict[Primitive, Sequence[Rule]] = dict.fromkeys(_CONVOLUTIONS, (_plainer,))
+_RULES |= {where: [_mask_first], reduce_sum: [_sum_first]}
 
 
 def _tiles(window: Window) -> tuple[int, ...] | None:
@@ -154,7 +151,7 @@ def _fused(graph: Graph) -> Graph:
                 return found
         return _nested(node, operands, _fused)
 
-    return rewritten(graph, lambda _: [], apply=apply).pruned()
+    return rewritten(graph, lambda _: [], apply=apply)
 
 
 def _started(node: Node, a: Value, b: Value) -> Sequence[Value] | None:

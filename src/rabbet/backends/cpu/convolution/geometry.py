@@ -5,10 +5,11 @@ from typing import NamedTuple
 
 from rabbet.backends.cpu.target import Target
 from rabbet.base.dtypes import DType
-from rabbet.base.sizes import product
+from rabbet.base.sizes import Dim, Shape, at_most, product
 from rabbet.primitives.windows import Window
 
 FEW_CHANNELS = 8  # fewer leave most of a vector empty
+_MOST_SPANNED = 16  # dilation
 Taps = tuple[tuple[int, int], ...]  # each tap's number, and its offset in the patch
 
 
@@ -43,6 +44,11 @@ class Axis(NamedTuple):
         return (results // len(self.phases) - 1) * self.stride + last + 1
 
 
+def compact(channels: Dim, window: Window) -> bool:
+    """Whether a patch is small even without lattices."""
+    return at_most(channels, FEW_CHANNELS - 1) and max(window.dilation) <= _MOST_SPANNED
+
+
 def _axis(taps: range, stride: int, dilation: int, before: int, skips: bool) -> Axis:
     if skips and stride == 1 and len(taps) > 1:
         return Axis((tuple(zip(taps, range(len(taps)))),), -before, 1, dilation, dilation)
@@ -56,9 +62,12 @@ def forward_axes(window: Window, skips: Sequence[bool]) -> tuple[Axis, ...]:
     return tuple(map(_axis, map(range, window.size), *window[1:4], skips))
 
 
-def transposed_axes(window: Window) -> tuple[Axis, ...]:
+def transposed_axes(window: Window, space: Shape) -> tuple[Axis, ...]:
     axes = []
-    for size, stride, dilation, before in zip(*window[:4]):
+    for size, stride, dilation, before, length in zip(*window[:4], space):
+        if isinstance(length, int):
+            # A longer stride has the same one window, and only more phases.
+            stride = min(stride, length + before)
         if stride == 1:
             padding = (size - 1) * dilation - before
             axes.append(_axis(range(size)[::-1], 1, dilation, padding, True))
@@ -83,8 +92,15 @@ class Problem(NamedTuple):
     groups: int
     inputs: int  # channels of a group
     outputs: int
-    depthwise: bool  # one group, in which each output reads the one input of its own number
-    planar: bool  # the patch has its channels before its space
+    # Small groups lie side by side in a vector. They count as one, with all the outputs.
+    depthwise: bool
+    planar_source: bool  # it has its channels before its space
+    planar_results: bool
+
+    @property
+    def planar(self) -> bool:
+        """Whether the patch too has its channels before its space."""
+        return self.planar_source and self.inputs < FEW_CHANNELS and not self.depthwise
 
     @property
     def lanes(self) -> int:

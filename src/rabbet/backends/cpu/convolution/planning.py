@@ -31,6 +31,8 @@ class Plan(NamedTuple):
 
 def _vectors(problem: Problem) -> int:
     """The width of a panel."""
+    if problem.depthwise and problem.planar_source:
+        return 1  # no load is shared between columns, and the transposed patch stays small
     count, target = ceil_div(problem.outputs, problem.lanes), problem.target
 
     def cycles(vectors: int) -> float:
@@ -72,6 +74,11 @@ def _move_cycles(problem: Problem, elements: int) -> float:
     return 2.5 + 4 * max(0, 1 - 0.6 * room / nbytes) + 10 * max(0, 1 - _LAST_CACHE / nbytes)
 
 
+def _row_cycles(shape: tuple[int, ...], channels: int, planar: bool) -> int:
+    """Each run of consecutive memory that a copy starts costs a miss or two."""
+    return product(shape[:-1]) * (12 * channels if planar else 40)
+
+
 def _options(method: Method, threads: int, gradient: bool) -> Iterator[tuple[float, Plan]]:
     problem, lanes = method.problem, method.lanes
     boxes = product(map(ceil_div, problem.shape, method.box))
@@ -80,11 +87,15 @@ def _options(method: Method, threads: int, gradient: bool) -> Iterator[tuple[flo
     prepared, arithmetic, moved, memory = method.cycles(gradient)
     memory += method.patch_size + method.pixels * method.width
     filters = method.filter_size / lanes
+    start = 300 + _row_cycles(method.extents, method.channels, problem.planar_source)
+    arithmetic += _row_cycles(
+        method.box, min(method.width, problem.outputs), problem.planar_results
+    )
     for taken in [1] if problem.depthwise else _parts(panels, 1):
         held = method.filter_size * (taken if gradient else panels)
         move = _move_cycles(problem, memory + min(held, problem.target.cache_bytes // 16))
         fetch = _move_cycles(problem, memory + held) - 1.5
-        once = 300 + (prepared + 1.5 * method.patch_size / lanes) * move
+        once = start + (prepared + 1.5 * method.patch_size / lanes) * move
         each = arithmetic + (moved + method.pixels * method.vectors) * move
         box = once + taken * (each + filters * fetch * (0.5 if gradient else 0.4))
         blocks = copies * ceil_div(panels, taken)
