@@ -44,6 +44,16 @@ def test_map_matches_dicts_by_key_and_stops_at_what_is_called_a_leaf():
     assert rb.tree.map(len, [(1, 2), ()], is_leaf=lambda x: type(x) is tuple) == [2, 0]
 
 
+def test_a_modules_gradient_matches_the_module_and_dicts_by_name():
+    model = rb.nn.Linear(2, 1)
+    grads = rb.grad(lambda m: m(rb.ones((3, 2))).sum())(model)
+    assert rb.tree.map(rb.subtract, model, grads).bias == model.bias - 3
+    assert rb.tree.map(rb.subtract, model.state_dict(), grads)["bias"] == model.bias - 3
+    assert rb.tree.map(rb.multiply, grads, {"bias": 2, "weight": 0})["bias"] == 6
+    with pytest.raises(rb.ShapeError, match="is expected"):
+        rb.tree.map(rb.multiply, grads, {"bias": 2})
+
+
 def test_a_dataclass_is_rebuilt_without_running_its_checks():
     assert rb.tree.map(lambda size: -size, Checked(1)).size == -1
 

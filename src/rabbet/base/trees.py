@@ -120,11 +120,19 @@ def rebuild(structure: Structure, children: list[Any]) -> Any:
     return instance
 
 
+def _alike(*kinds: type) -> bool:
+    """Whether containers may match. A Module's gradient matches a dict or Module by its names."""
+    if kinds[0] is kinds[1]:
+        return True
+    roles = [(issubclass(kind, dict), hasattr(kind, "_tree_flatten")) for kind in kinds]
+    return any(map(all, roles)) and all(map(any, roles))
+
+
 def flatten_like(structure: Structure, tree: Any, path: str = "the tree") -> list[Any]:
     """What `tree` has in the places of a structure's leaves. Dicts match in any order."""
     if structure.kind is None:
         return [tree]
-    opened = _open(tree) if type(tree) is structure.kind else None
+    opened = _open(tree) if _alike(type(tree), structure.kind) else None
     children = dict(zip(opened[0], opened[1])) if opened else {}
     if opened is None or children.keys() != set(structure.keys):
         raise ShapeError(f"{path} is {flatten(tree)[1]} where {structure} is expected")
