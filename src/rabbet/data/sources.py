@@ -218,8 +218,8 @@ def _assemble(name: str, arrays: Mapping[str, Named], hints: Hints) -> tuple[Sou
         )
     if hints.labelled and "train" not in sources and _says(next(iter(arrays)), "test"):
         note(f"{name}: holds only test rows, which are treated as all of the data.")
-    first, *others = sources.values()
-    return first, others[0] if others else None
+    first, *rest = sources.values()
+    return first, rest[0] if rest else None
 
 
 def _values(array: Named) -> NDArray[Any]:
