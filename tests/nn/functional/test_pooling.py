@@ -46,14 +46,16 @@ def test_divisor_override_replaces_the_count():
     assert_like_pytorch(lambda f, x: f.avg_pool2d(x, 3, padding=1, divisor_override=2), arrays)
 
 
-def test_second_gradients_and_vmap_pass_through_pooling():
+@pytest.mark.parametrize("backend", ["interpreter", "compiled"])
+def test_second_gradients_and_vmap_pass_through_pooling(backend):
     def pooled(x):
         return F.avg_pool2d(F.max_pool2d(x**3, 3, 2, 1) ** 2, 2, 1)
 
     (x,) = normals(rng(3), float, (3, 2, 2, 6, 5))
-    rb.testing.check_grad(pooled, x[0], order=2)
     gradient = rb.grad(lambda x: pooled(x).sum())
-    assert_near(rb.vmap(gradient)(x), np.stack([gradient(row) for row in x]), 1e-12, least=0)
+    with rb.config.override(backend=backend):
+        rb.testing.check_grad(pooled, x[0], order=2)
+        assert_near(rb.vmap(gradient)(x), np.stack([gradient(row) for row in x]), 1e-12, least=0)
 
 
 @pytest.mark.parametrize(

@@ -85,11 +85,13 @@ class _Vectors:
     def number(self, tap: Sequence[Dim], window: Window) -> Reg:
         return self.k.index(dot(tap, dense_strides(window.size))).convert(int32)
 
-    def add(self, total: Variable, call: Call, pixel: Sequence[Dim], tap: Any, inside: Reg) -> None:
-        """Add the first operand's vector at a pixel, where any second one chooses this tap."""
+    def add(self, total: Variable, call: Call, pixels: Any, tap: Any, inside: Reg) -> None:
+        """Add the first operand's vector, where any second one chooses this tap. Each is read at
+        its own pixel.
+        """
         k, number = self.k, self.number(tap, call.node.params["window"])
         # Addresses that are made outside a branch can leave the loops.
-        starts = [k.at(place, *pixel) for place in call.operands]
+        starts = [k.at(place, *pixel) for place, pixel in zip(call.operands, pixels)]
         with k.when(inside):
             value, *choice = map(self.load, call.operands, starts)
             if choice:
@@ -134,7 +136,7 @@ def _sum_pool(job: Job, call: Call) -> None:
             total = k.variable(k.literal(0, each.wide, each.lanes))
             for tap in each.taps(window.size):
                 source = _read_by(pixel, tap, window)
-                each.add(total, call, source, tap, inside_all(k, source, x.shape))
+                each.add(total, call, (source, pixel), tap, inside_all(k, source, x.shape))
             each.store(each.result, pixel, k.get(total))
 
 
@@ -154,5 +156,6 @@ def _unpool(job: Job, call: Call) -> None:
                 offsets = [n % s + b * s for n, s, b in zip(padded, strides, back)]
                 tap, between = zip(*[(n // gap, n % gap) for n, gap in zip(offsets, gaps)])
                 limits = [*g.shape[:-1], *window.size, *[1] * len(tap)]
-                each.add(total, call, source, tap, inside_all(k, [*source, *tap, *between], limits))
+                inside = inside_all(k, [*source, *tap, *between], limits)
+                each.add(total, call, (source, source), tap, inside)
             each.store(each.result, pixel, k.get(total))
