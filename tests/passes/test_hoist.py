@@ -215,3 +215,18 @@ def test_a_large_memory_is_saved_for_one_block_of_rows_at_a_time(mixes_rows):
     with rb.config.override(threads=2):
         found = rb.jit(trained(function))(*arrays)
     assert_same(found, interpret(graph_of(trained(function), *shapes), arrays), 1e-4)
+
+
+def test_merged_scans_keep_constants_of_different_types_apart():
+    def function(w):
+        def step(carry, t):
+            mask, h = carry
+            mask = mask.at[:, t].set(1)
+            h = rb.tanh(h * w + rb.where(mask != 0, h, 0.1)) * (t != 0) + np.float32(0.1)
+            return (mask, h), None
+
+        start = rb.zeros((2, 5), dtype=rb.int8), rb.ones((2, 5))
+        return rb.scan(step, start, rb.arange(4))[0][1]
+
+    (w,) = draw(0, (5,))
+    assert_same(rb.jit(trained(function))(w), trained(function)(w))

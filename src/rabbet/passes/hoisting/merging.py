@@ -80,7 +80,9 @@ def _numbered(items: Sequence[Hashable]) -> list[int]:
 def _key(node: Node, operands: Sequence[Hashable]) -> Hashable:
     if node.ordered:
         return node
-    return node.primitive, tuple(operands), repr(map_graphs(node.params, digest))
+    # A constant's text leaves its dtype and shape to its type.
+    types = tuple(var.type for var in node.outputs)
+    return node.primitive, tuple(operands), types, repr(map_graphs(node.params, digest))
 
 
 def _value_numbers(body: Graph, inputs: Sequence[Any], table: dict[Hashable, int]) -> list[Any]:
