@@ -25,6 +25,7 @@ from rabbet.jit.operands import DATA_ALONE, VALUE_ALONE, Miss, slot_for
 from rabbet.jit.placement import move
 from rabbet.jit.programs import Shared
 from rabbet.jit.signature import Form, Identity, Signature, form_of, open_node, static_key
+from rabbet.jit.size_limits import size_check
 from rabbet.jit.staging import Origin, Staged, is_slice
 from rabbet.jit.taped import apply_graph
 
@@ -291,6 +292,8 @@ class Writer:
                 if slot.device != staged.device:
                     data[i] = f"move({data[i]}, {self.constant(staged.device)})"
             sizes = _items(f"sizes[{self.constant(name)}]" for name in program.size_names)
+            if check := size_check(staged.graph, program.size_names):
+                self.add(f"{self.constant(check)}(({sizes}))")
             kept = {o: i for o, i in program.in_place.items() if i in self.handles}
             outputs = range(len(staged.graph.outputs))
             results = _items("_" if o in kept else f"r{o}" for o in outputs)

@@ -15,6 +15,7 @@ from rabbet.nn.functional.operands import beside, computed, fitting, floating
 from rabbet.nn.lazy import finding_shapes
 from rabbet.primitives import elementwise as ew
 from rabbet.primitives import shapes
+from rabbet.primitives.checks import require
 from rabbet.primitives.neural import Axes, counted, mean_over, standardize
 from rabbet.primitives.pointwise import astype, where, widened
 from rabbet.primitives.reductions import reduce_max, reduce_sum
@@ -83,8 +84,12 @@ def _by_running(name: str, x: Value, mean: Any, variance: Any, eps: float) -> Va
     return (x - _per_channel(name, "running_mean", mean, x)) * scale
 
 
-def _track(name: str, running: tuple[Any, Any], seen: tuple[Value, Value], momentum: Any) -> None:
-    """Move the running mean and variance towards this batch's: both of them, or neither."""
+def _track(
+    name: str, running: tuple[Any, Any], seen: tuple[Value, Value], momentum: Any, size: Dim
+) -> None:
+    """Move the running mean and variance towards those of a batch of `size` elements: both of
+    them, or neither.
+    """
     updates = []
     for role, handle, value in zip(("running_mean", "running_var"), running, seen):
         if handle is None:
@@ -93,6 +98,8 @@ def _track(name: str, running: tuple[Any, Any], seen: tuple[Value, Value], momen
             raise DTypeError(f"{name} updates {role} in place, so it must be a Rabbet array")
         old, share = fitting(name, role, handle, value.shape, value.dtype), beside(value, momentum)
         new = shapes.stop_gradient(old * (1 - share) + value * share)
+        if not isinstance(size, int):
+            new = where(counted(size, dtypes.int64) > 0, new, old)
         updates.append((handle, astype(new, read(handle).dtype)))
     for handle, new in updates:
         write(handle, new)
@@ -101,11 +108,14 @@ def _track(name: str, running: tuple[Any, Any], seen: tuple[Value, Value], momen
 def _by_batch(name: str, x: Value, axes: Axes, eps: float) -> tuple[Value, Value, Value]:
     """The standardised input, its mean and its unbiased variance."""
     size = product(x.shape[axis] for axis in axes)
-    if size == 1 and not finding_shapes():
-        raise ShapeError(
+    if (size == 1 or not isinstance(size, int)) and not finding_shapes():
+        message = (
             f"{name}: an input of shape {x.shape} has one value for each channel, and so no "
             "variance. Train on larger batches, or call eval() first."
         )
+        if size == 1:
+            raise ShapeError(message)
+        require(ew.not_equal(counted(size, dtypes.int64), 1), message=message)
     y, mean, variance = _standardized(x, axes, eps)
     count = counted(size, x.dtype)
     return y, mean, variance * (count / ew.maximum(count - 1, 1))
@@ -156,8 +166,9 @@ def batch_norm_across(total: Total, input: Any, *arguments: Any) -> Array:
     else:
         y = _by_running(name, x, running_mean, running_var, eps)
     y = _affine(name, y, weight, bias)
-    if training and (total is not None or 0 not in x.shape):
-        _track(name, (running_mean, running_var), (mean, variance), momentum)
+    size = x.type.size if total is None else 1  # other ranks have rows where this one has none
+    if training and size != 0:
+        _track(name, (running_mean, running_var), (mean, variance), momentum, size)
     return wrap(astype(y, given.dtype))
 
 
@@ -182,7 +193,7 @@ def instance_norm(
         y = _affine(name, y, weight, bias)
         if 0 not in x.shape:
             seen = mean_over(mean, (0,)), mean_over(variance, (0,))
-            _track(name, (running_mean, running_var), seen, momentum)
+            _track(name, (running_mean, running_var), seen, momentum, x.type.size)
         return y
 
     return computed("instance_norm", input, compute)
