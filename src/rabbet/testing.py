@@ -9,7 +9,7 @@ import numpy as np
 
 from rabbet.array.convert import as_value, concrete
 from rabbet.array.datatypes import finfo
-from rabbet.array.devices import device_of, placed
+from rabbet.array.devices import alongside
 from rabbet.array.handle import Handle, read, write
 from rabbet.base import dtypes
 from rabbet.base.arguments import as_int
@@ -124,7 +124,7 @@ def _random(rng: "np.random.Generator", like: Value) -> np.ndarray:
 
 def _as_like(data: np.ndarray, like: Value) -> Value:
     value = Const(dtypes.convert(np.asarray(data), like.dtype), like.type.weak)
-    return value if thread.trace is not None else placed(value, device_of(like))
+    return alongside(value, like)
 
 
 def _wide(value: Value) -> np.ndarray:

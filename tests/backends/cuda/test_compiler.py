@@ -37,6 +37,7 @@ def compile_only(function, *arguments):
     compiled(staged.graph, staged.reusable(), "cuda", "test")
 
 
+@pytest.mark.full
 def test_every_family_of_kernel_compiles(compiling, monkeypatch):
     monkeypatch.setattr(Cuda, "offload", lambda *_: False)
     operands = [[on("cuda", x) for x in program.operands] for program in PROGRAMS.values()]

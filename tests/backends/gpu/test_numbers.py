@@ -1,4 +1,7 @@
-"""The rules for numbers and for gradients, on a device."""
+"""The rules for numbers and for gradients, on a device.
+
+PoCL is slow to compile a kernel and these need thousands, so most are `full`. CI runs them.
+"""
 
 import numpy as np
 import pytest
@@ -14,17 +17,12 @@ from support.number_rows import ROWS
 from support.rule_cases import CASES, CORE, applying
 
 import rabbet as rb
+import rabbet.nn.functional as F
 from rabbet.testing import check_grad
 
 
-def mostly_full(values, *quick):
-    """PoCL takes some hundredths of a second to compile each kernel, and there are thousands."""
-    return [
-        pytest.param(x, marks=() if x in quick else pytest.mark.full, id=str(x)) for x in values
-    ]
-
-
-@pytest.mark.parametrize("dtype", mostly_full(DTYPES, rb.float16))
+@pytest.mark.full
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_every_primitive_gives_numpys_results_at_the_edge_values(device, dtype):
     cases = sweep_cases.device_cases(dtype)
     sweep.assert_right(cases, sweep.compiled(cases, device))
@@ -45,7 +43,8 @@ def test_one_program_gives_the_cpus_answer_where_libraries_have_gone_wrong(devic
         assert_matches(result, row[-1], name)
 
 
-@pytest.mark.parametrize("dtype", mostly_full(DTYPES))
+@pytest.mark.full
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_indexed_updates_with_duplicates_are_numpys_for_every_dtype(device, dtype):
     x, ids, values = sample((5, 2), dtype), below(5, 40), sample((40, 2), dtype, 1)
     modes = ["set", "add", "multiply"] + ["min", "max"] * (dtype.kind != "c")
@@ -56,7 +55,8 @@ def test_indexed_updates_with_duplicates_are_numpys_for_every_dtype(device, dtyp
 DIFFERENTIABLE = [name for name in CORE if any(x.dtype.kind == "f" for x in CASES[name][0][0])]
 
 
-@pytest.mark.parametrize("name", mostly_full(DIFFERENTIABLE, "matmul"))
+@pytest.mark.full
+@pytest.mark.parametrize("name", DIFFERENTIABLE)
 def test_gradients_match_finite_differences(device, name):
     for operands, params in CASES[name]:
         if not any(x.dtype.kind == "c" for x in operands):
@@ -64,7 +64,8 @@ def test_gradients_match_finite_differences(device, name):
             check_grad(rb.jit(applying(name, params)), *moved)
 
 
-@pytest.mark.parametrize("name", mostly_full(MODELS))
+@pytest.mark.full
+@pytest.mark.parametrize("name", MODELS)
 def test_the_gradients_of_loops_are_the_interpreters(device, name):
     model, shapes = MODELS[name]
 
@@ -77,6 +78,33 @@ def test_the_gradients_of_loops_are_the_interpreters(device, name):
 
     operands = [sample(shape, "float64", n) / 2 for n, shape in enumerate(shapes)]
     Program(gradients, operands).check(device)
+
+
+WINDOWS = {
+    "transposed": (
+        lambda x, w: F.conv_transpose2d(x, w, None, 2, 1, 1, 2, 2),
+        (2, 6, 5, 4),
+        (6, 3, 3, 2),
+    ),
+    "uneven padding": (lambda x, w: F.conv1d(x, w, padding="same"), (3, 5, 9), (70, 5, 4)),
+    "three axes": (lambda x, w: F.conv3d(x, w, stride=(3, 1, 2)), (1, 3, 7, 4, 6), (4, 3, 2, 3, 1)),
+    "many pixels": (lambda x, w: F.conv2d(x, w, padding=1), (3, 3, 20, 21), (5, 3, 3, 3)),
+    "past the edge": (lambda x: F.max_pool2d(x, 2, 3, 1, 2, ceil_mode=True), (2, 3, 8, 9)),
+    "many taps": (lambda x: F.max_pool1d(x, 300, 7) + F.avg_pool1d(x, 300, 7), (1, 2, 320)),
+}
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("name", WINDOWS)
+@pytest.mark.parametrize("dtype", ["float64", "float16"])
+def test_convolutions_and_poolings_and_their_gradients_are_numpys(device, name, dtype):
+    function, *shapes = WINDOWS[name]
+
+    def both(*operands):
+        result, pull = rb.vjp(function, *operands)
+        return result, pull(rb.ones_like(result).cumsum(-1) % 3)
+
+    Program(both, [floats(*shape, dtype=dtype) for shape in shapes]).check(device)
 
 
 PROBLEMS = [

@@ -1,6 +1,5 @@
 """Each family of generated kernel: its results, and what a simulator finds in it."""
 
-import json
 import os
 import subprocess
 import sys
@@ -37,25 +36,17 @@ def simulated(tmp_path, code, *options):
     return log.read_text() if log.exists() else ""
 
 
-def checking(names):
-    return (
-        "from support.device_programs import PROGRAMS\n"
-        f"for name in {json.dumps(list(names))}:\n    PROGRAMS[name].check('opencl')"
-    )
-
-
-def test_the_simulator_finds_no_race_or_stray_access_in_any_family(opencl, tmp_path):
-    assert simulated(tmp_path, checking(PROGRAMS)) == ""
+@pytest.mark.full
+@pytest.mark.parametrize(
+    "limit", ["", "--max-wgsize 1", "--max-wgsize 40", "--local-mem-size 4096"]
+)
+def test_no_family_has_a_race_or_a_stray_access_even_on_a_small_device(opencl, tmp_path, limit):
+    code = "from support.device_programs import PROGRAMS\n"
+    code += "for program in PROGRAMS.values():\n    program.check('opencl')"
+    assert simulated(tmp_path, code, *limit.split()) == ""
 
 
 @pytest.mark.full
-@pytest.mark.parametrize(
-    "limit", [("--max-wgsize", "1"), ("--max-wgsize", "40"), ("--local-mem-size", "4096")], ids=str
-)
-def test_every_family_fits_a_small_device(opencl, tmp_path, limit):
-    assert simulated(tmp_path, checking(PROGRAMS), *limit) == ""
-
-
 def test_the_simulator_does_find_a_race_and_a_stray_access(opencl, tmp_path):
     source = "__kernel void f(__global int *x) { x[0] += 1; x[1] = 0; }"
     call = f"rb.Kernel({source!r}, 'f')(1, 4, rb.zeros(1, rb.int32, device='opencl'))"

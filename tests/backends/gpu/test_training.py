@@ -14,7 +14,8 @@ import rabbet.nn.functional as F
 from rabbet import nn, optim
 
 
-@pytest.mark.parametrize("model", ["mlp", pytest.param("convnet", marks=pytest.mark.full)])
+@pytest.mark.full
+@pytest.mark.parametrize("model", ["mlp", "convnet"])
 def test_the_command_line_trains_on_a_device_and_predicts_on_the_cpu(device, model, tmp_path):
     options = ("--device", device, "--model", model, "--epochs", 3, "--out", tmp_path / "run")
     ending = command("train", "--json", "--no-plots", *options)

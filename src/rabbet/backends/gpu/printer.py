@@ -155,8 +155,7 @@ class _Printer:
                 return f"if (!{args[0]}) break;"
             case "barrier":
                 return "rb_barrier();"
-        assert op.code == "prefetch", f"the C printer has no statement {op.code}"
-        return ""
+        raise AssertionError(f"the C printer has no statement {op.code}")
 
     def element(self, op: Op, dtype: DType, args: list[str]) -> str:
         stored = "u8" if dtype == dtypes.bool_ else _TYPES[dtype]
@@ -192,7 +191,4 @@ class _Printer:
                 return self.name(op.attribute)
             case "special":
                 return f"rb_{op.attribute}"
-        assert code == "call" and isinstance(op.attribute, str), f"the C printer has no {code}"
-        # Both dialects overload the C library's names, and OpenCL has no sinf.
-        single = dtype == dtypes.float32 and op.attribute.endswith("f")
-        return f"{op.attribute[:-1] if single else op.attribute}({', '.join(args)})"
+        raise AssertionError(f"the C printer has no {code}")

@@ -105,12 +105,12 @@ def _pass(
         k.below((turn * parts + part) * lanes + lane, count) as position,
     ):
         sums.add(terms(k, i, position))
-    gather_lanes(k, sums, lane, lanes, rows if across else 1)
+    _gather_lanes(k, sums, lane, lanes, rows if across else 1)
     with k.provided(k.within((lane,), (1,))), k.below(output, outputs) as i:
         finish(k, i, part, sums.values())
 
 
-def gather_lanes(k: Kernel, sums: Accumulators, lane: Dim, lanes: int, apart: int) -> None:
+def _gather_lanes(k: Kernel, sums: Accumulators, lane: Dim, lanes: int, apart: int) -> None:
     """Leave in lane 0 the totals of all lanes, whose threads' numbers are `apart`."""
     if lanes == 1:
         return
