@@ -1,8 +1,16 @@
-"""Independent answers for loops: the same body, stepped by Python."""
+"""Independent answers for loops: the same body, stepped by Python. And what a loop costs."""
+
+from types import SimpleNamespace
 
 import numpy as np
 
 import rabbet as rb
+from rabbet.base.sizes import product
+from rabbet.kernels.evaluate import can_evaluate
+from rabbet.passes import steps as kinds
+from rabbet.passes.members import Device
+from rabbet.passes.pipeline import optimize
+from rabbet.passes.plan import plan
 
 
 def python_scan(f, init, xs=None, length=None, reverse=False):
@@ -23,3 +31,20 @@ def scalar_of(tree):
     """A loss in which every element of every float leaf counts differently."""
     leaves = [x for x in rb.tree.leaves(tree) if rb.isdtype(x.dtype, "real floating")]
     return sum(rb.sum(rb.sin(x + place)) for place, x in enumerate(leaves))
+
+
+def _points(step):
+    """How many times the innermost loops of a step run."""
+    if isinstance(step, kinds.Scan):
+        return step.length * sum(map(_points, step.body))
+    if isinstance(step, kinds.Cond):
+        return max(sum(map(_points, branch)) for branch in step.branches)
+    return product(axis.size for axis in step.axes)
+
+
+def costs(graph):
+    """A graph's bytes of memory, runs of innermost loops and nodes, once it is optimised."""
+    graph = optimize(graph)
+    made = plan(graph, {}, Device(can_evaluate, lambda _: None))
+    points = sum(map(_points, made.steps))
+    return SimpleNamespace(nbytes=made.nbytes, points=points, nodes=len([*graph.walk()]))

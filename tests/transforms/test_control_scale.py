@@ -7,15 +7,10 @@ import pytest
 from support.comparing import assert_same
 from support.graphs import graph_of, trained
 from support.loop_models import BATCH, MODELS, STEPS, cases
-from support.loops import draw, python_scan
+from support.loops import costs, draw, python_scan
 
 import rabbet as rb
-from rabbet.base.sizes import product
-from rabbet.kernels.evaluate import can_evaluate
-from rabbet.passes import steps
-from rabbet.passes.members import Device
 from rabbet.passes.pipeline import optimize
-from rabbet.passes.plan import plan
 
 
 def assigned(history, t, h):
@@ -48,22 +43,12 @@ def with_history(write, scan=rb.scan):
     return trained(function)
 
 
-def points(step):
-    """How many times the innermost loops of a step run."""
-    if isinstance(step, steps.Scan):
-        return step.length * sum(map(points, step.body))
-    if isinstance(step, steps.Cond):
-        return max(sum(map(points, branch)) for branch in step.branches)
-    return product(axis.size for axis in step.axes)
-
-
 @pytest.mark.parametrize("write", WRITES.values(), ids=WRITES)
 def test_ten_times_the_steps_of_a_history_cost_ten_times_as_much_and_no_more_code(write):
-    graphs = [optimize(graph_of(with_history(write), (n, 4, 8), (8, 8))) for n in (300, 3000)]
-    short, long = (plan(graph, {}, Device(can_evaluate, lambda _: None)) for graph in graphs)
+    short, long = (costs(graph_of(with_history(write), (n, 4, 8), (8, 8))) for n in (300, 3000))
     assert long.nbytes <= 10.1 * short.nbytes
-    assert sum(map(points, long.steps)) <= 10.1 * sum(map(points, short.steps))
-    assert len([*graphs[0].walk()]) == len([*graphs[1].walk()])
+    assert long.points <= 10.1 * short.points
+    assert long.nodes == short.nodes
     args = draw(0, (7, 4, 8), (8, 8))
     assert_same(rb.jit(with_history(write))(*args), with_history(write, python_scan)(*args))
 

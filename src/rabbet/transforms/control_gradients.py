@@ -15,7 +15,6 @@ from rabbet.transforms.barrier import barrier
 from rabbet.transforms.checkpoints import recomputed
 from rabbet.transforms.control_primitives import (
     Loop,
-    choose,
     cond,
     loop_over,
     scan,
@@ -23,6 +22,7 @@ from rabbet.transforms.control_primitives import (
     strong_types,
     while_,
 )
+from rabbet.transforms.histories import History, chosen_cotangents, history
 from rabbet.transforms.replaying import replay_quietly
 from rabbet.transforms.residuals import to_save
 from rabbet.transforms.step_sums import StepSums
@@ -96,9 +96,9 @@ def _cond_gradient(step: Step, *cotangents: Cotangent) -> list[Cotangent]:
 
         return function
 
-    if_false, if_true = map(backward, step.params["branches"])
     given = [*operands, *filter(None, cotangents)]
-    return [None, *_spread(choose(predicate, if_false, if_true, given), needs)]
+    branches = [build(backward(branch), strong_types(given)) for branch in step.params["branches"]]
+    return [None, *_spread(chosen_cotangents(predicate, branches, given), needs)]
 
 
 def _scan_gradient(step: Step, *cotangents: Cotangent) -> list[Cotangent]:
@@ -120,9 +120,9 @@ class _Reversal:
         counts = len(loop.consts), len(loop.carries)
         self.consts, self.start, self.xs = split(step.inputs, *counts)
         of_consts, of_carries, _ = split(active, *counts)
-        last, ys = split(step.outputs, counts[1])
+        self.last, ys = split(step.outputs, counts[1])
         to_last, to_ys = split(cotangents, counts[1])
-        self.to_last = list(compress(map(or_zeros, to_last, last), of_carries))
+        self.to_last = list(compress(map(or_zeros, to_last, self.last), of_carries))
         seeded = of_carries + [cotangent is not None for cotangent in to_ys]
         # One step forward and backward, from the body's inputs and its outputs' cotangents.
         self.joint = joint = _there_and_back(loop.body, active, seeded)
@@ -144,6 +144,9 @@ class _Reversal:
         # Values of the step, and the arrays that have a row of each for every step.
         given = zip([*y_rows, *self.rows, *to_rows], [*ys, *self.xs, *filter(None, to_ys)])
         self.stacks = {var: stack for var, stack in given if var not in self.invariant}
+        # By place, the carries that the backward loop restores, and the stacks of their logs.
+        self.histories: dict[int, History] = {}
+        self.logs: list[Value] = []
 
     def cotangents(self) -> list[Value]:
         """Of the active operands."""
@@ -166,46 +169,70 @@ class _Reversal:
         wanted += [var for node in self.effects for var in node.inputs]
         needed = [*wanted, *(x for node in nodes_for(wanted, early) for x in node.inputs)]
         free = {*self.stacks, *kept, *self.invariant}
-        self._save(kept + to_save(self.forward, self.carries, needed, free))
+        self._save(kept + self._worth_saving(needed, free))
         to_first = self._run_backward(sums, wanted, emitted)
         sums.stacks = self.stacks
         return [*(total() for total in totals), *to_first, *(self.stacks[x] for x in self.of_rows)]
 
+    def _worth_saving(self, needed: list[Var], free: set[Var]) -> list[Var]:
+        """This also finds the histories, among the carries that would be saved whole."""
+        saved = to_save(self.forward, self.carries, needed, free)
+        types = set(strong_types(saved))
+        for place, type in enumerate(strong_types(self.carries)):
+            if type in types and (found := history(self.loop, place)):
+                self.histories[place] = found
+        if not self.histories:
+            return saved
+        return to_save(self.forward, self.carries, needed, free | self._restored())
+
+    def _restored(self) -> set[Var]:
+        return {side[place] for place in self.histories for side in (self.carries, self.updates)}
+
     def _save(self, saved: list[Var]) -> None:
-        if not saved:
+        if not saved and not self.histories:
             return
         loop, inputs = self.loop, tuple(self.fixed + self.carries + self.rows)
         body = Graph(inputs, tuple(self.forward), tuple(self.updates + saved)).pruned(effects=False)
 
         def step(consts: list[Value], carry: list[Value], rows: list[Value]) -> list[Value]:
-            return replay_quietly(body, consts + carry + rows)
+            inputs = consts + carry + rows
+            logged = [x for each in self.histories.values() for x in replay(each.log, inputs)]
+            return replay_quietly(body, inputs) + logged
 
         _, stacks = loop_over(step, self.consts, self.start, self.xs, loop.length, loop.reverse)
         self.stacks.update(zip(saved, stacks))
+        self.logs = stacks[len(saved) :]
 
     def _run_backward(self, sums: StepSums, wanted: list[Var], emitted: list[Var]) -> list[Value]:
         """Stack `emitted`, fill in the sums' totals, and give the first carry's cotangents."""
-        used = {*wanted, *(x for node in nodes_for(wanted, self.stacks) for x in node.inputs)}
+        at_hand = {*self.stacks, *self._restored()}
+        used = {*wanted, *(x for node in nodes_for(wanted, at_hand) for x in node.inputs)}
         given = [var for var in self.stacks if var in used]
-        count = len(self.carried)
+        counts = len(self.carried), len(self.histories)
+        entries = [len(each.log.outputs) for each in self.histories.values()]
 
         def step(consts: list[Value], carry: list[Value], rows: list[Value]) -> list[Value]:
-            known = dict(zip(self.fixed + self.carried + given, consts + carry[:count] + rows))
+            carried, later, so_far = split(carry, *counts)
+            rows, *logs = split(rows, len(given), *entries)
+            known = dict(zip(self.fixed + self.carried + given, consts + carried + rows))
+            for (place, each), after, log in zip(self.histories.items(), later, logs):
+                known[self.updates[place]] = after
+                known[self.carries[place]] = each.before(after, log)
             evaluate(self.joint, known, wanted, self.effects)
             totals = [
                 accumulator.update(total, *[known[var] for var in accumulator.operands])
-                for accumulator, total in zip(sums.accumulators, carry[count:])
+                for accumulator, total in zip(sums.accumulators, so_far)
             ]
-            return [*(known[x] for x in self.of_carries), *totals, *(known[x] for x in emitted)]
+            carries = [*self.of_carries, *(self.carries[place] for place in self.histories)]
+            return [*(known[x] for x in carries), *totals, *(known[x] for x in emitted)]
 
         zeros = [full(type.shape, 0, type.dtype) for type, _, _ in sums.accumulators]
-        xs, loop = [self.stacks[var] for var in given], self.loop
-        carry, stacks = loop_over(
-            step, self.consts, self.to_last + zeros, xs, loop.length, not loop.reverse
-        )
+        start = self.to_last + [self.last[place] for place in self.histories] + zeros
+        xs, loop = [self.stacks[var] for var in given] + self.logs, self.loop
+        carry, stacks = loop_over(step, self.consts, start, xs, loop.length, not loop.reverse)
         self.stacks.update(zip(emitted, stacks))
-        sums.totals = carry[count:]
-        return carry[:count]
+        to_first, _, sums.totals = split(carry, *counts)
+        return to_first
 
 
 def _there_and_back(body: Graph, active: list[bool], seeded: list[bool]) -> Graph:

@@ -9,7 +9,16 @@ from rabbet.graph.nodes import Primitive
 from rabbet.graph.values import Type, Value
 from rabbet.primitives.indexing import gather, scatter
 from rabbet.primitives.pointwise import astype
-from rabbet.primitives.shapes import concat, full, resized, slice_, update_slice
+from rabbet.primitives.shapes import (
+    broadcast,
+    concat,
+    constant,
+    full,
+    identity,
+    resized,
+    slice_,
+    update_slice,
+)
 
 READS = (slice_, gather)
 
@@ -36,6 +45,9 @@ class Cotangents:
         self._parts: dict[Value, list[Part]] = {}
 
     def add(self, value: Value, cotangent: Value) -> None:
+        if parts := parts_of(cotangent):
+            self._parts.setdefault(value, []).extend(parts)
+            return
         total = self._whole.get(value)
         self._whole[value] = cotangent if total is None else total + cotangent
 
@@ -59,6 +71,20 @@ class Cotangents:
             part = part._replace(cotangent=astype(part.cotangent, type.dtype))
             total = _add_into(total, type, part)
         return total and astype(total, value.dtype)
+
+
+def parts_of(cotangent: Value) -> list[Part] | None:
+    """The rows of a cotangent whose graph shows that it adds them to zeros, and nothing else."""
+    parts, node = [], getattr(cotangent, "node", None)
+    while node is not None and node.primitive is scatter and node.params["mode"] == "add":
+        base, rows, *indices = node.inputs
+        params = {"axes": node.params["axes"]}
+        parts.append(Part(gather, rows, tuple(indices), params, node.source))
+        node = base.node
+    while node is not None and node.primitive in (broadcast, identity):
+        node = node.inputs[0].node
+    zeros = node is not None and node.primitive is constant and not node.params["value"].data.any()
+    return parts[::-1] if zeros else None
 
 
 def _may_pile_up(part: Part) -> bool:
