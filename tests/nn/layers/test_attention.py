@@ -130,3 +130,26 @@ def test_bad_arguments_name_the_cause():
         layer(X, X, X, hidden(2, 3))
     with pytest.raises(TypeError, match="attn_mask is int64"):
         layer(X, X, X, attn_mask=np.ones((2, 2), int))
+
+
+@pytest.mark.parametrize("form", ["packed", "separate", "static"])
+def test_the_function_of_the_weights_is_pytorchs(form):
+    options = {"key_padding_mask": hidden(2, 5), "attn_mask": hidden(3, 5)}
+    key, value, extra = normal(5, 2, 8), normal(5, 2, 8) ** 2, [normal(1, 1, 8)] * 2
+    if form == "separate":
+        key = normal(5, 2, 6)
+        weights = {"q_proj_weight": normal(8, 8), "k_proj_weight": normal(8, 6)}
+        options |= {**weights, "v_proj_weight": -normal(8, 8), "use_separate_proj_weight": True}
+    if form == "static":
+        options |= {"static_k": normal(4, 5, 4), "static_v": normal(4, 5, 4) ** 2}
+        extra = [None, None]
+    arguments = [normal(3, 2, 8), key, value, 8, 2, normal(24, 8), normal(24), *extra, True, 0.5]
+    arguments += [normal(8, 8), normal(8), False]
+
+    def run(library, convert):
+        given, named = rb.tree.map(
+            lambda x: convert(x) if isinstance(x, np.ndarray) else x, (arguments, options)
+        )
+        return library.functional.multi_head_attention_forward(*given, **named)
+
+    assert_near(run(nn, np.asarray), [x.numpy() for x in run(torch.nn, torch.tensor)], 1e-10)

@@ -46,6 +46,7 @@ from rabbet.nn.functional.dense import (
     linear,
     one_hot,
 )
+from rabbet.nn.functional.heads import multi_head_attention_forward
 from rabbet.nn.functional.losses import (
     binary_cross_entropy,
     binary_cross_entropy_with_logits,
@@ -134,6 +135,7 @@ __all__ = [
     "max_pool3d",
     "mish",
     "mse_loss",
+    "multi_head_attention_forward",
     "nll_loss",
     "normalize",
     "one_hot",

@@ -8,8 +8,9 @@ from rabbet.array import Array, asarray
 from rabbet.base.arguments import as_int
 from rabbet.nn import functional as F
 from rabbet.nn import init
+from rabbet.nn.functional.heads import causal_mask
 from rabbet.nn.functional.operands import check_option
-from rabbet.nn.layers.attention import MultiheadAttention, causal_mask
+from rabbet.nn.layers.attention import MultiheadAttention
 from rabbet.nn.layers.containers import ModuleList
 from rabbet.nn.layers.dropout import Dropout
 from rabbet.nn.layers.linear import Linear
