@@ -78,11 +78,24 @@ def test_interpolation_is_pytorchs(space, mode):
             assert_like_pytorch(lambda f, x, s=settings: f.interpolate(x, **s), arrays, settings)
 
 
+def test_one_program_enlarges_images_of_every_size_and_finds_their_maxima():
+    def function(x):
+        maxima, places = F.adaptive_max_pool2d(x, 1, return_indices=True)
+        return (F.interpolate(x, scale_factor=(2, 3)) ** 2 * maxima).sum(), places
+
+    gradient = rb.value_and_grad(function, has_aux=True)
+    with rb.config.override(backend="compiled"):
+        compiled = rb.jit(gradient).compile(rb.Spec(("n", 3, "h", "w"), rb.float64))
+        for shape in (2, 3, 4, 5), (1, 3, 1, 1):
+            x = rb.asarray(rng(5).integers(3, size=shape), dtype=rb.float64)
+            assert_near(compiled(x), gradient(x), 1e-12)
+
+
 @pytest.mark.parametrize(
     ("call", "message"),
     [
         (lambda x: F.max_pool2d(x, 5), r"covers \(5, 5\).*shape \(1, 2, 4, 4\)"),
-        (lambda x: F.max_pool2d(x, 2, 0), "stride must be at least 1"),
+        (lambda x: F.max_pool2d(x, 2, 0), r"at least 1, not 0.*shape \(1, 2, 4, 4\).*stride of 1"),
         (lambda x: F.avg_pool2d(x, 2, padding=2), "at most half the window"),
         (lambda x: F.max_pool1d(x, 2), r"shape \(N, C, L\)"),
         (lambda x: F.adaptive_avg_pool2d(x, 0), "output_size must be at least 1"),

@@ -9,17 +9,26 @@ from rabbet.base.arguments import as_int
 from rabbet.base.errors import DTypeError, ShapeError
 from rabbet.base.sizes import Dim
 from rabbet.graph.values import Value
-from rabbet.nn.functional.images import channels_last, check_fit, image_result, layout, per_axis
+from rabbet.nn.functional.images import (
+    channels_last,
+    check_fit,
+    image_result,
+    layout,
+    per_axis,
+    strides,
+)
 from rabbet.nn.functional.operands import check_option
 from rabbet.primitives.convolution import conv, conv_input
 from rabbet.primitives.windows import Window
 
 
-def sliding(name: str, size: tuple[int, ...], stride: Any, padding: Any, dilation: Any) -> Window:
-    """The window that a convolution's arguments describe."""
+def sliding(
+    name: str, size: tuple[int, ...], stride: Any, padding: Any, dilation: Any, shape: Any = None
+) -> Window:
+    """The window that a convolution's arguments describe. The input's shape is for errors."""
     rank = len(size)
     window = Window.tiling(size)._replace(
-        stride=per_axis(name, "stride", stride, rank),
+        stride=strides(name, stride, size, shape),
         dilation=per_axis(name, "dilation", dilation, rank),
     )
     if not isinstance(padding, str):
@@ -81,7 +90,7 @@ def convolve(rank: int, *arguments: Any) -> Array:
     groups = as_int(groups, f"{name}: groups", 1)
     x, w, *bias = _operands(name, rank, groups, *given)
     size: Any = w.shape[2:]
-    window = sliding(name, size, stride, padding, dilation)
+    window = sliding(name, size, stride, padding, dilation, x.shape)
     images = _images(name, x, w, w.shape[1] * groups)
     check_fit(name, x, window)
     return _biased(name, conv(images, w, window=window, groups=groups), bias, x)
@@ -100,7 +109,8 @@ def convolve_transposed(rank: int, *arguments: Any) -> Array:
     groups = as_int(groups, f"{name}: groups", 1)
     x, w, *bias = _operands(name, rank, groups, *given)
     size: Any = w.shape[2:]
-    window = sliding(name, size, stride, per_axis(name, "padding", padding, rank, 0), dilation)
+    padding = per_axis(name, "padding", padding, rank, 0)
+    window = sliding(name, size, stride, padding, dilation, x.shape)
     extra = per_axis(name, "output_padding", output_padding, rank, 0)
     if any(n >= max(limits) for n, *limits in zip(extra, window.stride, window.dilation)):
         raise ShapeError(

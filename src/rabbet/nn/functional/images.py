@@ -31,6 +31,17 @@ def per_axis(name: str, argument: str, given: Any, rank: int, minimum: int = 1) 
     return values * (rank // len(values))
 
 
+def strides(name: str, given: Any, size: tuple[int, ...], shape: Any) -> tuple[int, ...]:
+    """For a window of this size, over an input whose shape may not be known yet."""
+    if 0 in as_ints(given, f"{name}: stride"):
+        over = "" if shape is None else f" over the input (shape {shape})"
+        raise ShapeError(
+            f"{name}: stride must be at least 1, not {given}, or the window {size} would never "
+            f"move{over}. Use a stride of 1 to visit every position."
+        )
+    return per_axis(name, "stride", given, len(size))
+
+
 def check_rank(name: str, shape: tuple[Any, ...], rank: int) -> None:
     if len(shape) - rank not in (1, 2):
         raise ShapeError(

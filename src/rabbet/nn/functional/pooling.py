@@ -9,7 +9,7 @@ from rabbet.array.core import Array, wrap
 from rabbet.base import dtypes
 from rabbet.base.arguments import as_int, as_sequence
 from rabbet.base.errors import ShapeError
-from rabbet.base.sizes import Shape, product
+from rabbet.base.sizes import Shape, names_in, product
 from rabbet.graph.values import Const, Value
 from rabbet.nn.functional.images import (
     channels_first,
@@ -17,23 +17,27 @@ from rabbet.nn.functional.images import (
     check_fit,
     image_result,
     per_axis,
+    strides,
 )
 from rabbet.nn.functional.operands import floating
 from rabbet.nn.functional.resizing import fixed_space, mixed, taken
 from rabbet.primitives import elementwise as ew
 from rabbet.primitives import shapes
+from rabbet.primitives.indexing import check_index, picked_along
 from rabbet.primitives.neural import mean_over
 from rabbet.primitives.pointwise import astype, where, widened
 from rabbet.primitives.pooling import max_pool, sum_pool
+from rabbet.primitives.reductions import argmax
 from rabbet.primitives.windows import Window
 
 
-def _window(name: str, rank: int, size: Any, stride: Any, padding: Any, dilation: Any) -> Window:
+def _window(name: str, rank: int, x: Value, *settings: Any) -> Window:
+    size, stride, padding, dilation = settings
     size, padding = (
         per_axis(name, "kernel_size", size, rank),
         per_axis(name, "padding", padding, rank, 0),
     )
-    stride = per_axis(name, "stride", size if stride is None else stride, rank)
+    stride = strides(name, size if stride is None else stride, size, x.shape)
     window = Window(size, stride, per_axis(name, "dilation", dilation, rank), padding, padding)
     if any(2 * width > reach for width, reach in zip(padding, window.reach)):
         raise ShapeError(
@@ -75,7 +79,8 @@ def pool_maxima(rank: int, input: Any, *arguments: Any) -> Any:
     """`max_pool1d`, `2d` or `3d`, given all of its arguments."""
     *settings, ceil_mode, return_indices = arguments
     name = f"max_pool{rank}d"
-    x, window = floating(name, input), _window(name, rank, *settings)
+    x = floating(name, input)
+    window = _window(name, rank, x, *settings)
     images = channels_last(name, x, rank)
     window = _rounded_up(name, window, images.shape[1:-1]) if ceil_mode else window
     check_fit(name, x, window)
@@ -97,7 +102,8 @@ def pool_means(rank: int, input: Any, *arguments: Any) -> Array:
     """`avg_pool1d`, `2d` or `3d`, given all of its arguments."""
     size, stride, padding, ceil_mode, count_include_pad, divisor = arguments
     name = f"avg_pool{rank}d"
-    x, window = floating(name, input), _window(name, rank, size, stride, padding, 1)
+    x = floating(name, input)
+    window = _window(name, rank, x, size, stride, padding, 1)
     images = widened(channels_last(name, x, rank))
     space = images.shape[1:-1]
     window = _rounded_up(name, window, space) if ceil_mode else window
@@ -150,13 +156,30 @@ def adaptive_means(rank: int, input: Any, output_size: Any) -> Array:
     return image_result(y, x)
 
 
+def _global_maxima(x: Value, images: Value, ones: Shape, return_indices: bool) -> Any:
+    """Over images of a named size, which no window can describe."""
+    rows, *space, channels = images.shape
+    pixels = shapes.reshaped(images, (rows, product(space), channels))
+    message = "adaptive max pooling: the input's images are empty"
+    places = check_index(argmax(pixels, axis=1), size=product(space), wrap=False, message=message)
+    places = shapes.reshaped(places, (rows, 1, channels))
+    maxima, places = (
+        shapes.reshaped(each, (rows, *ones, channels))
+        for each in (picked_along(pixels, places, 1), places)
+    )
+    result = image_result(maxima, x)
+    return (result, wrap(channels_first(places, x))) if return_indices else result
+
+
 def adaptive_maxima(rank: int, input: Any, output_size: Any, return_indices: bool) -> Any:
     """`adaptive_max_pool1d`, `2d` or `3d`."""
     name = f"adaptive_max_pool{rank}d"
     x = floating(name, input)
     y = channels_last(name, x, rank)
+    target = _target(name, output_size, y.shape[1:-1])
+    if max(target) == 1 and names_in(y.shape[1:-1]):
+        return _global_maxima(x, y, target, return_indices)
     space = fixed_space(name, y.shape[1:-1])
-    target = _target(name, output_size, space)
     if window := _even(space, target):
         return _maxima(x, y, window, return_indices)
     places = Const(np.arange(product(space), dtype=np.int64).reshape(1, *space, 1))

@@ -65,6 +65,16 @@ def _factors(scale_factor: Any, rank: int) -> tuple[float, ...]:
     return factors * (rank // len(factors))
 
 
+def _repeats(mode: str, factors: tuple[float, ...]) -> bool:
+    return mode not in _RANKS and all(factor.is_integer() for factor in factors)
+
+
+def _repeated(name: str, images: Value, factors: tuple[float, ...]) -> Value:
+    counts = per_axis(name, "scale_factor", [int(factor) for factor in factors], len(factors))
+    space = tuple(n * count for n, count in zip(images.shape[1:-1], counts))
+    return unpool(images, window=Window.tiling(counts), space=space)
+
+
 def interpolate(
     input: Any,
     size: Any = None,
@@ -90,16 +100,18 @@ def interpolate(
         raise ShapeError(f"{name}: give either size or scale_factor")
     if align_corners is not None and mode not in _RANKS:
         raise ShapeError(f"{name}: align_corners has no meaning for mode {mode!r}")
-    y, space = channels_last(name, x, rank), fixed_space(name, x.shape[2:])
+    y = channels_last(name, x, rank)
     factors = None if scale_factor is None else _factors(scale_factor, rank)
+    if factors and _repeats(mode, factors):
+        return image_result(_repeated(name, y, factors), x)
+    space = fixed_space(name, x.shape[2:])
     if factors:
         size = [math.floor(n * factor) for n, factor in zip(space, factors)]
     size = per_axis(name, "the size of the result", size, rank)
     if not factors or recompute_scale_factor:
         factors = tuple(count / n for n, count in zip(space, size))
-    if mode not in _RANKS and all(factor.is_integer() for factor in factors):
-        window = Window.tiling(tuple(map(int, factors)))
-        return image_result(unpool(y, window=window, space=size), x)
+    if _repeats(mode, factors):
+        return image_result(_repeated(name, y, factors), x)
     y = widened(y)
     for axis, (n, count, factor) in enumerate(zip(space, size, factors), 1):
         steps = np.arange(count)
