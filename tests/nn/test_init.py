@@ -78,3 +78,11 @@ def test_a_lazy_parameters_first_value_lands_on_its_device():
     for parameter in layer.init((1, 3)).parameters():
         assert parameter.device.startswith("opencl") and parameter.dtype == rb.float32
     assert (layer.weight.tolist(), layer.bias.tolist()) == ([[0, 2, 4], [1, 3, 5]], [1, 2])
+
+
+def test_a_vector_of_integers_is_a_shape_unless_the_model_takes_ids():
+    vector = np.array([2, 3, 9, 9], np.uint8)
+    assert nn.Conv2d(None, 4, 3).init(vector).weight.shape == (4, 3, 3, 3)
+    assert nn.Linear(None, 2).init(vector).weight.shape == (2, 9)
+    words = nn.Sequential(nn.Embedding(10, 6), nn.Linear(None, 2)).init(vector)
+    assert words[1].weight.shape == (2, 6)

@@ -22,6 +22,11 @@ def _is_shape(thing: Any) -> bool:
     return isinstance(thing, tuple | list) and all(isinstance(size, sizes) for size in thing)
 
 
+def may_be_shape(thing: Any) -> bool:
+    vector = isinstance(thing, np.ndarray) and thing.ndim == 1
+    return vector and thing.dtype.kind in "iu" and 1 <= len(thing) <= 5  # up to (N, C, D, H, W)
+
+
 def _type_of(example: Any) -> Type | None:
     if _is_shape(example):
         return Spec(tuple(example), layer_dtype(None))._type

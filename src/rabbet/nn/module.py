@@ -18,7 +18,7 @@ from rabbet.base.dtypes import DType, as_dtype
 from rabbet.base.errors import DTypeError, RabbetError, ShapeError, StateError, TraceError
 from rabbet.graph.builder import open_devices, thread
 from rabbet.nn import lazy, members
-from rabbet.nn.dry_run import evaluate_shapes
+from rabbet.nn.dry_run import evaluate_shapes, may_be_shape
 from rabbet.nn.parameter import Gradients, Owners, Parameter, converted, store
 
 
@@ -232,8 +232,17 @@ class Module(members.Holder):
         """Create the parameters whose sizes were given as None, and no others.
 
         Each argument of `forward` is given as a shape, an `rb.Spec` or an example array. Only
-        shapes are evaluated, so no statistics move and dropout draws nothing.
+        shapes are evaluated, so no statistics move and dropout draws nothing. A lone NumPy vector
+        of integers, such as an HDF5 attribute, is a shape if the model takes it as one.
         """
+        if len(inputs) == 1 and may_be_shape(inputs[0]):
+            try:
+                return self.init(tuple(inputs[0]), **keywords)
+            except (TypeError, ValueError):  # it is an example, such as the ids of some tokens
+                return self._init(inputs, keywords)
+        return self._init(inputs, keywords)
+
+    def _init(self, inputs: Any, keywords: dict[str, Any]) -> Self:
         missing = [
             (array, array._value) for array in self._arrays().values() if lazy.plan_of(array)
         ]
