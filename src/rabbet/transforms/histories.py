@@ -54,10 +54,10 @@ class History(NamedTuple):
 
 def history(loop: Loop, place: int) -> History | None:
     """The way back through the values of a carry, if each step changes little of it."""
-    carry, body = loop.carries[place], without_effects(loop.body)
-    own = len(loop.consts) + place
-    if _origin(body, place) != own:
+    carry, own = loop.carries[place], len(loop.consts) + place
+    if _origin(loop.body, place) != own:
         return None
+    body = without_effects(loop.body)
     graph, axes = _places(body, place)
 
     def log(*inputs: Value) -> list[Value]:
