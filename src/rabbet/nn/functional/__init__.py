@@ -68,6 +68,7 @@ from rabbet.nn.functional.normalization import (
     normalize,
     rms_norm,
 )
+from rabbet.nn.functional.padding import pad
 from rabbet.nn.functional.pooling import (
     adaptive_avg_pool1d,
     adaptive_avg_pool2d,
@@ -139,6 +140,7 @@ __all__ = [
     "nll_loss",
     "normalize",
     "one_hot",
+    "pad",
     "prelu",
     "relu",
     "relu6",

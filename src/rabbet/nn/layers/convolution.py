@@ -10,11 +10,12 @@ from rabbet.nn import init
 from rabbet.nn.functional.convolution import convolve, convolve_transposed, sliding, spread
 from rabbet.nn.functional.images import check_rank, per_axis
 from rabbet.nn.functional.operands import check_option
+from rabbet.nn.functional.padding import NUMPY_MODES
 from rabbet.nn.lazy import size_of
 from rabbet.nn.module import Module
 from rabbet.nn.parameter import Parameter
 
-_PADDING = {"zeros": "constant", "reflect": "reflect", "replicate": "edge", "circular": "wrap"}
+_PADDING = {"zeros": "constant", **NUMPY_MODES}
 
 
 class _Filters(Module):

@@ -1,0 +1,39 @@
+"""Padding with PyTorch's arguments."""
+
+from typing import Any
+
+from rabbet import array as xp
+from rabbet.array import Array
+from rabbet.base.arguments import as_shape
+from rabbet.base.errors import ShapeError
+from rabbet.nn.functional.operands import check_option
+
+NUMPY_MODES = {"reflect": "reflect", "replicate": "edge", "circular": "wrap"}
+
+
+def pad(input: Any, pad: Any, mode: str = "constant", value: Any = None) -> Array:
+    """Add positions before and after the last axes, or remove some where a width is negative.
+
+    `pad` starts from the last axis, as in (left, right, top, bottom). `mode` is "constant", which
+    fills with `value` or zeros, "reflect", "replicate" or "circular".
+    """
+    x, widths = xp.asarray(input), as_shape(pad, "pad", minimum=None)
+    check_option("pad", "mode", mode, "constant", *NUMPY_MODES)
+    if len(widths) % 2 or len(widths) > 2 * x.ndim:
+        raise ShapeError(
+            f"pad: give two widths for each of the last axes of shape {x.shape}, not {widths}"
+        )
+    if mode != "constant" and value:
+        raise ValueError(f"pad: mode {mode!r} takes no value")
+    pairs = [(0, 0)] * (x.ndim - len(widths) // 2) + list(zip(widths[-2::-2], widths[::-2]))
+    cuts = [[-n if isinstance(n, int) and n < 0 else 0 for n in pair] for pair in pairs]
+    if any(isinstance(size, int) and sum(cut) > size for size, cut in zip(x.shape, cuts)):
+        raise ShapeError(f"pad: the widths {widths} remove more than there is of shape {x.shape}")
+    added = [(a + first, b + last) for (a, b), (first, last) in zip(pairs, cuts)]
+    if mode == "constant":
+        x = xp.pad(x, added, constant_values=0 if value is None else value)
+    else:
+        x = xp.pad(x, added, NUMPY_MODES[mode])
+    if any(map(any, cuts)):
+        x = x[tuple(slice(first, -last or None) for first, last in cuts)].copy()
+    return x
