@@ -1,5 +1,6 @@
 """A shortcut gives what the long way gives, for odd shapes and arguments too, errors included."""
 
+import itertools
 import random
 from types import SimpleNamespace
 
@@ -33,6 +34,15 @@ EXPRESSIONS = [
         "rb.sum(x, axis=i, keepdims=True)",
         "rb.sign(x.real) @ rb.sign(y.real) + 0",
     ),
+    *("rb.roll(x, i)", "rb.roll(x, j, i)", "rb.roll(x, s, axes)", "x.flatten()", "x[[i, j]]"),
+    *("rb.pad(x, i)", "rb.pad(x, [(i, j)] * x.ndim)", "rb.pad(x, axes)", "rb.pad(x, [axes] * 2)"),
+    *("rb.take(x, [i, s])", "x[:, [j]]", "assigned(x, [i, j], s)", "assigned(x, i, y)"),
+    *("assigned(x, ..., y)", "assigned(x, (slice(i), ...), x[None, :1])", "x.clip(i, s)"),
+    *("rb.where(m, x, s)", "rb.asarray(s)", "rb.asarray([s, i])", "rb.asarray(np.asarray(x).T)"),
+    *("F.leaky_relu(x)", "F.leaky_relu(x, s)", "F.silu(x)", "F.embedding(k, x)"),
+    *("F.layer_norm(x, x.shape[-1:])", "F.layer_norm(x, (j,), y, y, s)", "F.mse_loss(x, y)"),
+    *("F.cross_entropy(x, k)", "F.cross_entropy(x, k % 2)", "F.cross_entropy(x, y)"),
+    *("k @ k", "x.astype(rb.int8) @ y.astype(rb.int8)", "x.sum(axes, keepdims=i)"),
     *("rb.eye(i, k=j, dtype=x.dtype)", "rb.linspace(s, 1.5, j)", "rb.linspace(-2, s, j)"),
 ]
 SHAPES = [(), (0,), (1,), (3,), (3,), (3, 3), (3, 3), (2, 3), (3, 0), (1, 3, 2)]
@@ -71,6 +81,7 @@ def outcome(code, names):
         return type(error)
 
 
+@pytest.mark.filterwarnings("ignore:mse_loss")
 @pytest.mark.parametrize("count", [150, pytest.param(5000, marks=pytest.mark.full)])
 def test_a_shortcut_gives_what_the_long_way_gives(count):
     codes = {expression: compile(expression, "<case>", "eval") for expression in EXPRESSIONS}
@@ -93,3 +104,41 @@ def test_a_shortcut_gives_what_the_long_way_gives(count):
                 faults[expression] = f"{expression} of {used}: {short} and {long}"
     assert not faults, "\n".join(faults.values())
     assert worked == set(EXPRESSIONS)
+
+
+@pytest.mark.parametrize("dtype", [rb.float32, rb.float64])
+@pytest.mark.parametrize("shape", [(1, 2), (7, 33), (40, 100), (300, 9)])
+def test_a_shortcut_rounds_its_sums_as_the_long_way_does(shape, dtype):
+    rng = np.random.default_rng(0)
+    x, y = (rb.asarray(rng.normal(size=shape), dtype) for _ in range(2))
+    k = rb.asarray(rng.integers(0, shape[1], shape[0]))
+    calls = "F.cross_entropy(x, k), F.mse_loss(x, y), F.layer_norm(x, x.shape[1:], y[0], x[0])"
+    for layout in (x, x.T.copy().T):
+        names = {"x": layout, "y": y, "k": k}
+        with level(None, WATCHING):
+            long = outcome(calls, names)
+        for a, b in zip(outcome(calls, names), long, strict=True):
+            assert a.dtype == b.dtype and identical(a, b).all()
+
+
+def test_a_warning_behind_a_shortcut_names_the_users_file():
+    with pytest.warns(rb.RabbetWarning, match="repeated") as caught:
+        F.mse_loss(rb.ones((2, 3)), rb.ones(3))
+    assert caught[0].filename == __file__
+
+
+def test_arange_of_small_integers_counts_as_range_does():
+    for bounds in itertools.product(range(-4, 5), range(-4, 5), (-3, -1, 1, 2)):
+        numbers = rb.arange(*bounds)
+        assert (numbers.dtype, numbers.tolist()) == (rb.int64, list(range(*bounds)))
+
+
+def test_assigning_an_array_changes_no_other_array():
+    data = np.arange(4.0)
+    x = rb.asarray(data)
+    x[:2] = rb.ones(2)
+    exported = np.asarray(x)
+    x[1:] = x[:-1]
+    x[::-1] = x
+    assert (data.tolist(), exported.tolist()) == ([0, 1, 2, 3], [1, 1, 2, 3])
+    assert x.tolist() == [2, 1, 1, 1]

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from rabbet.array import operations, shortcuts
-from rabbet.array.convert import as_value, as_value_of, host_data, kind_of, operand, strong
+from rabbet.array.convert import as_value, as_value_of, fits, host_data, kind_of, operand, strong
 from rabbet.array.core import Array, wrap, wrap_from
 from rabbet.array.datatypes import can_cast
 from rabbet.array.devices import created, device_of, placed
@@ -162,9 +162,14 @@ def _assign(x: Array, key: Any, update: Value) -> None:
 
 
 def _filled_in_place(x: Array, key: Any, number: float) -> bool:
-    """The shortcut for a number that any float dtype takes. NumPy checks a key before it writes."""
+    """The shortcut for a number that the dtype takes. NumPy checks a key before it writes."""
     data = _unshared(x)
-    if data is None or data.dtype.kind != "f" or not abs(number) < 6e4:
+    if data is None:
+        return False
+    if data.dtype.kind == "f":
+        if not abs(number) < 6e4:
+            return False
+    elif data.dtype.kind not in "iu" or type(number) is not int or not fits(number, data.dtype):
         return False
     if (view := basic_view(data, key)) is not None:
         view.fill(number)
@@ -178,9 +183,23 @@ def _filled_in_place(x: Array, key: Any, number: float) -> bool:
     return True
 
 
+def _copied_in_place(x: Array, key: Any, source: Any) -> bool:
+    """The shortcut for an array of x's dtype. NumPy checks its shape before it writes."""
+    update = plain(source)
+    data = None if update is None else _unshared(x)
+    if data is None or data.dtype is not update.dtype or (view := basic_view(data, key)) is None:
+        return False
+    try:
+        view[...] = update
+    except ValueError:
+        return False
+    return True
+
+
 def set_item(x: Array, key: Any, value: Any) -> None:
     _refuse_slice(x)
-    if type(value) not in (int, float) or not _filled_in_place(x, key, value):
+    shortcut = _filled_in_place if type(value) in (int, float) else _copied_in_place
+    if not shortcut(x, key, value):
         _assign(x, key, as_value_of(value, x.dtype))
 
 

@@ -367,6 +367,7 @@ class Array(Handle):
         order[first], order[second] = second, first
         return manipulation.permute_dims(self, order)
 
+    @tried(lambda x: x.reshape(-1))
     def flatten(self) -> "Array":
         """The elements along one axis, in row-major order."""
         return manipulation.reshape(self, -1)

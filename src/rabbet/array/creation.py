@@ -48,6 +48,8 @@ def asarray(
         moves = device is not None and as_device(device) != device_of(value)
         if not moves and (dtype is None or dtype == value.dtype):
             return obj.copy() if copy or (value.type.weak and copy is None) else obj
+    elif dtype is device is copy is None and (result := shortcuts.converted(obj)) is not None:
+        return result
     if copy is False:
         return wrap(_borrowed(obj, dtype, device))
     return wrap(placed(strong(as_value(obj) if dtype is None else as_value_of(obj, dtype)), device))
@@ -147,10 +149,10 @@ def arange(
     start: Any, /, stop: Any = None, step: Any = 1, dtype: Any = None, *, device: Any = None
 ) -> Array:
     """Numbers from `start` up to, but without, `stop`. With one argument, from 0 up to it."""
-    simple = stop is dtype is device is thread.trace is None and type(start) is type(step) is int
-    if simple and step == 1 and 0 <= start < 2**20:
-        return shortcuts.held(np.arange(start))
     start, stop = (0, start) if stop is None else (start, stop)
+    simple = dtype is device is thread.trace is None and type(start) is type(stop) is type(step)
+    if simple and type(step) is int and step and abs(start) + abs(stop) + abs(step) <= 2**20:
+        return shortcuts.held(np.arange(start, stop, step))
     start, stop, step = bounds = _bound(start, "start"), _bound(stop, "stop"), _bound(step, "step")
     if step == 0:
         raise ShapeError("arange: step must not be 0")

@@ -183,6 +183,7 @@ def flip(x: Any, /, axis: Any = None) -> Array:
     return wrap_from(value, result)
 
 
+@tried(shortcuts.rolled)
 def roll(x: Any, /, shift: Any, axis: Any = None) -> Array:
     """The elements moved along axes, or the flattened array; those that leave come round again."""
     value = as_value(x)

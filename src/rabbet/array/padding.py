@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from rabbet.array import reductions
+from rabbet.array import reductions, shortcuts
 from rabbet.array.convert import as_value, as_value_of, inexact
 from rabbet.array.core import Array, wrap_from
 from rabbet.array.creation import counting, linspace
@@ -32,6 +32,7 @@ _OPTIONS: dict[str, dict[str, Any]] = {
 }
 
 
+@shortcuts.tried(shortcuts.padded)
 def pad(x: Any, /, pad_width: Any, mode: str = "constant", **options: Any) -> Array:
     """The array with `pad_width` more elements before and after along each axis, as in NumPy.
 

@@ -17,6 +17,7 @@ from rabbet.array import core
 from rabbet.base import dtypes
 from rabbet.base.arguments import MOST_AXES
 from rabbet.base.dtypes import OF_PYTHON
+from rabbet.base.memory import WORTH_ALIGNING
 from rabbet.graph.builder import thread
 from rabbet.graph.values import Const
 
@@ -27,6 +28,8 @@ FULL_WIDTH = dtypes.ALL - dtypes.HALF
 _BLAS = dtypes.INEXACT - dtypes.HALF
 PLAIN_FLOAT = dtypes.FLOAT - dtypes.HALF
 SMALL = 4096  # sums of more elements accumulate in a wider dtype
+_SUPPORTED = {dtype: dtype for dtype in dtypes.ALL}  # equal dtypes need not be one object
+_NUMBERS_FOR = {"f": (int, float), "i": (int,), "u": (int,)}  # these leave a kind's dtypes alone
 _sum: Any = np.add.reduce
 _new = object.__new__
 _BY_KEYWORD = object()
@@ -136,8 +139,9 @@ def reducing(ufunc: Any) -> Callable[[Function], Function]:
                     try:
                         if not kwargs:
                             return held(thread.quietly(reduce, data, axis, out=...))
-                        if kwargs.keys() == {"keepdims"}:
-                            return held(thread.quietly(reduce, data, axis, out=..., **kwargs))
+                        if len(kwargs) == 1:
+                            keeps = kwargs["keepdims"]
+                            return held(thread.quietly(reduce, data, axis, None, None, keeps))
                     except Exception:
                         pass
             return long_way(x, axis, *args, **kwargs)
@@ -227,6 +231,34 @@ def repeated(x: ndarray, repeats: Any, /, axis: Any = None) -> Any:
     return x.repeat(repeats, axis) if type(repeats) is int and x.ndim and x.size else None
 
 
+def rolled(x: ndarray, shift: Any, axis: Any = None) -> Any:
+    if axis is None:
+        return rolled(x.reshape(-1), shift, 0).reshape(x.shape)
+    if type(shift) is not int or type(axis) is not int or abs(shift) > SMALL:
+        return None
+    cut, before = -shift % x.shape[axis], (slice(None),) * (axis % x.ndim)
+    return np.concatenate((x[(*before, slice(cut, None))], x[(*before, slice(cut))]), axis)
+
+
+def padded(x: ndarray, pad_width: Any) -> Any:
+    """With zeros, for one width or a pair for each axis."""
+    pairs = [(pad_width, pad_width)] * x.ndim if type(pad_width) is int else pad_width
+    if type(pairs) not in (list, tuple) or not x.ndim:
+        return None
+    shape, inside = [], []
+    for size, pair in zip(x.shape, pairs, strict=True):
+        before, after = pair if type(pair) in (list, tuple) else (None, None)
+        if type(before) is not int or type(after) is not int or before < 0 or after < 0:
+            return None
+        shape.append(before + size + after)
+        inside.append(slice(before, before + size))
+    if math.prod(shape) > SMALL:
+        return None
+    result = np.zeros(shape, x.dtype)
+    result[tuple(inside)] = x
+    return result
+
+
 def copied(x: ndarray) -> Any:
     return x.copy() if x.size <= SMALL else None
 
@@ -241,6 +273,8 @@ def triangle(function: Any) -> Callable[..., Any]:
 def indices(x: ndarray, index: Any) -> Any:
     """The data of indices or a mask that NumPy checks against x as Rabbet does, or else None."""
     data = index if type(index) is ndarray else plain(index)
+    if data is None and type(index) is list and set(map(type, index)) == {int}:
+        data = np.array(index)
     # NumPy would wrap a uint64 round to a negative index, and check none against no elements.
     fit = data is not None and data.ndim and data.size and data.dtype.kind in "ib" and x.size
     return data if fit else None
@@ -275,7 +309,8 @@ def multiplying(long_way: Function) -> Function:
         a, b = getattr(x1, "_value", None), getattr(x2, "_value", None)
         if type(a) is Const and type(b) is Const and thread.trace is None and not thread.tapes:
             a, b = a.data, b.data
-            if type(a) is ndarray and type(b) is ndarray and a.dtype is b.dtype in _BLAS:
+            fit = type(a) is ndarray and type(b) is ndarray and a.dtype is b.dtype
+            if fit and (a.dtype in _BLAS or (a.dtype.kind in "iu" and a.size + b.size <= SMALL)):
                 try:
                     # `dot` costs less, but scales by a single element in a way that loses 0 * NaN.
                     if a.ndim < 3 > b.ndim and a.size > 1 < b.size:
@@ -297,20 +332,26 @@ def cast(x: ndarray, dtype: Any) -> Any:
 
 def where(condition: ndarray, x1: Any, x2: Any, /) -> Any:
     a, b = plain(x1), plain(x2)
-    if a is not None and b is None and type(x2) in (int, float) and a.dtype.kind == "f":
+    if a is not None and b is None and type(x2) in _NUMBERS_FOR[a.dtype.kind]:
         b = thread.quietly(a.dtype.type, x2)
-    elif b is not None and a is None and type(x1) in (int, float) and b.dtype.kind == "f":
+    elif b is not None and a is None and type(x1) in _NUMBERS_FOR[b.dtype.kind]:
         a = thread.quietly(b.dtype.type, x1)
     if a is None or b is None or condition.dtype is not dtypes.bool_:
         return None
     return np.where(condition, a, b)
 
 
-def clip(x: Any, min: Any = -math.inf, max: Any = math.inf) -> Any:
-    if x.dtype in PLAIN_FLOAT and type(min) in (int, float) and type(max) in (int, float):
-        raised: Any = thread.quietly(np.maximum, x, min)
-        return thread.quietly(np.minimum, raised, max)
-    return None
+def clip(x: Any, min: Any = None, max: Any = None) -> Any:
+    numbers = _NUMBERS_FOR[x.dtype.kind]
+    if x.dtype not in FULL_WIDTH or min is max is None:
+        return None
+    if min is not None:
+        if type(min) not in numbers:
+            return None
+        x = thread.quietly(np.maximum, x, min)
+    if max is None:
+        return x
+    return thread.quietly(np.minimum, x, max) if type(max) in numbers else None
 
 
 def zeros_like(x: ndarray) -> Any:
@@ -321,6 +362,20 @@ def ones_like(x: ndarray) -> Any:
     data = zeros_like(x)
     data.fill(1)
     return data
+
+
+def converted(obj: Any) -> "core.Array | None":
+    """A copy of a small NumPy array, a Python number or a short list of them."""
+    if thread.trace is not None or thread.tapes:
+        return None
+    kind = type(obj)
+    short = kind is list and 8 * len(obj) < WORTH_ALIGNING
+    if kind in OF_PYTHON or (short and OF_PYTHON.keys() >= set(map(type, obj))):
+        obj = np.array(obj)
+    if type(obj) is not ndarray or obj.nbytes >= WORTH_ALIGNING:
+        return None
+    dtype = _SUPPORTED.get(obj.dtype)
+    return None if dtype is None else held(obj.astype(dtype, "C"))
 
 
 def made(function: Any, *arguments: Any) -> "core.Array | None":

@@ -122,6 +122,8 @@ def convert(data: np.ndarray, dtype: DType) -> np.ndarray:
     if source in HALF:
         return convert(data.astype(float32), dtype)
     if source in FLOAT and dtype in INTEGER:
+        if dtype in SIGNED and data.size and abs(data).max() < 2.0 ** (8 * dtype.itemsize - 1):
+            return np.array(data, dtype)
         limits = np.iinfo(dtype)
         # Both bounds are powers of two, so the comparisons are exact.
         high, low = data >= float(limits.max + 1), data <= float(limits.min)

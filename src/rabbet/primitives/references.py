@@ -14,8 +14,9 @@ def complex_log1p(z: np.ndarray) -> np.ndarray:
 
 
 def relu(x: np.ndarray) -> np.ndarray:
-    result = np.asarray(np.maximum(x, 0))
-    result += 0  # which makes -0 into 0, whichever of them the maximum took
+    zero = np.zeros((), x.dtype)  # NumPy takes longer over a Python number
+    result = np.asarray(np.maximum(x, zero))
+    result += zero  # which makes -0 into 0, whichever of them the maximum took
     return result
 
 

@@ -89,6 +89,7 @@ def logsigmoid(input: Any) -> Array:
     return computed("logsigmoid", input, lambda x: -neural.softplus(-x))
 
 
+@shortcuts.leaky_relu
 def leaky_relu(input: Any, negative_slope: Any = 0.01, inplace: bool = False) -> Array:
     """x above zero, and `negative_slope` times x elsewhere."""
     return computed("leaky_relu", input, lambda x: where(x > 0, x, x * beside(x, negative_slope)))
@@ -139,6 +140,7 @@ def selu(input: Any, inplace: bool = False) -> Array:
     return computed("selu", input, lambda x: _elu(x, 1.6732632423543772) * 1.0507009873554805)
 
 
+@shortcuts.silu
 def silu(input: Any, inplace: bool = False) -> Array:
     """x sigmoid(x), also called swish."""
     return computed("silu", input, lambda x: x * ew.sigmoid(x))

@@ -48,6 +48,7 @@ def integer_ids(name: str, role: str, ids: Any) -> Value:
     return value
 
 
+@shortcuts.embedding
 def embedding(input: Any, weight: Any, padding_idx: Any = None) -> Array:
     """The rows of `weight` that `input` names. Row `padding_idx` gets no gradient."""
     table = as_value(weight)

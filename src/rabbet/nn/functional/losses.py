@@ -12,7 +12,9 @@ from rabbet.base import dtypes
 from rabbet.base.arguments import as_int
 from rabbet.base.errors import RabbetWarning, ShapeError
 from rabbet.base.sizes import Shape
+from rabbet.graph.builder import user_line
 from rabbet.graph.values import Value
+from rabbet.nn.functional import shortcuts
 from rabbet.nn.functional.dense import checked_labels, integer_ids, marked
 from rabbet.nn.functional.operands import (
     beside,
@@ -28,6 +30,8 @@ from rabbet.primitives.checks import require
 from rabbet.primitives.neural import counted, mean_over
 from rabbet.primitives.pointwise import astype, chain, where, widened
 from rabbet.primitives.reductions import reduce_sum
+
+_warned_lines: dict[Any, Any] = {}
 
 
 def _total(x: Value) -> Value:
@@ -52,7 +56,9 @@ def _pair(name: str, input: Any, target: Any) -> tuple[Value, Value]:
         # Broadcasting (n, 1) against (n,) would train, quietly, on every pair of rows.
         if y.ndim > x.ndim or any(a not in (1, b) for a, b in zip(y.shape[::-1], x.shape[::-1])):
             raise ShapeError(f"{message}. Reshape one to match the other.")
-        warnings.warn(f"{message}, so the target is repeated.", RabbetWarning, stacklevel=3)
+        message += ", so the target is repeated."
+        file, line, _ = user_line() or ("<unknown>", 0, False)
+        warnings.warn_explicit(message, RabbetWarning, file, line, registry=_warned_lines)
     return x, shapes.broadcast_to(y, x.shape)
 
 
@@ -106,6 +112,7 @@ def _label_loss(
     return _reduced(name, losses, reduction, shares)
 
 
+@shortcuts.cross_entropy
 def cross_entropy(
     input: Any,
     target: Any,
@@ -154,6 +161,7 @@ def nll_loss(
     return _label_loss("nll_loss", log_p, target, weight, ignore_index, reduction, 0)
 
 
+@shortcuts.mse_loss
 def mse_loss(input: Any, target: Any, *, reduction: str = "mean") -> Array:
     """The squared difference."""
     error = ew.subtract(*_pair("mse_loss", input, target))

@@ -11,6 +11,7 @@ from rabbet.base.arguments import as_axes, as_int, as_shape
 from rabbet.base.errors import DTypeError, ShapeError
 from rabbet.base.sizes import Dim, product
 from rabbet.graph.values import Value
+from rabbet.nn.functional import shortcuts
 from rabbet.nn.functional.operands import beside, computed, fitting, floating
 from rabbet.nn.lazy import finding_shapes
 from rabbet.primitives import elementwise as ew
@@ -39,6 +40,7 @@ def _trailing(name: str, x: Value, shape: Any, weight: Any, bias: Any, eps: floa
     return y if bias is None else y + fitting(name, "the bias", bias, shape, y.dtype)
 
 
+@shortcuts.layer_norm
 def layer_norm(
     input: Any, normalized_shape: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5
 ) -> Array:
