@@ -3,6 +3,7 @@
 python benchmarks/overheads.py
 """
 
+import statistics
 import subprocess
 import sys
 import timeit
@@ -12,12 +13,32 @@ import numpy as np
 import torch
 
 import rabbet as rb
+import rabbet.nn.functional
 
-OPERATIONS = ["x + y", "x * 2.0", "xp.exp(x)", "x @ y", "x.sum()", "x[1]", "x.reshape(64)"]
+# x and y are 8 by 8, v is a row, m is a mask, and k has 8 indices.
+OPERATIONS = [
+    *("x + y", "x * 2.0", "x < y", "x += y", "xp.exp(x)", "x @ y", "xp.where(m, x, y)"),
+    *("x.sum()", "x.mean(0)", "x.max()", "x.argmax(1)"),
+    *("x[1]", "x[:, 1]", "x[k]", "x[m]", "x[0] = v"),
+    *("x.reshape(64)", "x.T", "xp.concat([x, y])", "xp.stack([x, y])", "xp.roll(x, 1, 0)"),
+    *("xp.zeros((8, 8))", "xp.arange(1, 8)", "xp.asarray([1.0, 2.0])"),
+    *("F.relu(x)", "F.softmax(x, -1)", "F.linear(x, y, v)", "F.cross_entropy(x, k)"),
+    *("F.gelu(x)", "xp.einsum('ij,jk->ik', x, y)"),
+]
 
 
-def microseconds(statement: str, **names: Any) -> float:
-    return min(timeit.repeat(statement, globals=names, number=2000, repeat=15)) / 2000 * 1e6
+def timer(statement: str, xp: Any) -> timeit.Timer:
+    data = np.linspace(-1, 1, 64, dtype=np.float32).reshape(8, 8)
+    arrays = {"first": data, "y": data, "v": data[0], "m": data > 0, "k": np.arange(8)}
+    names = {name: xp.asarray(array.copy()) for name, array in arrays.items()}
+    names |= {"xp": xp, "F": xp.nn.functional, "f": rb.jit(lambda x: x + 1)}
+    return timeit.Timer(statement, "x = first", globals=names)  # `+=` needs x to be local
+
+
+def microseconds(*timers: timeit.Timer) -> list[float]:
+    """The best of many short runs, taken in turn so that a busy moment slows all alike."""
+    rounds = [[each.timeit(100) / 100 * 1e6 for each in timers] for _ in range(100)]
+    return [min(times) for times in zip(*rounds)]
 
 
 def import_seconds(name: str) -> float:
@@ -26,17 +47,18 @@ def import_seconds(name: str) -> float:
 
 
 def main() -> None:
-    data = np.ones((8, 8), np.float32)
-    for statement in OPERATIONS:
-        ours, theirs = (
-            microseconds(statement, xp=xp, x=xp.asarray(data), y=xp.asarray(data))
-            for xp in (rb, torch)
-        )
-        print(f"{statement:14} {ours:5.2f} us, PyTorch {theirs:5.2f} us")
-    call = microseconds("f(x)", f=rb.jit(lambda x: x + 1), x=rb.asarray(data))
-    print(f"a jitted call  {call:5.2f} us")
+    (call,) = microseconds(timer("f(x)", rb))
+    print(f"{'a jitted call':30}{call:6.2f} us")
     ours, theirs = map(import_seconds, ("rabbet", "numpy"))
-    print(f"import         {ours:.3f} s, {ours / theirs:.2f}x NumPy's")
+    print(f"{'import':30}{ours:6.3f} s, {ours / theirs:.2f}x NumPy's")
+    torch.set_num_threads(1)  # its threads only slow such small operations
+    ratios = {}
+    for statement in OPERATIONS:
+        ours, theirs = microseconds(timer(statement, rb), timer(statement, torch))
+        ratios[statement] = ours / theirs
+        print(f"{statement:30}{ours:6.2f} us, PyTorch {theirs:5.2f} us, {ours / theirs:5.2f}x")
+    median, worst = statistics.median(ratios.values()), max(ratios, key=ratios.__getitem__)
+    print(f"median {median:.2f}x PyTorch's time, worst {ratios[worst]:.2f}x for {worst}")
 
 
 if __name__ == "__main__":
