@@ -3,6 +3,7 @@
 import atexit
 import os
 import shutil
+import signal
 import tempfile
 
 import pytest
@@ -12,6 +13,10 @@ atexit.register(shutil.rmtree, _home, ignore_errors=True)
 os.environ["RABBET_CACHE_DIR"] = os.path.join(_home, "cache")
 os.environ["XDG_CONFIG_HOME"] = _home
 os.environ.pop("RABBET_CONFIG", None)
+# On a busy machine the oracles' thread pools spend most of their time waiting for each other.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+# A shell has its background jobs ignore Ctrl-C, which some tests send to themselves.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def _refuse_skip(report, needs_gpu):

@@ -1,6 +1,5 @@
+import cProfile
 import dataclasses
-import gc
-import time
 from collections import namedtuple
 
 import numpy as np
@@ -249,15 +248,14 @@ def unrolled(steps):
     return f
 
 
-def test_a_hundred_thousand_nodes_differentiate_in_linear_time():
-    def seconds(steps):
-        gc.collect()
-        start = time.process_time()
-        graph = graph_of(rb.grad(unrolled(steps)), rb.Spec(()))
+def test_a_hundred_thousand_nodes_differentiate_with_linear_work():
+    def calls(steps):
+        with cProfile.Profile() as profile:
+            graph = graph_of(rb.grad(unrolled(steps)), rb.Spec(()))
         assert len(graph.nodes) > 4 * steps
-        return time.process_time() - start
+        return sum(entry.callcount for entry in profile.getstats())
 
-    assert seconds(50_000) < 30 * seconds(5_000)
+    assert calls(50_000) < 101 * calls(500)
 
 
 def test_a_deep_eager_tape_needs_no_recursion():

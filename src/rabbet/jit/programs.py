@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from rabbet.backends import backend_for
+from rabbet.base.collector import collector_paused
 from rabbet.base.settings import config, report
 from rabbet.graph.nodes import Graph
 from rabbet.graph.printer import digest
@@ -24,6 +25,7 @@ class Shared:
 _programs: weakref.WeakValueDictionary[Any, Shared] = weakref.WeakValueDictionary()
 
 
+@collector_paused()
 def compiled(graph: Graph, reusable: Mapping[int, int], device: str, name: str) -> Shared:
     key = (digest(graph), tuple(reusable.items()), device, config._for_programs)
     shared = _programs.get(key)

@@ -13,6 +13,7 @@ from rabbet.array.random import RandomState
 from rabbet.array.stateful import is_stateful
 from rabbet.array.tracing import trace
 from rabbet.base import trees
+from rabbet.base.collector import collector_paused
 from rabbet.base.errors import TraceError
 from rabbet.base.settings import config
 from rabbet.base.trees import Structure
@@ -96,6 +97,7 @@ def is_slice(leaf: Any) -> bool:
     return getattr(leaf, "_is_slice", False)
 
 
+@collector_paused()
 def stage(function: Callable[..., Any], arguments: Arguments, keys: list[Any], name: str) -> Staged:
     """Trace a call. It starts on its arguments' device, and again if its state is elsewhere."""
     leaves = [n for n, form in enumerate(arguments.forms) if form is not Form.STATIC]

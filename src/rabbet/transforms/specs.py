@@ -12,6 +12,7 @@ from rabbet.array.core import wrap
 from rabbet.array.tracing import trace
 from rabbet.base import dtypes, sizes, trees
 from rabbet.base.arguments import as_sequence, as_shape
+from rabbet.base.collector import collector_paused
 from rabbet.base.dtypes import DType, as_dtype
 from rabbet.base.errors import ShapeError
 from rabbet.base.sizes import Dim
@@ -103,6 +104,7 @@ class Spec:
         return hash(self._type)
 
 
+@collector_paused()
 def eval_shape(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """What `fun` would return, with a Spec for each array. Nothing is computed or changed.
 
