@@ -156,3 +156,22 @@ def test_cuda_gets_the_bytes_of_each_declared_type(stand_in):
 def test_a_cuda_template_is_named_with_its_arguments(stand_in):
     source = "namespace n { template <class T> __global__ void fill(T *out, T value) {} }"
     assert "fill<short>(short* out, short value)" in repr(rb.Kernel(source, "n::fill<short>"))
+
+
+def test_a_cuda_sources_macros_may_have_any_common_name(stand_in):
+    source = "#define T float\n#define report 1\n__global__ void k(T *x) { *x = element; }"
+    kernel = rb.Kernel(source, "k", options=["-Delement=3"])
+    assert "k(float* x)" in repr(kernel)
+    with pytest.raises(rb.DeviceError, match=r'kernel.cu\(3\).*"element" is undefined'):
+        rb.Kernel(source, "k")
+
+
+@pytest.mark.parametrize(
+    ("element", "dtype"),
+    [("half2", "float16"), ("nv_bfloat162", "bfloat16"), ("longlong2", "int64")],
+)
+def test_a_pointer_to_cuda_vectors_takes_only_their_elements(stand_in, element, dtype):
+    headers = "#include <cuda_fp16.h>\n#include <cuda_bf16.h>\n" * (dtype != "int64")
+    kernel = rb.Kernel(f"{headers}__global__ void k(const {element} *x) {{}}", "k")
+    with pytest.raises(TypeError, match=f"'x'.*needs a {dtype} array"):
+        kernel(1, 1, on("cuda", np.ones(2, np.float32)))

@@ -1,6 +1,6 @@
 """A user's CUDA kernel's parameters, from the compiler.
 
-Templates after the source turn each parameter's type into a number, and NVRTC gives the numbers
+Templates before the source turn each parameter's type into a number, and NVRTC gives the numbers
 back in the mangled name of a kernel that has them as its template arguments. So typedefs, macros
 and templates mean what the compiler takes them to mean.
 """
@@ -37,30 +37,34 @@ _SCALARS = {
 }
 _VECTORS = {"char": "int8", "uchar": "uint8", "short": "int16", "ushort": "uint16", "int": "int32"}
 _VECTORS |= {"uint": "uint32", "float": "float32", "double": "float64"}
+_VECTORS |= {"long": _LONG, "ulong": f"u{_LONG}", "longlong": "int64", "ulonglong": "uint64"}
 # (C type, dtype, count). Number 0 is every other type.
 _TYPES: list[tuple[str, DType | None, int]] = [("void", None, 1)]
 _TYPES += [(name, dtypes.BY_NAME[dtype], 1) for name, dtype in _SCALARS.items()]
 _TYPES += [(f"{name}{n}", dtypes.BY_NAME[d], n) for name, d in _VECTORS.items() for n in (2, 3, 4)]
+_TYPES += [("__half2", dtypes.float16, 2), ("__nv_bfloat162", dtypes.bfloat16, 2)]
 _KINDS = ("value", "output", "input")
 
 _NUMBERED = "\n".join(
-    f"template <> struct element<{name}> {{ static const int value = {number}; }};"
+    f"template <> struct rb_element<{name}> : rb_int<{number}> {{}};"
     for number, (name, _, _) in enumerate(_TYPES)
 )
+# Every name has a prefix, since a macro from the options or the source could replace a plain one.
 _PROBE = f"""
-struct __half;
-struct __nv_bfloat16;
-namespace rabbet_probe {{
-template <class T> struct element {{ static const int value = 0; }};
+struct __half; struct __half2; struct __nv_bfloat16; struct __nv_bfloat162;
+namespace rb_probe {{
+template <int rb_n> struct rb_int {{ static const int rb_value = rb_n; }};
+template <class rb_t> struct rb_element : rb_int<0> {{}};
 {_NUMBERED}
-template <class T> struct element<volatile T> : element<T> {{}};
-template <class T> struct code {{ static const int value = 3 * element<T>::value; }};
-template <class T> struct code<T *> {{ static const int value = 3 * element<T>::value + 1; }};
-template <class T> struct code<const T *> {{ static const int value = 3 * element<T>::value + 2; }};
-template <int... numbers> struct codes {{}};
-template <class... T> __device__ codes<code<T>::value...> describe(void (*)(T...));
-template <class T> __global__ void report() {{}}
+template <class rb_t> struct rb_element<volatile rb_t> : rb_element<rb_t> {{}};
+template <class rb_t> struct rb_code : rb_int<3 * rb_element<rb_t>::rb_value> {{}};
+template <class rb_t> struct rb_code<rb_t *> : rb_int<3 * rb_element<rb_t>::rb_value + 1> {{}};
+template <class rb_t> struct rb_code<const rb_t *> : rb_int<rb_code<rb_t *>::rb_value + 1> {{}};
+template <int... rb_n> struct rb_codes {{}};
+template <class... rb_t> __device__ rb_codes<rb_code<rb_t>::rb_value...> rb_of(void (*)(rb_t...));
+template <class rb_t> __global__ void rb_report() {{}}
 }}
+#line 1
 """
 
 
@@ -72,8 +76,8 @@ def compile_user_kernel(
         raise DeviceError(f"{name!r} is not the name of a CUDA kernel")
     headers = pathfinder.find_nvidia_header_directory("cudart")
     flags = [*options, *([f"--include-path={headers}"] if headers else [])]
-    report = f"rabbet_probe::report<decltype(rabbet_probe::describe(&{name}))>"
-    cubin, (symbol, mangled) = compile_cubin(source + _PROBE, architecture, flags, [name, report])
+    report = f"rb_probe::rb_report<decltype(rb_probe::rb_of(&{name}))>"
+    cubin, (symbol, mangled) = compile_cubin(_PROBE + source, architecture, flags, [name, report])
     codes = [int(number) for number in re.findall(r"Li(\d+)E", mangled)]
     parameters = []
     for label, code in zip(_names(source, name, len(codes)), codes):
