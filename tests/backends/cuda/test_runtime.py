@@ -59,6 +59,15 @@ def test_a_full_device_gets_back_the_pools_spare_memory_before_an_error(stand_in
     assert np.asarray(kept)[-1] == 69_999 and np.asarray(on("cuda", XS)).shape == XS.shape
 
 
+@pytest.mark.parametrize("call", ["cuModuleLoadData", "cuModuleGetFunction"])
+def test_the_pools_spare_memory_makes_room_for_new_code(stand_in, call):
+    x = on("cuda", XS)
+    on("cuda", np.arange(100_000))
+    stand_in.failures[call] = CUresult.CUDA_ERROR_OUT_OF_MEMORY
+    np.testing.assert_array_equal(x + x, 2 * XS)
+    assert stand_in.count("cuMemFree") == 1
+
+
 class Stepper:
     """A step of several launches that changes `total` in place, and NumPy doing the same."""
 

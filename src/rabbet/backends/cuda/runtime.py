@@ -140,17 +140,25 @@ class Cuda(Runtime):
         with self.active():
             call("cuGraphLaunch", graph.handle, self.stream)
 
+    def _load_code(self, name: str, *arguments: Any) -> Any:
+        """Code takes device memory too, which the pool may be keeping from the driver."""
+        try:
+            return call(name, *arguments)
+        except AllocationError:
+            self._make_room()
+            return call(name, *arguments)
+
     def _module(self, cubin: bytes) -> _Owned:
         with self.active():
             self._collect()
-            return _Owned(self, call("cuModuleLoadData", cubin), "cuModuleUnload")
+            return _Owned(self, self._load_code("cuModuleLoadData", cubin), "cuModuleUnload")
 
     def _entry(
         self, module: _Owned, symbol: str, name: str, parameters: tuple[Parameter, ...]
     ) -> Entry:
         keys = driver.CUfunction_attribute
         with self.active():
-            function = call("cuModuleGetFunction", module.handle, symbol.encode())
+            function = self._load_code("cuModuleGetFunction", module.handle, symbol.encode())
             most = call(
                 "cuFuncGetAttribute", keys.CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK, function
             )

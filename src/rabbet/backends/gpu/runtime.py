@@ -61,10 +61,7 @@ class Runtime(ABC):
         with self.active():
             block = self.pool.take(nbytes)
             if block is None:
-                for hoarder in list(self.hoarders):
-                    hoarder.let_go()
-                gc.collect()
-                self.pool.trim()
+                self._make_room()
                 block = self.pool.take(nbytes)
             if block is None:
                 raise AllocationError(
@@ -72,6 +69,13 @@ class Runtime(ABC):
                     f"{self.pool.capacity:,}, of which Rabbet holds {self.pool.reserved:,}"
                 )
             return block
+
+    def _make_room(self) -> None:
+        """Give the driver back all memory that no array needs. The caller holds the device."""
+        for hoarder in list(self.hoarders):
+            hoarder.let_go()
+        gc.collect()
+        self.pool.trim()
 
     def upload(self, data: np.ndarray) -> DeviceBuffer:
         buffer = DeviceBuffer(self, data.shape, data.dtype)
