@@ -31,6 +31,8 @@ def namespace(api_version: str | None) -> Any:
 
 def to_numpy(x: Array, dtype: Any, copy: bool | None) -> np.ndarray:
     """A read-only view, which keeps Rabbet from reusing the memory, or a copy."""
+    if copy is False and x.device != CPU:
+        raise ValueError(f"an array on {x.device} needs a copy to reach the host")
     data = concrete(x, "NumPy needs this array's value", "Use Rabbet's functions on it.")
     if any(x._value in getattr(tape, "tracked", ()) for tape in thread.tapes):
         file, line, _ = user_line() or ("<unknown>", 0, False)
@@ -56,6 +58,8 @@ def to_dlpack(x: Array, stream: Any, max_version: Any, dl_device: Any, copy: boo
     """A copy unless `copy=False`: PyTorch, for one, ignores DLPack's read-only flag."""
     if copy is False and (max_version is None or max_version < (1, 0)):
         raise BufferError("this consumer's DLPack cannot mark memory read-only, so it needs a copy")
+    if copy is False and x.device != CPU:
+        raise BufferError(f"an array on {x.device} is exported through the host, as a copy")
     data = to_numpy(x, None, copy is not False)
     if min(data.strides, default=0) < 0:
         raise BufferError("not every consumer takes a reversed array, so this one needs a copy")

@@ -27,6 +27,23 @@ def test_an_array_moves_to_a_device_and_back(device):
     assert rb.zeros_like(x).device == device
 
 
+def test_an_array_on_a_device_cannot_be_lent_to_the_host(device):
+    x = on(device, X)
+    np.testing.assert_array_equal(np.from_dlpack(x), X)
+    with pytest.raises(ValueError, match=f"on {device} needs a copy"):
+        np.asarray(x, copy=False)
+    with pytest.raises(BufferError, match=f"on {device}.*copy"):
+        np.from_dlpack(x, copy=False)
+
+
+def test_assignment_copies_between_devices(device):
+    host, there = rb.zeros(X.shape, X.dtype), on(device, np.zeros_like(X))
+    there[...] = rb.asarray(X)
+    rb.copyto(host, there)
+    assert (host.device, there.device) == ("cpu", device)
+    np.testing.assert_array_equal(host, X)
+
+
 def test_numpy_operands_and_numbers_follow_the_others(device):
     total = on(device, X) + X + 1
     assert (total.device, total.tolist()) == (device, [3, 5, 7])
