@@ -1,6 +1,7 @@
-"""The race's table and chart for docs/performance.md, with each workload's share of the limit.
+"""The race's tables and chart for docs/performance.md, with each workload's share of the limit.
 
-    python benchmarks/report.py [--chart docs/race.svg]
+    python benchmarks/report.py steps [--chart docs/race.svg]
+    python benchmarks/report.py starts
 
 The limit is the rate at which the threads run the register tile on operands in the first-level
 cache. A workload's operations are those that `rb.profile` counts.
@@ -83,27 +84,38 @@ def draw(ratios: dict[str, float], path: str) -> None:
     figure.savefig(path, metadata={"Date": None, "Creator": None, "Format": None, "Type": None})
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--chart")
-    arguments, names = parser.parse_args(), list(contenders.ALL)
+def steps(chart: str | None) -> None:
+    names = list(contenders.ALL)
     results = {name: race.race(name, names, 2, 1.5) for name in workloads.ALL}
-    warm = {name: warm_first_call(name) for name in results}
     ratios, peak = {name: race.speedup(result) for name, result in results.items()}, peak_gflops()
     mean = statistics.geometric_mean(ratios.values())
-    print(f"Limit: {peak:.0f} GFLOP/s. Geometric mean: {mean:.1f}×")
+    print(f"Limit: {peak:.0f} GFLOP/s. Geometric mean: {mean:.2f}×")
     for name, result in results.items():
-        steps = [f"{result[contender]['step'] * 1e3:.3g}" for contender in names]
-        share = operations(name) / result["rabbet"]["step"] / 1e9 / peak
-        print(f"| `{name}` | {' | '.join(steps)} | {ratios[name]:.1f}× | {share:.0%} |")
-    for name, result in results.items():
-        ours, *peers = (result[contender] for contender in names)
-        seconds = (ours["first"], warm[name], result["jax"]["first"])
-        memory = (ours["peak_mb"], min(peer["peak_mb"] for peer in peers))
-        cells = [*(f"{x:.2f}" for x in seconds), *(f"{x:.0f}" for x in memory)]
+        ours, *peers = runs = [result[contender] for contender in names]
+        cells = [*(f"{run['step'] * 1e3:.3g}" for run in runs), f"{ratios[name]:.2f}×"]
+        cells.append(f"{operations(name) / ours['step'] / 1e9 / peak:.0%}")
+        cells.append(f"{ours['peak_mb']:.0f} / {min(peer['peak_mb'] for peer in peers):.0f}")
         print(f"| `{name}` | {' | '.join(cells)} |")
-    if arguments.chart:
-        draw(ratios, arguments.chart)
+    if chart:
+        draw(ratios, chart)
+
+
+def starts() -> None:
+    for name in workloads.ALL:
+        result = race.race(name, ["rabbet", "jax"], 1, 0)
+        seconds = result["rabbet"]["first"], warm_first_call(name), result["jax"]["first"]
+        print(f"| `{name}` | {' | '.join(f'{x:.2f}' for x in seconds)} |")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("table", choices=["steps", "starts"])
+    parser.add_argument("--chart")
+    arguments = parser.parse_args()
+    if arguments.table == "steps":
+        steps(arguments.chart)
+    else:
+        starts()
 
 
 if __name__ == "__main__":

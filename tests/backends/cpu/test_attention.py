@@ -139,7 +139,7 @@ def test_the_kernels_become_vector_code_for_neon(queries):
 
     types = [Type(rb.float32, (length, 2, 16)) for length in (queries, 30)]
     graph, neon = build(both, [*types, Type(rb.bool, (2, queries, 30))]), TARGETS["neon"]
-    assembly = native.assemble(Cpu(neon, 2).text(graph, {}), neon, readable=True)
+    assembly = native.assemble(Cpu(neon, 2).compiler().text(graph, {}), neon, readable=True)
     assert re.search(r"fmla\s+v\d+\.4s", assembly)
     assert "expf" not in assembly
 

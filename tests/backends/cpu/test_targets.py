@@ -25,7 +25,7 @@ def test_a_step_compiles_to_the_vector_instructions_of_each_target(name, monkeyp
     target, texts = TARGETS[name], []
 
     def explain(self, graph, reusable):
-        texts.append(backend.Cpu(target, 2).text(graph, reusable))
+        texts.append(backend.Cpu(target, 2).compiler().text(graph, reusable))
         return usual(self, graph, reusable)
 
     usual = backend.Cpu.explain

@@ -1,133 +1,48 @@
-"""The CPU back end: from a graph, through the passes and a plan, to loaded machine code."""
+"""The CPU back end: a program from the disk cache, or else from the compiler."""
 
-import hashlib
 from collections.abc import Mapping
+from importlib import import_module
 from typing import Any
 
 import numpy as np
 
 from rabbet.backends.cpu import images, native
-from rabbet.backends.cpu.emitter import Emitter, operands_of, work_of
-from rabbet.backends.cpu.extensions import PASSES
 from rabbet.backends.cpu.guarded import GuardedProgram
-from rabbet.backends.cpu.program import Image, Program
+from rabbet.backends.cpu.program import Program
 from rabbet.backends.cpu.runtime import runtime
 from rabbet.backends.cpu.target import Target, host_targets, selected_target, thread_count
-from rabbet.backends.describing import info_of, memory_of
-from rabbet.backends.protocol import CodeStore, KernelInfo, NoStore, Report
-from rabbet.base.memory import dense_copy
+from rabbet.backends.protocol import CodeStore, KernelInfo, Report
 from rabbet.base.settings import config
-from rabbet.base.sizes import estimate
-from rabbet.graph.interpreter import size_names
 from rabbet.graph.nodes import Graph
 from rabbet.graph.printer import digest
-from rabbet.kernels.evaluate import can_evaluate
-from rabbet.passes.blocks import in_blocks
-from rabbet.passes.members import Device
-from rabbet.passes.pipeline import optimize
-from rabbet.passes.plan import plan
-from rabbet.passes.steps import Call
-
-_BRIEF = 1 << 18  # work that ends sooner than another thread could take the GIL
-_PROFILED_RUNS = 15
-
-
-_DEVICE = Device(can_evaluate, operands_of)
 
 
 class Cpu:
     def __init__(self, target: Target, threads: int) -> None:
         self.target, self.threads = target, threads
 
-    def _emit(
-        self, graph: Graph, reusable: Mapping[int, int], timed: bool = False
-    ) -> tuple[Graph, Emitter]:
-        names, graph = size_names(graph), optimize(graph)
-        for rewrite in PASSES:
-            graph = rewrite(graph)
-        if not ("blocks" in config.disabled_passes or config.debug or config.guard_pages):
-            graph = in_blocks(graph, _DEVICE, self.threads, self.target.cache_bytes)
-        return graph, Emitter(
-            plan(graph, reusable, _DEVICE), names, self.target, self.threads, timed
-        )
-
-    def text(self, graph: Graph, reusable: Mapping[int, int]) -> str:
-        """The program in LLVM's language."""
-        return self._text(self._emit(graph, reusable)[1])
-
-    def _text(self, emitter: Emitter) -> str:
-        return native.new_module(self.target).text({"rabbet_main": emitter.main.function})
-
-    def _image(self, emitter: Emitter, store: CodeStore) -> Image:
-        text, made = self._text(emitter), emitter.plan
-        extras: list[Any] = []
-        for storage in emitter.arrays:
-            if storage.role == "constant":
-                extras.append(dense_copy(storage.key.data, storage.type.dtype))
-            elif storage.role in ("temporary", "counters"):
-                extras.append(storage.type)
-        sizes = emitter.nbytes, emitter.scratch_bytes, work_of(made.steps) > _BRIEF
-        image = Image(b"", emitter.names, emitter.handlers, extras, *sizes)
-        if images.storable(image):
-            return image._replace(code=native.assemble(text, self.target))
-        source = hashlib.sha256(text.encode()).hexdigest()
-        key = f"cpu {self.target.name} {native.versions()} {source}"
-        if (code := store.get(key)) is None:
-            store.put(key, code := native.assemble(text, self.target))
-        return image._replace(code=code)
-
-    def _load(self, image: Image, graph: Graph, reusable: Any, store: CodeStore) -> Program:
-        kind = GuardedProgram if config.guard_pages else Program
-        return kind(image, graph, reusable, self.threads, runtime(self.target, store))
+    def compiler(self) -> Any:
+        """Imported on use, since that would be a third of a warm start's time."""
+        return import_module("rabbet.backends.cpu.compiler").Compiler(self.target, self.threads)
 
     def compile(self, graph: Graph, reusable: Mapping[int, int], store: CodeStore) -> Program:
         reusable = {} if "reuse" in config.disabled_passes else reusable
         options = self.target.name, self.threads, config._for_programs, sorted(reusable.items())
         key = f"cpu program {native.versions()} {np.__version__} {options} {digest(graph)}"
         if (data := store.get(key)) is not None:
-            return self._load(images.from_bytes(data), graph, reusable, store)
-        image = self._image(self._emit(graph, reusable)[1], store)
-        if images.storable(image):
+            image = images.from_bytes(data)
+        elif images.storable(image := self.compiler().image(graph, reusable, store)):
             store.put(key, images.as_bytes(image))
-        return self._load(image, graph, reusable, store)
-
-    def _infos(self, emitter: Emitter) -> list[KernelInfo]:
-        infos = []
-        for number, (step, flops, _) in enumerate(emitter.jobs):
-            hosted = isinstance(step, Call) and operands_of(step.node) is None
-            place = "host" if hosted else "cpu"
-            infos.append(info_of(step, number, place, estimate(flops, 1)))
-        return infos
+        kind = GuardedProgram if config.guard_pages else Program
+        return kind(image, graph, reusable, self.threads, runtime(self.target, store))
 
     def explain(self, graph: Graph, reusable: Mapping[int, int]) -> Report:
-        graph, emitter = self._emit(graph, reusable)
-        scratch = f"\nscratch for each of {self.threads} threads: {emitter.scratch_bytes} bytes"
-        return Report(
-            graph, self._infos(emitter), memory_of(emitter.plan, emitter.nbytes) + scratch
-        )
+        return self.compiler().explain(graph, reusable)
 
     def profile(
         self, graph: Graph, reusable: Mapping[int, int], inputs: tuple[Any, ...]
     ) -> list[tuple[KernelInfo, int, float]]:
-        with config.override(guard_pages=False):
-            emitter, store = self._emit(graph, reusable, timed=True)[1], NoStore()
-            image = self._image(emitter, store)
-            counters = np.zeros((len(emitter.jobs), 2), np.int64)
-            extras = [x if isinstance(x, np.ndarray) else counters for x in image.extras]
-            program = self._load(image._replace(extras=extras), graph, reusable, store)
-        readings = []
-        changed = set(reusable.values())
-        inputs = tuple(dense_copy(x, x.dtype) if n in changed else x for n, x in enumerate(inputs))
-        # A program with effects runs once. Any other shows each kernel's best time.
-        for _ in range(1 if graph.ordered else _PROFILED_RUNS):
-            counters[:] = 0
-            program.run(inputs, ())
-            readings.append(counters.copy())
-        rows = zip(self._infos(emitter), np.min(readings, 0).tolist(), emitter.jobs)
-        return [
-            (info, runs, nanoseconds / 1e9 / min(abreast, self.threads))
-            for info, (runs, nanoseconds), (_, _, abreast) in rows
-        ]
+        return self.compiler().profile(graph, reusable, inputs)
 
 
 def selected() -> Cpu | None:

@@ -4,11 +4,12 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from rabbet.backends.cpu import frame
-from rabbet.backends.cpu.host import Failure, Handler, HostCall, Watch
+from rabbet.backends.cpu.host import Failure, Handler, HostCall
 from rabbet.backends.cpu.kernel import GENERATORS, Job, Kernel
 from rabbet.backends.cpu.loops import generate_loop
 from rabbet.backends.cpu.matmul import generate_matmul
 from rabbet.backends.cpu.target import Target
+from rabbet.backends.cpu.watching import Watch
 from rabbet.base import dtypes
 from rabbet.base.settings import config
 from rabbet.base.sizes import Dim, ceil_div, estimate, greatest, least, product, substitute

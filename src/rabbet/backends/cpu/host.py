@@ -1,20 +1,18 @@
-"""What a running program asks of Python: a reference, an error, or debug mode's comparison."""
+"""What a running program asks of Python: a primitive's reference, or an error."""
 
 import ctypes
-import threading
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from rabbet.backends.comparison import compare_step
 from rabbet.base.sizes import names_in, substitute
 from rabbet.graph.builder import level, run_reference
 from rabbet.graph.interpreter import specialize_params
 from rabbet.graph.nodes import Node
 from rabbet.graph.values import Type
 from rabbet.passes.places import Place, Storage
-from rabbet.passes.steps import Call, Step
+from rabbet.passes.steps import Call
 from rabbet.primitives.checks import require
 from rabbet.primitives.indexing import out_of_range
 
@@ -95,19 +93,3 @@ class HostCall(Windows):
         types = [Type(result.dtype, result.shape) for result in results]
         for result, value in zip(results, run_reference(node.primitive, operands, params, types)):
             result[...] = value
-
-
-class Watch:
-    """Debug mode's handlers for one step: `before` keeps its operands, `after` judges it."""
-
-    def __init__(self, step: Step, number: int) -> None:
-        kept = threading.local()
-
-        def keep(arrays: list[np.ndarray], _: Any) -> None:
-            kept.reads = {var: np.array(x) for var, x in zip(step.reads, arrays)}
-
-        def judge(arrays: list[np.ndarray], sizes: dict[str, int]) -> None:
-            compare_step(step, number, vars(kept).pop("reads"), arrays, sizes)
-
-        self.before = Windows(step.reads.values(), (), keep)
-        self.after = Windows([place for _, place in step.writes], step.nodes, judge)

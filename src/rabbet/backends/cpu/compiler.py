@@ -1,0 +1,115 @@
+"""From a graph, through the passes and a plan, to machine code, a report or a profile."""
+
+import hashlib
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from rabbet.backends.cpu import images, native
+from rabbet.backends.cpu.emitter import Emitter, operands_of, work_of
+from rabbet.backends.cpu.extensions import PASSES
+from rabbet.backends.cpu.program import Image, Program
+from rabbet.backends.cpu.runtime import runtime
+from rabbet.backends.cpu.target import Target
+from rabbet.backends.describing import info_of, memory_of
+from rabbet.backends.protocol import CodeStore, KernelInfo, NoStore, Report
+from rabbet.base.memory import dense_copy
+from rabbet.base.settings import config
+from rabbet.base.sizes import estimate
+from rabbet.graph.interpreter import size_names
+from rabbet.graph.nodes import Graph
+from rabbet.kernels.evaluate import can_evaluate
+from rabbet.passes.blocks import in_blocks
+from rabbet.passes.members import Device
+from rabbet.passes.pipeline import optimize
+from rabbet.passes.plan import plan
+from rabbet.passes.steps import Call
+
+_BRIEF = 1 << 18  # work that ends sooner than another thread could take the GIL
+_PROFILED_RUNS = 15
+_DEVICE = Device(can_evaluate, operands_of)
+
+
+class Compiler:
+    def __init__(self, target: Target, threads: int) -> None:
+        self.target, self.threads = target, threads
+
+    def _emit(
+        self, graph: Graph, reusable: Mapping[int, int], timed: bool = False
+    ) -> tuple[Graph, Emitter]:
+        names, graph = size_names(graph), optimize(graph)
+        for rewrite in PASSES:
+            graph = rewrite(graph)
+        if not ("blocks" in config.disabled_passes or config.debug or config.guard_pages):
+            graph = in_blocks(graph, _DEVICE, self.threads, self.target.cache_bytes)
+        return graph, Emitter(
+            plan(graph, reusable, _DEVICE), names, self.target, self.threads, timed
+        )
+
+    def text(self, graph: Graph, reusable: Mapping[int, int]) -> str:
+        """The program in LLVM's language."""
+        return self._text(self._emit(graph, reusable)[1])
+
+    def _text(self, emitter: Emitter) -> str:
+        return native.new_module(self.target).text({"rabbet_main": emitter.main.function})
+
+    def image(self, graph: Graph, reusable: Mapping[int, int], store: CodeStore) -> Image:
+        return self._image(self._emit(graph, reusable)[1], store)
+
+    def _image(self, emitter: Emitter, store: CodeStore) -> Image:
+        text, made = self._text(emitter), emitter.plan
+        extras: list[Any] = []
+        for storage in emitter.arrays:
+            if storage.role == "constant":
+                extras.append(dense_copy(storage.key.data, storage.type.dtype))
+            elif storage.role in ("temporary", "counters"):
+                extras.append(storage.type)
+        sizes = emitter.nbytes, emitter.scratch_bytes, work_of(made.steps) > _BRIEF
+        image = Image(b"", emitter.names, emitter.handlers, extras, *sizes)
+        if images.storable(image):
+            return image._replace(code=native.assemble(text, self.target))
+        source = hashlib.sha256(text.encode()).hexdigest()
+        key = f"cpu {self.target.name} {native.versions()} {source}"
+        if (code := store.get(key)) is None:
+            store.put(key, code := native.assemble(text, self.target))
+        return image._replace(code=code)
+
+    def _infos(self, emitter: Emitter) -> list[KernelInfo]:
+        infos = []
+        for number, (step, flops, _) in enumerate(emitter.jobs):
+            hosted = isinstance(step, Call) and operands_of(step.node) is None
+            place = "host" if hosted else "cpu"
+            infos.append(info_of(step, number, place, estimate(flops, 1)))
+        return infos
+
+    def explain(self, graph: Graph, reusable: Mapping[int, int]) -> Report:
+        graph, emitter = self._emit(graph, reusable)
+        scratch = f"\nscratch for each of {self.threads} threads: {emitter.scratch_bytes} bytes"
+        return Report(
+            graph, self._infos(emitter), memory_of(emitter.plan, emitter.nbytes) + scratch
+        )
+
+    def profile(
+        self, graph: Graph, reusable: Mapping[int, int], inputs: tuple[Any, ...]
+    ) -> list[tuple[KernelInfo, int, float]]:
+        with config.override(guard_pages=False):
+            emitter, store = self._emit(graph, reusable, timed=True)[1], NoStore()
+            image = self._image(emitter, store)
+            counters = np.zeros((len(emitter.jobs), 2), np.int64)
+            extras = [x if isinstance(x, np.ndarray) else counters for x in image.extras]
+            image, shared = image._replace(extras=extras), runtime(self.target, store)
+            program = Program(image, graph, reusable, self.threads, shared)
+        readings = []
+        changed = set(reusable.values())
+        inputs = tuple(dense_copy(x, x.dtype) if n in changed else x for n, x in enumerate(inputs))
+        # A program with effects runs once. Any other shows each kernel's best time.
+        for _ in range(1 if graph.ordered else _PROFILED_RUNS):
+            counters[:] = 0
+            program.run(inputs, ())
+            readings.append(counters.copy())
+        rows = zip(self._infos(emitter), np.min(readings, 0).tolist(), emitter.jobs)
+        return [
+            (info, runs, nanoseconds / 1e9 / min(abreast, self.threads))
+            for info, (runs, nanoseconds), (_, _, abreast) in rows
+        ]
