@@ -1,6 +1,6 @@
 """Continue a text with DistilGPT2, or any other GPT-2, in one compiled loop.
 
-    pip install huggingface-hub tokenizers
+    pip install huggingface-hub "tokenizers<1"
     python examples/distilgpt2.py "The old lighthouse" --tokens 40
 
 --model is a name on the Hugging Face Hub, or a folder that holds config.json, tokenizer.json and
