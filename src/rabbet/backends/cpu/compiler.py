@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from rabbet.backends.cpu import images, native
-from rabbet.backends.cpu.emitter import Emitter, operands_of, work_of
+from rabbet.backends.cpu.emitter import Emitter, is_hosted, operands_of, work_of
 from rabbet.backends.cpu.extensions import PASSES
 from rabbet.backends.cpu.program import Image, Program
 from rabbet.backends.cpu.runtime import runtime
@@ -24,7 +24,6 @@ from rabbet.passes.blocks import in_blocks
 from rabbet.passes.members import Device
 from rabbet.passes.pipeline import optimize
 from rabbet.passes.plan import plan
-from rabbet.passes.steps import Call
 
 _BRIEF = 1 << 18  # work that ends sooner than another thread could take the GIL
 _PROFILED_RUNS = 15
@@ -78,8 +77,7 @@ class Compiler:
     def _infos(self, emitter: Emitter) -> list[KernelInfo]:
         infos = []
         for number, (step, flops, _) in enumerate(emitter.jobs):
-            hosted = isinstance(step, Call) and operands_of(step.node) is None
-            place = "host" if hosted else "cpu"
+            place = "host" if is_hosted(step) else "cpu"
             infos.append(info_of(step, number, place, estimate(flops, 1)))
         return infos
 

@@ -30,6 +30,11 @@ def operands_of(node: Node) -> str | None:
     return found.operands if found and found.takes(node) else None
 
 
+def is_hosted(step: Step) -> bool:
+    """Whether the host runs a step, through its primitive's reference."""
+    return isinstance(step, Call) and operands_of(step.node) is None
+
+
 class _Context(NamedTuple):
     """Where steps run: on all threads, or on one within a block of rows."""
 
@@ -141,7 +146,7 @@ class Emitter:
 
     def _leaf(self, k: _Sequence, step: Loop | Call, context: _Context) -> None:
         job = Job(self.target, context.threads, context.base, context.start)
-        hosted = isinstance(step, Call) and operands_of(step.node) is None
+        hosted = is_hosted(step)
         watch = Watch(step, len(self.jobs)) if config.debug and not hosted else None
         if watch:
             self._host(k, watch.before)

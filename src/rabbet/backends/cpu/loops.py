@@ -6,7 +6,7 @@ from typing import Any
 
 from rabbet.backends.cpu import frame
 from rabbet.backends.cpu.kernel import Job, Kernel, runs
-from rabbet.backends.cpu.schedule import Schedule, schedule
+from rabbet.backends.cpu.schedule import LONG_BODY, Schedule, schedule
 from rabbet.backends.cpu.tiles import across_each, transposed
 from rabbet.backends.cpu.totals import Sums
 from rabbet.base import dtypes
@@ -26,7 +26,6 @@ from rabbet.passes.steps import Axis, Expr, Loop, Store, stride_along, walk
 
 _TASKS_PER_THREAD = 4  # so that a thread which is held up can be helped
 _LEAST_TASK = 20_000  # cycles, for any task beyond a thread's first
-_LONG_BODY = 24  # operations; past this a second copy for the tail costs more than masks do
 _WIDEST_STRIP = 2048  # columns whose sums stay in the first-level cache
 _AHEAD = 4096  # bytes
 
@@ -93,8 +92,8 @@ class _Nest:
         self.k, self.loop, self.plan, self.errors = k, loop, plan, errors
         self.ranges: dict[str, tuple[Dim, Dim]] = {a.name: (0, a.size) for a in loop.axes}
         self.written = {store.target.detail for store in loop.inner + loop.outer}
-        self.once = plan.operations > _LONG_BODY and (
-            k.target.cheap_masks or plan.operations > 8 * _LONG_BODY
+        self.once = plan.operations > LONG_BODY and (
+            k.target.cheap_masks or plan.operations > 8 * LONG_BODY
         )
 
     def cut(self, axis: Axis, number: Dim, parts: int) -> None:

@@ -11,7 +11,7 @@ from rabbet.backends.cpu.blocking import Problem, blocking
 from rabbet.backends.cpu.fetching import LINE, PERIOD, Wants
 from rabbet.backends.cpu.kernel import Job, runs
 from rabbet.backends.cpu.packing import layout, packer
-from rabbet.backends.cpu.schedule import operations, widest_lanes
+from rabbet.backends.cpu.schedule import LONG_BODY, UNKNOWN, operations, widest_lanes
 from rabbet.backends.cpu.tiles import micro_kernel
 from rabbet.base import dtypes
 from rabbet.base.sizes import Dim, at_most, ceil_div, estimate, greatest, least, product, substitute
@@ -20,8 +20,6 @@ from rabbet.kernels.evaluate import Evaluator
 from rabbet.kernels.ir import Reg
 from rabbet.passes.places import Place
 from rabbet.passes.steps import Matmul, stride_along, walk
-
-_UNKNOWN = 256  # the guess at a named size
 
 
 def generate_matmul(job: Job, step: Matmul) -> None:
@@ -47,7 +45,7 @@ class _Product:
             if stride_along(expr.address, down.name) not in (0, None)
         ]
         read = set(walk(store.value for store in step.inner)).intersection(self.streams)
-        batch, m, inner, n = [max(1, estimate(size, _UNKNOWN)) for size in sizes]
+        batch, m, inner, n = [max(1, estimate(size, UNKNOWN)) for size in sizes]
         # Steps that lie far apart crowd into a few sets of the cache, and into many pages.
         apart = estimate(a.strides[-1]) * size >= 4 * LINE and inner > 32 and n > 4 * self.lanes
         packs_a = apart or a.dtype != self.wide
@@ -63,7 +61,7 @@ class _Product:
         k, plan = self.k, self.plan
         # With a named size the blocks keep their size, and it is their number that varies.
         sides = (self.m, plan.rows, plan.row_blocks), (self.n, self.width, plan.column_blocks)
-        longest = [ceil_div(ceil_div(estimate(s, _UNKNOWN), u), n) * u for s, u, n in sides]
+        longest = [ceil_div(ceil_div(estimate(s, UNKNOWN), u), n) * u for s, u, n in sides]
         counts = [
             n if isinstance(size, int) else ceil_div(size, most)
             for (size, _, n), most in zip(sides, longest)
@@ -232,7 +230,7 @@ class _Product:
     def epilogue(self, strip: Reg, top: Dim, present: Dim) -> None:
         k, (down, across) = self.k, self.step.axes[-2:]
         lanes = min(self.lanes, widest_lanes(self.exprs, self.target))
-        once = self.target.cheap_masks and operations(self.exprs) > 24
+        once = self.target.cheap_masks and operations(self.exprs) > LONG_BODY
         whole = self.n % lanes == 0 and not isinstance(self.columns, int)
         count = self.columns // lanes * lanes if whole else self.columns
         with k.loop(present, certain=True) as row:

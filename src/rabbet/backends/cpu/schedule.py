@@ -9,9 +9,10 @@ from rabbet.base import dtypes
 from rabbet.base.sizes import ceil_div, estimate, product
 from rabbet.passes.steps import Axis, Expr, Loop, stride_along, walk
 
-_UNKNOWN = 256  # the guess at a named size
+UNKNOWN = 256  # the guess at a named size
 _ACROSS_LANES = 6  # cycles to turn a row's vector into its result
 _MOST_TURNED = 4  # each adds a square of shuffles to the code
+LONG_BODY = 24  # operations; past this a second copy for the tail costs more than masks do
 _SHORT_BODY = 12  # operations; a longer one hides the latency of its sums without unrolling
 
 
@@ -84,7 +85,7 @@ def schedule(loop: Loop, target: Target) -> Schedule:
     stored = {store.target for store in loop.inner}
     plain = [e for e in body if e.kind == "load" and not e.operands and e not in stored]
     loads = [expr for expr in plain if expr.dtype != dtypes.bool_]
-    sizes = {axis: max(1, estimate(axis.size, _UNKNOWN)) for axis in loop.axes}
+    sizes = {axis: max(1, estimate(axis.size, UNKNOWN)) for axis in loop.axes}
     points, most = product(sizes.values()), widest_lanes(exprs, target)
 
     def cycles(along: Axis | None) -> float:
