@@ -1,7 +1,9 @@
 """An array is a value behind a mutable handle."""
 
 import copy
+import operator
 import pickle
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -79,6 +81,71 @@ def test_the_buffer_is_reused_when_nothing_else_sees_it(write, rows):
 def test_assigning_into_a_slice_raises_and_names_the_remedy(mode, write):
     with pytest.raises(rb.StateError, match=r"W\[0, 1\] = 5.*\.copy\(\)"):
         mode(write, np.zeros((2, 2)))
+
+
+@pytest.mark.parametrize("mode", [eager, compiled])
+@pytest.mark.parametrize(
+    "statement",
+    [
+        "w.T[0] = 5",
+        "w.mT[:1] = 5",
+        "w.T[0] += 5",
+        "w.real[w == 3] = 5",
+        "w.reshape(-1)[...] = w[0, 0]",
+        "w[0].reshape(2, 1)[0] = 5",
+        "xp.flip(w)[0, 0], other = 5, 6",
+        "w.T.__setitem__(0, 5)",
+        "w.ravel().fill(5)",
+        "w.T.sort()",
+        "xp.copyto(w.T, 5)",
+        "xp.copyto(dst=w.T, src=5)",
+    ],
+)
+def test_a_write_that_numpy_passes_through_a_view_is_not_lost_in_silence(mode, statement):
+    data = np.array([[3.0, 2.0], [1.0, 0.0]])
+    changed = data.copy()
+    exec(statement, {"w": changed, "xp": np})
+    assert not np.array_equal(changed, data)
+    with pytest.raises(rb.StateError, match=r"would be lost.*W\[:, 0\] = 5"):
+        mode(lambda w: exec(statement, {"w": w, "xp": rb}), data)
+
+
+@pytest.mark.parametrize("mode", [eager, compiled])
+@pytest.mark.parametrize(
+    "write",
+    [
+        "{}[0] = 5",
+        "{}[:1] += 5",
+        "{}.__setitem__(0, 5)",
+        "operator.setitem({}, 0, 5)",
+        "{}.fill(5)",
+        "{}.sort()",
+        "xp.copyto({}, 5)",
+    ],
+)
+@pytest.mark.parametrize(
+    ("keep", "name"),
+    [
+        ("t = w.T", "t"),
+        ("global t; t = w.T", "t"),
+        ("t = w.T; closure = lambda: t", "t"),
+        ("t = [w.T]", "t[0]"),
+        ("t = SimpleNamespace(a=w.T)", "t.a"),
+    ],
+)
+def test_an_array_can_be_written_whatever_keeps_it(mode, write, keep, name):
+    def function(xp):
+        names = {"xp": xp, "operator": operator, "SimpleNamespace": SimpleNamespace}
+        exec(f"def f(w): {keep}; {write.format(name)}; return {name}", names)
+        return names["f"]
+
+    data = np.array([[3.0, 2.0], [1.0, 0.0]])
+    assert_matches(mode(function(rb), data), function(np)(data.copy()))
+
+
+def test_a_bad_write_to_an_array_that_nothing_keeps_gets_its_own_error():
+    with pytest.raises(IndexError):
+        rb.zeros(3)[3] = 1
 
 
 @pytest.mark.parametrize("mode", [eager, compiled])

@@ -12,6 +12,7 @@ from rabbet.array.datatypes import can_cast
 from rabbet.array.devices import created, device_of, placed
 from rabbet.array.handle import Absent, peek, read, write
 from rabbet.array.indexing import basic_view
+from rabbet.array.lost_writes import check_held, check_target
 from rabbet.array.selection import (
     Selection,
     axes_taken,
@@ -24,7 +25,7 @@ from rabbet.array.selection import (
 from rabbet.array.shortcuts import FULL_WIDTH, plain
 from rabbet.base import dtypes
 from rabbet.base.dtypes import OF_PYTHON, DType
-from rabbet.base.errors import DTypeError, ShapeError, StateError
+from rabbet.base.errors import DTypeError, ShapeError
 from rabbet.base.sizes import Shape
 from rabbet.graph.builder import thread
 from rabbet.graph.values import Const, Value
@@ -42,15 +43,6 @@ def _unshared(x: Array) -> np.ndarray | None:
     # A new Const, since others may have made notes on the old one's contents.
     x._value = Const(x._value.data)
     return x._value.data
-
-
-def _refuse_slice(x: Array) -> None:
-    if getattr(x, "_is_slice", False):
-        raise StateError(
-            "this array is a slice, which is a snapshot, so assigning to it would not change the "
-            "array that it came from. Index once, as in `W[0, 1] = 5` for `W[0][1] = 5`, or take "
-            "a .copy() of the slice to change that."
-        )
 
 
 def _check_cast(name: str, source: DType, target: DType, casting: str) -> None:
@@ -197,7 +189,6 @@ def _copied_in_place(x: Array, key: Any, source: Any) -> bool:
 
 
 def set_item(x: Array, key: Any, value: Any) -> None:
-    _refuse_slice(x)
     shortcut = _filled_in_place if type(value) in (int, float) else _copied_in_place
     if not shortcut(x, key, value):
         _assign(x, key, as_value_of(value, x.dtype))
@@ -210,7 +201,7 @@ def copyto(dst: Array, src: Any, casting: str = "same_kind", where: Any = True) 
     """
     if not isinstance(dst, Array):
         raise DTypeError(f"copyto: dst must be a Rabbet array, not {type(dst).__name__}")
-    _refuse_slice(dst)
+    first = check_target(dst)
     if casting == "no" and isinstance(src, np.ndarray) and not src.dtype.isnative:
         raise DTypeError(f"copyto: cannot cast {src.dtype} to {dst.dtype} by the rule 'no'")
     if type(dst._value) is Absent and dst._value.plan is not None and where is True:
@@ -223,6 +214,8 @@ def copyto(dst: Array, src: Any, casting: str = "same_kind", where: Any = True) 
         chosen = _stretched(_cast("copyto's where", where, dtypes.bool_, "safe"), shape)
         update = pointwise.where(chosen, _stretched(placed(update, dst.device), shape), read(dst))
     _assign(dst, ..., update)
+    if first:
+        check_held(dst)
 
 
 def combine_in_place(x: Array, operation: operations.Operation, other: Any) -> bool:

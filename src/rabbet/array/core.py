@@ -12,6 +12,7 @@ from rabbet.array import shortcuts
 from rabbet.array.convert import as_value, concrete, host_data, is_operand, kind_of, operand
 from rabbet.array.devices import device_of, placed
 from rabbet.array.handle import Absent, Handle, peek, read
+from rabbet.array.lost_writes import check_held, check_target
 from rabbet.array.shortcuts import tried
 from rabbet.base import dtypes
 from rabbet.base.arguments import as_axis
@@ -88,7 +89,7 @@ class Array(Handle):
     """
 
     __slots__ = ("_is_slice",)
-    _is_slice: bool  # set only on slices, which refuse assignment
+    _is_slice: bool  # True on slices, False once a write has passed `check_held`, and else unset
     # NumPy's operators leave `ndarray + x` to us, and its functions still take x as data.
     __array_priority__ = 1000
     __hash__ = None  # type: ignore[assignment]
@@ -212,7 +213,10 @@ class Array(Handle):
         return indexing.get_item(self, key)
 
     def __setitem__(self, key: Any, value: Any, /) -> None:
+        first = check_target(self)
         assignment.set_item(self, key, value)
+        if first:
+            check_held(self)
 
     def __len__(self) -> int:
         if not self.ndim:
@@ -392,7 +396,9 @@ class Array(Handle):
 
     def sort(self, axis: Any = -1) -> None:
         """Sort this array itself, as NumPy's method does. `rb.sort` gives a new one."""
-        self[...] = sorting.sort(self, axis)
+        check_target(self)
+        assignment.set_item(self, ..., sorting.sort(self, axis))
+        check_held(self)
 
     def searchsorted(self, v: Any, side: str = "left", sorter: Any = None) -> "Array":
         """`rb.searchsorted` of this array."""
@@ -412,7 +418,9 @@ class Array(Handle):
 
     def fill(self, value: Any) -> None:
         """Set every element."""
-        self[...] = value
+        check_target(self)
+        assignment.set_item(self, ..., value)
+        check_held(self)
 
     def conj(self) -> "Array":
         """`rb.conj` of this array."""
