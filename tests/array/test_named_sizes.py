@@ -11,6 +11,7 @@ EXPRESSIONS = [
     "xp.arange(x.shape[0]), xp.arange(1, x.shape[0] + 4, 2), xp.arange(x.shape[0], 0, -1)",
     "x.reshape(-1), x.reshape(-1, 2), x.reshape(2, x.shape[0], -1), xp.zeros((x.shape[0], 2))",
     "x[1:] - x[:-1], x[::-1], x[::2], x[:2], x[-2:], x[1:-1], x[-1], x[3:0:-2]",
+    "x[1:4], x[3:1], x[-4:-1], x[-1:-3], x[1:6:2], x[-2:-7:-2]",
     "x[: x.shape[0] // 2], x[x.shape[0] // 2 :], x[: x.shape[0] - 1], y[: x.shape[0], 0]",
     "xp.tril(x @ x.T), xp.eye(x.shape[0]), xp.linspace(0, 1, x.shape[0]), xp.diff(x, axis=0)",
     "xp.roll(x, 2, axis=0), xp.concat([x, x]), xp.tile(x, (2, 1)), xp.repeat(x, 2, axis=0)",
@@ -31,6 +32,45 @@ def test_one_program_serves_every_size(expression):
     for rows in (1, 2, 5, 8):
         x = sample((rows, 4), "float64")
         assert_matches(function(x), evaluate(expression, np, x, y), f"{rows} rows", ulps=64)
+
+
+@pytest.mark.parametrize(
+    "expression",
+    [
+        "x - x[:1], x[-1:] * x, x[1:] / x[:1], x[:1] + x[-1:], x[:, None] - x[None, :1]",
+        "x[2:] - x[1:2], x[-2:-1] * x[:-1], x[::2] + x[:1, :1], xp.where(x[:1] > 0, x, x[-1:])",
+        "xp.broadcast_to(x[:1], x.shape), x[:, None] @ x[:1, :, None], x[:1] + xp.ones((1, 4))",
+    ],
+)
+def test_a_slice_of_one_row_broadcasts(expression):
+    function = over_rows(lambda x: evaluate(expression, rb, x, None))
+    for rows in (0, 1, 2, 5):
+        x = sample((rows, 4), "float64")
+        assert_matches(function(x), evaluate(expression, np, x, None), f"{rows} rows", ulps=8)
+
+
+def test_a_slice_of_one_row_broadcasts_in_assignments_and_gradients():
+    def shifted(x):
+        x[1:] = x[:1]
+        return x
+
+    assign, gradient = over_rows(shifted), over_rows(rb.grad(lambda x: ((x - x[:1]) ** 2).sum()))
+    for rows in (0, 1, 5):
+        x = sample((rows, 4), "float64")
+        assert_matches(assign(rb.asarray(x)), shifted(x.copy()))
+        expected = 2 * (x - x[:1])
+        expected[:1] -= expected.sum(0)
+        assert_matches(gradient(x), expected, ulps=16)
+
+
+def test_a_slice_that_finds_no_row_does_not_broadcast():
+    function = over_rows(lambda x: rb.ones((3, 4)) - x[1:2])
+    x = sample((2, 4), "float64")
+    assert_matches(function(x), np.ones((3, 4)) - x[1:2])
+    with pytest.raises(ValueError, match=r"does not broadcast to shape \(3, 4\)"):
+        function(x[:1])
+    with pytest.raises(ValueError, match="do not broadcast"):
+        over_rows(lambda x: x - x[:2])
 
 
 @pytest.mark.parametrize("extreme", [rb.max, rb.min, rb.argmax, rb.argmin])

@@ -67,7 +67,8 @@ def _stretched(update: Value, shape: Shape) -> Value:
     sizes = update.shape
     while len(sizes) > len(shape) and sizes[0] == 1:
         sizes = sizes[1:]
-    if len(sizes) > len(shape) or any(a not in (1, b) for a, b in zip(sizes[::-1], shape[::-1])):
+    pairs = zip(sizes[::-1], shape[::-1])
+    if len(sizes) > len(shape) or not all(a == b or shapes.stretches(a) for a, b in pairs):
         raise ShapeError(
             f"cannot assign a value of shape {update.shape} to a part of shape {shape}"
         )

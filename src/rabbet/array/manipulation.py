@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from rabbet.array import shortcuts
-from rabbet.array.convert import as_value, concrete, host_data, is_named, promoted
+from rabbet.array.convert import as_value, concrete, host_data, is_named, promoted, strong
 from rabbet.array.core import Array, wrap, wrap_from
 from rabbet.array.named import shown
 from rabbet.array.shortcuts import tried
@@ -119,7 +119,8 @@ def broadcast_shapes(*shapes_: Any) -> tuple[Any, ...]:
 
 def broadcast_to(x: Any, /, shape: Any) -> Array:
     """The array repeated to a shape. It takes no memory until it is assigned to."""
-    return wrap(shapes.broadcast(as_value(x), shape=as_shape(shape)))
+    value = as_value(x)
+    return wrap_from(value, strong(shapes.broadcast_to(value, as_shape(shape))))
 
 
 def broadcast_arrays(*arrays: Any) -> tuple[Array, ...]:

@@ -346,6 +346,9 @@ def _named_run(start: Any, stop: Any, step: int, size: Dim) -> tuple[Dim, Dim, b
     if isinstance(start, int) and isinstance(stop, int) and start >= 0 > stop:
         # In this form x[1:-1] has the size of x[2:] and of x[:-2].
         span = size - least(start - stop, size)
+    elif isinstance(start, int) and isinstance(stop, int) and (start < 0) == (stop < 0):
+        # In this form x[1:2] is seen to have at most one row, and so broadcasts.
+        span = least(max(stop - start, 0), last if start < 0 else size - first)
     else:
         span = last - first if at_most(first, last) else greatest(last - first, 0)
     safe = (not is_named(start) or at_most(0, first)) and (

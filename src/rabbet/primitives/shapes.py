@@ -9,10 +9,11 @@ from rabbet.base import dtypes
 from rabbet.base.dtypes import DType
 from rabbet.base.errors import DTypeError, ShapeError
 from rabbet.base.memory import dense_copy, too_large
-from rabbet.base.sizes import Dim, Shape, product
+from rabbet.base.sizes import Dim, Shape, at_most, least, product
 from rabbet.graph.nodes import Primitive, Step
-from rabbet.graph.values import PRIMITIVES, Type, Value, scalar
+from rabbet.graph.values import PRIMITIVES, Type, Value, Var, scalar
 from rabbet.primitives.batching import shifted, with_batch
+from rabbet.primitives.checks import require
 
 
 def addressable(dtype: DType, shape: Any) -> Type:
@@ -77,6 +78,11 @@ stop_gradient: Primitive = Primitive(
 )
 
 
+def stretches(size: Dim) -> bool:
+    """Whether an axis broadcasts: its size is 1, or like min(1, n) is named and never more."""
+    return size == 1 or (not isinstance(size, int) and at_most(size, 1))
+
+
 def common_shape(name: str, *shapes: Shape) -> Shape:
     """The shape that all of `shapes` broadcast to."""
     distinct = set(shapes) - {()}
@@ -88,11 +94,13 @@ def common_shape(name: str, *shapes: Shape) -> Shape:
         for axis, size in enumerate(shape, rank - len(shape)):
             if result[axis] == 1:
                 result[axis] = size
-            elif size != 1 and size != result[axis]:
-                raise ShapeError(
-                    f"{name}: the shapes {' and '.join(map(str, shapes))} do not broadcast: "
-                    f"axis {axis - rank} has sizes {result[axis]} and {size}."
-                )
+            elif size != result[axis] and not stretches(size):
+                if not stretches(result[axis]):
+                    raise ShapeError(
+                        f"{name}: the shapes {' and '.join(map(str, shapes))} do not broadcast: "
+                        f"axis {axis - rank} has sizes {result[axis]} and {size}."
+                    )
+                result[axis] = size
     return tuple(result)
 
 
@@ -278,7 +286,23 @@ def reshaped(x: Value, shape: Shape) -> Value:
 
 
 def broadcast_to(x: Value, shape: Shape) -> Value:
-    return x if x.shape == shape else broadcast(x, shape=shape)
+    if x.shape == shape:
+        return x
+    return broadcast(_stretchable(x, shape) if type(x) is Var else x, shape=shape)
+
+
+def _stretchable(x: Value, shape: Shape) -> Value:
+    """x with the size 1 along each axis of a named size that stretches to `shape`.
+
+    Where that size is 0 the axis is padded, and a check sees to it that nothing reads the padding.
+    """
+    message = f"at this call's sizes, shape {x.shape} does not broadcast to shape {shape}"
+    for axis, size, wanted in zip(range(x.ndim)[::-1], x.shape[::-1], shape[::-1]):
+        if size not in (1, wanted) and stretches(size):
+            if size != least(1, wanted):
+                require(size_value(size=wanted * (1 - size)) <= 0, message=message)
+            x = concat(x, full(resized(x.shape, axis, 1 - size), 0, x.dtype), axis=axis)
+    return x
 
 
 def permuted(x: Value, axes: Sequence[int]) -> Value:
