@@ -10,6 +10,7 @@ from rabbet.graph.interpreter import build, interpret, replay, specialize
 from rabbet.graph.nodes import Graph, Primitive, Step
 from rabbet.graph.values import Value
 from rabbet.jit import nan_guard
+from rabbet.transforms.pushforward import only_transposed
 from rabbet.transforms.replaying import output_types, replay_quietly
 from rabbet.transforms.tape import or_zeros, pullback
 
@@ -39,7 +40,8 @@ def _gradient(step: Step, *cotangents: Value | None) -> list[Value | None]:
         return [or_zeros(g, x) for g, x, needed in zip(found, inputs, step.needs) if needed]
 
     known = _backwards.setdefault(graph, {})
-    key = (step.needs, tuple([cotangent and cotangent.type for cotangent in cotangents]))
+    types = tuple([cotangent and cotangent.type for cotangent in cotangents])
+    key = (step.needs, types, only_transposed.get())
     if key not in known:
         known[key] = build(backward, [value.type for value in (*step.inputs, *given)])
     results = iter(apply_graph(known[key], (*step.inputs, *given), {}))

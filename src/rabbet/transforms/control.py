@@ -109,7 +109,8 @@ def while_loop(
     """Repeat `value = body_fun(value)` for as long as `cond_fun(value)`, and return the value.
 
     The value is a carry, and the functions are traced, as in `scan`. Nothing bounds the number
-    of steps, so the loop has no gradient: for one, `scan` over the most steps that there can be.
+    of steps, so the loop has `jvp` but no gradient: for one, `scan` over the most steps that
+    there can be.
 
         n = rb.while_loop(lambda n: n * n < 200, lambda n: n + 1, 0)
     """

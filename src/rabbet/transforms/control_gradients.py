@@ -10,24 +10,27 @@ from rabbet.graph.builder import thread
 from rabbet.graph.interpreter import build, replay
 from rabbet.graph.nodes import Graph, Step
 from rabbet.graph.values import Type, Value, Var
-from rabbet.primitives.shapes import full, stop_gradient
+from rabbet.primitives.shapes import full, full_like, stop_gradient
 from rabbet.transforms.barrier import barrier
 from rabbet.transforms.checkpoints import recomputed
 from rabbet.transforms.control_primitives import (
     Loop,
     cond,
     loop_over,
+    loop_while,
     scan,
     split,
     strong_types,
     while_,
 )
+from rabbet.transforms.custom import custom_call
 from rabbet.transforms.histories import History, chosen_cotangents, history
+from rabbet.transforms.pushforward import only_transposed, pushforward
 from rabbet.transforms.replaying import replay_quietly
 from rabbet.transforms.residuals import to_save
 from rabbet.transforms.step_sums import StepSums
 from rabbet.transforms.subgraphs import ancestors, descendants, effects, evaluate, nodes_for
-from rabbet.transforms.tape import or_zeros, pullback
+from rabbet.transforms.tape import Tape, or_zeros, pullback
 
 Cotangent = Value | None
 
@@ -72,15 +75,62 @@ def _spread(values: Sequence[Any], places: Sequence[Any]) -> list[Any]:
 
 
 def _while_gradient(step: Step, *cotangents: Cotangent) -> list[Cotangent]:
+    """No loop gives these cotangents, but one gives their transpose, which is all `jvp` needs."""
     body, consts = step.params["body"], step.params["consts"]
-    if any(_active(body, consts, len(body.outputs), step.needs, cotangents)):
+    active = _active(body, consts, len(body.outputs), step.needs, cotangents)
+    if not any(active):
+        return [None] * len(active)
+    if not only_transposed.get():
         place = f" (at {thread.source.file}:{thread.source.line})" if thread.source else ""
         raise TraceError(
             f"while_loop{place} has no gradient, since nothing bounds the number of steps to "
             "save. Use rb.scan over the most steps that there can be, with rb.cond or rb.where "
-            "to stop early, or pass the loop's operands through rb.stop_gradient."
+            "to stop early, or rb.jvp, or pass the loop's operands through rb.stop_gradient."
         )
-    return [None] * len(step.inputs)
+    varying = list(compress(step.inputs, active))
+    given = compress(map(or_zeros, cotangents, step.outputs), active[consts:])
+    operands = [*step.inputs, *given]
+
+    def transpose(*values: Value) -> list[Value]:
+        tangents, inputs, _ = split(values, len(varying), len(active))
+        return _last_tangents(inputs, tangents, active, **step.params)
+
+    zeros = custom_call.bind(
+        *operands,
+        graph=build(lambda *_: [full_like(x, 0) for x in varying], strong_types(operands)),
+        rule=build(transpose, strong_types(varying + operands)),
+        ruled=tuple(range(len(active), len(operands))),
+        results=len(varying),
+    )
+    return _spread(zeros, active)
+
+
+def _last_tangents(
+    operands: list[Value],
+    tangents: list[Value],
+    active: list[bool],
+    test: Graph,
+    body: Graph,
+    consts: int,
+) -> list[Value]:
+    """A `while` run again, with a tangent beside each active operand: those of its carry."""
+    fixed, start = split(operands, consts)
+    of_fixed, of_start = split(tangents, sum(active[:consts]))
+
+    def goes_on(outer: list[Value], carry: list[Value]) -> Value:
+        return replay_quietly(test, outer[:consts] + carry[: len(start)])[0]
+
+    def advance(outer: list[Value], carry: list[Value]) -> list[Value]:
+        inputs = outer[:consts] + carry[: len(start)]
+        sources = list(compress(inputs, active))
+        tape = Tape(sources)
+        with tape.watching():
+            updated = replay_quietly(body, inputs)
+        varied = list(compress(updated, active[consts:]))
+        found = pushforward(tape, varied, sources, outer[consts:] + carry[len(start) :])
+        return [*updated, *map(or_zeros, found, varied)]
+
+    return loop_while(goes_on, advance, fixed + of_fixed, start + of_start)[len(start) :]
 
 
 def _cond_gradient(step: Step, *cotangents: Cotangent) -> list[Cotangent]:

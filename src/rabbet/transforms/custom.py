@@ -36,6 +36,7 @@ from rabbet.transforms.leaves import (
     positions,
     result_values,
 )
+from rabbet.transforms.pushforward import transposing
 from rabbet.transforms.replaying import call_graph, output_types, replay_quietly
 from rabbet.transforms.tape import Tape, alias, or_zeros, pullback
 
@@ -175,7 +176,8 @@ class custom_vjp:
     def _backward(
         self, operands: Operands, nondiff: list[Any], residuals: Any, cotangent: Any
     ) -> list[Value | None]:
-        found = self._bwd(*nondiff, residuals, cotangent)
+        with transposing(False):  # the rule may need the value of a gradient that it takes
+            found = self._bwd(*nondiff, residuals, cotangent)
         count = len(operands.args) - len(nondiff)
         if not isinstance(found, tuple | list) or len(found) != count:
             raise DTypeError(

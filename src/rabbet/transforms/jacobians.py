@@ -6,10 +6,8 @@ from typing import Any
 from rabbet.array.core import Array
 from rabbet.base import trees
 from rabbet.base.arguments import as_ints
-from rabbet.base.dtypes import INEXACT
-from rabbet.base.errors import DTypeError, TraceError
-from rabbet.graph.nodes import Graph
-from rabbet.graph.values import Type, Value
+from rabbet.base.errors import DTypeError
+from rabbet.graph.values import Value
 from rabbet.primitives import shapes
 from rabbet.primitives.batching import with_batch
 from rabbet.primitives.elementwise import equal
@@ -17,24 +15,8 @@ from rabbet.primitives.pointwise import astype
 from rabbet.transforms.batching import replay_batched
 from rabbet.transforms.gradients import Forward, check_differentiable, selected
 from rabbet.transforms.leaves import Primals, check_callable, finished, named_like, positions
-from rabbet.transforms.replaying import replay_quietly, trace_call
-from rabbet.transforms.tape import Tape, or_zeros, pullback
-
-
-def _backward_graph(
-    name: str, tape: Tape, outputs: Sequence[Value], primals: Primals
-) -> tuple[Graph, list[Value]]:
-    """A graph from (*the outputs' cotangents, *saved) to the primals' cotangents, and `saved`."""
-
-    def body(*cotangents: Value) -> list[Value]:
-        return list(map(or_zeros, tape.backward(outputs, cotangents, keep=True), primals.values))
-
-    traced = trace_call(name, body, [Type(y.dtype, y.shape) for y in outputs])
-    if traced.written:
-        raise TraceError(
-            f"{name}: a custom_vjp's backward rule writes to an array or draws numbers"
-        )
-    return traced.graph, traced.read_captured()
+from rabbet.transforms.pushforward import backward_graph, pushforward
+from rabbet.transforms.tape import Tape
 
 
 def jvp(
@@ -58,13 +40,8 @@ def jvp(
     directions = inputs.directions(tuple(tangents), "jvp: the tangent")
     inputs.sources = [direction and x for direction, x in zip(directions, inputs.sources)]
     forward = Forward("jvp", fun, inputs, has_aux)
-    varying = [y for y in forward.outputs if y.dtype in INEXACT]
-    graph, saved = _backward_graph("jvp", forward.tape, varying, inputs)
-    # A linear map has one derivative everywhere, so zeros will do.
-    zeros = [shapes.full_like(y, 0) for y in varying]
-    _, push = pullback(lambda *cotangents: replay_quietly(graph, [*cotangents, *saved]), zeros)
-    found = iter(push(directions))
-    results = [finished(next(found) if y.dtype in INEXACT else None, y) for y in forward.outputs]
+    found = pushforward(forward.tape, forward.outputs, inputs.values, directions)
+    results = list(map(finished, found, forward.outputs))
     pair = forward.result(), trees.unflatten(forward.structure, results)
     return (*pair, forward.aux) if has_aux else pair
 
@@ -72,7 +49,7 @@ def jvp(
 def _blocks(name: str, tape: Tape, output: Value, primals: Primals) -> list[Array]:
     """One output's derivatives by each primal: the backward pass of every unit cotangent."""
     size = output.type.size
-    graph, saved = _backward_graph(name, tape, [output], primals)
+    graph, saved = backward_graph(name, tape, [output], primals.values)
     units = equal(shapes.positions((size, size), 0), shapes.positions((size, size), 1))
     units = shapes.reshaped(astype(units, output.dtype), (size, *output.shape))
     rows = replay_batched(graph, size, [units, *saved], [True] + [False] * len(saved))
