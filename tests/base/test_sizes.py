@@ -3,10 +3,20 @@
 import operator
 import random
 
+import numpy as np
 import pytest
 
 from rabbet.base.errors import TraceError
-from rabbet.base.sizes import at_most, greatest, least, named, names_in, substitute, value_range
+from rabbet.base.sizes import (
+    at_most,
+    greatest,
+    least,
+    named,
+    names_in,
+    substitute,
+    unravel,
+    value_range,
+)
 
 N, M = named("n"), named("m")
 NAMES = {"n": N, "m": M, "j": named("j", 19), "i": named("i", N)}
@@ -60,3 +70,10 @@ def test_equal_expressions_compare_equal_and_become_integers_where_they_can():
 def test_python_cannot_look_at_a_name(use):
     with pytest.raises(TraceError, match="named size n"):
         use(N)
+
+
+@pytest.mark.parametrize("shape", [(), (N,), (2, 1, 3), (M, 4, N)])
+def test_unravel_gives_numpys_index(shape):
+    index, sizes = unravel(named("flat"), shape), {"n": 3, "m": 2}
+    for flat, expected in enumerate(np.ndindex(substitute(shape, sizes))):
+        assert substitute(index, sizes | {"flat": flat}) == expected

@@ -5,7 +5,7 @@ Arithmetic gives a plain int whenever no name is left.
 """
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias, Union
 
 from rabbet.base.errors import TraceError
@@ -295,6 +295,15 @@ def dense_strides(shape: Shape) -> Shape:
         strides.append(stride)
         stride = stride * size
     return tuple(reversed(strides))
+
+
+def unravel(flat: Dim, shape: Sequence[Dim]) -> Shape:
+    """The index of the element at `flat`, in row-major order, which must lie within `shape`."""
+    index = []
+    for size in reversed(shape[1:]):
+        flat, position = (flat // size, flat % size) if size != 0 else (0, 0)
+        index.append(position)
+    return (flat, *reversed(index)) if shape else ()
 
 
 def estimate(size: Dim, unknown: int = 64) -> int:

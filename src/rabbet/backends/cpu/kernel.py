@@ -12,12 +12,12 @@ A primitive gets kernels of its own like this:
             k.store(k.at(y), row * width + start, value + value, mask)
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from rabbet.backends.cpu.target import Target
 from rabbet.base.dtypes import DType, int64
-from rabbet.base.sizes import Dim, at_most
+from rabbet.base.sizes import Dim, at_most, unravel
 from rabbet.graph.nodes import Node, Primitive
 from rabbet.graph.values import Type
 from rabbet.kernels.builder import Builder
@@ -126,6 +126,12 @@ def generator(
         return generate
 
     return register
+
+
+def digits(builder: Builder, number: Dim, counts: Sequence[Dim]) -> list[Any]:
+    """`unravel`, with a name for each part, so that the addresses made from it stay simple."""
+    index = zip(unravel(number, counts), counts)
+    return [0 if n == 1 else builder.name(builder.index(i), n - 1) for i, n in index]
 
 
 def runs(

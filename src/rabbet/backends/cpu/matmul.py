@@ -9,12 +9,22 @@ from typing import Any, cast
 
 from rabbet.backends.cpu.blocking import Problem, blocking
 from rabbet.backends.cpu.fetching import LINE, PERIOD, Wants
-from rabbet.backends.cpu.kernel import Job, runs
+from rabbet.backends.cpu.kernel import Job, digits, runs
 from rabbet.backends.cpu.packing import layout, packer
 from rabbet.backends.cpu.schedule import LONG_BODY, UNKNOWN, operations, widest_lanes
 from rabbet.backends.cpu.tiles import micro_kernel
 from rabbet.base import dtypes
-from rabbet.base.sizes import Dim, at_most, ceil_div, estimate, greatest, least, product, substitute
+from rabbet.base.sizes import (
+    Dim,
+    at_most,
+    ceil_div,
+    estimate,
+    greatest,
+    least,
+    product,
+    substitute,
+    unravel,
+)
 from rabbet.kernels import scalars
 from rabbet.kernels.evaluate import Evaluator
 from rabbet.kernels.ir import Reg
@@ -91,12 +101,8 @@ class _Product:
     def block(self, task: Dim, counts: list[Dim]) -> None:
         k, plan, step = self.k, self.plan, self.step
         # Consecutive tasks, which go to one thread, share their rows.
-        task, across = task // counts[1], task % counts[1]
-        task, down = task // counts[0], task % counts[0]
-        index: list[Dim] = []
-        for size in reversed(self.batch):
-            index.insert(0, k.name(k.index(task % size)) if size != 1 else 0)
-            task = task // size
+        matrix, down, across = unravel(task, (product(self.batch), *counts))
+        index = digits(k, matrix, self.batch)
         self.position = {axis.name: n for axis, n in zip(step.axes, index)}
         top, height = self.span(down, counts[0], self.m, plan.rows, self.tallest)
         self.left, self.columns = self.span(across, counts[1], self.n, self.width, self.widest)

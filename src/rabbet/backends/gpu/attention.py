@@ -9,10 +9,10 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from rabbet.backends.gpu.kernel import Job, Kernel, unravel
+from rabbet.backends.gpu.kernel import Job, Kernel
 from rabbet.backends.gpu.tiles import Factor, Tile, add_terms, block_side, patch_for, results
 from rabbet.base import dtypes
-from rabbet.base.sizes import Dim, Shape, ceil_div, greatest, least, product
+from rabbet.base.sizes import Dim, Shape, ceil_div, greatest, least, product, unravel
 from rabbet.kernels.ir import Reg
 from rabbet.kernels.math.exponentials import exp
 from rabbet.passes.places import Place

@@ -9,7 +9,8 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from rabbet.base.dtypes import DType, int64
-from rabbet.base.sizes import Dim, Shape, at_most, ceil_div, estimate, named
+from rabbet.base.sizes import Dim, at_most, ceil_div, estimate, named
+from rabbet.base.sizes import unravel as unravel
 from rabbet.graph.values import Type
 from rabbet.kernels import scalars
 from rabbet.kernels.builder import Builder
@@ -30,14 +31,6 @@ def guess(size: Dim) -> int:
 def power_of_two(size: Dim, most: int) -> int:
     """The least that holds `size`, or else `most`."""
     return min(most, 1 << max(guess(size) - 1, 0).bit_length())
-
-
-def unravel(flat: Dim, shape: Sequence[Dim]) -> Shape:
-    index = []
-    for size in reversed(shape[1:]):
-        flat, position = (flat // size, flat % size) if size != 0 else (0, 0)
-        index.append(position)
-    return (flat, *reversed(index)) if shape else ()
 
 
 def both(*masks: Reg | None) -> Reg | None:

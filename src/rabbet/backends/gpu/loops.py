@@ -4,10 +4,10 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from rabbet.backends.gpu.kernel import BUSY, Job, Kernel, guess, unravel
+from rabbet.backends.gpu.kernel import BUSY, Job, Kernel, guess
 from rabbet.backends.gpu.reductions import Accumulators, Total, reduce
 from rabbet.base.dtypes import accumulator, int64
-from rabbet.base.sizes import Dim, ceil_div, product
+from rabbet.base.sizes import Dim, ceil_div, product, unravel
 from rabbet.kernels import scalars
 from rabbet.kernels.evaluate import Evaluator
 from rabbet.kernels.ir import Reg

@@ -1,9 +1,9 @@
 """A matmul, and the work that is fused after it."""
 
-from rabbet.backends.gpu.kernel import Job, Kernel, unravel
+from rabbet.backends.gpu.kernel import Job, Kernel
 from rabbet.backends.gpu.tiles import Factor, multiply
 from rabbet.base.dtypes import accumulator
-from rabbet.base.sizes import Dim, Shape, product
+from rabbet.base.sizes import Dim, Shape, product, unravel
 from rabbet.kernels import scalars
 from rabbet.kernels.ir import Reg
 from rabbet.passes.places import Place

@@ -1,10 +1,10 @@
 """Indexed updates without atomics: all updates of an element are made by one thread, in order."""
 
-from rabbet.backends.gpu.kernel import Job, Kernel, unravel
+from rabbet.backends.gpu.kernel import Job, Kernel
 from rabbet.backends.gpu.loops import count_of, pointwise, position_of, split_axes
 from rabbet.backends.gpu.sorting import count_before, sort_rows
 from rabbet.base.dtypes import int64
-from rabbet.base.sizes import Dim, at_most, names_in
+from rabbet.base.sizes import Dim, at_most, names_in, unravel
 from rabbet.kernels.ir import Reg
 from rabbet.passes.steps import Axis, Expr, Loop, stride_along
 

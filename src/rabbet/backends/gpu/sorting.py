@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from typing import Any
 
-from rabbet.backends.gpu.kernel import Job, Kernel, unravel
+from rabbet.backends.gpu.kernel import Job, Kernel
 from rabbet.base import dtypes
 from rabbet.base.dtypes import int64
-from rabbet.base.sizes import Dim, at_most, ceil_div, least, product
+from rabbet.base.sizes import Dim, at_most, ceil_div, least, product, unravel
 from rabbet.kernels.ir import Reg
 from rabbet.kernels.math import floats
 from rabbet.passes.places import Place

@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from rabbet.backends.gpu.kernel import BUSY, Job, Kernel, guess, power_of_two, unravel
+from rabbet.backends.gpu.kernel import BUSY, Job, Kernel, guess, power_of_two
 from rabbet.backends.gpu.reductions import Total, reduce
 from rabbet.base.dtypes import DType
-from rabbet.base.sizes import Dim, Shape, ceil_div, least, product
+from rabbet.base.sizes import Dim, Shape, ceil_div, least, product, unravel
 from rabbet.kernels.ir import Reg
 
 _PATCH = 4  # the longest side of a thread's patch

@@ -4,10 +4,10 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from rabbet.backends.gpu.kernel import Job, Kernel, both, unravel
+from rabbet.backends.gpu.kernel import Job, Kernel, both
 from rabbet.backends.gpu.tiles import Factor, multiply
 from rabbet.base.dtypes import accumulator
-from rabbet.base.sizes import Dim, Shape, product
+from rabbet.base.sizes import Dim, Shape, product, unravel
 from rabbet.kernels.ir import Reg
 from rabbet.passes.places import Place
 from rabbet.passes.steps import Call

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from rabbet.backends.cpu.kernel import Job, Kernel
+from rabbet.backends.cpu.kernel import Job, Kernel, digits
 from rabbet.base import dtypes
 from rabbet.base.dtypes import DType
 from rabbet.base.sizes import Dim, Shape, estimate, least, product
@@ -46,11 +46,7 @@ class Problem:
         whole, alone = product(shape), self.threads == 1
         task = k.tasks(1 if alone else whole)
         with k.loop(whole if alone else 1) as turn:
-            rest, index = task + turn, []
-            for size in reversed(shape):
-                index.append(k.name(k.index(rest % size), size - 1) if size != 1 else 0)
-                rest = rest // size
-            index.reverse()
+            index = digits(k, task + turn, shape)
             yield tuple(index[: len(self.batch)]), tuple(index[len(self.batch) :])
 
 

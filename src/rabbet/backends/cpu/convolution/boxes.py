@@ -9,9 +9,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-from rabbet.backends.cpu.convolution.method import Method, digits, dot, loops
+from rabbet.backends.cpu.convolution.method import Method, dot, loops
 from rabbet.backends.cpu.convolution.pooling import contest, inside_all, within
-from rabbet.backends.cpu.kernel import Kernel
+from rabbet.backends.cpu.kernel import Kernel, digits
 from rabbet.base.dtypes import int32, uint8
 from rabbet.base.sizes import Dim, Shape, dense_strides, greatest, least, product
 from rabbet.kernels.ir import Reg

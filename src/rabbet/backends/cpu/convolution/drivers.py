@@ -15,10 +15,9 @@ from rabbet.backends.cpu.convolution.geometry import (
     forward_axes,
     transposed_axes,
 )
-from rabbet.backends.cpu.convolution.method import digits
 from rabbet.backends.cpu.convolution.planning import best_plan
 from rabbet.backends.cpu.convolution.streams import Streams
-from rabbet.backends.cpu.kernel import Job, Kernel, generator
+from rabbet.backends.cpu.kernel import Job, Kernel, digits, generator
 from rabbet.base.settings import config
 from rabbet.base.sizes import Dim, ceil_div, estimate, greatest, least, product
 from rabbet.kernels.ir import Reg

@@ -24,16 +24,6 @@ def loops(k: Builder, counts: Sequence[Dim]) -> Iterator[list[Any]]:
         yield [stack.enter_context(k.loop(count)) for count in counts]
 
 
-def digits(k: Kernel, number: Dim, counts: Sequence[Dim]) -> list[Any]:
-    """The index that is `number` in row-major order."""
-    index: list[Dim] = []
-    for count in reversed(counts[1:]):
-        index.append(number % count)
-        number = number // count
-    index = [number, *reversed(index)]
-    return [0 if n == 1 else k.name(k.index(i), n - 1) for i, n in zip(index, counts)]
-
-
 def dot(index: Sequence[Any], strides: Sequence[Any]) -> Any:
     return sum(i * stride for i, stride in zip(index, strides))
 

@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from rabbet.backends.cpu.convolution.method import digits, dot, loops
-from rabbet.backends.cpu.kernel import Job, Kernel, generator, lanes_for, runs
+from rabbet.backends.cpu.convolution.method import dot, loops
+from rabbet.backends.cpu.kernel import Job, Kernel, digits, generator, lanes_for, runs
 from rabbet.base.dtypes import accumulator, bool_, int32, uint64
 from rabbet.base.sizes import Dim, at_most, ceil_div, dense_strides, estimate, product
 from rabbet.kernels import scalars
