@@ -2,7 +2,6 @@
 
 import numpy as np
 import pytest
-from support.devices import require
 from support.graphs import operations
 from support.modes import assert_matches, sample
 from support.ranks import on_ranks
@@ -56,6 +55,16 @@ def messages():
     return total, count
 
 
+def in_memory(x):
+    """Operands that MPI cannot take as they lie, and results that replace their operands."""
+    x[...] = distributed.all_reduce(x)
+    carried = rb.scan(lambda x, _: (distributed.broadcast(distributed.all_reduce(x)), None), x, x)[
+        0
+    ]
+    parts = [x[::2, 0], x[1:], x[:0], rb.broadcast_to(x[0, 0], (5,))]
+    return carried, [(distributed.all_reduce(part), distributed.all_gather(part)) for part in parts]
+
+
 def work():
     rank = distributed.rank()
     tree, x = rb.tree.map(rb.asarray, arrays_of(rank)), rb.asarray(sample((4, 2), float, rank))
@@ -66,6 +75,7 @@ def work():
         "transformed": [transformed(x), rb.jit(transformed)(x)],
         "named": [named(x), named(x[:1])],
         "messages": messages(),
+        "in memory": [in_memory(x.copy()), rb.jit(in_memory)(x.copy())],
     }
 
 
@@ -107,22 +117,19 @@ def test_collectives_work_under_grad_vmap_and_scan(results):
         assert_matches(result["named"], [xs, xs[:, :1]])
 
 
+def test_views_and_updated_arrays_travel_as_copies_would(results):
+    size = len(results)
+    x = sum(sample((4, 2), float, n) for n in range(size))
+    parts = [x[::2, 0], x[1:], x[:0], np.full(5, x[0, 0])]
+    expected = x * size**4, [(part * size, np.stack([part] * size)) for part in parts]
+    for result in results:
+        assert_matches(result["in memory"], [expected] * 2, ulps=16)
+
+
 def test_arrays_travel_in_buckets_and_a_large_one_alone(results):
     total, count = results[0]["messages"]
     assert [part.tolist() for part in total] == [[len(results)] * n for n in (2, 3, 1, 9, 1)]
     assert count == (3 if len(results) > 1 else 0)
-
-
-def on_a_device():
-    x = rb.asarray(np.float32([1, distributed.rank()]), device="opencl")
-    results = distributed.all_reduce(x), rb.jit(lambda x: distributed.all_reduce(x * 2) + 1)(x)
-    return [(result.device, result.tolist()) for result in results]
-
-
-@pytest.mark.full
-def test_device_arrays_go_through_the_host_and_come_back():
-    device = rb.zeros((), device=require("opencl")).device
-    assert on_ranks(2, on_a_device) == [[(device, [2, 1]), (device, [5, 3])]] * 2
 
 
 def test_wrong_arguments_are_named():

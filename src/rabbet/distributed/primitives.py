@@ -3,6 +3,7 @@
 The gradients are those of the sum of what every rank differentiates, so they are collectives too.
 """
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -10,39 +11,48 @@ import numpy as np
 
 from rabbet.base import dtypes
 from rabbet.distributed.world import rank, size, world
-from rabbet.graph.nodes import Primitive, Step
+from rabbet.graph.nodes import Direct, Primitive, Region, Step
 from rabbet.graph.values import Type, Value
 from rabbet.primitives import shapes
 from rabbet.primitives.pointwise import astype
 
 
-def _exchange(name: str, x: np.ndarray) -> AbstractContextManager[Any]:
-    return world().exchange(f"calls {name} with {x.size:,} values of {x.dtype.type.__name__}")
+def _exchange(name: str, x: Region) -> AbstractContextManager[Any]:
+    return world().exchange(f"calls {name} with {x.length:,} values of {x.dtype.type.__name__}")
 
 
-def _flat(x: np.ndarray) -> np.ndarray:
-    return np.ascontiguousarray(x).reshape(-1)
+def _bytes(x: Region) -> Any:
+    return world().mpi.buffer.fromaddress(x.address, x.length * x.dtype.itemsize)
 
 
-def _sum(x: np.ndarray) -> np.ndarray:
-    total = np.empty(x.shape, x.dtype)
+def _sum(x: Region, total: Region) -> None:
     with _exchange("all_reduce", x) as link:
-        link.Allreduce(_flat(x), _flat(total))
-    return total
+        link.Allreduce([_bytes(x), x.dtype.char], [_bytes(total), x.dtype.char])
 
 
-def _gather(x: np.ndarray, ranks: int) -> np.ndarray:
-    parts = np.empty((ranks, *x.shape), x.dtype)
+def _gather(x: Region, parts: Region, ranks: int) -> None:
     with _exchange("all_gather", x) as link:
-        link.Allgather(_flat(x).view(np.uint8), _flat(parts).view(np.uint8))
-    return parts
+        link.Allgather(_bytes(x), _bytes(parts))
 
 
-def _broadcast(x: np.ndarray, root: int) -> np.ndarray:
-    copy = np.array(x, order="C")
+def _broadcast(x: Region, copy: Region, root: int) -> None:
     with _exchange(f"broadcast from rank {root}", x) as link:
-        link.Bcast(_flat(copy).view(np.uint8), root)
-    return copy
+        if link.rank == root:  # MPI makes this copy too, since the memory may be a device's.
+            link.Sendrecv(_bytes(x), root, recvbuf=_bytes(copy), source=root)
+        link.Bcast(_bytes(copy), root)
+
+
+def _collective(
+    name: str, infer: Callable[..., Type], run: Callable[..., None], *rules: Callable[..., Any]
+) -> Primitive:
+    def reference(x: np.ndarray, **params: Any) -> np.ndarray:
+        shape: Any = infer(Type(x.dtype, x.shape), **params).shape
+        arrays = np.ascontiguousarray(x), np.empty(shape, x.dtype)
+        run(*[Region(array.ctypes.data, array.dtype, array.size) for array in arrays], **params)
+        return arrays[1]
+
+    direct = Direct(run, lambda device: device.startswith("cuda") and world().takes_cuda)
+    return Primitive(name, infer, reference, *rules, ordered=True, direct=direct)
 
 
 def summed(x: Value) -> Value:
@@ -75,27 +85,24 @@ def _broadcast_gradient(step: Step, g: Value) -> list[Value]:
     return [total if rank() == step.params["root"] else shapes.full_like(total, 0)]
 
 
-_rank_sum = Primitive(
+_rank_sum = _collective(
     "all_reduce",
     shapes.like_first,
     _sum,
     lambda step, g: [summed(g)],
     lambda rows, inputs, _: summed(*inputs),
-    ordered=True,
 )
-_rank_gather = Primitive(
+_rank_gather = _collective(
     "all_gather",
     lambda x, ranks: Type(x.dtype, (ranks, *x.shape)),
     _gather,
     _gather_gradient,
     _gather_rows,
-    ordered=True,
 )
-_rank_broadcast = Primitive(
+_rank_broadcast = _collective(
     "broadcast_ranks",
     shapes.like_first,
     _broadcast,
     _broadcast_gradient,
     lambda rows, inputs, _, root: sent(inputs[0], root),
-    ordered=True,
 )

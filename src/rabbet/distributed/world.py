@@ -5,6 +5,7 @@ that ends or fails comes to a meeting too. Where MPI would hang or mix up data, 
 """
 
 import atexit
+import ctypes
 import functools
 import hashlib
 import os
@@ -36,6 +37,14 @@ def _launched() -> int:
     return next((int(text) for name in names if (text := os.getenv(name, "")).isdecimal()), 1)
 
 
+def _takes_cuda(mpi: Any) -> bool:
+    """Whether MPI takes CUDA addresses. Open MPI, MPICH and MVAPICH can be asked; mpi4py cannot."""
+    try:
+        return ctypes.CDLL(mpi.__file__).MPIX_Query_cuda_support() == 1
+    except (OSError, AttributeError):
+        return False
+
+
 class World:
     """This process's link to the others. Each method is called by all ranks, in the same order."""
 
@@ -47,6 +56,7 @@ class World:
         self.local_rank: int = host.rank
         self._share_cores(host)
         host.Free()
+        self.takes_cuda = all(self._link.allgather(_takes_cuda(mpi)))
         self._process, self._midway = os.getpid(), False
         self._show, sys.excepthook = sys.excepthook, self._uncaught
         atexit.register(self._leave)

@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from rabbet.base.arguments import MOST_AXES
+from rabbet.base.dtypes import DType
 from rabbet.base.errors import ShapeError
 from rabbet.graph import builder
 from rabbet.graph.values import PRIMITIVES, Type, Value, Var
@@ -18,6 +19,21 @@ class Step(NamedTuple):
     outputs: tuple[Value, ...]
     params: dict[str, Any]
     needs: tuple[bool, ...]  # which inputs want a cotangent
+
+
+class Region(NamedTuple):
+    """Consecutive elements, by an address that may be a device's."""
+
+    address: int
+    dtype: DType
+    length: int
+
+
+class Direct(NamedTuple):
+    """A routine of the host that fills results where they lie, as the reference would."""
+
+    run: Callable[..., None]  # (*operands, *results, **params), each array as a Region
+    reaches: Callable[[str], bool]  # whether it takes the addresses of this GPU too
 
 
 class Primitive:
@@ -35,6 +51,7 @@ class Primitive:
     ordered: it has an effect, so it is never dropped, merged or moved past another that has.
     checks: it may raise, so it is kept when its result is unused.
     heavy: eager calls go through a compiled program, since the reference is slow.
+    direct: what a program calls in place of the reference, if all the arrays are dense.
     """
 
     def __init__(
@@ -48,9 +65,10 @@ class Primitive:
         ordered: bool = False,
         checks: bool = False,
         heavy: bool = False,
+        direct: Direct | None = None,
     ) -> None:
         self.name, self.infer, self.reference = name, infer, reference
-        self.gradient, self.batch = gradient, batch
+        self.gradient, self.batch, self.direct = gradient, batch, direct
         self.ordered, self.checks, self.heavy = ordered, checks, heavy
         PRIMITIVES[name] = self
 

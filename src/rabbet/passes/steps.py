@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from rabbet.base.dtypes import DType
 from rabbet.base.sizes import Dim, from_terms, names_in, terms_of
-from rabbet.graph.nodes import Node
+from rabbet.graph.nodes import Direct, Node
 from rabbet.graph.values import Var
 from rabbet.passes.places import Place, Storage
 
@@ -97,6 +97,11 @@ class Call(Step):
     node: Node
     operands: list[Place]
     results: list[Place]
+
+    @property
+    def direct(self) -> Direct | None:
+        dense = all(place.dense for place in self.operands + self.results)
+        return self.node.primitive.direct if dense else None
 
 
 @dataclass(eq=False)

@@ -1,6 +1,8 @@
 """What a running program asks of Python: a primitive's reference, or an error."""
 
 import ctypes
+import functools
+import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -9,7 +11,7 @@ import numpy as np
 from rabbet.base.sizes import names_in, substitute
 from rabbet.graph.builder import level, run_reference
 from rabbet.graph.interpreter import specialize_params
-from rabbet.graph.nodes import Node
+from rabbet.graph.nodes import Node, Region
 from rabbet.graph.values import Type
 from rabbet.passes.places import Place, Storage
 from rabbet.passes.steps import Call
@@ -81,10 +83,24 @@ def _window(place: Place, start: int, sizes: dict[str, int]) -> np.ndarray:
     return np.ndarray(shape, place.dtype, memory, offset * item, [s * item for s in strides])
 
 
+def _regions(places: list[Place], names: list[str], *words: int) -> list[Region]:
+    sizes, regions = dict(zip(names, words)), []
+    for place, start in zip(places, words[len(names) :]):
+        shape, _, offset = substitute(place[1:], sizes)
+        regions.append(Region(start + offset * place.dtype.itemsize, place.dtype, math.prod(shape)))
+    return regions
+
+
 class HostCall(Windows):
     def __init__(self, call: Call) -> None:
         super().__init__(call.operands + call.results, [call.node], self._run)
-        self.node = call.node
+        self.node, self.direct = call.node, call.direct
+        self._regions = functools.lru_cache(8)(functools.partial(_regions, self.places, self.names))
+
+    def __call__(self, address: int) -> None:
+        if self.direct is None:
+            return super().__call__(address)
+        self.direct.run(*self._regions(*_words(address, len(self.arguments))), **self.node.params)
 
     def _run(self, arrays: list[np.ndarray], sizes: dict[str, int]) -> None:
         node, count = self.node, len(self.node.inputs)

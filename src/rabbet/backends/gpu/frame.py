@@ -1,5 +1,6 @@
 """One call's memory and sizes, and the steps that go through the host."""
 
+import math
 from collections.abc import Iterable
 from typing import Any
 
@@ -11,7 +12,7 @@ from rabbet.base.memory import allocate
 from rabbet.base.sizes import substitute
 from rabbet.graph.builder import level, run_reference
 from rabbet.graph.interpreter import specialize_params
-from rabbet.graph.nodes import Node
+from rabbet.graph.nodes import Node, Region
 from rabbet.graph.values import Type
 from rabbet.passes.places import Place, Storage
 from rabbet.passes.steps import Call
@@ -68,8 +69,16 @@ class Frame:
         with level(None):
             return run_reference(node.primitive, list(operands), params, types)
 
+    def _region(self, place: Place) -> Region:
+        length = math.prod(self.value(place.shape))
+        return Region(self.runtime.address(self.span(place)), place.dtype, length)
+
     def run_on_host(self, call: Call) -> None:
-        for place, data in zip(
-            call.results, self.reference(call.node, map(self.fetch, call.operands))
-        ):
+        if (direct := call.direct) and direct.reaches(self.runtime.name):
+            with self.runtime.active():
+                self.runtime.synchronize()  # The routine knows nothing of the device's queue.
+                direct.run(*map(self._region, call.operands + call.results), **call.node.params)
+            return
+        results = self.reference(call.node, map(self.fetch, call.operands))
+        for place, data in zip(call.results, results):
             self.deposit(place, data)

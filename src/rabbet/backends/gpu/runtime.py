@@ -113,6 +113,10 @@ class Runtime(ABC):
         with self.active():
             self._synchronize()
 
+    def address(self, span: Span) -> int:
+        """The number by which other libraries know this memory."""
+        raise DeviceError(f"memory on {self.name} has no addresses")
+
     def offload(self, job: "Job", step: "Step") -> bool:
         """Give a step to a vendor's library, if there is one that takes it."""
         return False
