@@ -89,12 +89,13 @@ def network_seconds(ranks: int, nbytes: int, bandwidth: float, latency: float) -
 
 def report(batch: int, rounds: list[dict]) -> None:
     took = {key: statistics.median(each[key]["seconds"] for each in rounds) for key in rounds[0]}
-    one, two, nbytes = took["1"], took["two"], rounds[0]["1"]["bytes"]
+    one, two, apart, nbytes = took["1"], took["two"], took["apart"], rounds[0]["1"]["bytes"]
     gap = abs(rounds[0]["two"]["loss"] - rounds[0]["1"]["loss"])
-    local = max(two - took["apart"], 0)
+    local = max(two - apart, 0)
     print(f"Measured, batch {batch}, {nbytes:,} bytes of gradients:")
     print(f"  one rank   {one * 1e3:7.2f} ms")
     print(f"  two ranks  {two * 1e3:7.2f} ms, {one / two:.2f}x; the loss differs by {gap:.1e}")
+    print(f"  apart      {apart * 1e3:7.2f} ms, {one / apart:.2f}x: two ranks that never meet")
     print(f"  exchange   {local * 1e3:7.2f} ms of that, waiting included")
     for ranks in MODELLED_RANKS:
         print(f"  1/{ranks:<3} of it {took[str(ranks)] * 1e3:5.2f} ms on one rank")
