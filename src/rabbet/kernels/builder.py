@@ -268,13 +268,15 @@ class Builder:
         self, stop: Dim, start: Dim = 0, step: Dim = 1, certain: bool = False
     ) -> Iterator[Any]:
         """A counter that is never negative. `certain` promises that start < stop."""
-        if isinstance(step, int) and stop - start in range(1, step + 1):
+        extent = stop - start
+        if isinstance(step, int) and extent in range(1, step + 1):
             yield start
             return
         bounds = self.index(start), self.index(stop), self.index(step)
-        body = Block(self.block, self.block.depth + 1, True, certain or at_most(start + 1, stop))
+        certain = certain or at_most(start + 1, stop)
+        body = Block(self.block, self.block.depth + 1, True, certain, extent)
         counter = Reg(self, int64, 1, body)
-        aligned = isinstance(step, int) and (stop - start) % step == 0
+        aligned = isinstance(step, int) and extent % step == 0
         with self._inside(body):
             yield self.name(counter, stop - (step if aligned else 1))
         self.block.statements.append(For(counter, *bounds, body))

@@ -38,6 +38,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from rabbet.base.dtypes import DType
+from rabbet.base.sizes import Dim
 
 if TYPE_CHECKING:
     from rabbet.kernels.builder import Builder
@@ -117,6 +118,7 @@ class Block:
     depth: int
     repeats: bool = False  # it is a loop's body
     certain: bool = False  # it runs at least once whenever its parent does
+    extent: Dim = 0  # of a For's body: from its counter's start to its stop
     statements: "list[Op | For | Repeat | If]" = field(default_factory=list)
     assigned: dict[Variable, None] = field(default_factory=dict)  # here, or in a block within
     known: dict[Any, Reg] = field(default_factory=dict)

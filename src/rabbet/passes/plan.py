@@ -31,8 +31,11 @@ class Plan(NamedTuple):
     nbytes: Dim
 
 
-def plan(graph: Graph, reusable: Mapping[int, int], device: Device) -> Plan:
-    """Plan a graph that `pipeline.optimize` has given."""
+def plan(graph: Graph, reusable: Mapping[int, int], device: Device, late: bool = False) -> Plan:
+    """Plan a graph that `pipeline.optimize` has given.
+
+    With `late`, inputs are written only after all heavy work, so that any of it can be abandoned.
+    """
     inputs = [Storage(var.type, "input", n) for n, var in enumerate(graph.inputs)]
     outputs = [
         inputs[reusable[n]] if n in reusable else Storage(var.type, "output", n)
@@ -40,7 +43,8 @@ def plan(graph: Graph, reusable: Mapping[int, int], device: Device) -> Plan:
     ]
     memory = _bytes(0, "arena")
     sources, targets = ([storage.whole() for storage in side] for side in (inputs, outputs))
-    steps, nbytes = _Planner(graph, sources, _Scope(device, {}, 0)).run(targets, reusable, memory)
+    planner = _Planner(graph, sources, _Scope(device, {}, 0))
+    steps, nbytes = planner.run(targets, reusable, memory, late)
     return Plan(steps, inputs, outputs, memory, nbytes)
 
 
@@ -66,13 +70,17 @@ class _Planner:
         self.used: list[Storage] = []  # by the step being made
 
     def run(
-        self, outputs: Sequence[Place], reusable: Mapping[int, int], base: Storage
+        self,
+        outputs: Sequence[Place],
+        reusable: Mapping[int, int],
+        base: Storage,
+        late: bool = False,
     ) -> tuple[list[Step], Dim]:
         """The steps, and the bytes of `base` that their temporaries need."""
         members, graph = self.members, self.graph
         fresh = [pair for n, pair in enumerate(zip(graph.outputs, outputs)) if n not in reusable]
         replacements = [(graph.outputs[n], graph.inputs[m]) for n, m in reusable.items()]
-        sharing = Sharing(members, replacements, self._make(fresh), self.scope.depth == 0)
+        sharing = Sharing(members, replacements, self._make(fresh), self.scope.depth == 0, late)
         self.groups = sharing.groups
         if self.reuses:
             sharing.update_in_place()

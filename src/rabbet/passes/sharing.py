@@ -11,7 +11,7 @@ class Sharing:
     """`replacements` pairs each value that must end up in an input's place with that input.
 
     `results` are the other values that outlive the graph. With `commits`, no input changes until
-    every member that may fail has run.
+    every member that may fail has run; and if `late`, until only light work on inputs is left.
     """
 
     def __init__(
@@ -20,6 +20,7 @@ class Sharing:
         replacements: Sequence[tuple[Var, Var]],
         results: Iterable[Var],
         commits: bool,
+        late: bool = False,
     ) -> None:
         self.members, self.lasting = members, set(results)
         self.pending: list[tuple[Var, Var]] = []
@@ -32,16 +33,27 @@ class Sharing:
                 self.lasting.add(source)
                 self.pending.append((source, old))
                 self.lines[old] = [old]
-        self.commit = []
+        self.commit, last = [], []
         if commits:
-            fallible = dict.fromkeys(filter(self._may_fail, members.all), False)
-            self.commit.append(members.add(Member("none", needs=fallible)))
+            first = list(filter(self._may_fail, members.all))
+            if late:
+                writers = [m for var, _ in self.pending for m in self._writers(var)]
+                last = [m for m in writers if m.kind in ("map", "scatter")]
+                light = set(last)
+                first = [m for m in members.all if m not in light]
+            self.commit.append(members.add(Member("none", needs=dict.fromkeys(first, False))))
         self.groups = Groups(members)
+        for member in last:  # Before fusion, which would join them to the heavy work.
+            self._put_first(self.commit, [member])
 
     def _may_fail(self, member: Member) -> bool:
         if member.kind == "call":
             return self.members.device.operands_of(member.node) is None
         return member.kind in ("check", "control")
+
+    def _writers(self, var: Var) -> list[Member]:
+        members = self.members
+        return [m for part in members.family(var) for m in members.writers.get(part, ())]
 
     def _readers(self, values: Iterable[Var]) -> list[tuple[Member, Var]]:
         readers, family = self.members.readers, self.members.family
@@ -103,7 +115,7 @@ class Sharing:
             readers = self._readers(line)
             earlier = [reader for reader, _ in readers] + self.commit
             earlier += [writer for value in line for writer in members.writers.get(value, ())]
-            writers = [m for part in members.family(var) for m in members.writers.get(part, ())]
+            writers = self._writers(var)
             apart = all(
                 self._pointwise(r, part, line, w, var) for r, part in readers for w in writers
             )

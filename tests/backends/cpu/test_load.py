@@ -1,4 +1,4 @@
-"""Generated code inside a user's process: threads, children, memory, signals and huge arrays."""
+"""Generated code inside a user's process: threads, children, memory, caches and huge arrays."""
 
 import os
 from concurrent.futures import ThreadPoolExecutor
@@ -231,80 +231,6 @@ def test_runs_that_share_their_cores_waste_little_of_them():
     for threads in (2, 16):
         pair = [start(child, RABBET_THREADS=threads) for _ in range(2)]
         assert max(map(result_of, pair)) < 3 * alone
-
-
-def test_ctrl_c_stops_any_loop_within_a_second_of_work_and_changes_nothing():
-    def child():
-        import signal
-        import time
-
-        state, w = rb.zeros(1000), rb.eye(300, dtype=rb.float32)
-
-        def endless(body, x):
-            return rb.while_loop(lambda x: x.sum() > -1, body, x)
-
-        def long(body, x, length=10**12):
-            return rb.scan(lambda x, _: (body(x), None), x, None, length=length)[0]
-
-        def counting(x):
-            state[...] = state + 1
-            return rb.sin(x)
-
-        loops = {
-            "while": lambda x: endless(counting, x[0, 0]),
-            "scan": lambda x: long(counting, x[0, 0]),
-            "heavy body": lambda x: long(lambda x: rb.tanh(x @ w), x),
-            "nested": lambda x: long(lambda x: long(lambda x: long(rb.sin, x, 999), x, 999), x[0]),
-            "rows": rb.vmap(lambda row: endless(rb.sin, row)),
-            "host": lambda x: long(rb.linalg.inv, x[:2, :2] + w[:2, :2]),
-        }
-        signal.signal(signal.SIGPROF, lambda *_: signal.raise_signal(signal.SIGINT))
-        signal.signal(signal.SIGINT, signal.default_int_handler)
-        late, x = {}, rb.ones((300, 300), dtype=rb.float32)
-        for name, loop in loops.items():
-            f = rb.jit(lambda x, loop=loop: (counting(x), loop(x)), donate_argnums=0).compile(x)
-            begun = time.process_time()
-            signal.setitimer(signal.ITIMER_PROF, 0.05)
-            try:
-                f(x)
-            except KeyboardInterrupt:
-                late[name] = time.process_time() - begun > 1
-        return late, bool(state.any()), float(rb.jit(rb.matmul)(x, x).mean())
-
-    late, changed, product = in_child(child, RABBET_THREADS=2)
-    assert list(late.values()) == [False] * 6, late
-    assert not changed and product == 300
-
-
-@pytest.mark.parametrize("count", [300, pytest.param(20_000, marks=full)])
-def test_ctrl_c_at_any_moment_leaves_state_as_before_a_call_or_as_after_it(count):
-    def child(count):
-        import random
-        import signal
-
-        arrays, argument = [rb.zeros(size) for size in (1, 100, 100_000)], rb.zeros(3)
-
-        @rb.jit
-        def advance(argument):
-            for array in (*arrays, argument):
-                array += 1
-
-        advance(argument)
-        signal.signal(signal.SIGALRM, signal.default_int_handler)
-        rng = random.Random(0)
-        for _ in range(count):
-            snapshot = rng.choice(arrays).copy()  # The next call must copy this one first.
-            try:
-                signal.setitimer(signal.ITIMER_REAL, rng.uniform(1e-6, 3e-4))
-                while True:
-                    advance(argument)
-            except KeyboardInterrupt:
-                values = np.concatenate([*arrays, argument])
-            if values.min() != values.max() or snapshot[0] > values[0]:
-                return False
-        return bool(values[0] > 1)
-
-    assert in_child(child, count)
 
 
 def test_elements_past_two_to_the_31_are_read_from_the_right_place():

@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 from rabbet.backends.cpu import images, native
-from rabbet.backends.cpu.emitter import Emitter, is_hosted, operands_of, work_of
+from rabbet.backends.cpu.emitter import Emitter, is_hosted, operands_of
 from rabbet.backends.cpu.extensions import PASSES
+from rabbet.backends.cpu.polling import work_of
 from rabbet.backends.cpu.program import Image, Program
 from rabbet.backends.cpu.runtime import runtime
 from rabbet.backends.cpu.target import Target
@@ -26,6 +27,7 @@ from rabbet.passes.pipeline import optimize
 from rabbet.passes.plan import plan
 
 _BRIEF = 1 << 18  # work that ends sooner than another thread could take the GIL
+_LONGEST_COMMIT = 1 << 31  # work for each thread, about half a second, that Ctrl-C may wait for
 _PROFILED_RUNS = 15
 _DEVICE = Device(can_evaluate, operands_of)
 
@@ -42,9 +44,13 @@ class Compiler:
             graph = rewrite(graph)
         if not ("blocks" in config.disabled_passes or config.debug or config.guard_pages):
             graph = in_blocks(graph, _DEVICE, self.threads, self.target.cache_bytes)
-        return graph, Emitter(
-            plan(graph, reusable, _DEVICE), names, self.target, self.threads, timed
-        )
+        # Writing late unfuses updates and keeps gradients longer, so only a long program does it.
+        for late in (False, True):
+            made = plan(graph, reusable, _DEVICE, late)
+            emitter = Emitter(made, names, self.target, self.threads, timed)
+            if emitter.late_work <= _LONGEST_COMMIT * self.threads:
+                break
+        return graph, emitter
 
     def text(self, graph: Graph, reusable: Mapping[int, int]) -> str:
         """The program in LLVM's language."""

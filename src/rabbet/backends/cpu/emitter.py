@@ -1,9 +1,9 @@
 """A plan as one native function: its loops and branches, and the launch of each kernel."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from rabbet.backends.cpu import frame
+from rabbet.backends.cpu import frame, polling
 from rabbet.backends.cpu.host import Failure, Handler, HostCall
 from rabbet.backends.cpu.kernel import GENERATORS, Job, Kernel
 from rabbet.backends.cpu.loops import generate_loop
@@ -12,7 +12,7 @@ from rabbet.backends.cpu.target import Target
 from rabbet.backends.cpu.watching import Watch
 from rabbet.base import dtypes
 from rabbet.base.settings import config
-from rabbet.base.sizes import Dim, ceil_div, estimate, greatest, least, product, substitute
+from rabbet.base.sizes import Dim, ceil_div, estimate, greatest, least, substitute
 from rabbet.graph.nodes import Node
 from rabbet.graph.values import Type
 from rabbet.kernels.ir import Reg
@@ -22,7 +22,6 @@ from rabbet.passes.plan import Plan
 from rabbet.passes.steps import Blocks, Call, Cond, Loop, Matmul, Scan, Step, While
 
 _LONGEST = 96  # steps in one function: LLVM's time grows faster than a function does
-_BETWEEN_POLLS = 1 << 22  # bytes and operations, which take a millisecond or less
 
 
 def operands_of(node: Node) -> str | None:
@@ -94,6 +93,9 @@ class Emitter:
         self.nbytes = plan.nbytes
         self.scratch_bytes: Dim = 0
         self.abreast = 1
+        self.work = 0  # so far, as `polling` counts it
+        self.committed = False  # an input has been written, so nothing may stop the program now
+        self.late_work = 0  # since then, plain writes to inputs aside
         self.main = self._sequence("main")
         for name in names:
             self.main.resolve(name)
@@ -119,13 +121,13 @@ class Emitter:
     def steps(self, k: _Sequence, steps: Sequence[Step], context: _Context) -> None:
         if len(steps) > _LONGEST:
             size = max(_LONGEST, ceil_div(len(steps), _LONGEST))
-            for start in range(0, len(steps), size):
+            for start in self._polled(k, range(0, len(steps), size)):
                 part = self._sequence("steps")
                 self.steps(part, steps[start : start + size], context)
                 k.call(part.function, k.table_of(part.arguments), 0, k.memory, k.frame)
                 frame.return_if_failed(k, k.frame)
             return
-        for step in steps:
+        for step in self._polled(k, steps):
             if isinstance(step, Loop | Call):
                 self._leaf(k, step, context)
             elif isinstance(step, Scan):
@@ -139,6 +141,15 @@ class Emitter:
                     self.steps(k, step.branches[0], context)
             elif isinstance(step, Blocks):
                 self._blocks(k, step)
+
+    def _polled(self, k: _Sequence, parts: Iterable[Any]) -> Iterator[Any]:
+        """The parts of a sequence, with a poll before each that follows long work."""
+        polled = self.work
+        for part in parts:
+            if self.work - polled > polling.LONG // 4 and not self.committed:
+                polling.poll(k)
+                polled = self.work
+            yield part
 
     def _host(self, k: _Sequence, handler: Any) -> None:
         k.call("rabbet_host", k.frame, k.table_of([self._handler(handler), *handler.arguments]))
@@ -160,9 +171,13 @@ class Emitter:
         else:
             GENERATORS[step.node.primitive].generate(job, step)
         inside = context.base.role == "scratch"
+        work = substitute(polling.work_in(step, job.flops), context.largest)
+        polls = self._count(step, work)
         for kernel in job.kernels:
             start = job.end if inside else 0
-            self._launch(k, kernel, context.threads, start)
+            if polls:
+                polling.add_polls(kernel, k, work)
+            self._launch(k, kernel, context.threads, start, polls)
             needed = substitute(start + kernel.scratch_bytes, context.largest)
             self.scratch_bytes = greatest(self.scratch_bytes, needed)
         if not inside:
@@ -177,9 +192,17 @@ class Emitter:
         if watch:
             self._host(k, watch.after)
 
-    def _launch(
-        self, k: _Sequence, kernel: Kernel, threads: int, start: Dim, polls: bool = False
-    ) -> None:
+    def _count(self, step: Loop | Call, work: Dim) -> bool:
+        """Add a step's work to the program's, and say whether its kernels should poll."""
+        commits = any(place.storage.role == "input" for _, place in step.writes)
+        self.committed |= commits
+        plain = type(step) is Loop and all(axis.role != "reduced" for axis in step.axes)
+        if self.committed and not (commits and plain):
+            self.late_work += estimate(work)
+        self.work += (most := estimate(work, polling.LARGE))
+        return most > polling.LONG and not self.committed
+
+    def _launch(self, k: _Sequence, kernel: Kernel, threads: int, start: Dim, polls: bool) -> None:
         """`start` is where the free part of this thread's scratch begins."""
         table = k.table_of(kernel.arguments)
         if threads > 1 and kernel.count != 1:
@@ -188,15 +211,15 @@ class Emitter:
         else:
             with k.loop(kernel.count) as task:
                 k.call(kernel.function, table, task, k.offset(k.memory, start), k.frame)
+        if polls:
+            frame.return_if_failed(k, k.frame)
 
     def _poll(self, k: _Sequence, turn: Reg, steps: list[Step], length: Dim | None) -> None:
-        work = work_of(steps)
-        if isinstance(length, int) and work * length < _BETWEEN_POLLS:
-            return
-        period = min(1024, max(1, _BETWEEN_POLLS // max(work, 1)))
-        with k.when((turn & ((1 << period.bit_length() - 1) - 1)).eq(0)):
-            k.call("rabbet_poll", k.frame)
-            frame.return_if_failed(k, k.frame)
+        work = polling.work_of(steps)
+        if isinstance(length, int) and work * length < polling.BETWEEN_POLLS:
+            self.work += work * length
+        else:
+            polling.poll_every(k, turn, min(1024, polling.BETWEEN_POLLS // max(work, 1)))
 
     def _scan(self, k: _Sequence, step: Scan, context: _Context) -> None:
         with k.loop(step.length) as turn:
@@ -222,25 +245,11 @@ class Emitter:
         self.abreast = estimate(count)
         self.scratch_bytes = greatest(self.scratch_bytes, step.nbytes)
         frame.return_if_failed(block, block.frame)
+        before = self.work
         self.steps(block, step.body, _Context(1, step.scratch, step.nbytes, {step.rows: step.size}))
+        each = self.work - before + 1
+        self.work = before + each * estimate(count, polling.LARGE)
+        if self.work - before > polling.LONG:
+            polling.poll_every(block, block.task + 1, polling.BETWEEN_POLLS // each)
         self.abreast = 1
         self._launch(k, block, 2, 0, polls=True)
-        frame.return_if_failed(k, k.frame)
-
-
-def work_of(steps: Iterable[Step]) -> int:
-    """A rough upper bound on the bytes and operations of one run. It is huge where unknown."""
-    total = 0
-    for step in steps:
-        if isinstance(step, Matmul):
-            size: Any = step.a.shape[-1] * product(axis.size for axis in step.axes) // 16
-        elif isinstance(step, Loop):
-            size = product(axis.size for axis in step.axes) * len(step.nodes)
-        elif isinstance(step, Scan):
-            size = step.length * work_of(step.body)
-        elif isinstance(step, Blocks):
-            size = ceil_div(step.total, step.size) * work_of(step.body)
-        else:
-            size = sum(map(work_of, step.branches)) if isinstance(step, Cond) else _BETWEEN_POLLS
-        total += 100 + estimate(size, _BETWEEN_POLLS)
-    return total
