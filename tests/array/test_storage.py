@@ -1,5 +1,7 @@
+import contextlib
 import errno
 import os
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -95,6 +97,29 @@ def test_a_wrong_file_is_named_with_the_cause(tmp_path, write, cause):
     write(tmp_path / "weights.bin")
     with pytest.raises(rb.FormatError, match=rf"weights\.bin.*{cause}"):
         rb.load(tmp_path / "weights.bin")
+
+
+def test_no_flipped_bit_changes_a_state_unnoticed(tmp_path):
+    rb.save(path := tmp_path / "a", STATE)
+    whole = path.read_bytes()
+    for at in range(len(whole)):
+        path.write_bytes(whole[:at] + bytes([whole[at] ^ 1 << at % 8]) + whole[at + 1 :])
+        with contextlib.suppress(rb.FormatError):
+            assert_is_the_state(rb.load(path))
+
+
+def test_weights_that_another_program_edited_load_with_a_warning(tmp_path):
+    odd = np.uint8([0, 2]).view(bool)
+    rb.save(path := tmp_path / "a", {"w": np.ones(2), "b": np.arange(3, dtype=">i2"), "odd": odd})
+    with safetensors.safe_open(path, "numpy") as file:
+        metadata, weights = file.metadata(), safetensors.numpy.load_file(path)
+    safetensors.numpy.save_file(weights, path, metadata)
+    with warnings.catch_warnings(action="error"):
+        assert_matches(rb.load(path)["w"], np.ones(2))
+    for edited in (weights | {"w": np.zeros(2)}, {"w": np.zeros(2)}):
+        safetensors.numpy.save_file(edited, path, metadata)
+        with pytest.warns(rb.RabbetWarning, match="/a is damaged, or another program"):
+            assert rb.load(path)["w"].tolist() == [0, 0]
 
 
 @pytest.mark.parametrize("count", [400, pytest.param(20_000, marks=pytest.mark.full)])

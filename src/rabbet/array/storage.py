@@ -1,14 +1,16 @@
 """`rb.save` and `rb.load`: trees of arrays as safetensors files.
 
-Each array is a tensor named by its dotted path. The metadata holds the format's version and
-the tree around the arrays, as JSON. The safetensors library
-checks every file that is read; the bytes go straight between the file and the arrays, so neither
-direction needs a second copy of a model.
+Each array is a tensor named by its dotted path. The metadata holds the format's version, the tree
+around the arrays, as JSON, and a checksum, which a reader does without if it is absent. The
+safetensors library checks every file that is read; the bytes go straight between the file and the
+arrays, so neither direction needs a second copy of a model.
 """
 
 import json
 import math
 import os
+import warnings
+import zlib
 from collections.abc import Mapping
 from typing import Any, BinaryIO
 
@@ -20,7 +22,7 @@ from rabbet.array.core import Array, wrap
 from rabbet.array.devices import placed
 from rabbet.array.handle import Handle
 from rabbet.base import dtypes
-from rabbet.base.errors import DTypeError, FormatError, RabbetError, TraceError
+from rabbet.base.errors import DTypeError, FormatError, RabbetError, RabbetWarning, TraceError
 from rabbet.base.files import atomic_write
 from rabbet.base.memory import allocate
 from rabbet.base.trees import DEEPEST
@@ -29,7 +31,7 @@ from rabbet.graph.values import Const
 
 FORMAT_VERSION = 1
 _LONGEST_HEADER = 100_000_000  # the format's own limit
-_VERSION_KEY, _TREE_KEY = "rabbet.format_version", "rabbet.tree"
+_VERSION_KEY, _TREE_KEY, _CHECKSUM_KEY = "rabbet.format_version", "rabbet.tree", "rabbet.crc32"
 _CODES = {dtype: f"{dtype.kind.upper()}{8 * dtype.itemsize}" for dtype in dtypes.REAL}
 _CODES |= {dtypes.bool_: "BOOL", dtypes.bfloat16: "BF16"}
 _DTYPES = {code: dtype for dtype, code in _CODES.items()} | {"C64": dtypes.complex64}
@@ -57,6 +59,7 @@ def save(path: Path, state: Any) -> None:
     tensors: dict[str, np.ndarray] = {}
     tree = _described(state, (), tensors)
     metadata = {_VERSION_KEY: str(FORMAT_VERSION), _TREE_KEY: json.dumps(tree)}
+    metadata[_CHECKSUM_KEY] = _checksum(metadata, tensors)
     # Widest first, so that every tensor is aligned.
     names = sorted(tensors, key=lambda name: -tensors[name].itemsize)
     header: dict[str, Any] = {"__metadata__": metadata}
@@ -75,8 +78,21 @@ def save(path: Path, state: Any) -> None:
     with atomic_write(path) as file:
         file.write(len(text).to_bytes(8, "little") + text)
         for name in names:
-            data = np.ascontiguousarray(tensors[name], dtypes.as_dtype(tensors[name].dtype))
-            file.write(data.reshape(-1).view(np.uint8).data)
+            file.write(_bytes(tensors[name]))
+
+
+def _bytes(data: np.ndarray) -> memoryview:
+    flat = np.ascontiguousarray(data, dtypes.as_dtype(data.dtype)).reshape(-1).view(np.uint8)
+    return (np.minimum(flat, 1) if data.dtype == dtypes.bool_ else flat).data
+
+
+def _checksum(metadata: Mapping[str, str], tensors: Mapping[str, np.ndarray]) -> str:
+    """Of the contents, so that it survives a program that only lays the file out anew."""
+    total = zlib.crc32(json.dumps(metadata.get(_TREE_KEY)).encode())
+    for name, data in sorted(tensors.items()):
+        total = zlib.crc32(json.dumps([name, data.dtype.name, data.shape]).encode(), total)
+        total = zlib.crc32(_bytes(data), total)
+    return f"{total:08x}"
 
 
 def _described(state: Any, path: tuple[Any, ...], tensors: dict[str, np.ndarray]) -> Any:
@@ -110,7 +126,8 @@ def _described(state: Any, path: tuple[Any, ...], tensors: dict[str, np.ndarray]
 def load(path: Path, device: Any = None) -> Any:
     """The state that `save` wrote, or for anyone else's safetensors file a dict of its arrays.
 
-    Loading never runs code. A file that is damaged or of another kind raises FormatError.
+    Loading never runs code. A file that is damaged or of another kind raises FormatError. Plain
+    weights that fail their checksum only warn, since another program may have edited them.
     """
     with open(path, "rb") as file:
         header = _checked_header(file, path)
@@ -125,7 +142,14 @@ def load(path: Path, device: Any = None) -> Any:
         tensors = {name: _tensor(file, start, path, name, header[name]) for name in header}
     try:
         tree = json.loads(metadata[_TREE_KEY]) if _TREE_KEY in metadata else None
-        if _TREE_KEY not in metadata or _outgrown(tree, tensors):
+        names = _flat_names(tree)
+        if _CHECKSUM_KEY in metadata and metadata[_CHECKSUM_KEY] != _checksum(metadata, tensors):
+            message = f"{path} is damaged, or another program has edited it: its checksum is wrong."
+            if names is None:
+                raise FormatError(f"{message} safetensors.numpy.load_file reads it unchecked.")
+            warnings.warn(message, RabbetWarning, stacklevel=2)
+        # Another program may have changed the tensors of a flat dict, and kept our metadata.
+        if _TREE_KEY not in metadata or names not in (None, tensors.keys()):
             return {name: _array(data, device) for name, data in tensors.items()}
         return _restored(tree, tensors, device)
     except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
@@ -134,11 +158,11 @@ def load(path: Path, device: Any = None) -> Any:
         raise FormatError(f"{path}: the description of its state is damaged ({error!r})") from None
 
 
-def _outgrown(tree: Any, tensors: Mapping[str, Any]) -> bool:
-    """Whether another program changed the tensors of a flat dict, and kept our metadata."""
+def _flat_names(tree: Any) -> set[str] | None:
+    """The keys of a dict that holds only arrays, as a Module's weights do."""
     pairs = tree.get("dict") if isinstance(tree, dict) else None
     flat = pairs is not None and all(item == {"array": key} for key, item in pairs)
-    return flat and {key for key, _ in pairs or ()} != tensors.keys()
+    return {key for key, _ in pairs or ()} if flat else None
 
 
 def _checked_header(file: BinaryIO, path: Path) -> dict[str, Any]:
