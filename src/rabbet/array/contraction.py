@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from rabbet.array.convert import as_value, promoted
 from rabbet.array.core import Array, wrap
 from rabbet.array.products import contracted
+from rabbet.array.remembering import remembered
 from rabbet.base import dtypes
 from rabbet.base.arguments import as_int
 from rabbet.base.errors import ShapeError
@@ -24,6 +25,7 @@ class _Term(NamedTuple):
     labels: list[str]  # one an axis: a letter, or for an axis of `...` its distance from the end
 
 
+@remembered
 def einsum(subscripts: Any, /, *operands: Any, dtype: Any = None, optimize: Any = True) -> Array:
     """Sums of products over labelled axes, as in NumPy: `einsum("bij,bjk->bik", a, b)`.
 

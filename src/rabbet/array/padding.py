@@ -8,6 +8,7 @@ from rabbet.array.convert import as_value, as_value_of, inexact
 from rabbet.array.core import Array, wrap_from
 from rabbet.array.creation import counting, linspace
 from rabbet.array.manipulation import flipped, taken
+from rabbet.array.remembering import remembered
 from rabbet.array.sorting import sort
 from rabbet.base import dtypes
 from rabbet.base.arguments import as_axis, as_sequence, as_size
@@ -33,6 +34,7 @@ _OPTIONS: dict[str, dict[str, Any]] = {
 
 
 @shortcuts.tried(shortcuts.padded)
+@remembered
 def pad(x: Any, /, pad_width: Any, mode: str = "constant", **options: Any) -> Array:
     """The array with `pad_width` more elements before and after along each axis, as in NumPy.
 

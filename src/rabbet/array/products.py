@@ -6,6 +6,7 @@ from typing import Any
 from rabbet.array import shortcuts
 from rabbet.array.convert import as_value, promoted
 from rabbet.array.core import Array, wrap
+from rabbet.array.remembering import remembered
 from rabbet.array.shortcuts import tried
 from rabbet.base.arguments import as_axes, as_axis, as_int
 from rabbet.base.errors import ShapeError
@@ -80,6 +81,7 @@ def contracted(
     return shapes.reshaped(result, (*stack, *kept))
 
 
+@remembered
 def tensordot(x1: Any, x2: Any, /, axes: Any = 2) -> Array:
     """The sum of products over x1's last and x2's first `axes` axes, or over two lists of axes."""
     a, b = promoted(x1, x2)
@@ -98,6 +100,7 @@ def vectors_last(x: Value, axis: Any) -> Value:
     return shapes.move_axis(x, as_axis(axis, x.ndim), x.ndim - 1)
 
 
+@remembered
 def vecdot(x1: Any, x2: Any, /, *, axis: Any = -1) -> Array:
     """The dot products of the vectors along an axis, with x1's conjugated."""
     a, b = (vectors_last(x, axis) for x in promoted(x1, x2))

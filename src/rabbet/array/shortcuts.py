@@ -20,6 +20,7 @@ from rabbet.base.dtypes import OF_PYTHON
 from rabbet.base.memory import WORTH_ALIGNING
 from rabbet.graph.builder import thread
 from rabbet.graph.values import Const
+from rabbet.primitives.reductions import SMALL
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -27,7 +28,6 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 FULL_WIDTH = dtypes.ALL - dtypes.HALF
 _BLAS = dtypes.INEXACT - dtypes.HALF
 PLAIN_FLOAT = dtypes.FLOAT - dtypes.HALF
-SMALL = 4096  # sums of more elements accumulate in a wider dtype
 _SUPPORTED = {dtype: dtype for dtype in dtypes.ALL}  # equal dtypes need not be one object
 _NUMBERS_FOR = {"f": (int, float), "i": (int,), "u": (int,)}  # these leave a kind's dtypes alone
 _sum: Any = np.add.reduce

@@ -61,7 +61,7 @@ def _quiet_context() -> contextvars.Context:
 
 
 # The context variable that np.errstate sets, and its value. Setting it directly costs far less.
-((_NUMPY_ERRORS, _IGNORED),) = contextvars.Context().run(_quiet_context).items()
+((NUMPY_ERRORS, IGNORED),) = contextvars.Context().run(_quiet_context).items()
 
 
 class _Thread(threading.local):
@@ -145,7 +145,7 @@ def run_reference(
     primitive: "Primitive", arrays: Sequence[np.ndarray], params: dict[str, Any], types: list[Type]
 ) -> list[np.ndarray]:
     """A primitive's reference, with no floating-point warnings."""
-    token = _NUMPY_ERRORS.set(_IGNORED)
+    token = NUMPY_ERRORS.set(IGNORED)
     try:
         results = primitive.reference(*arrays, **params)
     except MemoryError as error:
@@ -154,7 +154,7 @@ def run_reference(
         largest: Any = max(types, key=lambda type: type.nbytes)
         raise too_large(largest.shape, largest.dtype) from None
     finally:
-        _NUMPY_ERRORS.reset(token)
+        NUMPY_ERRORS.reset(token)
     return list(map(np.asarray, results)) if type(results) is list else [np.asarray(results)]
 
 

@@ -11,7 +11,7 @@ from rabbet.graph.builder import bind, run_reference, stays_put
 from rabbet.graph.interpreter import build, replay
 from rabbet.graph.nodes import Graph, Primitive
 from rabbet.graph.printer import digest
-from rabbet.graph.values import Const, Type, Value
+from rabbet.graph.values import Const, Value
 from rabbet.jit.operands import dense
 from rabbet.jit.placement import call_device, device_of, send
 from rabbet.jit.programs import Shared, compiled
@@ -21,26 +21,13 @@ from rabbet.primitives.shapes import broadcast_to, inverse_order, permuted
 MOST_PROGRAMS = 1024
 
 
-class _Application:
-    """A primitive with its parameters and operand types, equal to those that compute the same."""
+class _Application(tuple[Any, ...]):
+    """(a primitive, its operands, the device, the settings, *its parameters' keys).
 
-    def __init__(
-        self,
-        primitive: Primitive,
-        params: dict[str, Any],
-        operands: tuple[tuple[Type, tuple[int, ...], tuple[int, ...]], ...],
-        device: str,
-    ) -> None:
-        self.primitive, self.params = primitive, params
-        self.operands, self.device = operands, device
-        keys = tuple([(name, _param_key(param)) for name, param in params.items()])
-        self.key = (primitive, keys, operands, device, config._for_programs)
+    An operand is its type, with the shape and the order of axes in which its data is given.
+    """
 
-    def __hash__(self) -> int:
-        return hash(self.key)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Application) and self.key == other.key
+    params: dict[str, Any]
 
 
 def _param_key(param: Any) -> Any:
@@ -54,17 +41,28 @@ def _param_key(param: Any) -> Any:
 
 @functools.lru_cache(MOST_PROGRAMS)
 def _program(application: _Application) -> Shared:
+    primitive, operands, device, *_ = application
+
     def apply(*inputs: Value) -> Sequence[Value]:
         whole = [
             broadcast_to(permuted(x, inverse_order(order)), type.shape)
-            for x, (type, _, order) in zip(inputs, application.operands)
+            for x, (type, _, order) in zip(inputs, operands)
         ]
-        if application.primitive is jitted_call:
+        if primitive is jitted_call:
             return replay(application.params["graph"], whole)
-        return bind(application.primitive, tuple(whole), application.params)
+        return bind(primitive, tuple(whole), application.params)
 
-    graph = build(apply, [type._replace(shape=shape) for type, shape, _ in application.operands])
-    return compiled(graph, {}, application.device, application.primitive.name)
+    graph = build(apply, [type._replace(shape=shape) for type, shape, _ in operands])
+    return compiled(graph, {}, device, primitive.name)
+
+
+def _run(
+    primitive: Primitive, params: dict[str, Any], operands: list[Any], device: str, data: list[Any]
+) -> list[Any]:
+    keys = (*params, *map(_param_key, params.values())) if params else ()
+    application = _Application((primitive, tuple(operands), device, config._for_programs, *keys))
+    application.params = params
+    return _program(application).program.run(tuple(data), ())
 
 
 def _without_repeats(data: Any) -> Any:
@@ -84,6 +82,19 @@ def _memory_order(data: Any) -> tuple[int, ...]:
 
 def execute(primitive: Primitive, inputs: Sequence[Const], params: dict[str, Any]) -> Sequence[Any]:
     """The data of a primitive's results."""
+    arrays: list[Any] = []
+    operands: list[Any] = []
+    for value in inputs:
+        data = value.data
+        if type(data) is not np.ndarray or not (
+            (flags := data.flags).c_contiguous and flags.aligned
+        ):
+            break
+        arrays.append(data)
+        operands.append((value.type, data.shape, ()))
+    else:
+        if config.backend != "interpreter":
+            return _run(primitive, params, operands, "cpu", arrays)
     arrays = [_without_repeats(value.data) for value in inputs]
     places = [(device_of(data), not stays_put(value)) for value, data in zip(inputs, arrays)]
     device = call_device(places, primitive.name)
@@ -92,10 +103,9 @@ def execute(primitive: Primitive, inputs: Sequence[Const], params: dict[str, Any
         return run_reference(primitive, whole, params, primitive.types(inputs, params))
     orders = [_memory_order(data) for data in arrays]
     arrays = [data.transpose(order) if order else data for data, order in zip(arrays, orders)]
-    operands = tuple([(x.type, data.shape, by) for x, data, by in zip(inputs, arrays, orders)])
-    program = _program(_Application(primitive, params, operands, device)).program
+    operands = [(x.type, data.shape, by) for x, data, by in zip(inputs, arrays, orders)]
     arrays = [
         dense(data) if place == device else send(dense(data), device)
         for data, (place, _) in zip(arrays, places)
     ]
-    return program.run(tuple(arrays), ())
+    return _run(primitive, params, operands, device, arrays)

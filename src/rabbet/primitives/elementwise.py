@@ -24,6 +24,9 @@ class Refined(E):
         super().__init__(*arguments, **rest)
         self.of_complex = of_complex or self.function
 
+    def is_plain(self, dtype: DType) -> bool:
+        return dtype not in COMPLEX and super().is_plain(dtype)
+
     def _compute(self, *arrays: np.ndarray, **params: Any) -> Any:
         dtype = arrays[0].dtype
         if dtype not in COMPLEX:
@@ -33,6 +36,9 @@ class Refined(E):
 
 
 class _Power(Refined):
+    def is_plain(self, dtype: DType) -> bool:
+        return False
+
     def _compute(self, *arrays: np.ndarray, **params: Any) -> Any:
         (x, y), result = arrays, np.asarray(super()._compute(*arrays))
         if x.dtype in FLOAT and (roots := y == 0.5).any():

@@ -74,9 +74,13 @@ class Elementwise(Primitive):
                 raise ShapeError(f"{self.name}: the operands' shapes are {shape} and {type.shape}")
         return Type(self.result(dtype, **params) if self.result else dtype, shape)
 
+    def is_plain(self, dtype: DType) -> bool:
+        """Whether, for a last operand of this dtype, the reference is `function` and no more."""
+        return not (self.widen and dtype in dtypes.HALF)
+
     def _compute(self, *arrays: np.ndarray, **params: Any) -> Any:
         dtype = arrays[-1].dtype
-        if not (self.widen and dtype in dtypes.HALF):
+        if not self.widen or dtype not in dtypes.HALF:
             return self.function(*arrays, **params)
         wide = np.asarray(self.function(*[x.astype(np.float32) for x in arrays], **params))
         return wide.astype(dtype) if wide.dtype == np.float32 else wide

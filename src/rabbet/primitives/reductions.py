@@ -17,6 +17,8 @@ from rabbet.primitives.batching import shifted
 from rabbet.primitives.pointwise import Elementwise, astype, chain, where
 from rabbet.primitives.shapes import unreduced
 
+SMALL = 4096  # sums of more elements may accumulate in a wider dtype
+
 
 def _without(name: str, shape: Shape, axes: Sequence[int], may_be_empty: bool) -> Shape:
     if not may_be_empty and any(shape[axis] == 0 for axis in axes):
@@ -45,10 +47,14 @@ class Reduction(Primitive):
         name = self.name.removeprefix("reduce_")
         return Type(x.dtype, _without(name, x.shape, axes, self.combine in (ew.add, ew.multiply)))
 
+    def is_plain(self, x: Type) -> bool:
+        """Whether the reference is NumPy's own reduction, in the operand's dtype."""
+        return x.dtype not in dtypes.HALF and x.size <= SMALL
+
     def _compute(self, x: np.ndarray, axes: tuple[int, ...]) -> np.ndarray:
         wide = dtypes.accumulator(x.dtype)
         ufunc: Any = self.combine.function
-        if ufunc is np.add and wide == dtypes.float32 and x.size > 4096:
+        if ufunc is np.add and wide == dtypes.float32 and x.size > SMALL:
             # NumPy sums pairwise along the densest axis only; along others the error would grow.
             pairwise = x.flags.c_contiguous and axes == tuple(range(x.ndim - len(axes), x.ndim))
             if not pairwise and product(x.shape[axis] for axis in axes) > 1024:

@@ -7,6 +7,7 @@ import numpy as np
 
 from rabbet.array.convert import as_value
 from rabbet.array.core import Array, wrap
+from rabbet.array.remembering import remembered
 from rabbet.base.arguments import as_axis
 from rabbet.base.errors import ShapeError
 from rabbet.graph.nodes import Primitive
@@ -36,6 +37,7 @@ def tanh(input: Any) -> Array:
     return wrap(ew.tanh(floating("tanh", input)))
 
 
+@remembered
 def softplus(input: Any, beta: float = 1.0, threshold: float = 20.0) -> Array:
     """log(1 + exp(beta x)) / beta, and x itself where beta x is above `threshold`."""
 
@@ -50,6 +52,7 @@ def softplus(input: Any, beta: float = 1.0, threshold: float = 20.0) -> Array:
     return computed("softplus", input, compute)
 
 
+@remembered
 def gelu(input: Any, approximate: str = "none") -> Array:
     """x times the standard normal distribution function of x, or its "tanh" approximation."""
     check_option("gelu", "approximate", approximate, "none", "tanh")
@@ -68,33 +71,39 @@ def _along(primitive: Primitive, input: Any, axis: Any) -> Array:
 
 
 @shortcuts.softmax
+@remembered
 def softmax(input: Any, axis: Any = -1) -> Array:
     """exp(x), scaled to sum to 1 along `axis`."""
     return _along(neural.softmax, input, axis)
 
 
 @shortcuts.log_softmax
+@remembered
 def log_softmax(input: Any, axis: Any = -1) -> Array:
     """The logarithm of `softmax`, without its underflow."""
     return _along(neural.log_softmax, input, axis)
 
 
+@remembered
 def softmin(input: Any, axis: Any = -1) -> Array:
     """The `softmax` of -x."""
     return softmax(wrap(-floating("softmin", input)), axis)
 
 
+@remembered
 def logsigmoid(input: Any) -> Array:
     """The logarithm of `sigmoid`, without its underflow."""
     return computed("logsigmoid", input, lambda x: -neural.softplus(-x))
 
 
 @shortcuts.leaky_relu
+@remembered
 def leaky_relu(input: Any, negative_slope: Any = 0.01, inplace: bool = False) -> Array:
     """x above zero, and `negative_slope` times x elsewhere."""
     return computed("leaky_relu", input, lambda x: where(x > 0, x, x * beside(x, negative_slope)))
 
 
+@remembered
 def prelu(input: Any, weight: Any) -> Array:
     """`leaky_relu` with a learnt slope: one in all, or one for each channel along axis 1."""
 
@@ -118,11 +127,13 @@ def _elu(x: Value, alpha: Any) -> Value:
     return where(x > 0, x, ew.expm1(where(x > 0, 0, x)) * beside(x, alpha))
 
 
+@remembered
 def elu(input: Any, alpha: Any = 1.0, inplace: bool = False) -> Array:
     """x above zero, and alpha (exp(x) - 1) elsewhere."""
     return computed("elu", input, lambda x: _elu(x, alpha))
 
 
+@remembered
 def celu(input: Any, alpha: float = 1.0, inplace: bool = False) -> Array:
     """x above zero, and alpha (exp(x / alpha) - 1) elsewhere."""
     if alpha == 0:
@@ -135,37 +146,44 @@ def celu(input: Any, alpha: float = 1.0, inplace: bool = False) -> Array:
     return computed("celu", input, compute)
 
 
+@remembered
 def selu(input: Any, inplace: bool = False) -> Array:
     """`elu`, with the constants that keep a mean of 0 and a variance of 1 from layer to layer."""
     return computed("selu", input, lambda x: _elu(x, 1.6732632423543772) * 1.0507009873554805)
 
 
 @shortcuts.silu
+@remembered
 def silu(input: Any, inplace: bool = False) -> Array:
     """x sigmoid(x), also called swish."""
     return computed("silu", input, lambda x: x * ew.sigmoid(x))
 
 
+@remembered
 def mish(input: Any, inplace: bool = False) -> Array:
     """x tanh(softplus(x))."""
     return computed("mish", input, lambda x: x * ew.tanh(neural.softplus(x)))
 
 
+@remembered
 def softsign(input: Any) -> Array:
     """x / (1 + |x|)."""
     return computed("softsign", input, lambda x: x / (1 + ew.abs_(x)))
 
 
+@remembered
 def tanhshrink(input: Any) -> Array:
     """x - tanh(x)."""
     return computed("tanhshrink", input, lambda x: x - ew.tanh(x))
 
 
+@remembered
 def hardshrink(input: Any, lambd: float = 0.5) -> Array:
     """Zero where |x| is at most `lambd`, and x elsewhere."""
     return computed("hardshrink", input, lambda x: where(ew.abs_(x) <= beside(x, lambd), 0, x))
 
 
+@remembered
 def softshrink(input: Any, lambd: float = 0.5) -> Array:
     """x, moved towards zero by `lambd` and no further than zero."""
     if lambd < 0:
@@ -178,6 +196,7 @@ def softshrink(input: Any, lambd: float = 0.5) -> Array:
     return computed("softshrink", input, compute)
 
 
+@remembered
 def threshold(input: Any, threshold: float, value: float, inplace: bool = False) -> Array:
     """x above `threshold`, and `value` elsewhere."""
     return computed(
@@ -190,6 +209,7 @@ def _clamped(x: Value, low: float, high: float) -> Value:
     return where(x <= low, low, where(x >= high, high, x))
 
 
+@remembered
 def hardtanh(
     input: Any, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False
 ) -> Array:
@@ -199,21 +219,25 @@ def hardtanh(
     return computed("hardtanh", input, lambda x: _clamped(x, min_val, max_val))
 
 
+@remembered
 def relu6(input: Any, inplace: bool = False) -> Array:
     """x, held between 0 and 6."""
     return hardtanh(input, 0.0, 6.0)
 
 
+@remembered
 def hardsigmoid(input: Any, inplace: bool = False) -> Array:
     """relu6(x + 3) / 6."""
     return computed("hardsigmoid", input, lambda x: _clamped(x + 3, 0, 6) / 6)
 
 
+@remembered
 def hardswish(input: Any, inplace: bool = False) -> Array:
     """x hardsigmoid(x)."""
     return computed("hardswish", input, lambda x: x * _clamped(x + 3, 0, 6) / 6)
 
 
+@remembered
 def glu(input: Any, axis: Any = -1) -> Array:
     """The first half along `axis`, times the sigmoid of the second."""
 

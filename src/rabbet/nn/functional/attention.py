@@ -7,6 +7,7 @@ from rabbet.array import random
 from rabbet.array.convert import as_value, promoted
 from rabbet.array.core import Array, wrap
 from rabbet.array.devices import alongside
+from rabbet.array.remembering import remembered
 from rabbet.base import dtypes
 from rabbet.base.errors import DTypeError, ShapeError
 from rabbet.base.sizes import Dim, Shape
@@ -21,6 +22,7 @@ from rabbet.primitives.shapes import broadcast_to, common_shape, reshaped, stop_
 _NAME = "scaled_dot_product_attention"
 
 
+@remembered
 def scaled_dot_product_attention(
     query: Any,
     key: Any,

@@ -6,6 +6,7 @@ from rabbet.array import random
 from rabbet.array.convert import as_value, promoted
 from rabbet.array.core import Array, wrap
 from rabbet.array.devices import alongside
+from rabbet.array.remembering import remembered
 from rabbet.base import dtypes
 from rabbet.base.arguments import as_int, as_size
 from rabbet.base.errors import DTypeError, ShapeError
@@ -21,6 +22,7 @@ from rabbet.primitives.pointwise import astype, where, widened
 
 
 @shortcuts.linear
+@remembered
 def linear(input: Any, weight: Any, bias: Any = None) -> Array:
     """input @ weight.T + bias, for a weight of shape (outputs, inputs)."""
     x, w, *offset = promoted(input, weight, *([] if bias is None else [bias]))
@@ -49,6 +51,7 @@ def integer_ids(name: str, role: str, ids: Any) -> Value:
 
 
 @shortcuts.embedding
+@remembered
 def embedding(input: Any, weight: Any, padding_idx: Any = None) -> Array:
     """The rows of `weight` that `input` names. Row `padding_idx` gets no gradient."""
     table = as_value(weight)
@@ -87,6 +90,7 @@ def checked_labels(name: str, labels: Any, classes: Any) -> Value:
     return check_index(as_value(labels), size=size, wrap=False, message=message)
 
 
+@remembered
 def one_hot(input: Any, num_classes: Any = -1) -> Array:
     """int64 rows with a 1 at each label. With -1, the largest label sets the count (not in jit)."""
     ids, classes = integer_ids("one_hot", "labels", input), as_size(num_classes, "num_classes", -1)

@@ -8,6 +8,7 @@ from typing import Any
 
 from rabbet.array.convert import as_value
 from rabbet.array.core import Array, wrap
+from rabbet.array.remembering import never_remember, remembered
 from rabbet.base import dtypes
 from rabbet.base.arguments import as_int
 from rabbet.base.errors import RabbetWarning, ShapeError
@@ -56,6 +57,7 @@ def _pair(name: str, input: Any, target: Any) -> tuple[Value, Value]:
         # Broadcasting (n, 1) against (n,) would train, quietly, on every pair of rows.
         if y.ndim > x.ndim or any(a not in (1, b) for a, b in zip(y.shape[::-1], x.shape[::-1])):
             raise ShapeError(f"{message}. Reshape one to match the other.")
+        never_remember()
         message += ", so the target is repeated."
         file, line, _ = user_line() or ("<unknown>", 0, False)
         warnings.warn_explicit(message, RabbetWarning, file, line, registry=_warned_lines)
@@ -113,6 +115,7 @@ def _label_loss(
 
 
 @shortcuts.cross_entropy
+@remembered
 def cross_entropy(
     input: Any,
     target: Any,
@@ -148,6 +151,7 @@ def cross_entropy(
     return _reduced(name, -reduce_sum(chain(chances, log_p), axes=(axis,)), reduction)
 
 
+@remembered
 def nll_loss(
     input: Any,
     target: Any,
@@ -162,12 +166,14 @@ def nll_loss(
 
 
 @shortcuts.mse_loss
+@remembered
 def mse_loss(input: Any, target: Any, *, reduction: str = "mean") -> Array:
     """The squared difference."""
     error = ew.subtract(*_pair("mse_loss", input, target))
     return _reduced("mse_loss", error * error, reduction)
 
 
+@remembered
 def l1_loss(input: Any, target: Any, *, reduction: str = "mean") -> Array:
     """The absolute difference."""
     return _reduced("l1_loss", ew.abs_(ew.subtract(*_pair("l1_loss", input, target))), reduction)
@@ -181,11 +187,13 @@ def _huber(name: str, input: Any, target: Any, delta: float) -> Value:
     return where(size < delta, error * error * 0.5, (size - 0.5 * delta) * delta)
 
 
+@remembered
 def huber_loss(input: Any, target: Any, reduction: str = "mean", delta: float = 1.0) -> Array:
     """Half the squared difference up to `delta`, and linear beyond it."""
     return _reduced("huber_loss", _huber("huber_loss", input, target, delta), reduction)
 
 
+@remembered
 def smooth_l1_loss(input: Any, target: Any, *, reduction: str = "mean", beta: float = 1.0) -> Array:
     """`huber_loss` with delta = beta, divided by beta. With beta = 0 it is `l1_loss`."""
     if beta == 0:
@@ -194,6 +202,7 @@ def smooth_l1_loss(input: Any, target: Any, *, reduction: str = "mean", beta: fl
     return _reduced("smooth_l1_loss", losses, reduction)
 
 
+@remembered
 def binary_cross_entropy(
     input: Any, target: Any, weight: Any = None, *, reduction: str = "mean"
 ) -> Array:
@@ -205,6 +214,7 @@ def binary_cross_entropy(
     return _reduced(name, _weighted(neural.binary_entropy(p, y), weight), reduction)
 
 
+@remembered
 def binary_cross_entropy_with_logits(
     input: Any, target: Any, weight: Any = None, *, reduction: str = "mean", pos_weight: Any = None
 ) -> Array:
@@ -217,6 +227,7 @@ def binary_cross_entropy_with_logits(
     return _reduced(name, _weighted((1 - y) * x + miss, weight), reduction)
 
 
+@remembered
 def kl_div(input: Any, target: Any, *, reduction: str = "mean", log_target: bool = False) -> Array:
     """target (log(target) - input), for log-probabilities. "batchmean" is the mean of row sums."""
     check_option("kl_div", "reduction", reduction, "mean", "batchmean", "sum", "none")

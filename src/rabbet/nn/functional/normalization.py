@@ -6,6 +6,7 @@ from typing import Any
 from rabbet.array.convert import as_value
 from rabbet.array.core import Array, wrap
 from rabbet.array.handle import read, write
+from rabbet.array.remembering import remembered
 from rabbet.base import dtypes
 from rabbet.base.arguments import as_axes, as_int, as_shape
 from rabbet.base.errors import DTypeError, ShapeError
@@ -41,6 +42,7 @@ def _trailing(name: str, x: Value, shape: Any, weight: Any, bias: Any, eps: floa
 
 
 @shortcuts.layer_norm
+@remembered
 def layer_norm(
     input: Any, normalized_shape: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5
 ) -> Array:
@@ -49,6 +51,7 @@ def layer_norm(
     return computed(name, input, lambda x: _trailing(name, x, normalized_shape, weight, bias, eps))
 
 
+@remembered
 def rms_norm(
     input: Any, normalized_shape: Any, weight: Any = None, eps: float | None = None
 ) -> Array:
@@ -155,6 +158,7 @@ def batch_norm(
     )
 
 
+@remembered
 def batch_norm_across(total: Total, input: Any, *arguments: Any) -> Array:
     """`batch_norm`, with the statistics of all ranks if `total` sums an array over them."""
     running_mean, running_var, weight, bias, training, momentum, eps = arguments
@@ -174,6 +178,7 @@ def batch_norm_across(total: Total, input: Any, *arguments: Any) -> Array:
     return wrap(astype(y, given.dtype))
 
 
+@remembered
 def instance_norm(
     input: Any,
     running_mean: Any = None,
@@ -201,6 +206,7 @@ def instance_norm(
     return computed("instance_norm", input, compute)
 
 
+@remembered
 def group_norm(
     input: Any, num_groups: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5
 ) -> Array:
@@ -220,6 +226,7 @@ def group_norm(
     return computed("group_norm", input, compute)
 
 
+@remembered
 def local_response_norm(
     input: Any, size: Any, alpha: float = 1e-4, beta: float = 0.75, k: float = 1.0
 ) -> Array:
@@ -249,6 +256,7 @@ def _length(x: Value, p: float, axes: Axes, eps: float) -> Value:
     return shapes.unreduced(where(norm < eps, eps, norm), axes, x.shape)
 
 
+@remembered
 def normalize(input: Any, p: float = 2.0, axis: Any = 1, eps: float = 1e-12) -> Array:
     """Divide by the p-norm along `axis`, or by `eps` where that is larger."""
     if not p > 0:
@@ -258,6 +266,7 @@ def normalize(input: Any, p: float = 2.0, axis: Any = 1, eps: float = 1e-12) -> 
     )
 
 
+@remembered
 def cosine_similarity(x1: Any, x2: Any, axis: Any = 1, eps: float = 1e-8) -> Array:
     """The cosine of the angle between two inputs' vectors along `axis`."""
 

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from rabbet.array.core import Array
+from rabbet.array.remembering import remembered
 from rabbet.base.arguments import as_sequence
 from rabbet.base.errors import ShapeError
 from rabbet.base.sizes import Shape
@@ -75,6 +76,7 @@ def _repeated(name: str, images: Value, factors: tuple[float, ...]) -> Value:
     return unpool(images, window=Window.tiling(counts), space=space)
 
 
+@remembered
 def interpolate(
     input: Any,
     size: Any = None,

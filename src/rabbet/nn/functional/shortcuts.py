@@ -9,8 +9,11 @@ from rabbet.array import shortcuts
 from rabbet.base import dtypes
 from rabbet.graph.builder import thread
 from rabbet.primitives import references
+from rabbet.primitives.reductions import SMALL
 
 _FULL_REAL = dtypes.REAL - dtypes.HALF
+_sum: Any = np.add.reduce
+_max: Any = np.maximum.reduce
 
 
 def _of_floats(function: Callable[..., Any]) -> Callable[[shortcuts.Function], shortcuts.Function]:
@@ -21,13 +24,25 @@ def _of_floats(function: Callable[..., Any]) -> Callable[[shortcuts.Function], s
     return shortcuts.tried(shortcut)
 
 
-def _softmax(x: np.ndarray, axis: Any = -1, logarithm: bool = False) -> Any:
-    if not x.ndim or x.shape[axis + 0] > shortcuts.SMALL // 4:
-        return None
-    lowered = x - np.maximum.reduce(x, axis, keepdims=True)
+def _exponentials(x: np.ndarray, axis: Any) -> tuple[Any, Any, Any]:
+    """x less its peaks, the exponentials of that, and their sums."""
+    lowered = x - _max(x, axis, None, None, True)
     weights = np.exp(lowered)
-    total = np.add.reduce(weights, axis, keepdims=True)
-    return lowered - np.log(total) if logarithm else weights * np.reciprocal(total)
+    return lowered, weights, _sum(weights, axis, None, None, True)
+
+
+def _softmax(x: np.ndarray, axis: Any = -1) -> Any:
+    if x.shape[axis + 0] > SMALL // 4:
+        return None
+    _, weights, total = _exponentials(x, axis)
+    return weights * np.reciprocal(total)
+
+
+def _log_softmax(x: np.ndarray, axis: Any = -1) -> Any:
+    if x.shape[axis + 0] > SMALL // 4:
+        return None
+    lowered, _, total = _exponentials(x, axis)
+    return lowered - np.log(total)
 
 
 def _linear(x: np.ndarray, weight: Any, bias: Any = None) -> Any:
@@ -56,7 +71,7 @@ def _embedding(ids: np.ndarray, weight: Any) -> Any:
 
 
 def _mean(x: Any, axis: Any = None) -> Any:
-    sums = np.add.reduce(x, None) if axis is None else np.add.reduce(x, axis, keepdims=True)
+    sums = _sum(x, None) if axis is None else _sum(x, axis, None, None, True)
     return sums / (x.size // sums.size)
 
 
@@ -65,7 +80,7 @@ def _layer_norm(
 ) -> Any:
     shape = normalized_shape
     last = type(shape) is tuple and shape == x.shape[-1:] and type(shape[0]) is int
-    if not last or not 0 < x.size <= shortcuts.SMALL:
+    if not last or not 0 < x.size <= SMALL:
         return None
     offsets = x - _mean(x, -1)
     y = offsets * np.reciprocal(np.sqrt(_mean(offsets * offsets, -1) + float(eps)))
@@ -80,7 +95,7 @@ def _layer_norm(
 
 def _mse_loss(x: np.ndarray, target: Any) -> Any:
     y = shortcuts.plain(target)
-    if y.dtype is not x.dtype or y.shape != x.shape or not 0 < x.size <= shortcuts.SMALL:
+    if y.dtype is not x.dtype or y.shape != x.shape or not 0 < x.size <= SMALL:
         return None
     return _mean(np.square(x - y))
 
@@ -88,9 +103,10 @@ def _mse_loss(x: np.ndarray, target: Any) -> Any:
 def _cross_entropy(x: np.ndarray, target: Any) -> Any:
     labels, (rows, classes) = shortcuts.plain(target), x.shape
     fit = labels.shape == (rows,) and labels.dtype.kind == "i" and classes > 1
-    if not fit or x.size > shortcuts.SMALL or labels.item(labels.argmin()) < 0:
+    if not fit or x.size > SMALL or labels.item(labels.argmin()) < 0:
         return None
-    return _mean(0 - _softmax(x, 1, logarithm=True)[np.arange(rows), labels])
+    lowered, _, total = _exponentials(x, 1)
+    return _sum(np.log(total).ravel() - lowered[np.arange(rows), labels]) / rows
 
 
 layer_norm = _of_floats(_layer_norm)
@@ -102,6 +118,6 @@ silu = _of_floats(lambda x: x * references.sigmoid(x))
 embedding = shortcuts.tried(_embedding)
 sigmoid = _of_floats(references.sigmoid)
 tanh = _of_floats(lambda x: np.tanh(x))
-softmax = _of_floats(lambda x, axis=-1: _softmax(x, axis))
-log_softmax = _of_floats(lambda x, axis=-1: _softmax(x, axis, logarithm=True))
+softmax = _of_floats(_softmax)
+log_softmax = _of_floats(_log_softmax)
 linear = shortcuts.tried(_linear)
