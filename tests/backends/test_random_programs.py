@@ -1,14 +1,13 @@
-"""Random programs, compiled, against the interpreter. `support/programs.py` writes them."""
+"""Random programs, compiled, against eager code. `support/programs/` writes them."""
 
 import numpy as np
 import pytest
-from support import programs
+from support.programs.machines import machine
+from support.programs.program import Program
+from support.programs.shrinking import assert_compiles_rightly, shrunk
 
 import rabbet as rb
-from rabbet.backends.cpu import blocking, kernel, matmul
-from rabbet.backends.cpu.target import host_targets
 from rabbet.kernels import scalars
-from rabbet.passes import blocks
 
 
 def batches(quick, size):
@@ -18,38 +17,28 @@ def batches(quick, size):
         yield pytest.param(range(start, start + size), id=f"from{start}", marks=pytest.mark.full)
 
 
-def check_on_the_cpu(seed):
-    """The programs are small, so most are made to share work that would not pay for it."""
-    targets = host_targets()
-    settings = {"target": targets[seed % len(targets)], "threads": 1 + seed % 3, "cache_size": 0}
-    with pytest.MonkeyPatch.context() as patch:
-        if seed % 5:
-            for module in (kernel, blocking):
-                patch.setattr(module, "WORTH_SHARING", 20)
-                patch.setattr(module, "EACH_THREAD", 1)
-            patch.setattr(blocks, "_LEAST_WORK", 0)
-            patch.setattr(matmul, "blocking", blocking.blocking.__wrapped__)
-        with rb.config.override(**settings, guard_pages=seed % 7 < 2):
-            programs.assert_compiles_rightly(seed)
-
-
-@pytest.mark.parametrize("seeds", list(batches(24, 1000)))
-def test_random_programs_give_the_interpreters_results_on_the_cpu(seeds):
+@pytest.mark.parametrize("seeds", list(batches(20, 1000)))
+def test_random_programs_give_eager_results_on_the_cpu(seeds):
     for seed in seeds:
-        check_on_the_cpu(seed)
+        with machine(seed):
+            assert_compiles_rightly(seed)
 
 
 @pytest.mark.parametrize("seeds", list(batches(2, 5)))
-def test_random_programs_give_the_interpreters_results_on_a_device(seeds, device):
+def test_random_programs_give_eager_results_on_a_device(seeds, device):
     for seed in seeds:
-        programs.assert_compiles_rightly(seed, device)
+        with machine(seed):
+            assert_compiles_rightly(seed, device)
 
 
-def test_a_wrong_kernel_is_found_and_its_program_shrunk(monkeypatch, tmp_path):
+@pytest.mark.parametrize("exact", [True, False])
+def test_a_wrong_kernel_is_found_and_its_program_shrunk(exact, monkeypatch):
     monkeypatch.setitem(scalars.RULES, "negative", scalars.RULES["abs"])
-    x = np.arange(21, dtype=np.float32)
-    lines = ["v1 = v0 * 2", "v2 = v0 + 1", "v3 = -(v1 * v1)", "v4 = v3.sum()"]
-    program = programs.Program({"v0": x}, lines, ["v2", "v4"], None)
-    with rb.config.override(cache_dir=str(tmp_path)):
-        assert program.fault() == "v4 differs"
-        assert programs.shrunk(program).lines == lines[2:]
+    lines = ["v1 = v0 * 2", "v2 = v0 + 1", "def f3(v1):", "    v4 = v1 + 1", "    v5 = -v4"]
+    lines += ["    return v5", "v6 = rb.checkpoint(f3)(v1)"]
+    program = Program({"v0": np.arange(21, dtype=np.float32)}, lines, ["v2", "v6"], exact)
+    with rb.config.override(cache_size=0):
+        assert program.fault() == "v6 differs"
+        small = shrunk(program)
+    assert small.lines == [lines[2], "    v4 = v1", *lines[4:]]
+    assert [*small.inputs, *small.outputs] == ["v1", "v6"]

@@ -1,0 +1,5 @@
+"""Random programs, whose compiled results must be those of eager code.
+
+`writer` makes them from `statements` and `layers`, `program` runs and compares them, `shrinking`
+makes a failure small, and `machines` varies what they are compiled for.
+"""
