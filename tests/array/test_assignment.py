@@ -96,6 +96,8 @@ def test_assigning_into_a_slice_raises_and_names_the_remedy(mode, write):
         "xp.flip(w)[0, 0], other = 5, 6",
         "w.T.__setitem__(0, 5)",
         "w.ravel().fill(5)",
+        "w.reshape(2, 2)[0] = 5",
+        "w.squeeze()[0] = 5",
         "w.T.sort()",
         "xp.copyto(w.T, 5)",
         "xp.copyto(dst=w.T, src=5)",
@@ -145,7 +147,17 @@ def test_an_array_can_be_written_whatever_keeps_it(mode, write, keep, name):
 
 def test_a_bad_write_to_an_array_that_nothing_keeps_gets_its_own_error():
     with pytest.raises(IndexError):
-        rb.zeros(3)[3] = 1
+        rb.zeros(3).reshape(3, 1)[3] = 1
+
+
+@pytest.mark.parametrize("mode", [eager, compiled])
+def test_a_new_array_needs_no_name_to_be_written(mode):
+    def tried(w):
+        rb.copyto(rb.zeros((2, 2), rb.float32), w)
+        rb.ones_like(w)[0] = 5
+        return w
+
+    assert_matches(mode(tried, np.eye(2)), np.eye(2))
 
 
 @pytest.mark.parametrize("mode", [eager, compiled])

@@ -1,18 +1,17 @@
 """Changing arrays: item assignment, in-place operators, `copyto` and `.at[]`."""
 
-import sys
 from typing import Any
 
 import numpy as np
 
 from rabbet.array import operations, shortcuts
-from rabbet.array.convert import as_value, as_value_of, fits, host_data, kind_of, operand, strong
+from rabbet.array.convert import as_value, as_value_of, fits, kind_of, operand, strong
 from rabbet.array.core import Array, wrap, wrap_from
 from rabbet.array.datatypes import can_cast
 from rabbet.array.devices import created, device_of, placed
 from rabbet.array.handle import Absent, peek, read, write
 from rabbet.array.indexing import basic_view
-from rabbet.array.lost_writes import check_held, check_target
+from rabbet.array.lost_writes import check_held, check_target, stands_alone
 from rabbet.array.selection import (
     Selection,
     axes_taken,
@@ -37,8 +36,8 @@ _SAFE_IN_PLACE = (operations.add, operations.subtract, operations.multiply, oper
 
 
 def _unshared(x: Array) -> np.ndarray | None:
-    """The array's data if it may be overwritten: no trace, tape, array or export can see it."""
-    if host_data(x) is None or sys.getrefcount(x._value) > 2 or not x._value.holds_data_alone():
+    """The array's data if it may be overwritten."""
+    if not stands_alone(x):
         return None
     # A new Const, since others may have made notes on the old one's contents.
     x._value = Const(x._value.data)

@@ -89,7 +89,7 @@ class Array(Handle):
     """
 
     __slots__ = ("_is_slice",)
-    _is_slice: bool  # True on slices, False once a write has passed `check_held`, and else unset
+    _is_slice: bool  # True on slices, False once no write to it can be lost, and else unset
     # NumPy's operators leave `ndarray + x` to us, and its functions still take x as data.
     __array_priority__ = 1000
     __hash__ = None  # type: ignore[assignment]
@@ -396,9 +396,10 @@ class Array(Handle):
 
     def sort(self, axis: Any = -1) -> None:
         """Sort this array itself, as NumPy's method does. `rb.sort` gives a new one."""
-        check_target(self)
+        first = check_target(self)
         assignment.set_item(self, ..., sorting.sort(self, axis))
-        check_held(self)
+        if first:
+            check_held(self)
 
     def searchsorted(self, v: Any, side: str = "left", sorter: Any = None) -> "Array":
         """`rb.searchsorted` of this array."""
@@ -418,9 +419,10 @@ class Array(Handle):
 
     def fill(self, value: Any) -> None:
         """Set every element."""
-        check_target(self)
+        first = check_target(self)
         assignment.set_item(self, ..., value)
-        check_held(self)
+        if first:
+            check_held(self)
 
     def conj(self) -> "Array":
         """`rb.conj` of this array."""

@@ -72,7 +72,9 @@ def _dtype(dtype: Any, default: DType = dtypes.float64) -> DType:
 
 def _filled(shape: Shape, fill: Any, dtype: Any, device: Any) -> Array:
     value = strong(as_value(fill) if dtype is None else as_value_of(fill, dtypes.as_dtype(dtype)))
-    return wrap(created(shapes.broadcast(value, shape=shape), device))
+    made = wrap(created(shapes.broadcast(value, shape=shape), device))
+    made._is_slice = False  # No write to it was meant for another array.
+    return made
 
 
 def full(shape: Any, fill_value: Any, dtype: Any = None, *, device: Any = None) -> Array:

@@ -4,6 +4,7 @@ import dis
 import sys
 from typing import Any
 
+from rabbet.array.convert import host_data
 from rabbet.base.errors import StateError
 
 # From Python 3.14 a local variable is passed on without a new reference.
@@ -12,6 +13,13 @@ _BORROWS = sys.version_info >= (3, 14)
 _OWN_REFERENCES = 1 if _BORROWS else 3
 # These keep one more reference on the stack while they call `__setitem__`.
 _STORES = {dis.opmap[name] for name in ("STORE_SUBSCR", "STORE_SLICE") if name in dis.opmap}
+
+
+def stands_alone(x: Any) -> bool:
+    """Whether the data is on the host, and no trace, tape, other array or export can see it."""
+    if host_data(x) is None or sys.getrefcount(x._value) > 2:
+        return False
+    return x._value.holds_data_alone()
 
 
 def check_target(x: Any) -> bool:
@@ -23,6 +31,8 @@ def check_target(x: Any) -> bool:
             "array that it came from. Index once, as in `W[0, 1] = 5` for `W[0][1] = 5`, or take "
             "a .copy() of the slice to change that."
         )
+    if is_slice is None and stands_alone(x):
+        is_slice = x._is_slice = False
     return is_slice is None
 
 
