@@ -9,10 +9,10 @@ from rabbet.backends.cuda.cudnn.descriptors import (
     FilterDescriptor,
     TensorDescriptor,
 )
-from rabbet.backends.gpu.kernel import Job, LibraryCall, unravel
+from rabbet.backends.gpu.kernel import Job, LibraryCall
 from rabbet.base import dtypes
 from rabbet.base.errors import DeviceError, RangeError
-from rabbet.base.sizes import product
+from rabbet.base.sizes import product, unravel
 from rabbet.passes.places import Place
 from rabbet.passes.steps import Call
 from rabbet.primitives.windows import Window

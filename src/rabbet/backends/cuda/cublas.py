@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 
 from rabbet.backends.cuda.scalars import scalar_dtype, scaling_factor
 from rabbet.backends.gpu.discovery import import_extra
-from rabbet.backends.gpu.kernel import Job, LibraryCall, guess, unravel
+from rabbet.backends.gpu.kernel import Job, LibraryCall, guess
 from rabbet.backends.gpu.matmul import finish, stack_shape
 from rabbet.base import dtypes, native
 from rabbet.base.errors import AllocationError, DeviceError
-from rabbet.base.sizes import Dim, at_most, product, substitute
+from rabbet.base.sizes import Dim, at_most, product, substitute, unravel
 from rabbet.passes.places import Place
 from rabbet.passes.steps import Matmul
 

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 
 from rabbet.base.dtypes import DType, int64
 from rabbet.base.sizes import Dim, at_most, ceil_div, estimate, named
-from rabbet.base.sizes import unravel as unravel
 from rabbet.graph.values import Type
 from rabbet.kernels import scalars
 from rabbet.kernels.builder import Builder
