@@ -82,6 +82,26 @@ def test_an_extreme_of_no_rows_raises_as_it_does_eagerly(extreme):
         function(x[:0])
 
 
+@pytest.mark.parametrize("backend", ["compiled", "interpreter"])
+@pytest.mark.parametrize(
+    "expression",
+    [
+        "x[1:].argmin()",
+        "xp.pad(x[1:], 1, 'reflect')",
+        "x.reshape(-1, 8)",
+        "x[1:2] + xp.ones((2, 4))",
+    ],
+)
+def test_a_size_that_does_not_fit_raises_the_error_of_eager_code(expression, backend):
+    def function(x):
+        return evaluate(expression, rb, x, None)
+
+    with rb.config.override(backend=backend):
+        for each in (function, over_rows(function)):
+            with pytest.raises(rb.ShapeError):
+                each(rb.ones((1, 4)))
+
+
 def test_a_constant_with_no_elements_may_still_have_a_named_size():
     function = over_rows(lambda x: rb.broadcast_to(rb.ones(0), (x.shape[0], 0)) + x[:, :0])
     assert function(np.ones((3, 4))).shape == (3, 0)

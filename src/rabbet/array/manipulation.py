@@ -52,7 +52,7 @@ def reshape(x: Any, /, shape: Any, *, copy: bool | None = None) -> Array:
     wanted, total = product(sizes), value.type.size
     if wanted != total and _may_equal(wanted, total):
         message = f"reshape: at this call's sizes, shape {value.shape} cannot take shape {sizes}"
-        require(ew.equal(as_value(wanted), as_value(total)), message=message)
+        require(ew.equal(as_value(wanted), as_value(total)), message=message, of_sizes=True)
         value = shapes.slice_axis(flat(value), 0, 0, wanted)
     result = wrap(shapes.reshape(value, shape=sizes))
     return result.copy() if copy else result

@@ -89,7 +89,8 @@ def _border(x: Value, axis: int, width: Dim, after: bool, mode: str, setting: An
     if mode in ("constant", "empty"):
         return shapes.broadcast_to(as_value_of(setting, x.dtype), shape)
     if not isinstance(size, int):
-        require(as_value(size) > 0, message=f"pad: mode {mode!r} cannot extend an empty axis")
+        message = f"pad: mode {mode!r} cannot extend an empty axis"
+        require(as_value(size) > 0, message=message, of_sizes=True)
     if mode in ("wrap", "reflect", "symmetric"):
         return _repeating(x, axis, counting(size if after else -width, width), mode, setting)
     if mode in ("edge", "linear_ramp") or setting is not None:

@@ -44,7 +44,7 @@ def _inhabited(name: str, x: Value, axis: Any) -> Value:
     axes = sorted_axes(x, axis)
     if not isinstance(count := product(x.shape[place] for place in axes), int):
         message = f"{name}: at this call's sizes, shape {x.shape} has no elements along axes {axes}"
-        require(as_value(count) > 0, message=message)
+        require(as_value(count) > 0, message=message, of_sizes=True)
     return x
 
 

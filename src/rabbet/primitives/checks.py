@@ -2,21 +2,27 @@
 
 import numpy as np
 
+from rabbet.base.errors import ShapeError
 from rabbet.graph.nodes import Primitive
 from rabbet.graph.values import Type
 
 
-def _require(holds: np.ndarray, message: str) -> np.ndarray:
+def unmet(message: str, of_sizes: bool) -> ValueError:
+    """A named size that does not fit gets the error that a fixed one would."""
+    return ShapeError(message) if of_sizes else ValueError(message)
+
+
+def _require(holds: np.ndarray, message: str, of_sizes: bool = False) -> np.ndarray:
     if not holds.all():
-        raise ValueError(message)
+        raise unmet(message, of_sizes)
     return holds
 
 
-# Raises ValueError(message) unless every element is true.
+# Raises unless every element is true.
 require: Primitive = Primitive(
     "require",
-    lambda holds, message: Type(holds.dtype, holds.shape),
+    lambda holds, **_: Type(holds.dtype, holds.shape),
     _require,
-    batch=lambda size, inputs, batched, message: require(*inputs, message=message),
+    batch=lambda size, inputs, batched, **params: require(*inputs, **params),
     checks=True,
 )

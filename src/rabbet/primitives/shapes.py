@@ -300,7 +300,7 @@ def _stretchable(x: Value, shape: Shape) -> Value:
     for axis, size, wanted in zip(range(x.ndim)[::-1], x.shape[::-1], shape[::-1]):
         if size not in (1, wanted) and stretches(size):
             if size != least(1, wanted):
-                require(size_value(size=wanted * (1 - size)) <= 0, message=message)
+                require(size_value(size=wanted * (1 - size)) <= 0, message=message, of_sizes=True)
             x = concat(x, full(resized(x.shape, axis, 1 - size), 0, x.dtype), axis=axis)
     return x
 

@@ -15,7 +15,7 @@ from rabbet.graph.nodes import Node, Region
 from rabbet.graph.values import Type
 from rabbet.passes.places import Place, Storage
 from rabbet.passes.steps import Call
-from rabbet.primitives.checks import require
+from rabbet.primitives.checks import require, unmet
 from rabbet.primitives.indexing import out_of_range
 
 
@@ -42,17 +42,18 @@ class Failure(NamedTuple):
     of_index: bool
     message: str
     unsigned: bool
+    of_sizes: bool = False
 
     @staticmethod
     def of(node: Node) -> "Failure":
-        unsigned = node.inputs[0].dtype.kind == "u"
-        return Failure(node.primitive is not require, node.params["message"], unsigned)
+        unsigned, of_sizes = node.inputs[0].dtype.kind == "u", node.params.get("of_sizes", False)
+        return Failure(node.primitive is not require, node.params["message"], unsigned, of_sizes)
 
     def __call__(self, address: int) -> None:
         if self.of_index:
             index, size = _words(address, 2)
             raise out_of_range(index % 2**64 if self.unsigned else index, size, self.message)
-        raise ValueError(self.message)
+        raise unmet(self.message, self.of_sizes)
 
 
 class Windows:
