@@ -25,7 +25,10 @@ def require(condition):
 
 
 def numbers(x):
-    return np.asarray(rb.stop_gradient(x)).astype(complex)
+    try:
+        return np.asarray(rb.stop_gradient(x)).astype(complex)
+    except rb.TraceError:  # a loop of no steps is traced for its types
+        return np.zeros(x.shape, complex)
 
 
 def whole(x):
