@@ -62,6 +62,18 @@ def test_a_checkpoint_of_a_later_format_asks_for_an_upgrade(tmp_path):
         quiet_run(folder / "recipe.toml", folder, resume=True)
 
 
+def test_a_checkpoint_with_one_changed_bit_is_refused_and_stays(tmp_path):
+    folder = shutil.copytree(STORED, tmp_path / "copy") / "table"
+    quiet_run(folder / "recipe.toml", folder, resume=True)
+    path = folder / "checkpoint.safetensors"
+    damaged = bytearray(path.read_bytes())
+    damaged[-4] ^= 1
+    path.write_bytes(damaged)
+    with pytest.raises(rb.FormatError, match=r"checkpoint\.safetensors is damaged.*checksum"):
+        quiet_run(folder / "recipe.toml", folder, resume=True)
+    assert path.read_bytes() == damaged
+
+
 def changed_leaves(tree):
     """Copies of a checkpoint with one entry gone or of another kind."""
     yield from (None, "text", -1, 0.5, 10**30, float("nan"), [], {}, np.zeros(2, np.float32))

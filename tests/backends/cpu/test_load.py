@@ -10,6 +10,7 @@ from support.children import in_child, result_of, start
 from support.modes import sample
 
 import rabbet as rb
+import rabbet.nn.functional as F
 from rabbet.array.core import wrap
 from rabbet.backends.cpu import target
 from rabbet.graph.values import Const
@@ -151,13 +152,16 @@ def test_processes_share_a_cache_folder_and_rebuild_what_is_damaged(tmp_path):
 
 def test_a_cache_that_cannot_grow_costs_only_time(tmp_path):
     def child():
+        import os
         import resource
 
+        rb.jit(lambda x: x + 1)(1.0)
+        before = sorted(os.listdir(rb.config.cache_dir))
         resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))
-        return rb.jit(lambda x: x + 1)(1.0).item()
+        values = [rb.jit(lambda x, n=n: x + n)(1.0).item() for n in (1, 2)]
+        return values, len(before), sorted(os.listdir(rb.config.cache_dir)) == before
 
-    assert in_child(child, RABBET_CACHE_DIR=tmp_path) == 2
-    assert not list(tmp_path.iterdir())
+    assert in_child(child, RABBET_CACHE_DIR=tmp_path) == [[2, 3], 2, True]
 
 
 V2 = "0::/jobs/one\n"
@@ -188,6 +192,18 @@ def test_the_thread_count_follows_affinity_and_quotas(
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(16))
     with rb.config.override(threads=0):
         assert target.thread_count() == threads
+
+
+def test_a_process_that_is_held_to_one_core_starts_no_workers():
+    def child():
+        import os
+
+        os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+        before, x = set(os.listdir("/proc/self/task")), np.ones((400, 400), np.float32)
+        rb.jit(rb.matmul)(x, x)
+        return sorted(set(os.listdir("/proc/self/task")) - before)
+
+    assert in_child(child, RABBET_THREADS=0) == []
 
 
 def test_workers_start_only_for_large_work_and_then_sleep():
@@ -266,3 +282,19 @@ def test_reductions_run_over_more_than_two_to_the_31_elements():
         return x.argmax(), x.sum(), (x == 0).sum(), (x * rb.arange(x.size)).max()
 
     assert [y.item() for y in f(data)] == [data.size - 3, 3, data.size - 2, 2 * (data.size - 3)]
+
+
+@full
+def test_products_loops_and_convolutions_reach_past_two_to_the_31_elements():
+    data = np.zeros((2**15 + 3, 2**16), np.float32)
+    data[0, 7], data[-2, 5], data[-1, -1] = 1, 2, 3
+
+    @rb.jit
+    def f(x, ones):
+        total = rb.scan(lambda total, row: (total + row[5] + row[-1], None), x[0, 0], x)[0]
+        ends = F.conv1d(x.reshape(len(x), 16, -1), ones[:16].reshape(1, 16, 1), stride=4095)
+        return x @ ones, ones[: len(x)] @ x, total, ends
+
+    rows, columns, total, ends = map(np.asarray, f(data, np.ones(2**16, np.float32)))
+    assert rows[[0, -2, -1]].tolist() == columns[[7, 5, -1]].tolist() == [1, 2, 3]
+    assert (total, ends[-1, 0].tolist()) == (5, [0, 3])
