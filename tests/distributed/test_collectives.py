@@ -75,6 +75,7 @@ def work():
         "transformed": [transformed(x), rb.jit(transformed)(x)],
         "named": [named(x), named(x[:1])],
         "messages": messages(),
+        "forward": rb.jvp(lambda x: distributed.broadcast(x * x), (x,), (x,))[1],
         "in memory": [in_memory(x.copy()), rb.jit(in_memory)(x.copy())],
     }
 
@@ -115,6 +116,11 @@ def test_collectives_work_under_grad_vmap_and_scan(results):
         expected = gradient, (xs.swapaxes(0, 1), xs.sum(0)), (1 + xs.mean(0)).prod(0)
         assert_matches(result["transformed"], [expected] * 2, ulps=16)
         assert_matches(result["named"], [xs, xs[:, :1]])
+
+
+def test_a_broadcast_carries_the_roots_tangent(results):
+    for result in results:
+        assert_matches(result["forward"], 2 * sample((4, 2), float, 0) ** 2, ulps=2)
 
 
 def test_views_and_updated_arrays_travel_as_copies_would(results):

@@ -14,7 +14,7 @@ from rabbet.distributed.world import rank, size, world
 from rabbet.graph.nodes import Direct, Primitive, Region, Step
 from rabbet.graph.values import Type, Value
 from rabbet.primitives import shapes
-from rabbet.primitives.pointwise import astype
+from rabbet.primitives.pointwise import astype, where
 
 
 def _exchange(name: str, x: Region) -> AbstractContextManager[Any]:
@@ -81,8 +81,9 @@ def _gather_rows(rows: Any, inputs: Any, _: Any, ranks: int) -> Value:
 
 
 def _broadcast_gradient(step: Step, g: Value) -> list[Value]:
-    total = summed(g)
-    return [total if rank() == step.params["root"] else shapes.full_like(total, 0)]
+    # The zeros still depend on the sum, so that every rank differentiates it in turn.
+    is_root = shapes.full(g.shape, rank() == step.params["root"], dtypes.bool_)
+    return [where(is_root, summed(g), 0)]
 
 
 _rank_sum = _collective(
