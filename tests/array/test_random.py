@@ -6,7 +6,7 @@ from scipy import stats
 from support.modes import assert_matches
 
 import rabbet as rb
-from rabbet.array.random import rows_from
+from rabbet.array.shard import rows_from
 
 N = 20_000
 CHANCES = [0.1, 0, 0.6, 0.3]
@@ -85,6 +85,17 @@ def test_a_shard_draws_its_own_rows_of_the_whole_batch(each):
         with pytest.raises(rb.TraceError, match="Enter the Shard inside"):
             rb.jit(draw)(2)
     assert_matches(shard, draw(7)[4 * each : 6 * each])
+
+
+@pytest.mark.parametrize("shape", [(), (3,)])
+def test_a_shard_draws_its_own_rows_under_vmap(shape):
+    def draw(rows):
+        rng = rb.random.default_rng(0)
+        return rb.vmap(lambda x: x + rng.random(shape))(rb.zeros(rows))
+
+    with rows_from(4, 2):
+        shard = draw(2)
+    assert_matches(shard, draw(7)[4:6])
 
 
 def test_gradients_flow_to_a_normals_parameters():

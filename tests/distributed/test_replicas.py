@@ -50,9 +50,22 @@ def scaled():
         distributed.rank() == distributed.size() - 1,
     )
     sgd.step([np.float32([5])], where=not last)
-    for grad in (np.inf, 1, 8, 24):
-        gather.step([np.float32([grad * distributed.size() if last else 0])])
+    scaler.step(sgd, [np.float32([5])], where=not last)
+    for grad, rows in [(np.inf, 1), (1, 1), (8, last * distributed.size()), (24, 1)]:
+        gather.step([np.float32([grad * distributed.size() if last else 0])], rows)
     return weight, scaler.get_scale()
+
+
+def label_losses():
+    """Eager calls, often enough that they would take their shortcuts."""
+    x, weight, found = rb.asarray(sample((4, 3), np.float32)), rb.asarray([1.0, 9.0, 0.1]), []
+    for labels in [[0, 1, 2, -100], [-100, -100, 1, 2], [2, 0, 1, 1]] * 4:
+        with distributed.Shard(4) as shard:
+            own = x[shard.rows], rb.asarray(labels)[shard.rows]
+            by_row = rb.vmap(lambda row: F.cross_entropy(row[None], rb.asarray([1]), weight))
+            losses = F.cross_entropy(*own), F.nll_loss(*own, weight), by_row(own[0]).mean()
+        found.append(distributed.all_reduce(list(map(shard.weighted, losses)), "mean"))
+    return found
 
 
 def work():
@@ -61,6 +74,7 @@ def work():
         "compiled": trained(rb.jit, *image, lambda: nn.MaxPool2d(2)),
         "eager": trained(lambda step: step, nn.Dropout2d, lambda: nn.BatchNorm2d(1), Sequence),
         "scaled": scaled(),
+        "label losses": label_losses(),
     }
 
 
@@ -79,6 +93,11 @@ def test_ranks_learn_what_one_does_with_dropout_and_batch_norm_and_keep_equal_bi
     np.testing.assert_allclose(flat(first[name]), flat(alone[name]), atol=2e-5)
     assert first[name][2] == pytest.approx(0.025)
     assert all(np.array_equal(flat(other[name]), flat(first[name])) for other in others)
+
+
+def test_class_weights_and_ignored_labels_count_as_in_the_whole_batch(results):
+    alone, (first, *_) = results
+    np.testing.assert_allclose(flat(first["label losses"]), flat(alone["label losses"]), 1e-5)
 
 
 def test_a_step_that_one_rank_skips_is_skipped_by_all_and_they_keep_one_scale(results):

@@ -1,3 +1,6 @@
+import signal
+from unittest import mock
+
 import pytest
 from support.children import in_child
 from support.ranks import finished, on_ranks, start
@@ -5,6 +8,7 @@ from support.ranks import finished, on_ranks, start
 import rabbet as rb
 from rabbet import distributed
 from rabbet.backends.cpu.target import thread_count
+from rabbet.distributed.world import world
 
 SCRIPT = """
 import os, sys, time
@@ -39,6 +43,42 @@ def test_an_error_ends_a_rank_that_is_in_no_collective():
     status, _, errors = finished(start(2, "-c", script))
     assert status != 0
     assert "rank 1 of 2" in errors and "ZeroDivisionError" in errors
+
+
+def test_an_error_before_a_rank_has_joined_ends_those_that_wait_for_it():
+    script = "import os, rabbet.distributed as d; 1 / int(os.environ['PMI_RANK']); d.size()"
+    status, _, errors = finished(start(2, "-c", script))
+    assert status != 0
+    assert errors.count("ZeroDivisionError") == 1
+
+
+def interrupted():
+    """Rank 1 gets Ctrl-C while it waits at an exchange. Rank 0 comes once that has happened."""
+    comm, total, caught = world().mpi.COMM_WORLD, rb.jit(distributed.all_reduce), []
+
+    def sleep(_):
+        patch.stop()
+        comm.send(None, 0)
+        signal.raise_signal(signal.SIGINT)
+
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    for first in (total, lambda x: None):  # Rank 0 makes the exchange, and then it skips one.
+        try:
+            if distributed.rank() == 0:
+                comm.recv()
+                first(rb.ones(3))
+            else:
+                (patch := mock.patch("time.sleep", sleep)).start()
+                total(rb.ones(3))
+        except KeyboardInterrupt:
+            caught.append("Ctrl-C")
+        if first is total:
+            caught.append(total(rb.full(3, 2)).tolist())
+    return caught
+
+
+def test_ctrl_c_at_an_exchange_leaves_the_ranks_able_to_go_on_and_to_end():
+    assert on_ranks(2, interrupted) == [[[4] * 3], ["Ctrl-C", [4] * 3, "Ctrl-C"]]
 
 
 def threads():

@@ -9,6 +9,7 @@ from support.ranks import finished, on_ranks, start
 from support.runs import AtStep, blobs, command, small_model
 
 import rabbet as rb
+import rabbet.nn.functional as F
 from rabbet import distributed, nn, optim
 from rabbet.train import Trainer
 from rabbet.train.errors import RunError
@@ -114,3 +115,44 @@ def test_the_trainers_options_hold_on_several_ranks_and_other_data_is_refused():
     assert first == second and len(alone) == 2
     assert first[0] == [pytest.approx(record, abs=1e-5) for record in alone]
     assert "Ranks 0 and 1 differ in their data" in first[1]
+
+
+class Awkward(nn.Module):
+    """It fails on no rows, draws in evaluation too, and has the rarer kinds of statistics."""
+
+    def __init__(self):
+        super().__init__()
+        self.tracked = nn.InstanceNorm1d(2, track_running_stats=True)
+        self.untracked = nn.BatchNorm1d(6, track_running_stats=False)
+
+    def forward(self, x):
+        x = x + rb.random.normal(0, 0.1, x.shape, x.dtype)
+        return self.untracked(self.tracked(x.reshape(len(x), 2, -1)).reshape(x.shape))
+
+
+def fitted_awkwardly():
+    """Three ranks get uneven shards, an empty one, and one whose labels are all ignored."""
+    model, (x, y), weight = small_model(Awkward()), blobs(10), np.float32([1, 9, 0.1])
+    y[1] = -100
+    trainer = Trainer(
+        model,
+        optim.SGD(model, 0.1),
+        lambda outputs, y: F.cross_entropy(outputs, y, weight),
+        metrics={"by order": lambda outputs, _: outputs[:, 0] @ np.arange(10)},
+        progress=False,
+    )
+    history = trainer.fit((x, y), (x, y), epochs=2, batch_size=4)
+    learned = np.concatenate([np.ravel(a) for a in rb.tree.leaves((history, model.state_dict()))])
+    try:
+        trainer.evaluate(blobs(10, distributed.rank()))
+    except RunError as error:
+        return learned, str(error)
+    return learned, None
+
+
+def test_class_weights_noise_and_an_empty_shard_change_nothing():
+    (alone, _), results = fitted_awkwardly(), on_ranks(3, fitted_awkwardly)
+    for learned, refusal in results:
+        np.testing.assert_allclose(learned, alone, atol=1e-3)
+        assert np.array_equal(learned, results[0][0])
+        assert "Ranks 0 and 1 differ in their data" in refusal

@@ -5,12 +5,9 @@ with it, and moves the state on by a constant. So a draw is elementwise work tha
 bits are the same eagerly, compiled and on any device.
 """
 
-import contextvars
 import hashlib
 import math
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -18,6 +15,7 @@ import numpy as np
 from rabbet.array.convert import as_value
 from rabbet.array.core import Array, wrap
 from rabbet.array.handle import read, write
+from rabbet.array.shard import shard
 from rabbet.array.stateful import Stateful
 from rabbet.base import dtypes
 from rabbet.base.arguments import as_axis, as_int, as_ints, as_shape, as_size
@@ -37,7 +35,6 @@ from rabbet.primitives.reductions import cumulative_sum, reduce_sum
 from rabbet.primitives.sorting import argsort
 
 _STRIDE = 0x9E3779B97F4A7C15  # odd, so the state visits all 2**64 keys before it repeats
-_shard: contextvars.ContextVar[Any] = contextvars.ContextVar("shard", default=None)
 
 
 class RandomState(Array):
@@ -58,32 +55,21 @@ def next_key(state: RandomState) -> Value:
 
 def split_rows(state: RandomState, rows: Dim) -> Value:
     """Advance the state, and give a fresh one for each of `rows` rows."""
-    return _bits(next_key(state), (rows,))
-
-
-@contextmanager
-def rows_from(first: int, count: int) -> Iterator[None]:
-    """Make elementwise draws for `count` rows give those from `first` on of a larger batch."""
-    token = _shard.set((first, count, thread.trace))
-    try:
-        yield
-    finally:
-        _shard.reset(token)
+    return _bits(next_key(state), (rows,), _skipped((rows,)))
 
 
 def _skipped(shape: Shape) -> Dim:
     """How many numbers the rows before this shard take of a draw."""
-    if (shard := _shard.get()) is None or not shape:
+    if (rows := shard.get()) is None or not shape:
         return 0
-    (first, count, outer), trace = shard, thread.trace
-    while trace is not None and trace is not outer:
-        if trace.kind == "jit":
-            raise TraceError(
-                "a jitted function draws random numbers under a Shard that was entered outside "
-                "it, and would keep that Shard's rows. Enter the Shard inside the function."
-            )
-        trace = trace.parent
-    return first * ((product(shape) + count - 1) // count) if count else 0
+    if "jit" in (transforms := rows.transforms()):
+        raise TraceError(
+            "a jitted function draws random numbers under a Shard that was entered outside "
+            "it, and would keep that Shard's rows. Enter the Shard inside the function."
+        )
+    if "vmap" in transforms or not rows.length:  # The mapped axis is the first, and has skipped.
+        return 0
+    return rows.first * ((product(shape) + rows.length - 1) // rows.length)
 
 
 def _bits(key: Value, shape: Shape, skipped: Dim = 0) -> Value:

@@ -6,11 +6,16 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 from rabbet import array as rb
 from rabbet import nn
 from rabbet.array import Array, random
+from rabbet.array.convert import as_value
+from rabbet.array.core import wrap
+from rabbet.array.shard import rows_from, shard
 from rabbet.array.stateful import Stateful
+from rabbet.base import trees
 from rabbet.base.arguments import as_int
 from rabbet.base.errors import DTypeError
 from rabbet.distributed.collectives import all_reduce, broadcast
 from rabbet.distributed.world import rank, size
+from rabbet.graph.values import Value
 from rabbet.nn.members import generators
 from rabbet.optim import clip_grad_norm
 from rabbet.optim.optimizer import commit, refuse_trace
@@ -18,12 +23,19 @@ from rabbet.optim.optimizer import commit, refuse_trace
 M = TypeVar("M", bound=nn.Module)
 
 
+def _sum_over_ranks(tree: Any) -> Any:
+    """A rank whose shard is empty adds nothing, even if it works on a row that stands in."""
+    if (rows := shard.get()) and not rows.length:
+        tree = trees.map_leaves(lambda leaf: rb.where(False, leaf, 0), tree)
+    return all_reduce(tree)
+
+
 class Shard:
     """This rank's share of a batch of `total` rows. Shares differ by one row at most.
 
     `rows` is its slice of the batch. Within `with`, random draws whose first axis is the batch,
-    such as dropout's, give what these rows would get in the whole batch. Under jit, enter it
-    inside the function.
+    such as dropout's, give what these rows would get in the whole batch, and `cross_entropy` and
+    `nll_loss` weigh each label as they would there. Under jit, enter it inside the function.
     """
 
     def __init__(self, total: int) -> None:
@@ -33,12 +45,16 @@ class Shard:
         self.rows = slice(first, first + self._count)
 
     def __enter__(self) -> Self:
-        self._draws = random.rows_from(self.rows.start, self._count)
-        self._draws.__enter__()
+        self._scope = rows_from(self.rows.start, self._count, self._pooled if size() > 1 else None)
+        self._scope.__enter__()
         return self
 
     def __exit__(self, *error: Any) -> None:
-        self._draws.__exit__(*error)
+        self._scope.__exit__(*error)
+
+    def _pooled(self, divisor: Value) -> Value:
+        share = self._count / self._total if self._count else 1
+        return as_value(_sum_over_ranks(wrap(divisor)) * share)
 
     def weighted(self, loss: Any) -> Array:
         """A mean over these rows, scaled so that its mean over ranks is that of the whole batch."""
@@ -61,10 +77,13 @@ def synchronize(model: M) -> M:
 
 
 def share_batch_norm(model: M) -> M:
-    """Make the model's batch norms use, in training, the statistics of all ranks' rows."""
+    """Make the model's batch norms use, in training, the statistics of all ranks' rows.
+
+    The running statistics of instance norms are shared too.
+    """
     for module in model.modules():
         if size() > 1 and hasattr(module, "_sum_over_ranks"):
-            module._sum_over_ranks = all_reduce
+            module._sum_over_ranks = _sum_over_ranks
     return model
 
 

@@ -9,6 +9,7 @@ import ctypes
 import functools
 import hashlib
 import os
+import signal
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -19,11 +20,13 @@ import numpy as np
 
 from rabbet.backends.cpu.target import thread_count
 from rabbet.base.errors import RabbetError
+from rabbet.base.interrupts import Interrupts
 from rabbet.base.settings import config
 
 T = TypeVar("T")
 _EAGER_SECONDS = 0.05  # of waiting at a meeting, after which a rank sleeps between looks
 _GRACE_SECONDS = 2.0  # that a failing rank gives the others to fail in the same way
+_CUT_SHORT = "an exchange was cut short, so this rank is out of step with the others"
 
 
 class RankError(RabbetError, RuntimeError):
@@ -88,16 +91,21 @@ class World:
     @contextmanager
     def exchange(self, purpose: str) -> Iterator[Any]:
         """The communicator, once every rank has come for this purpose."""
-        if not self._meet(purpose):
-            purposes = self._link.allgather(purpose)
+        if self._midway:
+            raise RankError(_CUT_SHORT)
+        # MPI cannot take a call back, so a signal's handler runs once the exchange is over.
+        with Interrupts(fatal=False) as interrupts:
+            if not self._meet(purpose):
+                purposes = self._link.allgather(purpose)
+                self._midway = False
+                interrupts.deliver()
+                odd = next(n for n, other in enumerate(purposes) if other != purposes[0])
+                raise RankError(
+                    f"the ranks disagree: rank 0 {purposes[0]}, but rank {odd} {purposes[odd]}. "
+                    "All must make the same collective calls, in the same order."
+                )
+            yield self._link
             self._midway = False
-            odd = next(n for n, other in enumerate(purposes) if other != purposes[0])
-            raise RankError(
-                f"the ranks disagree: rank 0 {purposes[0]}, but rank {odd} {purposes[odd]}. All "
-                "must make the same collective calls, in the same order."
-            )
-        yield self._link
-        self._midway = False
 
     def fail(self, cause: str, report: Callable[[], None], status: int) -> None:
         """Return if all ranks fail for this cause, which rank 0 reports. Otherwise end them all."""
@@ -110,9 +118,7 @@ class World:
             report()
 
     def _abort(self, status: int) -> NoReturn:
-        sys.stdout.flush()
-        sys.stderr.flush()
-        time.sleep(0.2)  # A launcher drops the output that it has not yet passed on.
+        _flush()
         self.mpi.COMM_WORLD.Abort(status)
         os._exit(status)
 
@@ -125,9 +131,25 @@ class World:
 
     def _leave(self) -> None:
         if self._is_open() and self._midway:
+            print(f"rank {self.rank} of {self.size}: {_CUT_SHORT}", file=sys.stderr)
             self._abort(1)
         while self._is_open() and not self._meet("has ended"):
             self._link.allgather("has ended")
+
+
+def _flush() -> None:
+    sys.stdout.flush()
+    sys.stderr.flush()
+    time.sleep(0.2)  # A launcher drops the output that it has not yet passed on.
+
+
+@atexit.register
+def _fail_before_joining() -> None:
+    """After an uncaught error, end by a signal. Otherwise MPICH lets the others wait forever."""
+    if hasattr(sys, "last_value") and _launched() > 1 and not joined():
+        _flush()
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        signal.raise_signal(signal.SIGTERM)
 
 
 @functools.lru_cache(256)

@@ -43,8 +43,9 @@ class Accumulator(Stateful):
 
         `weight` is their share in the mean: give the number of rows if batches differ in size.
         """
-        roster, share = self.optimizer._roster, rb.asarray(weight, rb.float64)
-        matched, sums = roster.match(pooled(self.optimizer, grads)[1]), {}
+        _, (grads, share) = pooled(self.optimizer, (grads, rb.asarray(weight, rb.float64)))
+        roster = self.optimizer._roster
+        matched, sums = roster.match(grads), {}
         for parameter in roster.parameters:
             if id(parameter) in matched:
                 old = self._sum(parameter)

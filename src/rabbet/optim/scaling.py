@@ -68,8 +68,9 @@ class GradScaler(Stateful):
         """Unscale the gradients, clip them to `max_norm`, step if they are finite, and adjust
         the scale. Returns whether the step was taken. If `where` is false, nothing changes.
         """
-        optimizer, grads = pooled(optimizer, grads)
-        wanted, grads = condition(where), self.unscale(grads)
+        condition(where)
+        optimizer, (grads, votes) = pooled(optimizer, (grads, where))
+        wanted, grads = condition(None if votes is None else votes == 1), self.unscale(grads)
         checks = [rb.isfinite(leaf).all() for leaf in trees.leaves(grads) if self.enabled]
         finite = functools.reduce(rb.logical_and, checks) if checks else rb.asarray(True)
         if max_norm is not None:

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping
-from itertools import chain
+from itertools import chain, zip_longest
 from typing import Any
 
 import numpy as np
@@ -36,8 +36,12 @@ def evaluating(model: nn.Module) -> Iterator[None]:
 
 
 def own_rows(total: int) -> slice:
-    """This rank's part of a batch."""
-    return distributed.Shard(total).rows
+    """This rank's part of a batch. For none it gets the first row, which then has no weight.
+
+    Many models fail on no rows, as at `x.reshape(len(x), -1)`.
+    """
+    rows = distributed.Shard(total).rows
+    return rows if rows.stop > rows.start else slice(1)
 
 
 def _default_loss(outputs: Any, targets: Any) -> Any:
@@ -92,17 +96,18 @@ class Steps:
         self._schedule = None if compiled_schedule else schedule
         self.parts = {"scaler": scaler, "accumulator": accumulator}
 
-        def forward(model: nn.Module, inputs: Any, targets: Any) -> tuple[Any, Any]:
-            outputs = model(inputs)
-            return measure(outputs, inputs if targets is None else targets), outputs
+        def forward(model: nn.Module, inputs: Any, targets: Any, rows: int) -> tuple[Any, Any]:
+            """This rank's part of the batch's loss, and its outputs."""
+            with distributed.Shard(rows) as shard:
+                outputs = model(inputs)
+                value = measure(outputs, inputs if targets is None else targets)
+            # As a part of a sum, each row has the cotangent that it has on one rank, so float16
+            # overflows no sooner.
+            return (shard.weighted(value) / distributed.size() if shared else value), outputs
 
         def update(inputs: Any, targets: Any, rows: int) -> Any:
             def objective(model: nn.Module) -> tuple[Any, Any]:
-                with distributed.Shard(rows) as shard:
-                    value, _ = forward(model, inputs, targets)
-                # As a part of a sum, each row has the cotangent that it has on one rank, so float16
-                # overflows no sooner.
-                value = shard.weighted(value) / distributed.size() if shared else value
+                value, _ = forward(model, inputs, targets, rows)
                 return (value if scaler is None else scaler.scale(value)), value
 
             grads, value = rb.grad(objective, has_aux=True)(model)
@@ -121,7 +126,7 @@ class Steps:
             return value
 
         self._update = rb.jit(update)
-        self._forward = rb.jit(lambda inputs, targets: forward(model, inputs, targets))
+        self._forward = rb.jit(lambda inputs, targets, rows: forward(model, inputs, targets, rows))
 
     def train(self, batch: Batch, number: int, count: int) -> Any:
         """Learn from batch `number` of an epoch's `count`, counted from 1, and give its loss."""
@@ -144,17 +149,16 @@ class Steps:
         total, kept = 0.0, []
         with evaluating(self._model):
             for batch in loader.batches(part=own_rows):
-                if not len(batch.inputs):
-                    continue
-                loss, outputs = self._forward(batch.inputs, batch.targets)
-                total += float(loss) * len(batch.inputs)
-                if metrics:
+                loss, outputs = self._forward(*batch)
+                total += float(loss) * batch.size
+                if metrics and distributed.rank() < batch.size:
                     truth = batch.inputs if batch.targets is None else batch.targets
                     kept.append(rb.tree.map(np.asarray, (outputs, truth)))
         totals, parts = zip(*from_each("evaluates", (total, kept)))
         scores = {"loss": sum(totals) / len(loader.dataset)}
         if metrics:
-            whole = rb.tree.map(lambda *pieces: np.concatenate(pieces), *chain(*parts))
+            in_order = filter(None, chain(*zip_longest(*parts)))
+            whole = rb.tree.map(lambda *pieces: np.concatenate(pieces), *in_order)
             # Whole numbers may also be quantities, or the targets of a single logit.
             if by_default and not _scores_classes(whole[0]):
                 return scores

@@ -13,6 +13,7 @@ import numpy as np
 
 from rabbet import distributed, nn, optim
 from rabbet.base.arguments import as_int
+from rabbet.base.interrupts import Interrupts
 from rabbet.data import Augment, Dataset, Loader
 from rabbet.data.dataset import as_dataset
 from rabbet.data.errors import suggestion
@@ -22,7 +23,6 @@ from rabbet.train import folder as files
 from rabbet.train.callbacks import Callback, MetricsLog, ProgressBar, Record
 from rabbet.train.checkpoints import Position
 from rabbet.train.errors import DivergenceError, RunError
-from rabbet.train.interrupts import Interrupts
 from rabbet.train.steps import Steps, device_of, own_rows
 
 # Checkpoints at the ends of epochs take at most about this share of the time.
@@ -149,7 +149,10 @@ class Trainer:
 
     def evaluate(self, data: Any, batch_size: int = 256) -> Record:
         """The mean loss and metrics of a Dataset or a pair of arrays, in evaluation mode."""
-        return self._steps.evaluate(Loader(data, batch_size, shuffle=False), self._metrics)
+        loader = Loader(data, batch_size, shuffle=False)
+        if distributed.size() > 1:
+            _check_alike("begins to evaluate", loader)
+        return self._steps.evaluate(loader, self._metrics)
 
     def fit(
         self,
@@ -204,7 +207,8 @@ class Trainer:
         if not self.model.training:
             self.model.train()
         if distributed.size() > 1:
-            self._join(loader)
+            _check_alike("begins to fit", loader)
+            distributed.share_batch_norm(distributed.synchronize(self.model))
         if self.folder is None:
             if resume:
                 raise RunError("There is nothing to resume from: give the Trainer a folder.")
@@ -218,16 +222,6 @@ class Trainer:
             self._saved = self._at.epoch, self._at.batch
             if self._at.epoch + bool(self._at.batch) > self.epochs:
                 raise RunError(f"{path}: is already past epoch {self.epochs}. Ask for more epochs.")
-
-    def _join(self, loader: Loader) -> None:
-        first, *others = from_each("begins to fit", checkpoints.fingerprint(loader))
-        for number, other in enumerate(others, 1):
-            if odd := [name for name in first if other[name] != first[name]]:
-                raise RunError(
-                    f"Ranks 0 and {number} differ in their {odd[0]}. Give every rank the same "
-                    "arguments and all the rows: the trainer shares out each batch."
-                )
-        distributed.share_batch_norm(distributed.synchronize(self.model))
 
     def _train(self, loader: Loader, validation: Dataset | None, interrupts: Interrupts) -> None:
         at, step = self._at, self._steps.train
@@ -338,6 +332,16 @@ class Trainer:
             self._saved = self._at.epoch, self._at.batch
         self._saved_at = time.monotonic()
         self._saving_takes = self._saved_at - started
+
+
+def _check_alike(purpose: str, loader: Loader) -> None:
+    first, *others = from_each(purpose, checkpoints.fingerprint(loader))
+    for number, other in enumerate(others, 1):
+        if odd := [name for name in first if other[name] != first[name]]:
+            raise RunError(
+                f"Ranks 0 and {number} differ in their {odd[0]}. Give every rank the same "
+                "arguments and all the rows: the trainer shares out each batch."
+            )
 
 
 def loader_for(

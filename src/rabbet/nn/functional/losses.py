@@ -3,12 +3,16 @@
 `reduction` is "mean", "sum" or "none". Targets and weights are cast to the input's dtype.
 """
 
+import functools
+import inspect
 import warnings
 from typing import Any
 
 from rabbet.array.convert import as_value
 from rabbet.array.core import Array, wrap
 from rabbet.array.remembering import never_remember, remembered
+from rabbet.array.shard import shard
+from rabbet.array.shortcuts import Function
 from rabbet.base import dtypes
 from rabbet.base.arguments import as_int
 from rabbet.base.errors import RabbetWarning, ShapeError
@@ -46,7 +50,22 @@ def _reduced(name: str, losses: Value, reduction: str, shares: Value | None = No
         return wrap(_total(losses) if reduction == "sum" else losses)
     if shares is None:
         return wrap(mean_over(losses, tuple(range(losses.ndim))))
-    return wrap(_total(losses) / _total(shares))
+    whole, rows = _total(shares), shard.get()
+    # Under vmap or in a loop this may be one row's loss, which no other rank has a part in.
+    if rows and rows.pooled and losses.ndim and rows.transforms() <= {"checkpoint"}:
+        whole = rows.pooled(whole)
+    return wrap(_total(losses) / whole)
+
+
+def _pooling(loss: Function) -> Function:
+    """Take no shortcut in a shard, where every rank must come to the exchange in `_reduced`."""
+    long_way = inspect.unwrap(loss)
+
+    @functools.wraps(loss)
+    def function(*args: Any, **kwargs: Any) -> Any:
+        return (long_way if shard.get() else loss)(*args, **kwargs)
+
+    return function  # type: ignore[return-value]
 
 
 def _pair(name: str, input: Any, target: Any) -> tuple[Value, Value]:
@@ -114,6 +133,7 @@ def _label_loss(
     return _reduced(name, losses, reduction, shares)
 
 
+@_pooling
 @shortcuts.cross_entropy
 @remembered
 def cross_entropy(
@@ -151,6 +171,7 @@ def cross_entropy(
     return _reduced(name, -reduce_sum(chain(chances, log_p), axes=(axis,)), reduction)
 
 
+@_pooling
 @remembered
 def nll_loss(
     input: Any,

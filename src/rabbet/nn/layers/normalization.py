@@ -6,7 +6,8 @@ Under `autocast`, their parameters and statistics stay wide and only the result 
 from collections.abc import Callable
 from typing import Any
 
-from rabbet.array import Array, asarray, maximum, zeros
+from rabbet.array import Array, asarray, maximum, ones_like, zeros
+from rabbet.array.shard import shard
 from rabbet.base import dtypes
 from rabbet.base.arguments import as_int, as_ints
 from rabbet.base.errors import ShapeError
@@ -182,6 +183,8 @@ class _Tracking(_Norm):
     running_var: Array | None
     num_batches_tracked: Array | None
     _ranks: tuple[int, ...]
+    # Set to a differentiable function that sums arrays over ranks, to share the statistics.
+    _sum_over_ranks: Callable[[Any], Any] | None = None
 
     def __init__(
         self,
@@ -240,16 +243,13 @@ class _Tracking(_Norm):
 
 
 class _BatchNorm(_Tracking):
-    # Set to a differentiable function that sums an array over ranks, to share the statistics.
-    _sum_over_ranks: Callable[[Array], Array] | None = None
-
     def forward(self, input: Any) -> Array:
         x = self._channels_first(self._of_rank(input))
         count = self.num_batches_tracked if self.training and self.track_running_stats else None
         share: Any = self.momentum
         if share is None:
             share = 0.0 if count is None else 1 / maximum(count + 1, 1)
-        total = self._sum_over_ranks if self.training else None
+        total = self._sum_over_ranks if self.training or shard.get() else None
         y = self._normalized(
             x, lambda x: batch_norm_across(total, x, *self._arguments(), share, self.eps)
         )
@@ -298,12 +298,19 @@ class _InstanceNorm(_Tracking):
         if x.ndim not in self._ranks:
             return self.forward(x.reshape((1, *x.shape))).reshape(x.shape)
         mean, variance, weight, bias, own = self._arguments()
-        return self._normalized(
+        y = self._normalized(
             self._channels_first(x),
             lambda x: F.instance_norm(
                 x, mean, variance, weight, bias, own, self.momentum or 0.0, self.eps
             ),
         )
+        if self._sum_over_ranks and self.training and mean is not None:
+            # Each rank has moved them by its own rows' mean.
+            parts = [each.astype(dtypes.accumulator(each.dtype)) for each in (mean, variance)]
+            parts.append(ones_like(parts[0]))
+            *sums, rows = self._sum_over_ranks([part * x.shape[0] for part in parts])
+            mean[...], variance[...] = (total / rows for total in sums)
+        return y
 
 
 class InstanceNorm1d(_InstanceNorm):

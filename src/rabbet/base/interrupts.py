@@ -1,4 +1,4 @@
-"""Holds Ctrl-C and SIGTERM back until training has been saved."""
+"""Holds Ctrl-C and SIGTERM back until work that must not be cut short is done."""
 
 import signal
 import threading
@@ -7,17 +7,21 @@ from typing import Any, Self
 
 
 class Interrupts:
-    """Within `with`, the first signal only sets `pending`. A second one acts at once."""
+    """Within `with`, the first signal only sets `pending`. A second one acts at once.
 
-    def __init__(self) -> None:
+    Without `fatal`, a signal that no Python function handles is left to end the process.
+    """
+
+    def __init__(self, fatal: bool = True) -> None:
+        self._fatal = fatal
         self.pending: int | None = None
         self._before: dict[int, Any] = {}
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
             for number in (signal.SIGINT, signal.SIGTERM):
-                # None is a handler that Python did not install, and could not put back.
-                if signal.getsignal(number) not in (None, signal.SIG_IGN):
+                handler = signal.getsignal(number)
+                if callable(handler) or (self._fatal and handler == signal.SIG_DFL):
                     self._before[number] = signal.signal(number, self.hold)
         return self
 
