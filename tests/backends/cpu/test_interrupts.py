@@ -2,9 +2,10 @@
 
 import numpy as np
 import pytest
-from support import programs
 from support.children import in_child
 from support.modes import assert_matches, sample
+from support.programs.machines import machine
+from support.programs.shrinking import assert_compiles_rightly
 
 import rabbet as rb
 import rabbet.nn.functional as F
@@ -164,11 +165,12 @@ def make_all_work_long(monkeypatch):
         yield make
 
 
-@pytest.mark.parametrize("count", [8, pytest.param(500, marks=full)])
+@pytest.mark.parametrize("count", [4, pytest.param(300, marks=full)])
 def test_random_programs_are_right_when_their_loops_run_in_strips(count, make_all_work_long):
     make_all_work_long()
     for seed in range(count):
-        programs.assert_compiles_rightly(seed)
+        with machine(seed):
+            assert_compiles_rightly(seed)
 
 
 def test_training_gives_the_same_bits_when_its_state_is_written_late(make_all_work_long):

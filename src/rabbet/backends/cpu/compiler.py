@@ -27,7 +27,7 @@ from rabbet.passes.pipeline import optimize
 from rabbet.passes.plan import plan
 
 _BRIEF = 1 << 18  # work that ends sooner than another thread could take the GIL
-_LONGEST_COMMIT = 1 << 31  # work for each thread, about half a second, that Ctrl-C may wait for
+_LONGEST_COMMIT = 1 << 32  # work for each thread, about a second, that Ctrl-C may wait for
 _PROFILED_RUNS = 15
 _DEVICE = Device(can_evaluate, operands_of)
 

@@ -198,7 +198,8 @@ class Emitter:
         self.committed |= commits
         plain = type(step) is Loop and all(axis.role != "reduced" for axis in step.axes)
         if self.committed and not (commits and plain):
-            self.late_work += estimate(work)
+            # A loop's work is counted as if it had no vectors, and here that would cost memory.
+            self.late_work += estimate(work) // (4 if type(step) is Loop else 1)
         self.work += (most := estimate(work, polling.LARGE))
         return most > polling.LONG and not self.committed
 
