@@ -9,6 +9,7 @@ from support.ranks import on_ranks
 import rabbet as rb
 from rabbet import distributed
 from rabbet.base import dtypes
+from rabbet.base.errors import NanError
 from rabbet.distributed import collectives
 
 OPS = ("sum", "mean", "min", "max")
@@ -65,6 +66,17 @@ def in_memory(x):
     return carried, [(distributed.all_reduce(part), distributed.all_gather(part)) for part in parts]
 
 
+def guarded():
+    step, found = rb.jit(lambda x: rb.sqrt(distributed.all_reduce(x) - 5 * distributed.rank())), []
+    with rb.config.override(nan_guard=True):
+        for x in (1.0, 16.0):
+            try:
+                found.append(step(x).item())
+            except NanError as error:
+                found.append(str(error)[:15])
+    return found
+
+
 def work():
     rank = distributed.rank()
     tree, x = rb.tree.map(rb.asarray, arrays_of(rank)), rb.asarray(sample((4, 2), float, rank))
@@ -75,6 +87,7 @@ def work():
         "transformed": [transformed(x), rb.jit(transformed)(x)],
         "named": [named(x), named(x[:1])],
         "messages": messages(),
+        "guarded": guarded(),
         "forward": rb.jvp(lambda x: distributed.broadcast(x * x), (x,), (x,))[1],
         "in memory": [in_memory(x.copy()), rb.jit(in_memory)(x.copy())],
     }
@@ -121,6 +134,13 @@ def test_collectives_work_under_grad_vmap_and_scan(results):
 def test_a_broadcast_carries_the_roots_tangent(results):
     for result in results:
         assert_matches(result["forward"], 2 * sample((4, 2), float, 0) ** 2, ulps=2)
+
+
+def test_the_nan_guard_on_some_ranks_keeps_all_in_step(results):
+    size = len(results)
+    for rank, result in enumerate(results):
+        first = "sqrt made a NaN" if rank else size**0.5
+        assert result["guarded"] == [first, (16 * size - 5 * rank) ** 0.5]
 
 
 def test_views_and_updated_arrays_travel_as_copies_would(results):

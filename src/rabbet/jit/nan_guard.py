@@ -16,11 +16,12 @@ from rabbet.base.errors import NanError
 from rabbet.graph.builder import level, run_reference
 from rabbet.graph.interpreter import build, replay, specialize
 from rabbet.graph.nodes import Graph, Node, Primitive
-from rabbet.graph.values import Type, on_host
+from rabbet.graph.values import PRIMITIVES, Type, on_host
 from rabbet.primitives.pointwise import Elementwise, where
 
 # Data, and where it holds a NaN made in this call, the maker's number; 0 elsewhere.
 Labelled = tuple[np.ndarray, Any]
+_EXCHANGES = ("all_reduce", "all_gather", "broadcast_ranks")
 
 
 def guarded(program: Program, graph: Graph) -> Callable[..., list[Any]]:
@@ -37,7 +38,8 @@ def guarded(program: Program, graph: Graph) -> Callable[..., list[Any]]:
 def check(
     graph: Graph, inputs: Sequence[Any], results: Sequence[Any], sizes: dict[str, int]
 ) -> None:
-    if not any(_nans(on_host(data)).any() for data in results if data.dtype in dtypes.INEXACT):
+    found = any(_nans(on_host(data)).any() for data in results if data.dtype in dtypes.INEXACT)
+    if not _on_any_rank(graph, found):
         return
     arrays, search = [on_host(data) for data in inputs], _Search()
     with level(None):
@@ -48,12 +50,19 @@ def check(
             f"{node.primitive} made a NaN at {node.source or 'an unknown line'}, and it reached a "
             "result or state. Nothing has been changed."
         )
-    if not any(_nans(data).any() for data in arrays):
+    if found and not any(_nans(data).any() for data in arrays):
         raise NanError(
             "the compiled program made a NaN that the interpreter does not make, perhaps by "
             "overflowing in a reordered sum. Nothing has been changed. rb.config.debug = True "
             "names the kernel."
         )
+
+
+def _on_any_rank(graph: Graph, found: bool) -> bool:
+    """The search makes the graph's exchanges again, so all ranks search if one must."""
+    if graph.ordered and any(node.primitive.name in _EXCHANGES for node in graph.walk()):
+        return bool(PRIMITIVES["all_reduce"].reference(np.array(found, np.int32)))
+    return found
 
 
 def _nans(data: np.ndarray) -> Any:
