@@ -8,6 +8,7 @@ launches so that noise hits both alike. docs/distributed.md explains the model.
 """
 
 import argparse
+import contextlib
 import json
 import math
 import os
@@ -46,9 +47,13 @@ def measure(batch: int, exchange: bool = True) -> dict:
     x = rng.standard_normal((batch, 1, 28, 28), np.float32)[shard.rows]
     y = rng.integers(10, size=batch)[shard.rows]
 
+    def objective(model, x, y):
+        with shard if exchange else contextlib.nullcontext():
+            return shard.weighted(F.cross_entropy(model(x), y))
+
     @rb.jit
     def step(x, y):
-        loss, grads = rb.value_and_grad(lambda m: shard.weighted(F.cross_entropy(m(x), y)))(model)
+        loss, grads = rb.value_and_grad(objective)(model, x, y)
         if exchange and distributed.size() > 1:
             loss, grads = distributed.all_reduce((loss, grads), "mean")
         adam.step(grads)
@@ -83,8 +88,8 @@ def launch(ranks: int, batch: int) -> dict:
 
 
 def network_seconds(ranks: int, nbytes: int, bandwidth: float, latency: float) -> float:
-    """A meeting, then a reduce-scatter and an all-gather, each of log2(ranks) messages."""
-    return 3 * math.log2(ranks) * latency + 2 * (ranks - 1) / ranks * nbytes / bandwidth
+    """Two meetings, the loss's divisor, a reduce-scatter and an all-gather: five rounds."""
+    return 5 * math.log2(ranks) * latency + 2 * (ranks - 1) / ranks * nbytes / bandwidth
 
 
 def report(batch: int, rounds: list[dict]) -> None:

@@ -1,6 +1,7 @@
 """Holds Ctrl-C and SIGTERM back until work that must not be cut short is done."""
 
-import signal
+# Without the enums of `signal`, which cost ten times as much, at every exchange between ranks.
+import _signal as signal
 import threading
 from types import FrameType
 from typing import Any, Self
