@@ -4,6 +4,7 @@ from support.array_cases import evaluate
 from support.modes import assert_matches, sample
 
 import rabbet as rb
+import rabbet.nn.functional as F
 
 # x has the shape (n, 4).
 EXPRESSIONS = [
@@ -84,18 +85,17 @@ def test_an_extreme_of_no_rows_raises_as_it_does_eagerly(extreme):
 
 @pytest.mark.parametrize("backend", ["compiled", "interpreter"])
 @pytest.mark.parametrize(
-    "expression",
+    "function",
     [
-        "x[1:].argmin()",
-        "xp.pad(x[1:], 1, 'reflect')",
-        "x.reshape(-1, 8)",
-        "x[1:2] + xp.ones((2, 4))",
+        lambda x: x[1:].argmin(),
+        lambda x: rb.pad(x[1:], 1, "reflect"),
+        lambda x: x.reshape(-1, 8),
+        lambda x: x[1:2] + rb.ones((2, 4)),
+        lambda x: F.batch_norm(x, None, None, training=True),
+        lambda x: F.cross_entropy(x[1:].T, x[1:].T),
     ],
 )
-def test_a_size_that_does_not_fit_raises_the_error_of_eager_code(expression, backend):
-    def function(x):
-        return evaluate(expression, rb, x, None)
-
+def test_a_size_that_does_not_fit_raises_the_error_of_eager_code(function, backend):
     with rb.config.override(backend=backend):
         for each in (function, over_rows(function)):
             with pytest.raises(rb.ShapeError):

@@ -96,6 +96,9 @@ def _class_axis(name: str, x: Value) -> tuple[int, Shape]:
     axis = min(1, x.ndim - 1)
     if x.ndim == 0 or x.shape[axis] == 0:
         raise ShapeError(f"{name}: the input must have shape (N, classes, ...), not {x.shape}")
+    if not isinstance(x.shape[axis], int):
+        message = f"{name}: at this call's sizes, shape {x.shape} has no classes"
+        require(as_value(x.shape[axis]) > 0, message=message, of_sizes=True)
     return axis, x.shape[:axis] + x.shape[axis + 1 :]
 
 

@@ -120,7 +120,7 @@ def _by_batch(name: str, x: Value, axes: Axes, eps: float) -> tuple[Value, Value
         )
         if size == 1:
             raise ShapeError(message)
-        require(ew.not_equal(counted(size, dtypes.int64), 1), message=message)
+        require(ew.not_equal(counted(size, dtypes.int64), 1), message=message, of_sizes=True)
     y, mean, variance = _standardized(x, axes, eps)
     count = counted(size, x.dtype)
     return y, mean, variance * (count / ew.maximum(count - 1, 1))
