@@ -72,9 +72,17 @@ def _copies(tree):
     return rb.tree.map(rb.Array.copy, tree)
 
 
+def _never_run(transform, *arguments):
+    """Only tracing gives the types. Compiled code may or may not raise for work that never runs."""
+    try:
+        return transform(*arguments)
+    except rb.ShapeError:
+        raise UnsoundError from None
+
+
 def _scan(f, init, xs, reverse=False):
     if not len(xs[0]):
-        return rb.scan(f, init, xs)
+        return _never_run(rb.scan, f, init, xs)
     return python_scan(lambda *both: _copies(f(*both)), *_copies((init, xs)), reverse=reverse)
 
 
@@ -93,7 +101,7 @@ def _vmap(function, in_axes, out_axes):
     def mapped(*stacks):
         rows = list(zip(*(rb.unstack(x, axis=axis) for x, axis in zip(stacks, in_axes))))
         if not rows:
-            return rb.vmap(function, in_axes, out_axes)(*stacks)
+            return _never_run(rb.vmap(function, in_axes, out_axes), *stacks)
         return [rb.stack(ys, out_axes) for ys in zip(*(function(*_copies(row)) for row in rows))]
 
     return mapped
