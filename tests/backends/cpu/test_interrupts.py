@@ -117,6 +117,10 @@ def test_ctrl_c_stops_long_work_outside_loops_within_a_second_and_changes_nothin
         def convolve(x):
             return F.conv1d(x.reshape(1, 16, -1), x[: 2**20].reshape(16, 16, -1))
 
+        def learn(x):
+            filters = rb.zeros((64, 64, 31, 31), dtype=x.dtype)
+            return rb.grad(lambda w: F.conv2d(x.reshape(1, 64, 256, 256), w).sum())(filters)
+
         cases = {
             "update": lambda x: rb.copyto(total, total + square(x)),
             "sum": lambda x: rb.sin(x[0] * rb.arange(10**12)).sum(),
@@ -124,6 +128,7 @@ def test_ctrl_c_stops_long_work_outside_loops_within_a_second_and_changes_nothin
             "named": pairs,
             "attention": attend,
             "convolution": convolve,
+            "filters' gradient": learn,
             "chain": chain,
         }
         signal.signal(signal.SIGPROF, signal.default_int_handler)
@@ -140,7 +145,7 @@ def test_ctrl_c_stops_long_work_outside_loops_within_a_second_and_changes_nothin
         return late, bool(count or total.any()), float(rb.jit(pairs)(rb.arange(999.0)).sum())
 
     late, changed, afterwards = in_child(child, RABBET_THREADS=threads)
-    assert list(late.values()) == [False] * 7, late
+    assert list(late.values()) == [False] * 8, late
     assert not changed and afterwards == sum(max(n, 998 - n) for n in range(999))
 
 

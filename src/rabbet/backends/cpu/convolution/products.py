@@ -11,11 +11,12 @@ from rabbet.backends.cpu.convolution.streams import LINE, Streams
 from rabbet.backends.cpu.target import Target
 from rabbet.backends.cpu.tiles import Tile, step_cycles
 from rabbet.base.dtypes import DType, int64
-from rabbet.base.sizes import Dim, ceil_div, least
+from rabbet.base.sizes import Dim, ceil_div, estimate, least
 from rabbet.kernels.builder import Builder
 from rabbet.kernels.ir import Function, Reg
 
 _BURST = 24 * LINE  # of streams, fetched at once
+_LONGEST_CALL = 1 << 22  # rows times steps, since Ctrl-C is seen only between calls
 
 
 class Matrix(NamedTuple):
@@ -121,6 +122,7 @@ class Multiplier(NamedTuple):
         extras = [x for x in (adds, coming) if x is not None]
         lines = ceil_div(self.columns * target.vector_bytes, LINE * ceil_div(rows, self.height))
         bursts = max(1, sum(nbytes for _, nbytes in streams.runs) // _BURST)
+        bursts = max(bursts, rows * estimate(steps) // _LONGEST_CALL)
         options = adds is not None, 0 if coming is None else lines
         for count, height in _strips(rows, self.height):
             function = _kernel(target, dtype, height, self.columns, forms, *options)
