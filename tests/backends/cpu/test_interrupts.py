@@ -119,7 +119,8 @@ def test_ctrl_c_stops_long_work_outside_loops_within_a_second_and_changes_nothin
 
         def learn(x):
             filters = rb.zeros((64, 64, 31, 31), dtype=x.dtype)
-            return rb.grad(lambda w: F.conv2d(x.reshape(1, 64, 256, 256), w).sum())(filters)
+            images = rb.broadcast_to(x.reshape(1, 64, 256, 256), (4, 64, 256, 256))
+            return rb.grad(lambda w: (F.conv2d(images, w) * images[..., 30:, 30:]).sum())(filters)
 
         cases = {
             "update": lambda x: rb.copyto(total, total + square(x)),
@@ -137,11 +138,12 @@ def test_ctrl_c_stops_long_work_outside_loops_within_a_second_and_changes_nothin
             f = rb.jit(lambda x, work=work: (rb.copyto(count, count + 1), work(x)))
             f.compile(rb.Spec(("n",), rb.float32) if name == "named" else x)
             begun = time.process_time()
-            signal.setitimer(signal.ITIMER_PROF, 0.05)
+            wait = 0.8 if work is learn else 0.05  # until its images are copied
+            signal.setitimer(signal.ITIMER_PROF, wait)
             try:
                 f(x)
             except KeyboardInterrupt:
-                late[name] = time.process_time() - begun > 1
+                late[name] = time.process_time() - begun > wait + 1
         return late, bool(count or total.any()), float(rb.jit(pairs)(rb.arange(999.0)).sum())
 
     late, changed, afterwards = in_child(child, RABBET_THREADS=threads)
