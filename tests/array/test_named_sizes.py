@@ -102,6 +102,14 @@ def test_a_size_that_does_not_fit_raises_the_error_of_eager_code(function, backe
                 each(rb.ones((1, 4)))
 
 
+def test_rolling_an_empty_axis_touches_no_memory():
+    with rb.config.override(guard_pages=True):
+        function = rb.jit(lambda x: rb.roll(x, 1, 1)).compile(rb.Spec((3, "n", 64), rb.float64))
+        for n in (5, 0):
+            x = sample((3, n, 64), "float64")
+            assert_matches(function(x), np.roll(x, 1, 1))
+
+
 def test_a_constant_with_no_elements_may_still_have_a_named_size():
     function = over_rows(lambda x: rb.broadcast_to(rb.ones(0), (x.shape[0], 0)) + x[:, :0])
     assert function(np.ones((3, 4))).shape == (3, 0)

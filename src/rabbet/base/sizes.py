@@ -218,7 +218,9 @@ def at_most(a: Dim, b: Dim) -> bool:
         for atom in atoms if factor < 0 else ():
             # Put the atom at its largest, which may cancel against the other terms.
             limits = atom.args if atom.op in ("name", "min") else ()
-            limits = (atom.args[1] - 1,) if atom.op == "%" else limits
+            if atom.op == "%":
+                # An empty axis may be the divisor, and the remainder is then 0, not below it.
+                limits = (atom.args[1] - int(value_range(atom.args[1])[0] > 0),)
             others = list(atoms)
             others.remove(atom)
             weight = from_terms({tuple(others): factor})
