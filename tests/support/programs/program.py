@@ -9,7 +9,15 @@ import re
 from functools import cached_property
 
 import numpy as np
-from support.programs.scope import COMPILED, EAGER, LARGEST, UnsoundError, numbers, require
+from support.programs.scope import (
+    COMPILED,
+    EAGER,
+    LARGEST,
+    UnsoundError,
+    never_run,
+    numbers,
+    require,
+)
 
 import rabbet as rb
 from rabbet.base import dtypes
@@ -143,7 +151,10 @@ class Program:
         for size in self.named[1:]:
             inputs = {v: np.resize(x, self._resized(x.shape, size)) for v, x in self.inputs.items()}
             try:
-                cases.append((inputs, self.eager(inputs)))
+                expected = self.eager(inputs)
+                arguments = [inputs[name] for name in self._having(None, "donated", "scattered")]
+                never_run(rb.eval_shape, self._function(self._state("cpu"), COMPILED), *arguments)
+                cases.append((inputs, expected))
             except UnsoundError:
                 continue
             except rb.RabbetError:

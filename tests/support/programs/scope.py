@@ -3,6 +3,7 @@
 The oracle's loops, branches and maps are Python's, so it shares no rule for them with the compiler.
 """
 
+import math
 from types import SimpleNamespace
 
 import numpy as np
@@ -72,17 +73,17 @@ def _copies(tree):
     return rb.tree.map(rb.Array.copy, tree)
 
 
-def _never_run(transform, *arguments):
+def never_run(transform, *arguments):
     """Only tracing gives the types. Compiled code may or may not raise for work that never runs."""
     try:
         return transform(*arguments)
-    except rb.ShapeError:
+    except rb.RabbetError:
         raise UnsoundError from None
 
 
 def _scan(f, init, xs, reverse=False):
     if not len(xs[0]):
-        return _never_run(rb.scan, f, init, xs)
+        return never_run(rb.scan, f, init, xs)
     return python_scan(lambda *both: _copies(f(*both)), *_copies((init, xs)), reverse=reverse)
 
 
@@ -101,13 +102,13 @@ def _vmap(function, in_axes, out_axes):
     def mapped(*stacks):
         rows = list(zip(*(rb.unstack(x, axis=axis) for x, axis in zip(stacks, in_axes))))
         if not rows:
-            return _never_run(rb.vmap(function, in_axes, out_axes), *stacks)
+            return never_run(rb.vmap(function, in_axes, out_axes), *stacks)
         return [rb.stack(ys, out_axes) for ys in zip(*(function(*_copies(row)) for row in rows))]
 
     return mapped
 
 
-COMPILED = {"rb": rb, "F": F, "np": np, "whole": whole, "like": like, "gradients": gradients}
+COMPILED = {"rb": rb, "F": F, "math": math, "whole": whole, "like": like, "gradients": gradients}
 _PYTHON = {"scan": _scan, "while_loop": _while_loop, "cond": _cond, "vmap": _vmap}
 _PYTHON["checkpoint"] = lambda function: function
 EAGER = COMPILED | {"rb": SimpleNamespace(**vars(rb) | _PYTHON), "whole": _surely_whole}

@@ -31,7 +31,11 @@ PRODUCTS = [
 ]
 VIEWS = [
     *("{a}.T", "rb.moveaxis({a}, {x}, 0)", "{a}.reshape(-1)", "{a}.reshape(-1, {n})"),
-    *("{a}.reshape({a}.shape[::-1])", "{a}.reshape(*{a}.shape[:1], -1)", "{a}[:, None] * {b}"),
+    *(
+        "{a}.reshape({a}.shape[::-1])",
+        "{a}.reshape(*{a}.shape[:1], math.prod({a}.shape[1:]))",
+        "{a}[:, None] * {b}",
+    ),
     *("rb.broadcast_to({a}, ({n}, *{a}.shape))", "rb.flip({a}, {x})", "rb.tril({a})"),
     *("rb.concat([{a}, {b}], {x})", "rb.concat([{a} + 1, {a}, {b} * 2], {x})", "{a}.diagonal()"),
     *("rb.stack([{a}, {b}], {x})", "rb.repeat({a}, {k}, {x})", "rb.tile({a}, {k})"),
