@@ -16,7 +16,7 @@ CORE = sorted(
         for thing in vars(module).values()
         if any(thing is primitive for primitive in PRIMITIVES.values())
     }
-    - {"constant", "iota", "size_value"}
+    - {"constant", "iota", "require", "size_value"}
 )
 BINARY = """add subtract multiply divide floor_divide remainder maximum minimum copysign nextafter
     equal not_equal less less_equal bitwise_and bitwise_or bitwise_xor left_shift right_shift
