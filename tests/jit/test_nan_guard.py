@@ -39,6 +39,14 @@ def test_a_nan_in_the_backward_pass_names_the_forward_line():
         rb.jit(rb.grad(f))(0.0)
 
 
+def test_the_call_is_named_where_the_whole_function_is_rabbets():
+    def f():
+        rb.jit(rb.log)(-1.0)
+
+    with pytest.raises(rb.NanError, match=f"log made a NaN at .*{line_of(f, 'rb.log')}"):
+        f()
+
+
 def test_a_nan_in_a_loop_is_found_and_callbacks_do_not_run_again():
     seen = []
 

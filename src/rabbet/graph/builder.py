@@ -4,6 +4,7 @@ A `Trace` turns every primitive into a node. A tape (see `transforms/`) only wat
 of each primitive that is applied at its own level, be that eager or a trace.
 """
 
+import contextlib
 import contextvars
 import os
 import sys
@@ -22,7 +23,8 @@ if TYPE_CHECKING:
     from rabbet.graph.nodes import Node, Primitive
 
 MOST_NODES = 1_000_000  # of one graph, so that an endless Python loop ends before memory does
-_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+# Rabbet's files, and that of the wrapper round a function with a context manager for a decorator.
+_NOT_THE_USERS = os.path.dirname(os.path.dirname(__file__)) + os.sep, contextlib.__file__
 _ON_HOST = frozenset({np.ndarray})
 
 
@@ -82,7 +84,7 @@ def user_line() -> Source | None:
     if thread.source is not None:
         return thread.source
     frame: Any = sys._getframe(1)
-    while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE):
+    while frame is not None and frame.f_code.co_filename.startswith(_NOT_THE_USERS):
         frame = frame.f_back
     return None if frame is None else Source(frame.f_code.co_filename, frame.f_lineno)
 
