@@ -149,3 +149,11 @@ def test_a_named_slice_beyond_the_axis_raises():
 def test_python_cannot_branch_on_a_named_size(function):
     with pytest.raises(rb.TraceError, match="named size n"):
         over_rows(function)
+
+
+def test_filters_of_no_channels_are_not_taken_for_empty_images():
+    gradient = rb.grad(lambda w, x: F.conv1d(x, w).sum())
+    specs = rb.Spec((2, "n", 3), rb.float64), rb.Spec((1, "n", 5), rb.float64)
+    function = rb.jit(gradient).compile(*specs)
+    for n in (2, 0):
+        assert_matches(function(np.ones((2, n, 3)), np.ones((1, n, 5))), np.full((2, n, 3), 3.0))

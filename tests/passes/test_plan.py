@@ -78,3 +78,12 @@ def test_a_long_unrolled_program_runs_in_several_functions():
     np.testing.assert_allclose(compiled(X, w, ids), run(rb.asarray(X), w, ids), atol=1e-4)
     with pytest.raises(IndexError):
         compiled(X, w, ids + 62)
+
+
+def test_a_loop_takes_a_transposed_scalar():
+    def total(scale, x):
+        turned = scale.T
+        return rb.scan(lambda carry, row: (carry + row * turned, None), scale, x)[0]
+
+    with rb.config.override(disabled_passes=["simplify"]):
+        assert rb.jit(total)(rb.asarray(2.0), rb.arange(4.0)) == 14

@@ -385,4 +385,4 @@ def _turned(var: Any) -> bool:
     while var.node and var.node.primitive in (shapes.slice_, shapes.reshape):
         var = var.node.inputs[0]
     transposed = var.node is not None and var.node.primitive is shapes.transpose
-    return transposed and var.node.params["axes"][-1] != var.ndim - 1
+    return transposed and var.ndim > 1 and var.node.params["axes"][-1] != var.ndim - 1
