@@ -90,6 +90,14 @@ def test_an_error_that_all_ranks_share_is_one_line(job, tmp_path):
     assert len(errors.splitlines()) == 1 and "would be overwritten" in errors
 
 
+def refusal_of(method, data):
+    try:
+        method(data)
+    except RunError as error:
+        return str(error)
+    return None
+
+
 def fitted():
     model, last = small_model(nn.Dropout(0.2)), distributed.rank() == distributed.size() - 1
     model[0].bias += distributed.rank()
@@ -103,11 +111,7 @@ def fitted():
         progress=False,
     )
     history = trainer.fit(blobs(25), blobs(13, 1), epochs=5, batch_size=6)
-    try:
-        trainer.fit(blobs(25, distributed.rank()))
-    except RunError as error:
-        return history, str(error)
-    return history, None
+    return history, refusal_of(trainer.fit, blobs(25, distributed.rank()))
 
 
 def test_the_trainers_options_hold_on_several_ranks_and_other_data_is_refused():
@@ -143,11 +147,7 @@ def fitted_awkwardly():
     )
     history = trainer.fit((x, y), (x, y), epochs=2, batch_size=4)
     learned = np.concatenate([np.ravel(a) for a in rb.tree.leaves((history, model.state_dict()))])
-    try:
-        trainer.evaluate(blobs(10, distributed.rank()))
-    except RunError as error:
-        return learned, str(error)
-    return learned, None
+    return learned, refusal_of(trainer.evaluate, blobs(10, distributed.rank()))
 
 
 def test_class_weights_noise_and_an_empty_shard_change_nothing():
