@@ -1,6 +1,7 @@
 """Rearranging, joining and repeating arrays."""
 
 import math
+import warnings
 from collections.abc import Iterable
 from typing import Any
 
@@ -13,14 +14,17 @@ from rabbet.array.named import shown
 from rabbet.array.shortcuts import tried
 from rabbet.base import dtypes
 from rabbet.base.arguments import as_axes, as_axis, as_sequence, as_shape, as_size
-from rabbet.base.errors import DTypeError, ShapeError
+from rabbet.base.errors import DTypeError, RabbetWarning, ShapeError
 from rabbet.base.memory import allocate
 from rabbet.base.sizes import Dim, least, names_in, product, substitute
+from rabbet.graph.builder import user_line
 from rabbet.graph.values import Const, Value
 from rabbet.primitives import elementwise as ew
 from rabbet.primitives import shapes
 from rabbet.primitives.checks import require
 from rabbet.primitives.indexing import gather
+
+_warned_lines: dict[Any, Any] = {}
 
 
 def flat(x: Value) -> Value:
@@ -76,6 +80,20 @@ def permute_dims(x: Any, /, axes: Any) -> Array:
     """The array with its axes in another order."""
     value = as_value(x)
     return wrap(shapes.transpose(value, axes=as_axes(axes, value.ndim, "axes")))
+
+
+def check_not_swap(rank: int, first: Any, second: Any) -> None:
+    """`x.transpose(a, b)` exchanges two axes in PyTorch. Here, as in NumPy, it orders them all."""
+    advice = (
+        "transpose takes the new order of all the axes, as in NumPy. To exchange two, as PyTorch "
+        f"does, use x.swapaxes({first}, {second}), or x.mT for the last two."
+    )
+    if rank > 2:
+        raise ShapeError(f"this array has {rank} axes, and {advice}")
+    if as_axes((first, second), rank, "axes") == (0, 1):
+        file, line, _ = user_line() or ("<unknown>", 0, False)
+        message = f"transpose({first}, {second}) leaves a matrix as it is: {advice}"
+        warnings.warn_explicit(message, RabbetWarning, file, line, registry=_warned_lines)
 
 
 @tried(shortcuts.moved)
