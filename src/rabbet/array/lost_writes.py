@@ -1,23 +1,15 @@
 """Refusing writes that NumPy would pass on through a view, and that here would reach nothing."""
 
-import dis
-import sys
 from typing import Any
 
 from rabbet.array.convert import host_data
 from rabbet.base.errors import StateError
-
-# From Python 3.14 a local variable is passed on without a new reference.
-_BORROWS = sys.version_info >= (3, 14)
-# The writer's parameter, and before 3.14 also `check_held`'s and `getrefcount`'s.
-_OWN_REFERENCES = 1 if _BORROWS else 3
-# These keep one more reference on the stack while they call `__setitem__`.
-_STORES = {dis.opmap[name] for name in ("STORE_SUBSCR", "STORE_SLICE") if name in dis.opmap}
+from rabbet.base.ownership import holds_alone, is_temporary
 
 
 def stands_alone(x: Any) -> bool:
     """Whether the data is on the host, and no trace, tape, other array or export can see it."""
-    if host_data(x) is None or sys.getrefcount(x._value) > 2:
+    if host_data(x) is None or not holds_alone(x, "_value"):
         return False
     return x._value.holds_data_alone()
 
@@ -41,13 +33,10 @@ def check_held(x: Any) -> None:
 
     The function that the user called must call this itself, with its only name for the array.
     """
-    others = sys.getrefcount(x) - _OWN_REFERENCES
-    if others <= 1 and (user := sys._getframe(1).f_back) is not None:
-        others -= user.f_code.co_code[user.f_lasti] in _STORES
-        if others <= 0 and not (_BORROWS and id(x) in map(id, user.f_locals.values())):
-            raise StateError(
-                "this write would be lost, since nothing keeps the array that it goes to. `W.T`, "
-                "`W.reshape(-1)` and the like are arrays of their own, not views. Write to the "
-                "original, as in `W[:, 0] = 5` for `W.T[0] = 5`, or give the new array a name."
-            )
+    if is_temporary(x):
+        raise StateError(
+            "this write would be lost, since nothing keeps the array that it goes to. `W.T`, "
+            "`W.reshape(-1)` and the like are arrays of their own, not views. Write to the "
+            "original, as in `W[:, 0] = 5` for `W.T[0] = 5`, or give the new array a name."
+        )
     x._is_slice = False

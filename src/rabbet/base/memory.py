@@ -2,13 +2,13 @@
 
 import itertools
 import math
-import sys
 from typing import cast
 
 import numpy as np
 
 from rabbet.base.dtypes import DType
 from rabbet.base.errors import AllocationError
+from rabbet.base.ownership import COUNTS_TRUSTED, first_unseen
 
 ALIGNMENT = 64
 WORTH_ALIGNING = 2048
@@ -49,11 +49,11 @@ def recycled(shape: tuple[int, ...], dtype: DType) -> np.ndarray:
     """
     global _recent
     size, blocks = math.prod(shape) * dtype.itemsize + ALIGNMENT, _recent
-    for raw in blocks:
-        # The list, which never changes, the name and the argument. Other threads only add to that.
-        if raw.size == size and sys.getrefcount(raw) == 3:
-            return np.ndarray(shape, dtype, raw, -raw.ctypes.data % ALIGNMENT)
+    if (raw := first_unseen(blocks, lambda block: block.size == size)) is not None:
+        return np.ndarray(shape, dtype, raw, -raw.ctypes.data % ALIGNMENT)
     result = allocate(shape, dtype)
+    if not COUNTS_TRUSTED:
+        return result
     blocks = [cast(_Block, result.base), *blocks[:63]]
     totals = itertools.accumulate(block.size for block in blocks)
     _recent = [block for block, total in zip(blocks, totals) if total <= _RECYCLED_BYTES]

@@ -2,7 +2,6 @@
 
 import functools
 import hashlib
-import sys
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
@@ -10,6 +9,7 @@ import numpy as np
 from rabbet.base import dtypes
 from rabbet.base.dtypes import DType
 from rabbet.base.memory import owns_memory
+from rabbet.base.ownership import holds_alone
 from rabbet.base.sizes import Shape, product
 
 if TYPE_CHECKING:
@@ -132,7 +132,7 @@ class Const(Value):
 
     def holds_data_alone(self) -> bool:
         """Whether the data is ours, and no other value, view or export can see it."""
-        if sys.getrefcount(self.data) > 2:
+        if not holds_alone(self, "data"):
             return False
         data = self.data
         return not isinstance(data, np.ndarray) or (owns_memory(data) and data.flags.writeable)

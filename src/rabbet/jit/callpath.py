@@ -5,7 +5,6 @@ guards are as it expects. Nothing of the user's is ever in its text: values go i
 """
 
 import dataclasses
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -16,12 +15,13 @@ from rabbet.array.core import Array
 from rabbet.array.handle import DONATED
 from rabbet.base import trees
 from rabbet.base.dtypes import complex128
+from rabbet.base.ownership import references, shared_test
 from rabbet.base.sizes import Size, substitute
 from rabbet.base.trees import Structure
 from rabbet.graph.values import Const
 from rabbet.jit import operands
 from rabbet.jit.gates import Gate, holding
-from rabbet.jit.operands import DATA_ALONE, VALUE_ALONE, Miss, slot_for
+from rabbet.jit.operands import Miss, slot_for
 from rabbet.jit.placement import move
 from rabbet.jit.programs import Shared
 from rabbet.jit.signature import Form, Identity, Signature, form_of, open_node, static_key
@@ -70,7 +70,7 @@ _NAMES = {
     "new": object.__new__,
     "ndarray": np.ndarray,
     "number": np.array,
-    "references": sys.getrefcount,
+    "references": references,
     "children": _children,
     "as_numpy": _numpy,
     "refill": _refill,
@@ -254,10 +254,11 @@ class Writer:
             elif slot.named:
                 self.add(f"d{i} = {fits}.fit_named({v}, sizes)")
             elif i in private:
+                shared = shared_test(f"{self.handles[i]}._value", names=1)
                 self.add(
-                    f"if {v}.checked is not {self.constant(slot.owned)} or references({v}) != "
-                    f"{VALUE_ALONE} or references({v}.data) != {DATA_ALONE}:",
-                    f" shared = references({v}) != {VALUE_ALONE}",
+                    f"if {v}.checked is not {self.constant(slot.owned)} or {shared} "
+                    f"or {shared_test(f'{v}.data')}:",
+                    f" shared = {shared}",
                     f" {v} = {fits}.private({v}, shared)",
                 )
             else:

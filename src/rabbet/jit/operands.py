@@ -1,6 +1,5 @@
 """Making values fit a program's inputs: right type, dense, and private where it writes."""
 
-import sys
 import weakref
 from typing import Any
 
@@ -141,13 +140,3 @@ def foreign_value(leaf: Any) -> Const:
 
 def is_python_number(leaf: Any) -> bool:
     return isinstance(leaf, float | complex) and not isinstance(leaf, np.generic)
-
-
-def _reference_counts() -> tuple[int, int]:
-    """What a call path sees of a Const, and of its data, that one handle alone holds."""
-    holder = [Const(np.empty(0))]
-    value = holder[0]
-    return sys.getrefcount(value), sys.getrefcount(value.data)
-
-
-VALUE_ALONE, DATA_ALONE = _reference_counts()

@@ -1,6 +1,5 @@
 """Users' arrays as the operands of native code that Rabbet did not write."""
 
-import sys
 from typing import Any
 
 import numpy as np
@@ -11,6 +10,7 @@ from rabbet.array.devices import device_of
 from rabbet.backends.gpu.memory import DeviceBuffer
 from rabbet.backends.gpu.runtime import Runtime
 from rabbet.base.errors import DeviceError, DTypeError, StateError, TraceError
+from rabbet.base.ownership import holds_alone
 from rabbet.graph.builder import thread
 from rabbet.graph.values import Const
 
@@ -43,7 +43,7 @@ def check_operand(x: Any, device: str, name: str, written: bool) -> None:
 
 def unshare(x: Array) -> None:
     """Give the array memory that nothing else can see, so that it may be written in place."""
-    alone = sys.getrefcount(x._value) == 2 and x._value.holds_data_alone()
+    alone = holds_alone(x, "_value") and x._value.holds_data_alone()
     # A new Const either way, since others may have made notes on the old one's contents.
     x._value = Const(x._value.data if alone else x._value.data.copy(), x._value.weak)
 
