@@ -21,7 +21,7 @@ def _order(structure: Structure, places: Iterator[int]) -> list[int]:
     if structure.kind is None:
         return [next(places)]
     parts = [_order(child, places) for child in structure.children]
-    if structure.kind in (dict, defaultdict):
+    if structure.kind in (dict, defaultdict) or hasattr(structure.kind, "_sorts_keys"):
         with suppress(TypeError):  # Keys that cannot be compared keep their order.
             parts = [part for _, part in sorted(zip(structure.keys, parts))]
     return [place for part in parts for place in part]

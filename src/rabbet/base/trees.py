@@ -26,8 +26,8 @@ class Structure(NamedTuple):
     def __str__(self) -> str:
         if self.kind is None or self.kind is type(None):
             return "*" if self.kind is None else "None"
-        if self.kind in (tuple, list):
-            return f"{self.kind.__name__}({', '.join(map(str, self.children))})"
+        if plain(self.kind) in (tuple, list):
+            return f"{plain(self.kind).__name__}({', '.join(map(str, self.children))})"
         items = ", ".join(f"{key!r}: {child}" for key, child in zip(self.keys, self.children))
         return f"{self.kind.__name__}({items})"
 
@@ -120,9 +120,14 @@ def rebuild(structure: Structure, children: list[Any]) -> Any:
     return instance
 
 
+def plain(kind: Any) -> Any:
+    """The built-in container that a container of gradients stands for, or else `kind` itself."""
+    return getattr(kind, "_tree_kind", kind)
+
+
 def _alike(*kinds: type) -> bool:
     """Whether containers may match. A Module's gradient matches a dict or Module by its names."""
-    if kinds[0] is kinds[1]:
+    if plain(kinds[0]) is plain(kinds[1]):
         return True
     roles = [(issubclass(kind, dict), hasattr(kind, "_tree_flatten")) for kind in kinds]
     return any(map(all, roles)) and all(map(any, roles))

@@ -19,7 +19,8 @@ from rabbet.base.errors import DTypeError, RabbetError, ShapeError, StateError, 
 from rabbet.graph.builder import open_devices, thread
 from rabbet.nn import lazy, members
 from rabbet.nn.dry_run import evaluate_shapes, may_be_shape
-from rabbet.nn.parameter import Gradients, Owners, Parameter, converted, store
+from rabbet.nn.parameter import Parameter, converted, store
+from rabbet.transforms.owners import Gradients, Owners
 
 
 class StateDictError(RabbetError, RuntimeError, ValueError):
@@ -327,7 +328,8 @@ class Module(members.Holder):
         return found
 
     def _rabbet_gradients(self, gradients: Mapping[str, Array]) -> Gradients:
-        return Gradients(gradients, Owners(self._rabbet_parameters()))
+        owners = Owners(self._rabbet_parameters())
+        return Gradients._tree_unflatten(gradients, gradients.values(), owners)
 
     def _tree_flatten(self) -> tuple[Any, list[Array], members.Skeleton]:
         arrays = self._arrays()

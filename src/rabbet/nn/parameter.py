@@ -1,7 +1,6 @@
-"""Parameters, and the mapping that holds their gradients."""
+"""Parameters, and giving them values."""
 
-import weakref
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable
 from typing import Any, Self
 
 from rabbet.array import asarray, copyto
@@ -101,56 +100,3 @@ def store(target: Array, value: Array) -> None:
         lazy.materialize(target, value.shape, lambda fresh: copyto(fresh, value), pending=False)
     else:
         write(target, read(value))
-
-
-class Owners:
-    """The Parameters that gradients belong to, by name. It does not keep them alive."""
-
-    def __init__(self, parameters: Mapping[str, Parameter]) -> None:
-        self._references = {name: weakref.ref(p) for name, p in parameters.items()}
-        self._key = tuple(map(id, parameters.values()))
-
-    def __contains__(self, name: str) -> bool:
-        return name in self._references
-
-    def __getitem__(self, name: str) -> Parameter | None:
-        return self._references[name]()
-
-    def __hash__(self) -> int:
-        return hash(self._key)
-
-    def __eq__(self, other: object) -> bool:
-        # An id may have passed to a new Parameter, so equal ids are not enough.
-        return (
-            isinstance(other, Owners)
-            and self._key == other._key
-            and all(name in other and self[name] is other[name] for name in self._references)
-        )
-
-
-class Gradients(dict[str, Any]):
-    """A Module's gradient: a dict from its parameters' names to arrays.
-
-    It remembers which Parameters those were, through `rb.tree.map` and `jit` too, so that an
-    optimizer can refuse the gradients of another model with the same names.
-    """
-
-    def __init__(self, items: Any = (), owners: Owners | None = None) -> None:
-        super().__init__(items)
-        self._owners = owners or Owners({})
-
-    def copy(self) -> "Gradients":
-        return Gradients(self, self._owners)
-
-    def __deepcopy__(self, memo: Any) -> "Gradients":
-        return Gradients({name: g.copy() for name, g in self.items()}, self._owners)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return dict, (dict(self),)
-
-    def _tree_flatten(self) -> tuple[Iterable[str], Iterable[Any], Owners]:
-        return self, self.values(), self._owners
-
-    @staticmethod
-    def _tree_unflatten(keys: Iterable[str], children: list[Any], owners: Owners) -> "Gradients":
-        return Gradients(zip(keys, children), owners)

@@ -9,7 +9,7 @@ from rabbet.base.dtypes import COMPLEX
 from rabbet.base.errors import DTypeError, RabbetError, StateError
 from rabbet.nn import Module, Parameter
 from rabbet.nn.members import Parameters
-from rabbet.nn.parameter import Gradients
+from rabbet.transforms.owners import Gradients
 
 
 class GradientError(RabbetError, ValueError, RuntimeError):

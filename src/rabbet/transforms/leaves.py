@@ -103,7 +103,8 @@ def spread(structure: Structure, tree: Any, whole: Callable[[Any], bool], path: 
         return [tree for _ in structure.paths()]
     children, top = trees.flatten(tree, lambda thing: thing is not tree)
     mappings = isinstance(tree, Mapping) and issubclass(structure.kind, Mapping)
-    if not (top.kind is structure.kind or mappings) or set(top.keys) != set(structure.keys):
+    alike = trees.plain(top.kind) is trees.plain(structure.kind) or mappings
+    if not alike or set(top.keys) != set(structure.keys):
         raise ShapeError(f"{path} is {flatten(tree)[1]} where {structure} is expected")
     given = dict(zip(top.keys, children))
     return [
