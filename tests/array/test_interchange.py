@@ -1,3 +1,4 @@
+import ctypes
 import os
 import subprocess
 import sys
@@ -26,6 +27,15 @@ def test_no_consumer_can_change_an_array_through_an_export():
         with pytest.raises(ValueError, match="read-only"):
             view += 1
     assert not x.any()
+
+
+@pytest.mark.parametrize(("copy", "flags"), [(None, 2), (True, 2), (False, 1)])
+def test_an_export_says_whether_it_is_a_copy(copy, flags):
+    """In dlpack.h, 1 is DLPACK_FLAG_BITMASK_READ_ONLY and 2 is DLPACK_FLAG_BITMASK_IS_COPIED."""
+    capsule = rb.ones(3).__dlpack__(max_version=(1, 0), copy=copy)
+    pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+    address = pointer(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dltensor_versioned")
+    assert ctypes.c_uint64.from_address(address + 24).value == flags
 
 
 def test_numpy_arrays_and_functions_mix_with_rabbets():

@@ -17,7 +17,7 @@ import pyopencl as cl
 import pytest
 from cuda.bindings import driver
 
-from rabbet.backends.cuda import compiler, runtime
+from rabbet.backends.cuda import calls, compiler
 from rabbet.backends.cuda.dialect import PRELUDE as CUDA_PRELUDE
 from rabbet.backends.gpu import discovery
 from rabbet.backends.opencl.dialect import PRELUDE as OPENCL_PRELUDE
@@ -33,11 +33,12 @@ ATTRIBUTES = {
     "MAX_GRID_DIM_Y": 65535,
     "MAX_GRID_DIM_Z": 65535,
     "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN": 166912,
+    "MAX_SHARED_MEMORY_PER_BLOCK": 48 << 10,
     "COMPUTE_CAPABILITY_MAJOR": 8,
     "COMPUTE_CAPABILITY_MINOR": 0,
 }
 NEED_NO_CONTEXT = re.compile("cuInit|cuDriver|cuDevice|cuCtxPush")
-ALLOWED_IN_CAPTURE = re.compile("cuCtx|cuLaunchKernel|cuMemcpyDtoD|cuMemset|cuStreamEndCapture")
+ALLOWED_IN_CAPTURE = re.compile("cuCtxP|cuLaunchKernel|cuMemcpyDtoD|cuMemset|cuStreamEndCapture")
 Launched = collections.namedtuple("Launched", "name grid block shared arguments")
 _tried = set()
 
@@ -70,6 +71,7 @@ class Driver:
         self.version, self.most_threads = 13000, 1024
         self.calls, self.launches = [], []
         self.allocations, self.objects, self.sources = {}, {}, {}
+        self.pinned = []
         self.formats = {}  # a user's kernel's parameters, as `struct` writes them
         self.failures = {}  # a status for the next call of a function
         self.contexts, self.capture, self._numbers = [], None, itertools.count(1)
@@ -146,6 +148,25 @@ class Driver:
     def _StreamSynchronize(self, stream):
         assert self.objects[int(stream)] == "stream"
 
+    def _CtxSynchronize(self):
+        pass
+
+    def _EventCreate(self, flags):
+        return self._made("CUevent", "event")
+
+    def _EventRecord(self, event, stream):
+        assert (self.objects[int(event)], self.objects[int(stream)]) == ("event", "stream")
+
+    def _EventSynchronize(self, event):
+        assert self.objects[int(event)] == "event"
+
+    def _StreamWaitEvent(self, stream, event, flags):
+        assert self.objects[int(event)] == "event"
+
+    def _MemAllocHost(self, nbytes):
+        self.pinned.append(np.empty(nbytes, np.uint8))
+        return self.pinned[-1].ctypes.data
+
     def _MemAlloc(self, nbytes):
         if nbytes + sum(map(len, self.allocations.values())) > self.memory:
             return driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY
@@ -158,6 +179,7 @@ class Driver:
         del self.allocations[address]
 
     def _MemcpyHtoDAsync(self, target, source, nbytes, stream):
+        assert any(room.ctypes.data == source for room in self.pinned), "the source is pageable"
         ctypes.memmove(self.view(target, nbytes, np.uint8).ctypes.data, source, nbytes)
 
     def _MemcpyDtoHAsync(self, target, source, nbytes, stream):
@@ -264,7 +286,7 @@ def standing_in(architectures=(), **settings):
     with pytest.MonkeyPatch.context() as patch:
         opened = {name: device for name, device in discovery._open.items() if "cuda" not in name}
         patch.setattr(discovery, "_open", opened | {"opencl": discovery.runtime_for("opencl")})
-        patch.setattr(runtime, "driver", stand_in)
+        patch.setattr(calls, "driver", stand_in)
         patch.setattr(compiler, "compile_cubin", compile_cubin)
         patch.setattr(programs.store, "get", lambda key: None)
         stand_in.cublas, stand_in.cudnn = Cublas(stand_in, patch), Cudnn(stand_in, patch)

@@ -1,5 +1,7 @@
 """The devices that a test runs on. `pytest -m gpu` runs every such test on CUDA."""
 
+import warnings
+
 import numpy as np
 import pytest
 
@@ -7,7 +9,11 @@ import rabbet as rb
 
 
 def require(device):
-    """CUDA tests are skipped without a GPU, and OpenCL's without a driver, which CI installs."""
+    """CUDA tests are skipped without a GPU, and OpenCL's without a driver, which CI installs.
+
+    For the rest of the test, a device that falls back to a slower way raises.
+    """
+    warnings.filterwarnings("error", r"\S+ falls back", rb.RabbetWarning)
     try:
         rb.zeros((), device=device)
     except rb.DeviceError as error:

@@ -1,33 +1,88 @@
-"""DLPack for bfloat16, which NumPy lacks: it travels as uint16, and the capsule is relabelled."""
+"""DLPack's capsules. NumPy makes and reads them, and they are relabelled for what it lacks.
+
+bfloat16 travels as uint16, and a device's memory as an array that nothing ever reads.
+"""
 
 import ctypes
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from rabbet.base import dtypes
+from rabbet.graph.values import Buffer
 
 _UNSIGNED, _BFLOAT = 1, 4  # DLDataTypeCode
-# Where DLTensor.dtype.code lies in DLManagedTensor and in DLManagedTensorVersioned.
-_CODE_OFFSETS = {b"dltensor": 20, b"dltensor_versioned": 52}
+_IS_COPIED = 1 << 1
 
 
-def _type_code(capsule: Any) -> ctypes.c_uint8:
+class _Tensor(ctypes.Structure):
+    """The start of DLTensor, which is also that of DLManagedTensor."""
+
+    _fields_ = (
+        ("data", ctypes.c_void_p),
+        ("device_type", ctypes.c_int32),
+        ("device_id", ctypes.c_int32),
+        ("ndim", ctypes.c_int32),
+        ("type_code", ctypes.c_uint8),
+    )
+
+
+class _Versioned(ctypes.Structure):
+    """The start of DLManagedTensorVersioned."""
+
+    _fields_ = (
+        ("version", ctypes.c_uint32 * 2),
+        ("context", ctypes.c_void_p),
+        ("deleter", ctypes.c_void_p),
+        ("flags", ctypes.c_uint64),
+        ("tensor", _Tensor),
+    )
+
+
+def _contents(capsule: Any) -> tuple[_Tensor, _Versioned | None]:
     named = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)
     pointed = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
     name = named(("PyCapsule_GetName", ctypes.pythonapi))(capsule)
-    if name not in _CODE_OFFSETS:
+    if name not in (b"dltensor", b"dltensor_versioned"):
         raise BufferError(f"__dlpack__ gave a capsule named {name!r}, not an unused tensor")
     address = pointed(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, name)
-    return ctypes.c_uint8.from_address(address + _CODE_OFFSETS[name])
+    if name == b"dltensor":
+        return _Tensor.from_address(address), None
+    versioned = _Versioned.from_address(address)
+    return versioned.tensor, versioned
 
 
-def exported(data: np.ndarray, **options: Any) -> Any:
-    if data.dtype != dtypes.bfloat16:
-        return data.__dlpack__(**options)
-    capsule = data.view(np.uint16).__dlpack__(**options)
-    _type_code(capsule).value = _BFLOAT
+def exported(
+    data: np.ndarray, copied: bool, device: tuple[int, int] | None = None, **options: Any
+) -> Any:
+    """A capsule of `data`, whose memory is on `device` if that is given."""
+    is_bfloat = data.dtype == dtypes.bfloat16
+    capsule = (data.view(np.uint16) if is_bfloat else data).__dlpack__(**options)
+    tensor, versioned = _contents(capsule)
+    if is_bfloat:
+        tensor.type_code = _BFLOAT
+    if device is not None:
+        tensor.device_type, tensor.device_id = device
+    if copied and versioned is not None:
+        versioned.flags |= _IS_COPIED
     return capsule
+
+
+class _Borrower:
+    __array_interface__: dict[str, Any]
+
+
+def disguised(buffer: Buffer, lend: Callable[[object], int], writable: bool) -> np.ndarray:
+    """A device's memory, for `exported` alone. `lend` gives its address for an object's life."""
+    borrower = _Borrower()
+    borrower.__array_interface__ = {
+        "version": 3,
+        "shape": buffer.shape,
+        "typestr": f"|V{buffer.dtype.itemsize}",
+        "data": (lend(borrower), not writable),
+    }
+    return np.asarray(borrower).view(buffer.dtype)
 
 
 class _Relabelled:
@@ -38,9 +93,9 @@ class _Relabelled:
 
     def __dlpack__(self, **options: Any) -> Any:
         capsule = self.source.__dlpack__(**options)
-        code = _type_code(capsule)
-        if code.value == _BFLOAT:
-            code.value, self.is_bfloat = _UNSIGNED, True
+        tensor, _ = _contents(capsule)
+        if tensor.type_code == _BFLOAT:
+            tensor.type_code, self.is_bfloat = _UNSIGNED, True
         return capsule
 
 

@@ -17,9 +17,18 @@ _WORTH_FILLING = 1 << 16
 
 
 class Device(Protocol):
-    name: str
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def has_float64(self) -> bool: ...
+
+    @property
+    def dlpack_device(self) -> tuple[int, int] | None: ...
 
     def upload(self, data: np.ndarray) -> Buffer: ...
+
+    def lend(self, buffer: Any, stream: int, borrower: object) -> int: ...
 
 
 class Finder(Protocol):

@@ -1,5 +1,6 @@
 """Arrays leaving Rabbet and entering it: NumPy, DLPack, the standard's namespace, and text."""
 
+import functools
 import sys
 import warnings
 from typing import Any
@@ -7,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from rabbet.array import capsules
-from rabbet.array.convert import concrete
+from rabbet.array.convert import as_value, concrete
 from rabbet.array.core import Array, wrap
 from rabbet.array.creation import asarray
-from rabbet.array.devices import CPU, device_of
+from rabbet.array.devices import CPU, device_of, finders
 from rabbet.array.handle import peek
 from rabbet.base import dtypes
 from rabbet.base.errors import RabbetWarning, StateError
@@ -20,6 +21,7 @@ from rabbet.graph.values import Const
 
 API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
 DLPACK_CPU = (1, 0)
+_DEFAULT_STREAM = 1  # as DLPack numbers CUDA's
 _warned_lines: dict[Any, Any] = {}
 
 
@@ -29,11 +31,7 @@ def namespace(api_version: str | None) -> Any:
     return sys.modules["rabbet"]
 
 
-def to_numpy(x: Array, dtype: Any, copy: bool | None) -> np.ndarray:
-    """A read-only view, which keeps Rabbet from reusing the memory, or a copy."""
-    if copy is False and x.device != CPU:
-        raise ValueError(f"an array on {x.device} needs a copy to reach the host")
-    data = concrete(x, "NumPy needs this array's value", "Use Rabbet's functions on it.")
+def _warn_if_tracked(x: Array) -> None:
     if any(x._value in getattr(tape, "tracked", ()) for tape in thread.tapes):
         file, line, _ = user_line() or ("<unknown>", 0, False)
         message = (
@@ -41,6 +39,14 @@ def to_numpy(x: Array, dtype: Any, copy: bool | None) -> np.ndarray:
             "or say that this is meant with rb.stop_gradient."
         )
         warnings.warn_explicit(message, RabbetWarning, file, line, registry=_warned_lines)
+
+
+def to_numpy(x: Array, dtype: Any, copy: bool | None) -> np.ndarray:
+    """A read-only view, which keeps Rabbet from reusing the memory, or a copy."""
+    if copy is False and x.device != CPU:
+        raise ValueError(f"an array on {x.device} needs a copy to reach the host")
+    data = concrete(x, "NumPy needs this array's value", "Use Rabbet's functions on it.")
+    _warn_if_tracked(x)
     if dtype is not None and np.dtype(dtype) != data.dtype:
         if copy is False:
             raise ValueError(f"converting {data.dtype} to {np.dtype(dtype)} needs a copy")
@@ -54,16 +60,39 @@ def to_numpy(x: Array, dtype: Any, copy: bool | None) -> np.ndarray:
     return view
 
 
+def dlpack_device(x: Array) -> tuple[int, int]:
+    """Where DLPack offers the array: on its own device, if that can lend memory."""
+    return (x.device != CPU and finders[0].runtime_for(x.device).dlpack_device) or DLPACK_CPU
+
+
 def to_dlpack(x: Array, stream: Any, max_version: Any, dl_device: Any, copy: bool | None) -> Any:
     """A copy unless `copy=False`: PyTorch, for one, ignores DLPack's read-only flag."""
     if copy is False and (max_version is None or max_version < (1, 0)):
         raise BufferError("this consumer's DLPack cannot mark memory read-only, so it needs a copy")
-    if copy is False and x.device != CPU:
-        raise BufferError(f"an array on {x.device} is exported through the host, as a copy")
-    data = to_numpy(x, None, copy is not False)
+    copied, home = copy is not False, dlpack_device(x)
+    # A consumer that can use a GPU's memory names its stream or the device. NumPy names neither.
+    stays = stream is not None if dl_device is None else tuple(dl_device) == home
+    if home != DLPACK_CPU and stays and thread.trace is None:
+        data = _lent(x, _DEFAULT_STREAM if stream is None else stream, copied)
+        return capsules.exported(data, copied, home, max_version=max_version)
+    if not copied and x.device != CPU:
+        raise BufferError(
+            f"an array on {x.device} reaches this consumer through a copy on the host"
+        )
+    data = to_numpy(x, None, copied)
     if min(data.strides, default=0) < 0:
         raise BufferError("not every consumer takes a reversed array, so this one needs a copy")
-    return capsules.exported(data, stream=stream, max_version=max_version, dl_device=dl_device)
+    options = {"stream": stream, "max_version": max_version, "dl_device": dl_device}
+    return capsules.exported(data, copied, **options)
+
+
+def _lent(x: Array, stream: int, copied: bool) -> np.ndarray:
+    _warn_if_tracked(x)
+    value = as_value(x)
+    assert isinstance(value, Const) and not isinstance(value.data, np.ndarray)
+    buffer = value.data.copy() if copied else value.data
+    lend = functools.partial(finders[0].runtime_for(buffer.device).lend, buffer, stream)
+    return capsules.disguised(buffer, lend, writable=copied)
 
 
 def from_dlpack(x: Any, /, *, device: Any = None, copy: bool | None = None) -> Array:

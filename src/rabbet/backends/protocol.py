@@ -48,7 +48,8 @@ class Program(Protocol):
 
     `run(inputs, sizes)` takes a tuple with the data of each graph input, and a tuple with the
     value of each name in `size_names`. The caller vouches for the data: a device's Buffers, or
-    dense, aligned, native-order NumPy arrays, of exactly the inputs' types. It returns the data
+    dense, aligned, native-order NumPy arrays, of exactly the inputs' types. A device's program
+    takes NumPy arrays too, for inputs that it does not overwrite. It returns the data
     of each output. Output `o` of `in_place` is input `in_place[o]` itself, overwritten, so that
     input must be one that nothing else can see; every other output is new, and seen by nothing
     else. If `run` raises, no input has changed. Any number of threads may call it at once.

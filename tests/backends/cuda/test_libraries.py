@@ -1,6 +1,7 @@
 """Programs whose matmuls and convolutions go to cuBLAS and cuDNN."""
 
 import re
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -99,8 +100,10 @@ def test_all_three_passes_of_a_convolution_go_to_cudnn(cuda, program):
 def test_our_own_kernels_convolve_where_cudnn_declines(stand_in):
     assert places(convolving((1, 2, 8), (3, 2, 4), padding="same")) == ["cuda"] * 3
     stand_in.cudnn.ranking = [(1, 0, 1, 1 << 30)]
-    assert places(PROGRAMS["convolution"]) == ["cuda"] * 3
-    PROGRAMS["convolution"].check("cuda")
+    with pytest.warns(rb.RabbetWarning, match="falls back.*cuDNN has no repeatable") as notes:
+        assert places(PROGRAMS["convolution"]) == ["cuda"] * 3
+        PROGRAMS["convolution"].check("cuda")
+    assert len(notes) == 1
     assert not stand_in.cudnn.calls
 
 
@@ -109,4 +112,11 @@ def test_our_own_kernels_convolve_where_cudnn_is_absent(stand_in, monkeypatch):
         raise rb.DeviceError("cuDNN 9 cannot be loaded")
 
     monkeypatch.setattr(library, "shared_library", absent)
-    assert places(PROGRAMS["convolution"]) == ["cuda"] * 3
+    with pytest.warns(rb.RabbetWarning, match="falls back.*cuDNN 9 cannot be loaded"):
+        assert places(PROGRAMS["convolution"]) == ["cuda"] * 3
+
+
+def test_our_own_kernels_multiply_where_cublas_is_absent(stand_in, monkeypatch):
+    monkeypatch.setitem(sys.modules, "nvmath.bindings.cublas", None)
+    with pytest.warns(rb.RabbetWarning, match="falls back.*cuBLAS.*extra 'cuda'"):
+        PROGRAMS["product"].check("cuda")

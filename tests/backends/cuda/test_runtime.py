@@ -85,7 +85,7 @@ class Stepper:
 
     def __call__(self, scale=1, row=0):
         self.held.append(on("cuda", XS * scale))  # so that each call's input is somewhere new
-        result, h = self.step(self.held[-1], np.array(row)), XS[row] * scale
+        result, h = self.step(self.held[-1], on("cuda", np.array(row))), XS[row] * scale
         for x in XS * scale:
             h = h / 2 + x
         self.expected += h
@@ -125,11 +125,12 @@ def test_state_that_moves_is_followed_and_its_old_copy_is_left_alone(stand_in):
     assert_rounded((before, alias), (expected, expected))
 
 
-def test_a_capture_that_fails_leaves_plain_launches(stand_in):
+def test_a_capture_that_fails_warns_and_leaves_plain_launches(stand_in):
     stand_in.failures["cuGraphInstantiate"] = CUresult.CUDA_ERROR_NOT_SUPPORTED
     step = Stepper()
-    for _ in range(4):
-        step()
+    with pytest.warns(rb.RabbetWarning, match="cuda falls back.*CUDA graph.*NOT_SUPPORTED"):
+        for _ in range(4):
+            step()
     assert (stand_in.count("cuStreamBeginCapture"), stand_in.count("cuGraphLaunch")) == (1, 0)
 
 

@@ -208,3 +208,12 @@ def test_debug_mode_names_a_kernel_that_differs_from_the_reference(device, monke
         monkeypatch.setattr(runtime_for(device), "launch", lambda *_: None)
         with pytest.raises(rb.KernelError, match="add"):
             rb.jit(lambda x, y: x + y)(wrong, X * 1234)
+
+
+def test_a_device_without_float64_refuses_only_programs_that_use_it(opencl, monkeypatch):
+    runtime = runtime_for(opencl)
+    monkeypatch.setattr(type(runtime), "has_float64", False)
+    source = "rb_kernel(1) map_0f64a(rb_global char *p0) { ((rb_global f32 *)p0)[0] = 1; }"
+    assert runtime.load(source, {"map_0f64a": ()}, None)[0].name == "map_0f64a"
+    with pytest.raises(TypeError, match="has no float64"):
+        on(opencl, np.ones(77)) * 0.123

@@ -36,7 +36,8 @@ def offload(runtime: Any, job: Job, call: Call) -> bool:
         return False
     try:
         chosen = _choose(runtime, name, roles, places, window, groups)
-    except (DeviceError, RangeError):
+    except (DeviceError, RangeError) as error:
+        runtime.fall_back("cuDNN", "runs such convolutions in its own kernels", error)
         return False
     # cuDNN's quick kernels for channels-last images want channels-last weights.
     stored = w.permuted([0, *range(2, len(w.shape)), 1])

@@ -57,7 +57,7 @@ def _handle(runtime: Any) -> int:
     with runtime.active():
         if "cublas" not in runtime.libraries:
             # With a workspace of ours it allocates nothing while a graph is being recorded.
-            workspace, handle = runtime.allocate(_WORKSPACE), _call("create")
+            handle, workspace = _call("create"), runtime.allocate(_WORKSPACE)
             _call("set_stream", handle, int(runtime.stream))
             _call("set_workspace", handle, workspace.handle, _WORKSPACE)
             _call("set_math_mode", handle, _binding().Math.DISALLOW_REDUCED_PRECISION_REDUCTION)
@@ -79,10 +79,15 @@ def offload(runtime: Any, job: Job, step: Matmul) -> bool:
     a, b = _stack(step.a), _stack(step.b)
     if a is None or b is None:
         return False
+    try:
+        handle, cublas = _handle(runtime), _binding()
+    except DeviceError as error:
+        runtime.fall_back("cuBLAS", "multiplies matrices in its own kernels", error)
+        return False
     # What cuBLAS does with no terms is not documented, so a named depth of 0 is handled here.
     direct = _direct(job, step) if at_most(1, depth) else None
     result = direct or job.scratch(dtype, *shape)
-    c, handle, cublas = _stack(result), _handle(runtime), _binding()
+    c = _stack(result)
     assert c is not None
     wide = scalar_dtype(dtype) == dtypes.float64
     compute = cublas.ComputeType.COMPUTE_64F if wide else cublas.ComputeType.COMPUTE_32F

@@ -11,10 +11,13 @@ import numpy as np
 from cuda.bindings import driver
 
 from rabbet.backends.cuda import compiler, convolution, cublas
+from rabbet.backends.cuda.calls import call, new_event, new_stream
 from rabbet.backends.cuda.dialect import PRELUDE
 from rabbet.backends.cuda.signature import compile_user_kernel
+from rabbet.backends.cuda.uploads import Uploads
 from rabbet.backends.gpu.kernel import Job
 from rabbet.backends.gpu.launch import Entry, Launch, Limits, Parameter
+from rabbet.backends.gpu.memory import DeviceBuffer
 from rabbet.backends.gpu.runtime import Runtime, Span
 from rabbet.backends.protocol import CodeStore
 from rabbet.base import native
@@ -22,18 +25,7 @@ from rabbet.base.errors import AllocationError, DeviceError
 from rabbet.passes.steps import Call, Matmul, Step
 
 _OLDEST_DRIVER = 13000
-# An upload up to this size is copied and queued, and a larger one is waited for.
-_QUEUED_UPLOAD = 1 << 16
-
-
-def call(name: str, *arguments: Any) -> Any:
-    """The result of a driver function, if it has one."""
-    status, *results = getattr(driver, name)(*arguments)
-    if status == driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
-        raise AllocationError(f"the CUDA device is out of memory ({name})")
-    if status != driver.CUresult.CUDA_SUCCESS:
-        raise DeviceError(f"{name} failed with {status.name}")
-    return results[0] if results else None
+_DLPACK_CUDA = 2
 
 
 def count_devices() -> int:
@@ -56,7 +48,7 @@ def count_devices() -> int:
 
 
 def open_device(name: str, index: int) -> "Cuda":
-    return Cuda(name, call("cuDeviceGet", index))
+    return Cuda(name, index)
 
 
 class _Owned:
@@ -70,7 +62,9 @@ class _Owned:
 class Cuda(Runtime):
     replays = True
 
-    def __init__(self, name: str, device: Any) -> None:
+    def __init__(self, name: str, index: int) -> None:
+        device = call("cuDeviceGet", index)
+
         def attribute(key: str) -> int:
             number = getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{key}")
             return call("cuDeviceGetAttribute", number, device)
@@ -78,17 +72,22 @@ class Cuda(Runtime):
         block: Any = tuple(attribute(f"MAX_BLOCK_DIM_{axis}") for axis in "XYZ")
         grid: Any = tuple(attribute(f"MAX_GRID_DIM_{axis}") for axis in "XYZ")
         shared = attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
-        limits = Limits(attribute("MAX_THREADS_PER_BLOCK"), block, grid, shared)
+        declared = attribute("MAX_SHARED_MEMORY_PER_BLOCK")
+        limits = Limits(attribute("MAX_THREADS_PER_BLOCK"), block, grid, shared, declared)
         description = call("cuDeviceGetName", 256, device).partition(b"\0")[0].decode()
         super().__init__(name, description, limits, call("cuDeviceTotalMem", device))
         major, minor = (attribute(f"COMPUTE_CAPABILITY_{part}") for part in ("MAJOR", "MINOR"))
         self.architecture = 10 * major + minor
         self.garbage: list[tuple[str, Any]] = []
         self.libraries: dict[str, Any] = {}  # the handles of cuBLAS and cuDNN
+        self.dlpack_device = (_DLPACK_CUDA, index)
+        self._returned: list[
+            DeviceBuffer
+        ] = []  # by other libraries, whose work may still be queued
         self._context = call("cuDevicePrimaryCtxRetain", device)
         with self.active():
-            flags = driver.CUstream_flags.CU_STREAM_NON_BLOCKING.value
-            self.stream = call("cuStreamCreate", flags)
+            self.stream, self._lent = new_stream(), new_event()
+            self._uploads = Uploads(self.stream, self._reserve)
 
     def load(
         self, source: str, kernels: Mapping[str, tuple[Parameter, ...]], store: CodeStore
@@ -115,6 +114,25 @@ class Cuda(Runtime):
     def address(self, span: Span) -> int:
         return native.c_integer(span.block.handle + span.offset, native.ADDRESS, "a device address")
 
+    def lend(self, buffer: DeviceBuffer, stream: int, borrower: object) -> int:
+        with self.active():
+            self._take_back()
+            call("cuEventRecord", self._lent, self.stream)
+            if stream != -1:
+                waiting = native.c_integer(stream, native.ADDRESS, "a CUDA stream")
+                call("cuStreamWaitEvent", waiting, self._lent, 0)
+        weakref.finalize(borrower, self._returned.append, buffer)
+        return self.address(Span(buffer.block))
+
+    def _take_back(self) -> None:
+        if count := len(self._returned):
+            call("cuCtxSynchronize")
+            del self._returned[:count]
+
+    def _make_room(self) -> None:
+        self._take_back()
+        super()._make_room()
+
     def offload(self, job: Job, step: Step) -> bool:
         if isinstance(step, Call) and step.node.primitive.name in convolution.PASSES:
             return convolution.offload(self, job, step)
@@ -132,7 +150,8 @@ class Cuda(Runtime):
                     # The stream takes no other work until this, however the capture went.
                     graph = _Owned(self, call("cuStreamEndCapture", self.stream), "cuGraphDestroy")
                 ready = call("cuGraphInstantiate", graph.handle, 0)
-            except (DeviceError, AllocationError):
+            except (DeviceError, AllocationError) as error:
+                self.fall_back("a CUDA graph", "launches its kernels one by one", error)
                 return None
         return functools.partial(self._replay, _Owned(self, ready, "cuGraphExecDestroy"))
 
@@ -191,13 +210,7 @@ class Cuda(Runtime):
         call("cuMemFree", handle)
 
     def _write(self, handle: int, offset: int, data: np.ndarray) -> None:
-        # The driver has staged pageable memory by the time it returns, but not pinned memory,
-        # which a user's array may be.
-        queued = data.nbytes <= _QUEUED_UPLOAD
-        source = data.copy() if queued else data
-        call("cuMemcpyHtoDAsync", handle + offset, source.ctypes.data, data.nbytes, self.stream)
-        if not queued:
-            self._synchronize()
+        self._uploads.write(handle + offset, data)
 
     def _read(self, data: np.ndarray, handle: int, offset: int) -> None:
         call("cuMemcpyDtoHAsync", data.ctypes.data, handle + offset, data.nbytes, self.stream)

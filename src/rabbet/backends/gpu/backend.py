@@ -32,7 +32,7 @@ class Gpu:
 
     def _schedule(self, graph: Graph, reusable: Mapping[int, int], most_threads: int) -> Schedule:
         """With the largest blocks whose shared memory the device has."""
-        threads, room = 1 << most_threads.bit_length() - 1, self.runtime.limits.shared
+        threads, room = 1 << most_threads.bit_length() - 1, self.runtime.limits.static_shared
         while True:
             schedule = Schedule(graph, reusable, threads, self.runtime.offload)
             if threads == 1 or all(kernel.shared_bytes <= room for kernel in schedule.kernels):

@@ -25,6 +25,7 @@ class Frame:
         self, runtime: Runtime, blocks: dict[Storage, Block], sizes: dict[str, int]
     ) -> None:
         self.runtime, self.blocks, self.sizes = runtime, blocks, sizes
+        self.may_fail = True  # False once the host has made all of the program's checks
 
     def value(self, size: Any) -> Any:
         return substitute(size, self.sizes)

@@ -22,6 +22,7 @@ class Limits(NamedTuple):
     block: Extent
     grid: Extent
     shared: int  # bytes, static and dynamic together
+    static_shared: int  # of those, the most that a kernel may declare
 
 
 class Parameter(NamedTuple):

@@ -1,7 +1,7 @@
 """A program that the host drives: it queues each step, and reads back what it must decide on."""
 
+import _signal as signal  # without the enums of `signal`, which cost more than a launch
 import _thread
-import signal
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -12,6 +12,7 @@ import numpy as np
 
 from rabbet.backends.comparison import compare_step
 from rabbet.backends.gpu.frame import Frame
+from rabbet.backends.gpu.host_checks import HostChecks
 from rabbet.backends.gpu.kernel import Kernel
 from rabbet.backends.gpu.launch import Entry
 from rabbet.backends.gpu.loading import actions_of
@@ -28,6 +29,8 @@ _MOST_REPLAYS = 8  # values of the named sizes, for each of which a recording ho
 
 
 class Program:
+    """It also takes NumPy arrays as the inputs that it does not overwrite, and uploads them."""
+
     def __init__(
         self,
         runtime: Runtime,
@@ -39,6 +42,7 @@ class Program:
         self.runtime, self.in_place, self.size_names = runtime, reusable, size_names
         self.plan, self.nbytes = schedule.plan, schedule.nbytes
         self.status, self.checks = schedule.status, schedule.checks
+        self.host_checks = HostChecks(schedule.graph, size_names) if self.checks else None
         self.numbers = {step: number for number, step in enumerate(schedule.steps)}
         self.actions = {s: actions_of(runtime, job, entries) for s, job in schedule.jobs.items()}
         roots = {place.storage for step in self.plan.steps for place in _places(step)}
@@ -103,6 +107,9 @@ class Program:
         """A frame with the inputs and the results' memory, and those results."""
         runtime, plan = self.runtime, self.plan
         frame = Frame(runtime, dict(self.constants), dict(zip(self.size_names, sizes)))
+        inputs = list(inputs)
+        frame.may_fail = self.host_checks is not None and not self.host_checks.settle(inputs, sizes)
+        inputs = [runtime.upload(x) if type(x) is np.ndarray else x for x in inputs]
         buffers = dict(zip(plan.inputs, inputs))
         for storage in plan.outputs:
             if storage not in buffers:
@@ -189,7 +196,7 @@ class Program:
             self.runtime.clear(frame.blocks[self.status.storage], 16)
 
     def _raise_if_failed(self, frame: Frame) -> None:
-        if self.status is not None:
+        if self.status is not None and frame.may_fail:
             code, value = frame.fetch(self.status)
             if code:
                 # The reference raises the error, given the value that the kernel found at fault.

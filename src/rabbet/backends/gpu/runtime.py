@@ -3,6 +3,7 @@
 import gc
 import os
 import threading
+import warnings
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -14,7 +15,7 @@ import numpy as np
 from rabbet.backends.gpu.launch import Entry, Launch, Limits, Parameter
 from rabbet.backends.gpu.memory import Block, DeviceBuffer, Pool
 from rabbet.backends.protocol import CodeStore
-from rabbet.base.errors import AllocationError, DeviceError
+from rabbet.base.errors import AllocationError, DeviceError, RabbetWarning
 from rabbet.base.memory import dense_copy
 
 if TYPE_CHECKING:
@@ -38,6 +39,7 @@ class Runtime(ABC):
     """One device and its one queue. Any thread may call any public method."""
 
     replays = False  # whether `record` works
+    dlpack_device: tuple[int, int] | None = None  # its kind and number, if `lend` works
 
     def __init__(self, name: str, description: str, limits: Limits, capacity: int) -> None:
         self.name, self.description, self.limits = name, description, limits
@@ -45,6 +47,18 @@ class Runtime(ABC):
         self.hoarders: weakref.WeakSet[Hoarder] = weakref.WeakSet()
         self.entries: weakref.WeakValueDictionary[str, Entry] = weakref.WeakValueDictionary()
         self.lock, self._process = threading.RLock(), os.getpid()
+        self._warned: set[str] = set()
+
+    @property
+    def has_float64(self) -> bool:
+        return True
+
+    def fall_back(self, wanted: str, instead: str, error: Exception) -> None:
+        """Say, once for each thing that was `wanted`, that work takes a slower way."""
+        if wanted not in self._warned:
+            message = f"{self.name} falls back: it cannot use {wanted}, and {instead}. {error}"
+            warnings.warn(message, RabbetWarning, stacklevel=2)
+            self._warned.add(wanted)
 
     @contextmanager
     def active(self) -> Iterator[None]:
@@ -116,6 +130,10 @@ class Runtime(ABC):
     def address(self, span: Span) -> int:
         """The number by which other libraries know this memory."""
         raise DeviceError(f"memory on {self.name} has no addresses")
+
+    def lend(self, buffer: DeviceBuffer, stream: int, borrower: object) -> int:
+        """An address for another library to use on its stream, while `borrower` lives."""
+        raise DeviceError(f"memory on {self.name} cannot be lent")
 
     def offload(self, job: "Job", step: "Step") -> bool:
         """Give a step to a vendor's library, if there is one that takes it."""

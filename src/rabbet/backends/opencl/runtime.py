@@ -1,6 +1,7 @@
 """An OpenCL device."""
 
 import functools
+import re
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -53,7 +54,8 @@ class OpenCL(Runtime):
     def __init__(self, name: str, device: Any) -> None:
         x, y, z = device.max_work_item_sizes[:3]
         grid = (_MOST_BLOCKS, _MOST_BLOCKS, _MOST_BLOCKS)
-        limits = Limits(device.max_work_group_size, (x, y, z), grid, device.local_mem_size)
+        shared = device.local_mem_size
+        limits = Limits(device.max_work_group_size, (x, y, z), grid, shared, shared)
         super().__init__(name, device.name.strip(), limits, device.global_mem_size)
         self._device, self._largest = device, device.max_mem_alloc_size
         exact = device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
@@ -62,11 +64,15 @@ class OpenCL(Runtime):
             self._context = cl.Context([device])
             self._queue = cl.CommandQueue(self._context)
 
+    @property
+    def has_float64(self) -> bool:
+        return "cl_khr_fp64" in self._device.extensions
+
     def load(
         self, source: str, kernels: Mapping[str, tuple[Parameter, ...]], store: CodeStore
     ) -> list[Entry]:
         # Drivers keep their own caches of compiled source, so the store is not used.
-        if "f64" in source and "cl_khr_fp64" not in self._device.extensions:
+        if not self.has_float64 and re.search(r"\bf64\b", source):
             raise DTypeError(
                 f"{self.name} ({self.description}) has no float64, which this program uses. Python "
                 "floats that are arguments of a jitted function are float64 too."
