@@ -12,6 +12,7 @@ from rabbet.array import shortcuts
 from rabbet.array.convert import as_value, concrete, host_data, is_operand, kind_of, operand
 from rabbet.array.devices import device_of, placed
 from rabbet.array.handle import Absent, Handle, peek, read
+from rabbet.array.lost_gradients import check_conversion
 from rabbet.array.lost_writes import check_held, check_target
 from rabbet.array.shortcuts import tried
 from rabbet.base import dtypes
@@ -268,10 +269,16 @@ class Array(Handle):
         return int(self._number("an int", _ORDERED))
 
     def __float__(self) -> float:
-        return float(self._number("a float", _ORDERED))
+        number = float(self._number("a float", _ORDERED))
+        if thread.tapes:
+            check_conversion(self)
+        return number
 
     def __complex__(self) -> complex:
-        return complex(self._number("a complex number", dtypes.ALL))
+        number = complex(self._number("a complex number", dtypes.ALL))
+        if thread.tapes:
+            check_conversion(self)
+        return number
 
     def __round__(self, ndigits: int | None = None) -> Any:
         return round(self._number("a number", dtypes.REAL), ndigits)
@@ -360,6 +367,8 @@ class Array(Handle):
 
     def transpose(self, *axes: Any) -> "Array":
         """The axes in the order given, or else reversed."""
+        if len(axes) == 2:
+            manipulation.check_not_swap(self.ndim, *axes)
         order = _one_or_many(axes) if axes else None
         return manipulation.permute_dims(self, range(self.ndim)[::-1] if order is None else order)
 
