@@ -1,6 +1,5 @@
 """Rabbet: a small, fast tensor compiler and deep-learning library with exact types."""
 
-from importlib import import_module as _import_module
 from types import ModuleType as _ModuleType
 
 from rabbet import array as _array
@@ -30,6 +29,7 @@ from rabbet.base.errors import (
     StateError,
     TraceError,
 )
+from rabbet.base.forks import import_whole as _import_whole
 from rabbet.base.settings import config
 from rabbet.base.version import __version__
 from rabbet.jit import *
@@ -73,5 +73,5 @@ _finders.append(_discovery)
 def __getattr__(name: str) -> _ModuleType:
     """The training library and cuDNN are imported on first use, to keep `import rabbet` quick."""
     if name in ("cudnn", "data", "distributed", "nn", "optim", "train"):
-        return _import_module(f"rabbet.{name}")
+        return _import_whole(f"rabbet.{name}")
     raise AttributeError(f"module 'rabbet' has no attribute {name!r}")

@@ -5,13 +5,14 @@ from typing import Any
 import numpy as np
 
 from rabbet.array import operations, shortcuts
+from rabbet.array.claims import exclusively, overwrite
 from rabbet.array.convert import as_value, as_value_of, fits, kind_of, operand, strong
 from rabbet.array.core import Array, wrap, wrap_from
 from rabbet.array.datatypes import can_cast
 from rabbet.array.devices import created, device_of, placed
 from rabbet.array.handle import Absent, peek, read, write
 from rabbet.array.indexing import basic_view
-from rabbet.array.lost_writes import check_held, check_target, stands_alone
+from rabbet.array.lost_writes import check_held, check_target
 from rabbet.array.selection import (
     Selection,
     axes_taken,
@@ -33,15 +34,6 @@ from rabbet.primitives.indexing import COMBINE, scatter, scatter_in_place
 
 # These cannot fail once NumPy has begun to write.
 _SAFE_IN_PLACE = (operations.add, operations.subtract, operations.multiply, operations.divide)
-
-
-def _unshared(x: Array) -> np.ndarray | None:
-    """The array's data if it may be overwritten."""
-    if not stands_alone(x):
-        return None
-    # A new Const, since others may have made notes on the old one's contents.
-    x._value = Const(x._value.data)
-    return x._value.data
 
 
 def _check_cast(name: str, source: DType, target: DType, casting: str) -> None:
@@ -118,12 +110,8 @@ def _updated(x: Value, entries: list[Any], update: Value, mode: str) -> Value:
     return shapes.identity(result) if result is update else result
 
 
-def _set_in_place(x: Array, key: Any, entries: list[Any], update: Value) -> bool:
-    if not isinstance(update, Const) or not isinstance(update.data, np.ndarray):
-        return False
-    data = _unshared(x)
-    if data is None:
-        return False
+def _set_in_place(data: np.ndarray, index: tuple[Any, list[Any]], update: Const) -> bool:
+    key, entries = index
     view = basic_view(data, key)
     if view is not None:
         view[...] = _data(_stretched(update, view.shape) if update.ndim else update)
@@ -149,15 +137,13 @@ def _data(value: Any) -> np.ndarray:
 
 def _assign(x: Array, key: Any, update: Value) -> None:
     entries = entries_of(key)
-    if not _set_in_place(x, key, entries, update):
-        write(x, _updated(read(x), entries, update, "set"))
+    on_host = isinstance(update, Const) and isinstance(update.data, np.ndarray)
+    if not (on_host and overwrite(x, _set_in_place, (key, entries), update)):
+        exclusively(x, lambda: write(x, _updated(read(x), entries, update, "set")))
 
 
-def _filled_in_place(x: Array, key: Any, number: float) -> bool:
+def _filled_in_place(data: np.ndarray, key: Any, number: float) -> bool:
     """The shortcut for a number that the dtype takes. NumPy checks a key before it writes."""
-    data = _unshared(x)
-    if data is None:
-        return False
     if data.dtype.kind == "f":
         if not abs(number) < 6e4:
             return False
@@ -175,11 +161,9 @@ def _filled_in_place(x: Array, key: Any, number: float) -> bool:
     return True
 
 
-def _copied_in_place(x: Array, key: Any, source: Any) -> bool:
-    """The shortcut for an array of x's dtype. NumPy checks its shape before it writes."""
-    update = plain(source)
-    data = None if update is None else _unshared(x)
-    if data is None or data.dtype is not update.dtype or (view := basic_view(data, key)) is None:
+def _copied_in_place(data: np.ndarray, key: Any, update: np.ndarray) -> bool:
+    """The shortcut for an array of the same dtype. NumPy checks its shape before it writes."""
+    if data.dtype is not update.dtype or (view := basic_view(data, key)) is None:
         return False
     try:
         view[...] = update
@@ -189,8 +173,11 @@ def _copied_in_place(x: Array, key: Any, source: Any) -> bool:
 
 
 def set_item(x: Array, key: Any, value: Any) -> None:
-    shortcut = _filled_in_place if type(value) in (int, float) else _copied_in_place
-    if not shortcut(x, key, value):
+    if type(value) in (int, float):
+        done = overwrite(x, _filled_in_place, key, value)
+    else:
+        done = (update := plain(value)) is not None and overwrite(x, _copied_in_place, key, update)
+    if not done:
         _assign(x, key, as_value_of(value, x.dtype))
 
 
@@ -209,13 +196,19 @@ def copyto(dst: Array, src: Any, casting: str = "same_kind", where: Any = True) 
         return plan.assign(dst, wrap(_cast("copyto", src, plan.dtype, casting)))
     can_cast(dst, dst.dtype, casting)
     update = _cast("copyto", src, dst.dtype, casting)
-    if where is not True:
-        shape = peek(dst).shape
-        chosen = _stretched(_cast("copyto's where", where, dtypes.bool_, "safe"), shape)
-        update = pointwise.where(chosen, _stretched(placed(update, dst.device), shape), read(dst))
-    _assign(dst, ..., update)
+    if where is True:
+        _assign(dst, ..., update)
+    else:
+        chosen = _cast("copyto's where", where, dtypes.bool_, "safe")
+        exclusively(dst, _assign_where, dst, chosen, update)
     if first:
         check_held(dst)
+
+
+def _assign_where(x: Array, chosen: Value, update: Value) -> None:
+    shape = peek(x).shape
+    chosen, update = _stretched(chosen, shape), _stretched(placed(update, x.device), shape)
+    _assign(x, ..., pointwise.where(chosen, update, read(x)))
 
 
 def combine_in_place(x: Array, operation: operations.Operation, other: Any) -> bool:
@@ -223,11 +216,14 @@ def combine_in_place(x: Array, operation: operations.Operation, other: Any) -> b
     right = other if type(other) in OF_PYTHON else plain(other)
     if right is None or other is x or operation not in _SAFE_IN_PLACE:
         return False
-    data = _unshared(x)
-    if data is None or data.dtype not in FULL_WIDTH:
+    return overwrite(x, _combined_in_place, operation.ufunc, right)
+
+
+def _combined_in_place(data: np.ndarray, ufunc: np.ufunc, right: Any) -> bool:
+    if data.dtype not in FULL_WIDTH:
         return False
     try:
-        thread.quietly(operation.ufunc, data, right, data)
+        thread.quietly(ufunc, data, right, data)
     except (TypeError, ValueError, OverflowError):
         return False
     return True

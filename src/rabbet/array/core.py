@@ -9,6 +9,7 @@ import numpy as np
 
 from rabbet.array import operations as op
 from rabbet.array import shortcuts
+from rabbet.array.claims import exclusively
 from rabbet.array.convert import as_value, concrete, host_data, is_operand, kind_of, operand
 from rabbet.array.devices import device_of, placed
 from rabbet.array.handle import Absent, Handle, peek, read
@@ -60,10 +61,13 @@ def _operator(operation: op.Operation, swapped: bool = False) -> Operator:
 def _operators(operation: op.Operation) -> tuple[Operator, Operator, Operator]:
     forward = _operator(operation)
 
+    def long_way(self: "Array", other: Any) -> "Array":
+        return assignment.store(self, forward(self, other), operation.name)
+
     def in_place(self: "Array", other: Any, /) -> "Array":
         if assignment.combine_in_place(self, operation, other):
             return self
-        return assignment.store(self, forward(self, other), operation.name)
+        return exclusively(self, long_way, self, other)
 
     return forward, _operator(operation, swapped=True), in_place
 
@@ -77,6 +81,10 @@ def _no_out(out: Any) -> None:
     """Methods take `out` only because NumPy's functions, such as `np.sum(x)`, pass it on."""
     if out is not None:
         raise DTypeError("Rabbet has no out=. Assign the result, or use rb.copyto.")
+
+
+def _sort_in_place(x: "Array", axis: Any) -> None:
+    assignment.set_item(x, ..., sorting.sort(x, axis))
 
 
 def _one_or_many(items: tuple[Any, ...]) -> Any:
@@ -195,7 +203,7 @@ class Array(Handle):
         return products.matmul(other, self) if is_operand(other) else NotImplemented
 
     def __imatmul__(self, other: Any, /) -> "Array":
-        return assignment.store(self, self.__matmul__(other), "matmul")
+        return exclusively(self, lambda: assignment.store(self, self.__matmul__(other), "matmul"))
 
     def __divmod__(self, other: Any, /) -> tuple["Array", "Array"]:
         return self // other, self % other
@@ -232,7 +240,8 @@ class Array(Handle):
 
     def item(self, *position: Any) -> Any:
         """The only element, or the one at a position, as a Python number."""
-        data = self._value.data if type(self._value) is Const else None
+        value = self._value
+        data = value.data if type(value) is Const else None
         if type(data) is not np.ndarray or thread.trace is not None:
             data = concrete(self)
         if not position and data.size != 1:
@@ -406,7 +415,7 @@ class Array(Handle):
     def sort(self, axis: Any = -1) -> None:
         """Sort this array itself, as NumPy's method does. `rb.sort` gives a new one."""
         first = check_target(self)
-        assignment.set_item(self, ..., sorting.sort(self, axis))
+        exclusively(self, _sort_in_place, self, axis)
         if first:
             check_held(self)
 

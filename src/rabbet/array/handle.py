@@ -1,7 +1,9 @@
 """The mutable handle around a value, and what reading and writing it mean under a trace."""
 
+from collections.abc import Iterable
 from typing import Any
 
+from rabbet.array.claims import Claim, store, values_of
 from rabbet.base.errors import StateError, TraceError
 from rabbet.graph.builder import leaked, open_devices, thread
 from rabbet.graph.values import Const, Value, Var
@@ -31,7 +33,7 @@ class Handle:
     """
 
     __slots__ = ("__weakref__", "_value")
-    _value: Any  # Const, Var or Absent
+    _value: Any  # Const, Var or Absent; or a Claim, while a call writes it
 
 
 def peek(handle: Handle) -> Value:
@@ -41,15 +43,20 @@ def peek(handle: Handle) -> Value:
         if key in trace.writes:
             return trace.writes[key][1]
         trace = trace.parent
-    if type(handle._value) is Absent:
-        raise StateError(handle._value.reason)
-    return handle._value
+    value = handle._value
+    if type(value) is Claim:
+        (value,) = values_of((handle,))
+    if type(value) is Absent:
+        raise StateError(value.reason)
+    return value
 
 
 def read(handle: Handle) -> Value:
     """The handle's value at this thread's level."""
     trace, value = thread.trace, handle._value
     if trace is None or (type(value) is Var and value.trace is trace):
+        if type(value) is Claim:
+            (value,) = values_of((handle,))
         if type(value) is Absent:
             raise StateError(value.reason)
         # A bare Handle is not a user's array: it holds what a tape has saved.
@@ -69,7 +76,7 @@ def write(handle: Handle, value: Value) -> None:
     """Give the handle a new value. Under a trace, a handle from outside only changes later."""
     trace = thread.trace
     if trace is None:
-        handle._value = value
+        store((handle,), (value,))
     elif type(handle._value) is Var and handle._value.trace is trace:
         handle._value = trace.lift(value)
     else:
@@ -80,6 +87,15 @@ def write(handle: Handle, value: Value) -> None:
                 "a branch, so the body cannot change it."
             )
         trace.writes[id(handle)] = (handle, trace.lift(value))
+
+
+def write_all(pairs: Iterable[tuple[Handle, Value]]) -> None:
+    """`write` for each pair. Neither Ctrl-C nor another thread finds only some of them written."""
+    if thread.trace is not None:
+        for handle, value in pairs:
+            write(handle, value)
+    elif columns := tuple(zip(*pairs)):
+        store(*columns)
 
 
 def _check_visible(var: Var) -> None:

@@ -4,14 +4,19 @@ from typing import Any
 
 from rabbet.array.convert import host_data
 from rabbet.base.errors import StateError
-from rabbet.base.ownership import holds_alone, is_temporary
+from rabbet.base.memory import owns_memory
+from rabbet.base.ownership import is_temporary, seems_alone
+from rabbet.graph.values import Const
 
 
-def stands_alone(x: Any) -> bool:
-    """Whether the data is on the host, and no trace, tape, other array or export can see it."""
-    if host_data(x) is None or not holds_alone(x, "_value"):
+def _stands_alone(x: Any) -> bool:
+    """Whether it has host memory of its own, so that NumPy would pass no write on either."""
+    if host_data(x) is None or not seems_alone(x, "_value"):
         return False
-    return x._value.holds_data_alone()
+    value = x._value
+    if type(value) is not Const or not seems_alone(value, "data"):
+        return False
+    return owns_memory(value.data) and value.data.flags.writeable
 
 
 def check_target(x: Any) -> bool:
@@ -23,7 +28,7 @@ def check_target(x: Any) -> bool:
             "array that it came from. Index once, as in `W[0, 1] = 5` for `W[0][1] = 5`, or take "
             "a .copy() of the slice to change that."
         )
-    if is_slice is None and stands_alone(x):
+    if is_slice is None and _stands_alone(x):
         is_slice = x._is_slice = False
     return is_slice is None
 

@@ -5,26 +5,30 @@ with it, and moves the state on by a constant. So a draw is elementwise work tha
 bits are the same eagerly, compiled and on any device.
 """
 
+import functools
 import hashlib
 import math
 import os
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import numpy as np
 
+from rabbet.array.claims import exclusively
 from rabbet.array.convert import as_value
 from rabbet.array.core import Array, wrap
 from rabbet.array.handle import read, write
 from rabbet.array.shard import shard
 from rabbet.array.stateful import Stateful
-from rabbet.base import dtypes
+from rabbet.base import dtypes, forks
 from rabbet.base.arguments import as_axis, as_int, as_ints, as_shape, as_size
 from rabbet.base.dtypes import DType, as_dtype, float32, float64, int64, uint32, uint64
 from rabbet.base.errors import DTypeError, RangeError, ShapeError, TraceError
 from rabbet.base.sizes import Dim, Shape, product
-from rabbet.graph.builder import thread
+from rabbet.graph.builder import level, thread
 from rabbet.graph.interpreter import fold
-from rabbet.graph.values import Const, Value, scalar
+from rabbet.graph.values import Const, Value, on_host, scalar
 from rabbet.primitives import elementwise as ew
 from rabbet.primitives import shapes
 from rabbet.primitives.indexing import gather
@@ -33,6 +37,9 @@ from rabbet.primitives.pointwise import astype, where
 from rabbet.primitives.random import threefry
 from rabbet.primitives.reductions import cumulative_sum, reduce_sum
 from rabbet.primitives.sorting import argsort
+
+Options = ParamSpec("Options")
+Drawn = TypeVar("Drawn")
 
 _STRIDE = 0x9E3779B97F4A7C15  # odd, so the state visits all 2**64 keys before it repeats
 
@@ -48,6 +55,10 @@ class RandomState(Array):
 
 def next_key(state: RandomState) -> Value:
     """A key that no other draw gets."""
+    return exclusively(state, _advance, state)
+
+
+def _advance(state: RandomState) -> Value:
     key = read(state)
     write(state, key + _STRIDE)
     return key
@@ -141,6 +152,27 @@ def _key_from(seed: Any) -> Value:
     return scalar(int.from_bytes(entropy, "little"), uint64)
 
 
+def _whole(
+    method: Callable[Concatenate["Generator", Options], Drawn],
+) -> Callable[Concatenate["Generator", Options], Drawn]:
+    """A draw that takes its turn among threads, and leaves the stream alone if it raises."""
+
+    @functools.wraps(method)
+    def draw(self: "Generator", /, *args: Options.args, **kwargs: Options.kwargs) -> Drawn:
+        state = self._state
+        if thread.trace is None:
+            return exclusively(state, lambda: method(self, *args, **kwargs))
+        before = read(state)
+        try:
+            return method(self, *args, **kwargs)
+        except Exception:
+            if read(state) is not before:
+                write(state, before)
+            raise
+
+    return draw
+
+
 class Generator(Stateful):
     """A stream of random numbers. Each call of a jitted function draws afresh from it.
 
@@ -154,7 +186,12 @@ class Generator(Stateful):
 
     def seed(self, seed: Any = None) -> None:
         """Start the stream again from `seed`. Compiled functions that use it follow."""
-        write(self._state, _key_from(seed))
+        self._restart(_key_from(seed))
+
+    def _restart(self, key: Value) -> None:
+        write(self._state, key)
+        if self is shared:
+            _children.count = 0
 
     @property
     def state(self) -> int:
@@ -166,7 +203,7 @@ class Generator(Stateful):
         number = as_int(state, "state")
         if not 0 <= number < 2**64:
             raise RangeError(f"a generator's state is from 0 to 2**64 - 1, not {number}")
-        write(self._state, scalar(number, uint64))
+        self._restart(scalar(number, uint64))
 
     def __deepcopy__(self, memo: Any) -> "Generator":
         return _resumed(self.state)
@@ -174,6 +211,7 @@ class Generator(Stateful):
     def __reduce__(self) -> tuple[Any, ...]:
         return _resumed, (self.state,)
 
+    @_whole
     def spawn(self, n_children: Any) -> list["Generator"]:
         """Generators whose streams are independent of this one and of each other."""
         count = as_int(n_children, "n_children", 0)
@@ -188,11 +226,13 @@ class Generator(Stateful):
         wide = dtypes.accumulator(dtype)
         return ew.maximum(_unit(self._draw(shape), wide), np.finfo(wide).eps / 4)
 
+    @_whole
     def random(self, size: Any = None, dtype: Any = None) -> Array:
         """Uniform numbers in [0, 1)."""
         dtype = _floating(dtype)
         return wrap(_unit(self._draw(_shape_for(size)), dtype))
 
+    @_whole
     def uniform(
         self, low: Any = 0.0, high: Any = 1.0, size: Any = None, dtype: Any = None
     ) -> Array:
@@ -214,11 +254,13 @@ class Generator(Stateful):
             tail = (astype(low, float32) + 0.5) * 2.0**-31
         return ew.sqrt(ew.log(tail) * -2) * ew.cos(turn * (2 * math.pi))
 
+    @_whole
     def standard_normal(self, size: Any = None, dtype: Any = None) -> Array:
         """Normal numbers with mean 0 and standard deviation 1."""
         dtype = _floating(dtype)
         return wrap(astype(self._gaussian(_shape_for(size), dtype), dtype))
 
+    @_whole
     def normal(
         self, loc: Any = 0.0, scale: Any = 1.0, size: Any = None, dtype: Any = None
     ) -> Array:
@@ -230,6 +272,7 @@ class Generator(Stateful):
             astype(self._gaussian(_shape_for(size, loc, scale), dtype) * scale + loc, dtype)
         )
 
+    @_whole
     def exponential(self, scale: Any = 1.0, size: Any = None, dtype: Any = None) -> Array:
         """Exponentially distributed numbers with mean `scale`."""
         dtype = _floating(dtype)
@@ -238,6 +281,7 @@ class Generator(Stateful):
             astype(ew.log(self._above_zero(_shape_for(size, scale), dtype)) * -scale, dtype)
         )
 
+    @_whole
     def gumbel(
         self, loc: Any = 0.0, scale: Any = 1.0, size: Any = None, dtype: Any = None
     ) -> Array:
@@ -248,6 +292,7 @@ class Generator(Stateful):
         unit = self._above_zero(_shape_for(size, loc, scale), dtype)
         return wrap(astype(loc - ew.log(-ew.log(unit)) * scale, dtype))
 
+    @_whole
     def integers(
         self,
         low: Any,
@@ -273,6 +318,7 @@ class Generator(Stateful):
             astype(first + where(ew.equal(count, 0), bits, _high_product(bits, count)), dtype)
         )
 
+    @_whole
     def permutation(self, x: Any, axis: Any = 0) -> Array:
         """`x` in a random order along `axis`; for an integer, a random order of `arange(x)`."""
         population = _population(x)
@@ -280,12 +326,14 @@ class Generator(Stateful):
         order = _ranked(_bits(next_key(self._state), (population.shape[axis],)))
         return _taken(population, order, axis)
 
+    @_whole
     def shuffle(self, x: Array, axis: Any = 0) -> None:
         """Put an array in a random order along `axis`, in place."""
         if not isinstance(x, Array) or x.ndim == 0:
             raise DTypeError("shuffle changes a Rabbet array in place. For others use permutation.")
         x[...] = self.permutation(x, axis)
 
+    @_whole
     def choice(
         self, a: Any, size: Any = None, replace: bool = True, p: Any = None, axis: Any = 0
     ) -> Array:
@@ -395,6 +443,30 @@ seed, random, uniform, integers = shared.seed, shared.random, shared.uniform, sh
 normal, standard_normal = shared.normal, shared.standard_normal
 exponential, gumbel = shared.exponential, shared.gumbel
 permutation, shuffle, choice = shared.permutation, shared.shuffle, shared.choice
+
+
+class _Children:
+    """Gives each forked child a shared stream of its own, and leaves the parent's as it was.
+
+    Its seed is the parent's position and how many were forked there, so a seed reproduces it.
+    """
+
+    position = count = 0
+
+    @contextmanager
+    def forking(self) -> Iterator[None]:
+        key, parent = shared._state._value, os.getpid()
+        if type(key) is Const and (position := int(on_host(key.data))) != self.position:
+            self.position, self.count = position, 0
+        self.count += 1
+        yield
+        if os.getpid() != parent:
+            with level(None):
+                shared._state._value = _key_from((self.position, self.count))
+
+
+_children = _Children()
+forks.held_across.append(_children.forking)
 
 
 def get_state() -> int:

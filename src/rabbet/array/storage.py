@@ -17,6 +17,7 @@ from typing import Any, BinaryIO
 import ml_dtypes
 import numpy as np
 
+from rabbet.array.claims import standstill
 from rabbet.array.convert import concrete, is_array
 from rabbet.array.core import Array, wrap
 from rabbet.array.devices import placed
@@ -24,6 +25,7 @@ from rabbet.array.handle import Handle
 from rabbet.base import dtypes
 from rabbet.base.errors import DTypeError, FormatError, RabbetError, RabbetWarning, TraceError
 from rabbet.base.files import atomic_write
+from rabbet.base.forks import import_whole
 from rabbet.base.memory import allocate
 from rabbet.base.trees import DEEPEST
 from rabbet.graph.builder import thread
@@ -57,7 +59,8 @@ def save(path: Path, state: Any) -> None:
     if thread.trace is not None:
         raise TraceError(f"rb.save is called inside {thread.trace.kind}. Call it outside.")
     tensors: dict[str, np.ndarray] = {}
-    tree = _described(state, (), tensors)
+    with standstill():  # Holding the data then keeps other threads from overwriting it.
+        tree = _described(state, (), tensors)
     metadata = {_VERSION_KEY: str(FORMAT_VERSION), _TREE_KEY: json.dumps(tree)}
     metadata[_CHECKSUM_KEY] = _checksum(metadata, tensors)
     # Widest first, so that every tensor is aligned.
@@ -166,8 +169,7 @@ def _flat_names(tree: Any) -> set[str] | None:
 
 
 def _checked_header(file: BinaryIO, path: Path) -> dict[str, Any]:
-    import safetensors  # Here, to keep `import rabbet` quick.
-
+    safetensors = import_whole("safetensors")  # Here, to keep `import rabbet` quick.
     first, size = file.read(9), os.fstat(file.fileno()).st_size
     try:
         with safetensors.safe_open(path, "numpy"):

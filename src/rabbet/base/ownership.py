@@ -45,20 +45,29 @@ def _by_name(holder: SimpleNamespace) -> int:
     return references(thing)
 
 
+_BY_ATTRIBUTE, _BY_NAME = _baseline(_by_attribute), _baseline(_by_name)
 # Without the GIL, another thread may be half-way through taking a reference.
-_BY_ATTRIBUTE = _NEVER if FREE_THREADED else _baseline(_by_attribute)
-_BY_NAME = _NEVER if FREE_THREADED else _baseline(_by_name)
-COUNTS_TRUSTED = _NEVER not in (_BY_ATTRIBUTE, _BY_NAME)
+COUNTS_TRUSTED = not FREE_THREADED and _NEVER not in (_BY_ATTRIBUTE, _BY_NAME)
 
 
 def holds_alone(holder: object, attribute: str) -> bool:
     """Whether this attribute is the only reference to what it holds."""
-    return references(getattr(holder, attribute)) == _BY_ATTRIBUTE
+    return COUNTS_TRUSTED and references(getattr(holder, attribute)) == _BY_ATTRIBUTE
+
+
+def seems_alone(holder: object, attribute: str) -> bool:
+    """`holds_alone`, for a question on which no memory depends: in doubt, True."""
+    return _BY_ATTRIBUTE == _NEVER or references(getattr(holder, attribute)) == _BY_ATTRIBUTE
+
+
+def only_in(box: tuple[object]) -> bool:
+    """Whether a tuple has the only reference to its one item."""
+    return COUNTS_TRUSTED and references(box[0]) == _BY_ATTRIBUTE
 
 
 def first_unseen(things: list[Thing], fits: Callable[[Thing], bool]) -> Thing | None:
     """An item that fits, and that only the list refers to. No two threads get the same one."""
-    for thing in things:
+    for thing in things if COUNTS_TRUSTED else ():
         if references(thing) == _BY_NAME and fits(thing):
             return thing
     return None

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from rabbet.array.claims import paused
 from rabbet.array.convert import as_value, is_array, is_named
 from rabbet.array.stateful import is_stateful
 from rabbet.base import dtypes, trees
@@ -30,7 +31,7 @@ class _Host:
 
 def _call(*arrays: np.ndarray, host: _Host) -> list[np.ndarray]:
     # Copies, since the function may keep them and the program reuses its memory.
-    with level(None):
+    with level(None), paused():
         host.function(*[np.array(data) for data in arrays])
     return []
 

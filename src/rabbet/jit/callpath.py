@@ -5,22 +5,23 @@ guards are as it expects. Nothing of the user's is ever in its text: values go i
 """
 
 import dataclasses
+import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
 
+from rabbet.array import claims
 from rabbet.array.core import Array
 from rabbet.array.handle import DONATED
 from rabbet.base import trees
 from rabbet.base.dtypes import complex128
-from rabbet.base.ownership import references, shared_test
+from rabbet.base.ownership import COUNTS_TRUSTED, FREE_THREADED, references, shared_test
 from rabbet.base.sizes import Size, substitute
 from rabbet.base.trees import Structure
 from rabbet.graph.values import Const
 from rabbet.jit import operands
-from rabbet.jit.gates import Gate, holding
 from rabbet.jit.operands import Miss, slot_for
 from rabbet.jit.placement import move
 from rabbet.jit.programs import Shared
@@ -31,7 +32,6 @@ from rabbet.jit.taped import apply_graph
 
 Path = Callable[[tuple[Any, ...], dict[str, Any]], Any]
 MISS = object()
-_MOST_NESTED_LOCKS = 8
 
 
 def _children(box: Any, structure: Structure) -> list[Any]:
@@ -82,7 +82,11 @@ _NAMES = {
     "foreign": operands.foreign_value,
     "copied": operands.copied,
     "move": move,
-    "holding": holding,
+    "Claim": claims.Claim,
+    "lock": claims.lock,
+    "live": claims.live,
+    "values_of": claims.values_of,
+    "thread_id": threading.get_ident,
     "apply_graph": apply_graph,
 }
 
@@ -98,10 +102,8 @@ class Writer:
     are an input's value and data; `r3` and `w3` are an output's data and value.
     """
 
-    def __init__(
-        self, staged: Staged, signature: Signature, forms: list[Form], gates: list[Gate]
-    ) -> None:
-        self.staged, self.signature, self.forms, self.gates = staged, signature, forms, gates
+    def __init__(self, staged: Staged, signature: Signature, forms: list[Form]) -> None:
+        self.staged, self.signature, self.forms = staged, signature, forms
         self.lines, self.indent = ["def call(t1, kwargs):"], " "
         self.namespace: dict[str, Any] = dict(_NAMES)
         self.constants: dict[int, str] = {}
@@ -139,14 +141,44 @@ class Writer:
 
     @contextmanager
     def locked(self, wanted: bool) -> Iterator[None]:
-        if not (wanted and self.gates):
+        with self.block("with lock:") if wanted else nullcontext():
+            yield
+
+    def load(self, claimed: list[int]) -> None:
+        """Take every handle's value at one moment, when no other thread is writing `claimed`."""
+        order = [*claimed, *sorted(self.handles.keys() - set(claimed))]
+        if order:
+            values, handles = _items(f"v{i}" for i in order), _items(map(self.handles.get, order))
+            loads = "; ".join(f"v{i} = {self.handles[i]}._value" for i in order)
+            self.add(f"if live: [{values}] = values_of(({handles}), {len(claimed)})")
+            self.add(f"else: {loads}")
+
+    @contextmanager
+    def claiming(self, claimed: list[int], overwrites: bool) -> Iterator[None]:
+        """Load the values, and claim the handles that will change, as `array/claims.py` does."""
+        if not claimed:
+            with self.locked(FREE_THREADED), self.checking():
+                self.load([])
             yield
             return
-        locks = ", ".join(f"{self.constant(gate)}.lock" for gate in self.gates)
-        if len(self.gates) > _MOST_NESTED_LOCKS:
-            locks = f"holding({self.constant(self.gates)})"
-        with self.block(f"with {locks}:"):
+        handles = [self.handles[i] for i in claimed]
+        for i in claimed:
+            if i < len(self.staged.leaves):
+                self.miss_if(f"not isinstance({self.handles[i]}, Array)")
+        self.add("claim = new(Claim)", *["claim.overwrites = True"] * overwrites)
+        self.add(f"claim.handles = ({_items(handles)})")
+        with self.block("try:"):
+            with self.locked(True), self.checking():
+                self.load(claimed)
+                self.add(f"claim.values = held = ({_items(f'v{i}' for i in claimed)})")
+                self.add("live[claim] = thread_id()")
+                self.add("".join(f"{handle}._value = " for handle in handles) + "claim")
             yield
+        with self.block("finally:"):
+            with self.block("if claim in live:"):
+                undo = [f"{handle}._value = held[{n}]" for n, handle in enumerate(handles)]
+                self.add("; ".join([*undo, "del live[claim]"]))
+            self.add("if claim.waiters: claim.hand_over()")
 
     def check(self, versioned: Any, version: list[object]) -> None:
         """Take the arguments apart, and check all but the arrays' types."""
@@ -240,12 +272,10 @@ class Writer:
             for i, name in zip(written, names):
                 self.miss_if(f"is_slice({name}) != {i in staged.slices}")
 
-    def fetch(self, private: set[int]) -> list[str]:
+    def fetch(self, private: set[int], claimed: list[int]) -> list[str]:
         """Check the inputs' types, and give an expression for the data of each."""
-        staged, data = self.staged, []
+        staged, data, places = self.staged, [], {i: n for n, i in enumerate(claimed)}
         self.add(*["sizes = {}"] * any(slot.named for slot in staged.slots))
-        # Every value is held before any is counted, so an array given twice is seen as shared.
-        self.add(*[f"v{i} = {handle}._value" for i, handle in self.handles.items()])
         for i, slot in enumerate(staged.slots):
             fits, v = self.constant(slot), f"v{i}"
             data.append(f"{v}.data" if i in self.handles and not slot.named else f"d{i}")
@@ -254,7 +284,8 @@ class Writer:
             elif slot.named:
                 self.add(f"d{i} = {fits}.fit_named({v}, sizes)")
             elif i in private:
-                shared = shared_test(f"{self.handles[i]}._value", names=1)
+                # Every value is held by now, so an array given twice is seen as shared.
+                shared = shared_test(f"held[{places[i]}]", names=1)
                 self.add(
                     f"if {v}.checked is not {self.constant(slot.owned)} or {shared} "
                     f"or {shared_test(f'{v}.data')}:",
@@ -284,22 +315,23 @@ class Writer:
     def run(self, shared: Shared, run: Callable[..., list[Any]]) -> None:
         staged, program = self.staged, shared.program
         self.constant(shared)  # The program lives as long as the path does.
-        changes = bool(self.writes or staged.donated)
-        # A reader that holds the values needs no lock: whoever writes next sees them as shared.
-        with self.locked(changes):
-            with self.locked(not changes), self.checking():
-                data = self.fetch(set(program.in_place.values()))
+        donated = [i for i in sorted(staged.donated) if i in self.handles]
+        claimed = list(dict.fromkeys([*donated, *self.writes.values()]))
+        kept = {o: i for o, i in program.in_place.items() if i in self.handles}
+        overwrites = bool(kept) and COUNTS_TRUSTED
+        with self.claiming(claimed, overwrites):
+            with self.checking():
+                data = self.fetch(set(program.in_place.values()), claimed)
             for i, slot in enumerate(staged.slots):
                 if slot.device != staged.device:
                     data[i] = f"move({data[i]}, {self.constant(staged.device)})"
             sizes = _items(f"sizes[{self.constant(name)}]" for name in program.size_names)
             if check := size_check(staged.graph, program.size_names):
                 self.add(f"{self.constant(check)}(({sizes}))")
-            kept = {o: i for o, i in program.in_place.items() if i in self.handles}
             outputs = range(len(staged.graph.outputs))
             results = _items("_" if o in kept else f"r{o}" for o in outputs)
             self.add(*[f"w{o} = new(Const)" for o in outputs if o not in kept])
-            if changes:
+            if claimed:
                 # Python looks for signals after a call, but not after a step of an iterator. From
                 # here until the last write there is no call, so Ctrl-C cannot come between them.
                 given = f"(({_items(data)}),), (({sizes}),)"
@@ -311,7 +343,7 @@ class Writer:
                     self.add(f"w{o} = v{kept[o]}")
                 else:
                     self.fill(o)
-            self.commit()
+            self.commit(donated, overwrites)
 
     def fill(self, o: int) -> None:
         staged, type = self.staged, self.staged.graph.outputs[o].type
@@ -322,18 +354,21 @@ class Writer:
         mark = "None" if slot.named else self.constant(slot.owned)
         self.add(f"w{o}.data = {data}; w{o}.weak = {type.weak}; w{o}.checked = {mark}")
 
-    def commit(self) -> None:
-        donated = [i for i in sorted(self.staged.donated) if i in self.handles]
-        self.add(*[f"{self.handles[i]}._value = DONATED" for i in donated])
-        self.add(*[f"{self.handles[i]}._value = w{o}" for o, i in self.writes.items()])
+    def commit(self, donated: list[int], overwrites: bool) -> None:
+        """End the claim. It is one line, so that not even a debugger lets another thread in."""
+        stores = [f"{self.handles[i]}._value = DONATED" for i in donated]
+        stores += [f"{self.handles[i]}._value = w{o}" for o, i in self.writes.items()]
+        if stores:
+            with self.locked(not overwrites):
+                self.add("; ".join([*stores, "del live[claim]"]))
 
     def run_taped(self) -> None:
         """Run as one operation of the tapes, which keep the inputs, so nothing is donated."""
         staged, values = self.staged, []
-        with self.locked(True):
+        with self.claiming(list(self.writes.values()), False):
             with self.checking():
-                self.add(*[f"u{i} = {handle}._value" for i, handle in self.handles.items()])
-                data = self.fetch(set())
+                self.add(*[f"u{i} = v{i}" for i in self.handles])
+                data = self.fetch(set(), [])
             for i, slot in enumerate(staged.slots):
                 value = f"u{i}" if i in self.handles else f"foreign(a{staged.leaves[i]})"
                 if slot.device != staged.device and slot.type.size != 1:
@@ -346,7 +381,7 @@ class Writer:
             for o, i in self.writes.items():
                 if (home := staged.slots[i].device) != staged.device:
                     self.add(f"w{o} = Const(move(w{o}.data, {self.constant(home)}), w{o}.weak)")
-            self.add(*[f"{self.handles[i]}._value = w{o}" for o, i in self.writes.items()])
+            self.commit([], False)
 
     def build(self, structure: Structure, origins: Iterator[tuple[Origin, Any]]) -> str:
         """Write what makes a tree, and give an expression for it."""

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from rabbet.array.claims import standstill
 from rabbet.array.handle import peek
 from rabbet.backends import backend_for
 from rabbet.backends.protocol import Report
@@ -12,7 +13,6 @@ from rabbet.graph.interpreter import build
 from rabbet.graph.printer import format_graph
 from rabbet.jit.drawing import as_dot
 from rabbet.jit.function import Bound, Compiled, Jitted, jit
-from rabbet.jit.gates import gates_of, holding
 from rabbet.jit.operands import dense, foreign_value
 from rabbet.jit.placement import device_of, move
 from rabbet.jit.signature import Arguments, Form, Verbatim
@@ -150,7 +150,7 @@ def profile(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Profile:
     if Form.SPEC in arguments.forms:
         raise DTypeError("profile runs the function, so it needs arrays and not Specs")
     with level(None):
-        with holding(gates_of(staged.captured)):
+        with standstill():
             values: list[Any] = [
                 (peek if arguments.forms[n] is Form.ARRAY else foreign_value)(arguments.leaves[n])
                 for n in staged.leaves

@@ -6,7 +6,7 @@ from typing import Any
 from rabbet.array import stateful
 from rabbet.base.settings import config
 from rabbet.jit import callpath, nan_guard
-from rabbet.jit.gates import Gate, gates_of
+from rabbet.jit.gates import Gate
 from rabbet.jit.guards import Attributes, Guard
 from rabbet.jit.programs import Shared, compiled
 from rabbet.jit.signature import Arguments, Form, Signature, form_of, slot_of
@@ -43,7 +43,6 @@ class Plan:
     def __init__(self, staged: Staged, signature: Signature, name: str) -> None:
         self.staged, self.signature, self.name = staged, signature, name
         self.versioned = Versioned(staged.guards, signature.settings)
-        self.gates = gates_of(staged.captured)
         self.used = 0  # when a call last looked it up
         self._shared: Shared | None = None
         self._compiling = Gate()
@@ -77,7 +76,7 @@ class Plan:
     def path(self, arguments: Arguments, taped: bool) -> callpath.Path:
         key = (tuple(arguments.forms), taped, len(self.staged.guards))
         if key not in self._paths:
-            writer = callpath.Writer(self.staged, self.signature, arguments.forms, self.gates)
+            writer = callpath.Writer(self.staged, self.signature, arguments.forms)
             writer.check(self.versioned, stateful.version)
             if taped:
                 writer.run_taped()

@@ -7,6 +7,7 @@ from typing import Any
 
 from rabbet.backends import backend_for
 from rabbet.base.collector import collector_paused
+from rabbet.base.forks import delaying_fork
 from rabbet.base.settings import config, report
 from rabbet.graph.nodes import Graph
 from rabbet.graph.printer import digest
@@ -31,7 +32,8 @@ def compiled(graph: Graph, reusable: Mapping[int, int], device: str, name: str) 
     shared = _programs.get(key)
     if shared is None:
         start = time.perf_counter()
-        shared = _programs[key] = Shared(graph, reusable, device)
+        with delaying_fork():
+            shared = _programs[key] = Shared(graph, reusable, device)
         seconds = time.perf_counter() - start
         report(1, f"compiled {name} for {device}: {len(graph.nodes)} nodes in {seconds:.3f} s")
     return shared

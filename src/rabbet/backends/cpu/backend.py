@@ -1,7 +1,6 @@
 """The CPU back end: a program from the disk cache, or else from the compiler."""
 
 from collections.abc import Mapping
-from importlib import import_module
 from typing import Any
 
 import numpy as np
@@ -12,6 +11,7 @@ from rabbet.backends.cpu.program import Program
 from rabbet.backends.cpu.runtime import runtime
 from rabbet.backends.cpu.target import Target, host_targets, selected_target, thread_count
 from rabbet.backends.protocol import CodeStore, KernelInfo, Report
+from rabbet.base.forks import import_whole
 from rabbet.base.settings import config
 from rabbet.graph.nodes import Graph
 from rabbet.graph.printer import digest
@@ -23,7 +23,7 @@ class Cpu:
 
     def compiler(self) -> Any:
         """Imported on use, since that would be a third of a warm start's time."""
-        return import_module("rabbet.backends.cpu.compiler").Compiler(self.target, self.threads)
+        return import_whole("rabbet.backends.cpu.compiler").Compiler(self.target, self.threads)
 
     def compile(self, graph: Graph, reusable: Mapping[int, int], store: CodeStore) -> Program:
         reusable = {} if "reuse" in config.disabled_passes else reusable

@@ -1,14 +1,13 @@
 """LLVM text to machine code, and machine code into the process. llvmlite is imported on use."""
 
-import importlib
 import itertools
-import os
 import sys
 from functools import cache, lru_cache
 from typing import Any
 
 from rabbet.backends.cpu.printer import Module
 from rabbet.backends.cpu.target import Target
+from rabbet.base import forks
 
 _library_numbers = itertools.count()
 # A linker keeps some 10 kB for each library that it ever loaded, until the last of them is dropped.
@@ -16,15 +15,13 @@ _LIBRARIES_PER_LINKER = 32
 
 
 @cache
+@forks.delaying_fork()
 def _llvm() -> Any:
-    llvm = importlib.import_module("llvmlite.binding")
+    llvm = forks.import_whole("llvmlite.binding")
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     # A child forked while another thread is inside LLVM would find this lock held for ever.
-    lock = llvm.ffi.lib._lock
-    os.register_at_fork(
-        before=lock.__enter__, after_in_parent=lock.__exit__, after_in_child=lock.__exit__
-    )
+    forks.held_across.append(lambda: llvm.ffi.lib._lock)
     return llvm
 
 
@@ -73,4 +70,4 @@ def load(code: bytes, *symbols: str, **imports: int) -> Any:
 
 def versions() -> str:
     """What machine code depends on, besides its source and its target."""
-    return f"{importlib.import_module('llvmlite').__version__} {sys.platform} {sys.version}"
+    return f"{forks.import_whole('llvmlite').__version__} {sys.platform} {sys.version}"

@@ -1,7 +1,6 @@
 """The native code that all programs share: the way in from Python, and the ways back to it."""
 
 import ctypes
-import os
 from typing import Any
 
 import numpy as np
@@ -9,6 +8,7 @@ import numpy as np
 from rabbet.backends.cpu import frame, native, pool
 from rabbet.backends.cpu.target import Target
 from rabbet.backends.protocol import CodeStore
+from rabbet.base import forks
 from rabbet.base.dtypes import int32, int64
 from rabbet.base.memory import allocate
 from rabbet.kernels.builder import Builder
@@ -111,7 +111,7 @@ class Runtime:
         self.enter = ctypes.PYFUNCTYPE(None, ctypes.py_object)(self.symbols["rabbet_enter"])
         self.pools: dict[int, np.ndarray] = {}
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
-        os.register_at_fork(after_in_child=self._forget_workers)
+        forks.in_child(self._forget_workers)
 
     def pool(self, threads: int) -> int:
         """The address of a pool. Its workers start when it is first given tasks."""

@@ -1,0 +1,258 @@
+"""Claims: how a thread changes arrays so that every other sees them as before, or as after.
+
+A writer takes the values out of the handles that it will write, and leaves one `Claim` in them all.
+Nobody can then get a new reference to those values, so it may count the old ones, and overwrite
+what nothing else sees. It ends by giving every handle a value at once. Whoever finds a Claim:
+
+- to write, waits for it to end;
+- to read, waits if it overwrites, and otherwise takes the old value.
+
+Reading a handle that holds no Claim needs no lock. Claims are placed under `lock`, all or none, so
+writers cannot deadlock. One that overwrites waits for nothing, and ends without the lock.
+
+Python looks for signals, and lets other threads run, only at calls and loops. Ending a claim has
+neither, so Ctrl-C cannot leave one behind. `jit/callpath.py` writes the same steps out in line.
+"""
+
+import threading
+import time
+import warnings
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import repeat
+from threading import get_ident
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import numpy as np
+
+from rabbet.base import forks
+from rabbet.base.errors import RabbetWarning
+from rabbet.base.memory import dense_copy
+from rabbet.base.ownership import only_in
+from rabbet.graph.builder import thread, user_line
+from rabbet.graph.values import Const
+
+if TYPE_CHECKING:
+    from rabbet.array.handle import Handle
+
+Result = TypeVar("Result")
+
+_RECHECK_SECONDS = 0.05  # in case Ctrl-C kept a writer from waking those who wait for it
+_FORK_PATIENCE_SECONDS = 10.0
+
+lock = threading.RLock()
+_changed = threading.Condition(lock)
+live: dict["Claim", int] = {}  # each one's thread
+_standstills: list[None] = []  # an item for each `standstill` that the lock's holder is in
+_warned_lines: dict[Any, Any] = {}
+
+
+class Claim:
+    """What handles hold while a thread writes them."""
+
+    handles: Sequence["Handle"]
+    values: Sequence[Any]  # what they held
+    overwrites = False  # the values' memory may be changing
+    paused = False  # but is not yet, since the user's callback is running
+    staged: Any = None  # under `exclusively`, what the handle is to hold
+    waiters = 0
+    _places: dict[int, int] | None = None
+
+    def value_of(self, handle: "Handle") -> Any:
+        if self.staged is not None and live.get(self) == get_ident():
+            return self.staged
+        self._places = self._places or {id(each): n for n, each in enumerate(self.handles)}
+        value = self.values[self._places[id(handle)]]
+        if not self.overwrites or type(value) is not Const:
+            return value
+        data = value.data
+        copy = dense_copy(data, data.dtype) if isinstance(data, np.ndarray) else data.copy()
+        return Const(copy, value.weak)
+
+    def is_foreign(self) -> bool:
+        me = get_ident()
+        return live.get(self, me) != me
+
+    def hides_values(self) -> bool:
+        """Whether a reader in this thread has to wait."""
+        return self.overwrites and not self.paused and self.is_foreign()
+
+    def wait(self) -> None:
+        """Give up the lock, which is held, until this claim may have ended or paused."""
+        self.waiters += 1
+        try:
+            if self in live:
+                _changed.wait(_RECHECK_SECONDS)
+        finally:
+            self.waiters -= 1
+            if self not in live:
+                _changed.notify_all()
+
+    def hand_over(self) -> None:
+        """Let those who waited go first. Otherwise a loop of calls would starve them."""
+        with lock:
+            _changed.notify_all()
+            _changed.wait_for(lambda: not self.waiters, _RECHECK_SECONDS)
+
+
+def values_of(handles: Sequence["Handle"], writes: int = 0) -> list[Any]:
+    """What handles hold at one moment. No other thread is then writing the first `writes`."""
+    with lock:
+        while True:
+            found = [handle._value for handle in handles]
+            claims = [(n, claim) for n, claim in enumerate(found) if type(claim) is Claim]
+            for n, claim in claims:
+                if n < writes and claim.is_foreign():
+                    claim.wait()
+                elif claim.hides_values() and _standstills:
+                    time.sleep(forks.POLL_SECONDS)
+                elif claim.hides_values():
+                    claim.wait()
+                elif claim in live:
+                    continue
+                break
+            else:
+                for n, claim in claims:
+                    if n < writes and claim.staged is None:
+                        _warn_of_lost_write()
+                    found[n] = claim.value_of(handles[n])
+                return found
+
+
+def _warn_of_lost_write() -> None:
+    file, line, _ = user_line() or ("<unknown>", 0, False)
+    message = (
+        "a callback or signal handler changes an array, or draws from a random stream, that the "
+        "jitted call around it also writes. The call's own write will replace this one. Make the "
+        "change after the call, or draw from a Generator of its own."
+    )
+    warnings.warn_explicit(message, RabbetWarning, file, line, registry=_warned_lines)
+
+
+def store(handles: Sequence["Handle"], values: Sequence[Any]) -> None:
+    """Give handles new values at once, after any other thread that is writing them."""
+    with lock:
+        # The old values are kept to the end, so that no finalizer runs between two stores.
+        old = values_of(handles, len(handles)) if live else [handle._value for handle in handles]
+        if len(handles) == 1 and type(claim := handles[0]._value) is Claim and claim.staged:
+            claim.staged = values[0]
+        else:
+            deque(map(object.__setattr__, handles, repeat("_value"), values), 0)
+    del old
+
+
+def exclusively(handle: "Handle", action: Callable[..., Result], /, *args: Any) -> Result:
+    """Run an action that reads a handle and then writes it, with no other thread's write between.
+
+    If it raises, the handle is as it was. Under a trace, where writes only gather, this just calls.
+    """
+    value = handle._value
+    if thread.trace is not None or (type(value) is Claim and live.get(value) == get_ident()):
+        return action(*args)
+    claim = Claim()
+    try:
+        with lock:
+            value = values_of((handle,), 1)[0] if live else handle._value
+            if type(value) is Const:
+                claim.handles, claim.values, claim.staged = (handle,), (value,), value
+                live[claim] = get_ident()
+                handle._value = claim
+        result = action(*args)
+        with lock:
+            if handle._value is claim:
+                handle._value = claim.staged
+    finally:
+        if claim in live:
+            if handle._value is claim:
+                handle._value = value
+            del live[claim]
+    if claim.waiters:
+        claim.hand_over()
+    return result
+
+
+def overwrite(handle: "Handle", change: Callable[[Any, Any, Any], bool], a: Any, b: Any) -> bool:
+    """`change(data, a, b)` on a handle's NumPy array, or False if anything else can see that."""
+    if thread.trace is not None or thread.tapes:
+        return False
+    claim = Claim()
+    claim.handles, claim.overwrites = (handle,), True
+    try:
+        with lock:
+            claim.values = values = (handle._value,)
+            if type(values[0]) is not Const:
+                return False
+            live[claim] = get_ident()
+            handle._value = claim
+        if not only_in(values):
+            return False
+        (value,) = values
+        on_host = type(value.data) is np.ndarray and not value.weak
+        return on_host and value.holds_data_alone() and change(value.data, a, b)
+    finally:
+        if claim in live:
+            if handle._value is claim:
+                handle._value = values[0]
+            del live[claim]
+            if claim.waiters:
+                claim.hand_over()
+
+
+@contextmanager
+def paused() -> Iterator[None]:
+    """Let other threads copy what this one has claimed, around code that may wait for them.
+
+    A program calls back only before its commit point, where its inputs are still as they were.
+    """
+    me = get_ident()
+    mine = [claim for claim, owner in live.copy().items() if owner == me and not claim.paused]
+    try:
+        for claim in mine:
+            claim.paused = True
+        yield
+    finally:
+        if mine:
+            with lock:
+                for claim in mine:
+                    claim.paused = False
+
+
+@contextmanager
+def standstill() -> Iterator[None]:
+    """No other thread begins a write within this, so all that is read belongs to one moment."""
+    with lock:
+        try:
+            _standstills.append(None)
+            yield
+        finally:
+            del _standstills[-1:]
+
+
+@contextmanager
+def _no_overwriting() -> Iterator[None]:
+    with lock:
+        deadline = time.monotonic() + _FORK_PATIENCE_SECONDS
+        while any(map(Claim.hides_values, live.copy())) and time.monotonic() < deadline:
+            time.sleep(forks.POLL_SECONDS)
+        yield
+
+
+def _drop_foreign_claims() -> None:
+    """In a child, the calls that other threads were making never happened."""
+    torn = any(map(Claim.hides_values, live))
+    for claim in list(filter(Claim.is_foreign, live)):
+        for handle, value in zip(claim.handles, claim.values):
+            if handle._value is claim:
+                handle._value = value
+        del live[claim]
+    if torn:
+        message = (
+            "this process was forked during another thread's long call, and the arrays which that "
+            "call writes may be partly written here. Fork before the call or after it."
+        )
+        warnings.warn(message, RabbetWarning, stacklevel=1)
+
+
+forks.held_across.append(_no_overwriting)
+forks.in_child(_drop_foreign_claims)
