@@ -319,7 +319,7 @@ class Array(Handle):
         return interchange.to_dlpack(self, stream, max_version, dl_device, copy)
 
     def __dlpack_device__(self, /) -> tuple[int, int]:
-        return interchange.DLPACK_CPU
+        return interchange.dlpack_device(self)
 
     def __getstate__(self) -> tuple[Any, dict[str, Any]]:
         """The data, and the attributes that a subclass adds."""

@@ -323,7 +323,7 @@ class Writer:
             with self.checking():
                 data = self.fetch(set(program.in_place.values()), claimed)
             for i, slot in enumerate(staged.slots):
-                if slot.device != staged.device:
+                if slot.device not in (staged.device, "cpu"):  # Programs upload host data.
                     data[i] = f"move({data[i]}, {self.constant(staged.device)})"
             sizes = _items(f"sizes[{self.constant(name)}]" for name in program.size_names)
             if check := size_check(staged.graph, program.size_names):
