@@ -22,7 +22,8 @@ with open(f"{folder}/{{distributed.rank()}}", "wb") as file:
 
 def start(ranks, *arguments, cwd=None):
     """`python *arguments`, on so many ranks."""
-    variables = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1])}
+    folders = filter(None, [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")])
+    variables = os.environ | {"PYTHONPATH": os.pathsep.join(folders)}
     variables.pop("RABBET_THREADS", None)
     return subprocess.Popen(
         [_MPIEXEC, "-n", str(ranks), sys.executable, *map(str, arguments)],

@@ -15,6 +15,7 @@ from rabbet.distributed import primitives
 from rabbet.distributed.world import size
 from rabbet.graph.values import Value
 from rabbet.nn.functional.operands import check_option
+from rabbet.optim.reach import containers, is_reached, owned_arrays
 from rabbet.primitives import shapes
 
 # Large enough that a message's latency is lost in it, and small beside a model that needs several.
@@ -78,9 +79,35 @@ def all_reduce(tree: Any, op: str = "sum") -> Any:
     """The "sum", "mean", "min" or "max" over ranks of an array, or of each array in a tree.
 
     Dtypes are kept, except that a sum of bools is int64 and a mean of integers is float64.
+    In a sum or mean of gradients, a parameter counts as reached if any rank's loss reached it.
     """
     check_option("all_reduce", "op", op, *_REDUCTIONS)
+    if op in ("sum", "mean") and size() > 1 and [*containers(tree)]:
+        return _exchanged_gradients(tree, _REDUCTIONS[op])
     return _exchanged(tree, _REDUCTIONS[op])
+
+
+def _exchanged_gradients(tree: Any, add: Callable[[Value], Value]) -> Any:
+    """Ranks must agree on what was reached, also where its gradient is zero.
+
+    A rank sends -0.0 for what it did not reach, and never otherwise. Only a sum of nothing but
+    those is -0.0, so the message needs no more room, whatever containers the other ranks pass.
+    """
+    sent = {}
+    for container in containers(tree):
+        for key, gradient in owned_arrays(container).items():
+            if gradient.dtype in dtypes.FLOAT:
+                reached, plain = is_reached(container._owners, key, gradient), rb.add(gradient, 0.0)
+                sent[id(gradient)] = plain if reached is True else rb.where(reached, plain, -0.0)
+    result = _exchanged(trees.map_leaves(lambda leaf: sent.get(id(leaf), leaf), tree), add)
+    for container in containers(result):
+        owners, flags = container._owners, {}
+        for key, total in owned_arrays(container).items():
+            if key in owners.unreached and total.dtype in dtypes.FLOAT:
+                flags[key] = ~rb.signbit(total).all()
+                total += 0.0
+        container._owners = owners.marked(owners.unreached, flags)
+    return result
 
 
 def all_gather(tree: Any) -> Any:

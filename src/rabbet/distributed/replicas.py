@@ -18,7 +18,8 @@ from rabbet.distributed.world import rank, size
 from rabbet.graph.values import Value
 from rabbet.nn.members import generators
 from rabbet.optim import clip_grad_norm
-from rabbet.optim.optimizer import commit, refuse_trace
+from rabbet.optim.optimizer import refuse_trace
+from rabbet.optim.writes import commit
 
 M = TypeVar("M", bound=nn.Module)
 

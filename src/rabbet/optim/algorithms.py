@@ -33,6 +33,11 @@ def _mean_square(old: Array, new: Array, keep: Array, take: Array) -> Array:
     return _flushed_square(old * keep + new * take * new)
 
 
+def _bias_correction(beta: Array, step: Array) -> Array:
+    """1 - beta**step. In float32 that subtraction would leave three digits of it."""
+    return 1 - beta**step if step.dtype == rb.float64 else -rb.expm1(step * rb.log(beta))
+
+
 def _decayed(grad: Array, param: Array, settings: Settings) -> Array:
     # Selecting keeps an infinite weight, such as a fixed mask, from giving NaN without decay.
     decay = settings["weight_decay"]
@@ -111,10 +116,10 @@ class Adam(Optimizer):
     def coefficients(self, group: Settings, step: Array) -> dict[str, Any]:
         first, second = group["betas"]
         # Scaling the rate and eps by this spares each element the correction of its variance.
-        unbias = rb.sqrt(1 - second**step)
+        unbias = rb.sqrt(_bias_correction(second, step))
         return {
             "takes": (1 - first, 1 - second),
-            "rate": group["lr"] * unbias / (1 - first**step),
+            "rate": group["lr"] * unbias / _bias_correction(first, step),
             "floor": group["eps"] * unbias,
             "keep": 1 - group["lr"] * group["weight_decay"],
         }

@@ -9,6 +9,7 @@ from rabbet.array import Array
 from rabbet.base import trees
 from rabbet.base.dtypes import accumulator
 from rabbet.base.errors import SettingError
+from rabbet.optim.reach import map_reached
 
 
 def widened(gradient: Any) -> Array:
@@ -46,7 +47,7 @@ def clip_grad_norm(grads: Any, max_norm: Any, norm_type: float = 2.0) -> tuple[A
         wide = widened(gradient)
         return (wide * factor.astype(wide.dtype)).astype(rb.asarray(gradient).dtype, copy=False)
 
-    return trees.map_leaves(scaled, grads), norm
+    return map_reached(scaled, grads), norm
 
 
 def clip_grad_value(grads: Any, clip_value: Any) -> Any:

@@ -1,19 +1,21 @@
 """A group of parameters with its settings."""
 
 import math
-from collections.abc import Iterator, Mapping, MutableMapping
+from collections.abc import Iterator, Mapping, MutableMapping, Sequence
 from numbers import Real
 from typing import Any
 
 import numpy as np
 
 from rabbet.array import Array, asarray, stack, zeros
-from rabbet.array.handle import peek, read, write
+from rabbet.array.devices import CPU
+from rabbet.array.handle import peek
 from rabbet.array.stateful import Stateful
-from rabbet.base.dtypes import float64, int64
+from rabbet.base.dtypes import convert, float64, int64
 from rabbet.base.errors import SettingError
-from rabbet.graph.builder import thread
+from rabbet.graph.builder import level, thread
 from rabbet.nn import Parameter
+from rabbet.optim.writes import commit, follow, widest_float
 
 _BELOW_ONE = ("betas",)
 _UP_TO_ONE = ("rho", "alpha")
@@ -44,7 +46,7 @@ class ParamGroup(Stateful, MutableMapping[str, Any]):
     """A dict of "params" and their settings, any of which may be set at any time.
 
     The floats live in one array, which a compiled step reads as it runs. So they are Python floats
-    outside a trace, and arrays inside one.
+    outside a trace, and arrays inside one. On a device without float64 that array is float32.
     """
 
     def __init__(
@@ -61,11 +63,32 @@ class ParamGroup(Stateful, MutableMapping[str, Any]):
         self._places = tuple(places)
         self._options: tuple[tuple[str, Any], ...] = ()
         self.has_momentum = False  # which decides whether there is a buffer for it
-        device = params[0].device if params else None
-        self.numbers = asarray(np.full(size, np.nan), device=device)
-        self.steps = zeros(len(params), int64, device=device)
+        self.numbers, self.steps = asarray(np.full(size, np.nan)), zeros(len(params), int64)
+        self._unrounded = self.numbers.copy()  # on the host, for while `numbers` is float32
+        self.follow_parameters()
         for name, value in {**defaults, **given}.items():
             self[name] = value
+
+    def follow_parameters(self) -> None:
+        """Move the floats and the step counts to where `Module.to` has taken the parameters."""
+        with level(None):
+            device = self.params[0].device if self.params else CPU
+            if self.numbers.device != device:
+                self._store(self._floats(), device)
+            follow(self.steps, int64, device)
+
+    def _floats(self) -> np.ndarray:
+        """As they were given, unless a compiled schedule has changed them since."""
+        floats = np.array(self.numbers)
+        if floats.dtype == float64:
+            return floats
+        given = np.asarray(self._unrounded)
+        return np.where(convert(given, floats.dtype) == floats, given, floats)
+
+    def _store(self, floats: np.ndarray, device: str) -> None:
+        dtype = widest_float(device)
+        writes = [(self.numbers, asarray(floats, dtype, device=device))]
+        commit(writes if dtype == float64 else [*writes, (self._unrounded, asarray(floats))])
 
     def _place(self, key: str) -> tuple[int, int] | None:
         return next(((at, width) for name, at, width in self._places if name == key), None)
@@ -85,7 +108,9 @@ class ParamGroup(Stateful, MutableMapping[str, Any]):
         place = self._place(key)
         if place is None:
             return list(self.params) if key == "params" else dict(self._options)[key]
-        numbers = self.numbers.tolist() if thread.trace is None else self.numbers
+        if thread.trace is not None:
+            self.follow_parameters()
+        numbers = self._floats().tolist() if thread.trace is None else self.numbers
         found = tuple(numbers[place[0] + n] for n in range(place[1] or 1))
         if key == "initial_lr" and (thread.trace is not None or math.isnan(found[0])):
             raise KeyError(key)
@@ -99,13 +124,17 @@ class ParamGroup(Stateful, MutableMapping[str, Any]):
             self._options = tuple((dict(self._options) | {key: value}).items())
             return
         start, width = place
-        if _width(tuple(value) if width and np.ndim(value) else value) != width:
+        several = isinstance(value, Sequence) or getattr(value, "ndim", 0) > 0
+        if _width(tuple(value) if width and several else value) != width:
             wanted = f"{width} numbers" if width else "a number"
             raise SettingError(f"{key} must be {wanted}, not {value!r}")
         parts = list(value) if width else [value]
+        if thread.trace is not None:
+            self.follow_parameters()
         if thread.trace is not None and any(isinstance(part, Array) for part in parts):
             self.has_momentum |= key == "momentum"
-            self.numbers[start : start + len(parts)] = stack([asarray(p, float64) for p in parts])
+            arrays = [asarray(part, self.numbers.dtype) for part in parts]
+            self.numbers[start : start + len(parts)] = stack(arrays)
             return
         numbers = [float(part) for part in parts]
         for number in numbers:
@@ -113,9 +142,9 @@ class ParamGroup(Stateful, MutableMapping[str, Any]):
         if key == "momentum" and numbers[0] and not self.has_momentum:
             self.has_momentum = True
         if thread.trace is None:
-            data = np.array(self.numbers)
-            data[start : start + len(parts)] = numbers
-            write(self.numbers, read(asarray(data, device=self.numbers.device)))
+            floats = self._floats()
+            floats[start : start + len(parts)] = numbers
+            self._store(floats, self.numbers.device)
         else:
             self.numbers[start : start + len(parts)] = numbers
 

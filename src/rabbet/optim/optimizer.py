@@ -7,9 +7,8 @@ import numpy as np
 
 from rabbet import array as rb
 from rabbet.array import Array
-from rabbet.array.handle import read, write
 from rabbet.array.stateful import Stateful
-from rabbet.base.dtypes import DType, accumulator, float64, int64
+from rabbet.base.dtypes import DType, accumulator, int64
 from rabbet.base.errors import DTypeError, SettingError, TraceError
 from rabbet.graph.builder import level, thread
 from rabbet.nn import Parameter
@@ -17,10 +16,11 @@ from rabbet.nn.members import Parameters
 from rabbet.nn.module import StateDictError
 from rabbet.nn.parameter import converted
 from rabbet.optim.groups import ParamGroup
-from rabbet.optim.matching import Roster
-from rabbet.primitives.shapes import identity
-
-Writes = list[tuple[Array, Array]]
+from rabbet.optim.matching import Matched, Roster
+from rabbet.optim.reach import as_vector
+from rabbet.optim.writes import Writes, all_or_none, commit, follow, only_if
+from rabbet.transforms.leaves import flatten
+from rabbet.transforms.reachability import is_owner
 
 
 class State(Mapping[Parameter, dict[str, Array]]):
@@ -54,26 +54,12 @@ class State(Mapping[Parameter, dict[str, Array]]):
         return {name: arrays[name] for name in first}
 
 
-def follow(array: Array, dtype: DType, device: str) -> None:
-    """Move state, in place, to where `Module.to` has taken its parameters."""
-    with level(None):
-        if array.dtype != dtype or array.device != device:
-            write(array, read(rb.asarray(array, dtype, device=device)))
-
-
 def refuse_trace(thing: Any) -> None:
     if thread.trace is not None:
         raise TraceError(
             f"{type(thing).__name__} keeps state from step to step, so it must be made outside "
             f"{thread.trace.kind}."
         )
-
-
-def commit(writes: Writes) -> None:
-    """Give each array its new value. All are read before any is written."""
-    values = [identity(read(value)) for _, value in writes]
-    for (array, _), value in zip(writes, values):
-        write(array, value)
 
 
 def pooled(optimizer: Any, grads: Any) -> tuple[Any, Any]:
@@ -113,7 +99,7 @@ class Optimizer(Stateful):
             params = list(params)
         if isinstance(params, Mapping) and "params" in params:
             params = [params]
-        elif not (isinstance(params, list | tuple) and any(isinstance(x, Mapping) for x in params)):
+        elif not (isinstance(params, list | tuple) and any(map(_is_group, params))):
             params = [{"params": params}]
         for group in params:
             self.add_param_group(group)
@@ -160,7 +146,10 @@ class Optimizer(Stateful):
         return {}
 
     def coefficients(self, group: Mapping[str, Any], step: Array) -> dict[str, Any]:
-        """Values to add to the settings, from the float64 vector of step numbers (1 at first)."""
+        """Values to add to the settings, from the vector of step numbers (1 at first).
+
+        That and the settings are float64, or float32 on a device that has no float64.
+        """
         return {}
 
     def update(
@@ -180,40 +169,40 @@ class Optimizer(Stateful):
     def step(self, grads: Any, *, where: Any = None) -> None:
         """Update the parameters, from the gradients that `rb.grad` gave for them.
 
+        Gradients of other parameters are passed over, so optimizers can share one model's. A
+        parameter that the loss did not reach is left as it is, and so is its state.
         With `where`, a bool that may be an array, nothing changes if it is false.
         """
         commit(self._writes(self._roster.match(grads), condition(where)))
 
-    def _writes(self, grads: dict[int, Array], where: Array | None) -> Writes:
+    def _writes(self, grads: Matched, where: Array | None) -> Writes:
         writes: Writes = []
         for group in self._groups:
             if any(id(parameter) in grads for parameter in group.params):
                 writes += self._group_writes(group, grads)
-        if where is None:
-            return writes
-        return [(array, rb.where(where, value, array)) for array, value in writes]
+        return writes if where is None else only_if(where, writes)
 
-    def _group_writes(self, group: ParamGroup, grads: dict[int, Array]) -> Writes:
-        device = group.params[0].device
-        follow(group.numbers, float64, device)
-        follow(group.steps, int64, device)
-        taken = [id(parameter) in grads for parameter in group.params]
-        steps = group.steps + (1 if all(taken) else rb.asarray(taken, int64, device=device))
+    def _group_writes(self, group: ParamGroup, grads: Matched) -> Writes:
+        group.follow_parameters()
+        taken = [id(parameter) in grads and grads[id(parameter)][1] for parameter in group.params]
+        every = all(reached is True for reached in taken)
+        steps = group.steps + (1 if every else as_vector(taken, group.steps.device))
         writes, wide = [(group.steps, steps)], group.as_arrays()
-        wide |= self.coefficients(wide, steps.astype(float64))
+        wide |= self.coefficients(wide, steps.astype(group.numbers.dtype))
         narrow: dict[DType, dict[str, Any]] = {}
-        for index, parameter in enumerate(group.params):
-            if not taken[index]:
+        for index, (parameter, reached) in enumerate(zip(group.params, taken)):
+            if reached is False:
                 continue
             dtype, kept = accumulator(parameter.dtype), self._state_of(group, parameter)
             if dtype not in narrow:
                 narrow[dtype] = {name: _narrowed(value, dtype) for name, value in wide.items()}
             settings = {name: _picked(value, index) for name, value in narrow[dtype].items()}
-            state, grad = dict(kept), grads[id(parameter)].astype(dtype, copy=False)
+            state, grad = dict(kept), grads[id(parameter)][0].astype(dtype, copy=False)
             grad = -grad if settings.get("maximize") else grad
             new = self.update(parameter.astype(dtype, copy=False), grad, state, settings)
-            writes.append((parameter, new.astype(parameter.dtype, copy=False)))
-            writes += [(kept[name], state[name].astype(dtype, copy=False)) for name in kept]
+            own: Writes = [(parameter, new.astype(parameter.dtype, copy=False))]
+            own += [(kept[name], state[name].astype(dtype, copy=False)) for name in kept]
+            writes += own if reached is True else only_if(reached, own)
         return writes
 
     def state_dict(self) -> dict[str, Any]:
@@ -227,6 +216,7 @@ class Optimizer(Stateful):
             first += len(group.params)
         return {"state": state, "param_groups": groups}
 
+    @all_or_none
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Take the state and the settings from `state_dict`, ours or PyTorch's: all, or nothing."""
         try:
@@ -277,10 +267,17 @@ class Optimizer(Stateful):
         return f"{type(self).__name__}({'; '.join(groups)})"
 
 
+def _is_group(item: Any) -> bool:
+    """Whether it is meant as a group, and is not just a dict of Parameters or Modules."""
+    return isinstance(item, Mapping) and (
+        "params" in item or not all(map(is_owner, flatten(dict(item))[0]))
+    )
+
+
 def _narrowed(setting: Any, dtype: DType) -> Any:
     if isinstance(setting, tuple):
         return tuple(_narrowed(part, dtype) for part in setting)
-    floating = isinstance(setting, Array) and setting.dtype == float64
+    floating = isinstance(setting, Array) and setting.dtype == rb.float64
     return setting.astype(dtype) if floating else setting
 
 

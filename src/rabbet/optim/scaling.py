@@ -11,8 +11,23 @@ from rabbet.array.stateful import Stateful
 from rabbet.base import trees
 from rabbet.base.arguments import as_int
 from rabbet.base.errors import SettingError
+from rabbet.graph.builder import thread
 from rabbet.optim.clipping import clip_grad_norm, widened
-from rabbet.optim.optimizer import commit, condition, pooled, refuse_trace
+from rabbet.optim.optimizer import condition, pooled, refuse_trace
+from rabbet.optim.reach import containers, map_reached
+from rabbet.optim.writes import all_or_none, commit, only_if
+
+
+def _beside(scale: Array, array: Array) -> Array:
+    return rb.asarray(scale, array.dtype, device=array.device)
+
+
+def _divided(tree: Any, scale: Array) -> Any:
+    def unscaled(leaf: Any) -> Array:
+        wide = widened(leaf)
+        return wide * (1 / _beside(scale, wide))
+
+    return map_reached(unscaled, tree)
 
 
 class GradScaler(Stateful):
@@ -50,36 +65,44 @@ class GradScaler(Stateful):
     def scale(self, loss: Any) -> Array:
         """The loss times the scale, in float32 or wider."""
         wide = widened(loss)
-        return wide * self._beside(wide) if self.enabled else wide
-
-    def _beside(self, array: Array) -> Array:
-        return rb.asarray(self._scale, array.dtype, device=array.device)
+        return wide * _beside(self._scale, wide) if self.enabled else wide
 
     def unscale(self, tree: Any) -> Any:
         """Gradients, or a scaled loss, divided by the scale. `step` does this itself."""
+        return _divided(tree, self._scale) if self.enabled else tree
 
-        def unscaled(leaf: Any) -> Array:
-            wide = widened(leaf)
-            return wide * (1 / self._beside(wide))
-
-        return trees.map_leaves(unscaled, tree) if self.enabled else tree
-
+    @all_or_none
     def step(self, optimizer: Any, grads: Any, max_norm: Any = None, *, where: Any = None) -> Array:
         """Unscale the gradients, clip them to `max_norm`, step if they are finite, and adjust
         the scale. Returns whether the step was taken. If `where` is false, nothing changes.
+
+        Where optimizers share one model's gradients, only the first one's step adjusts the scale.
         """
         condition(where)
-        optimizer, (grads, votes) = pooled(optimizer, (grads, where))
-        wanted, grads = condition(None if votes is None else votes == 1), self.unscale(grads)
+        scale, is_first = self._scale_of(grads, optimizer)
+        vote = None if where is None else rb.asarray(where, rb.float32)
+        optimizer, (grads, votes) = pooled(optimizer, (grads, vote))
+        wanted = condition(None if votes is None else votes == 1)
+        grads = _divided(grads, scale) if self.enabled else grads
         checks = [rb.isfinite(leaf).all() for leaf in trees.leaves(grads) if self.enabled]
         finite = functools.reduce(rb.logical_and, checks) if checks else rb.asarray(True)
         if max_norm is not None:
             grads, _ = clip_grad_norm(grads, max_norm)
         taken = finite if wanted is None else finite & wanted
         optimizer.step(grads, where=taken if self.enabled else wanted)
-        if self.enabled:
+        if self.enabled and is_first:
             self._adjust(finite.to_device(self._scale.device), wanted)
         return taken
+
+    def _scale_of(self, grads: Any, optimizer: Any) -> tuple[Array, bool]:
+        """The scale that gradients were made at, and whether this is the first step by them."""
+        container = next(containers(grads), None)
+        notes = {} if container is None else vars(container).setdefault("_first_steps", {})
+        first, scale = notes.get((self, thread.trace), (optimizer, None))
+        if first is not optimizer:
+            return scale, False
+        notes[self, thread.trace] = optimizer, (scale := self._scale.copy())
+        return scale, True
 
     def _adjust(self, finite: Array, wanted: Array | None) -> None:
         good, larger = rb.where(finite, self._good_steps + 1, 0), self._scale * self.growth_factor
@@ -91,10 +114,7 @@ class GradScaler(Stateful):
             (self._scale, rb.where(finite, grown, shrunk)),
             (self._good_steps, rb.where(due, 0, good)),
         ]
-        if wanted is not None:
-            wanted = wanted.to_device(self._scale.device)
-            writes = [(array, rb.where(wanted, value, array)) for array, value in writes]
-        commit(writes)
+        commit(writes if wanted is None else only_if(wanted.to_device(self._scale.device), writes))
 
     def update(self, new_scale: Any = None) -> None:
         """Set the scale. With no argument it does nothing, since `step` has adjusted it."""

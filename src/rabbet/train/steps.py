@@ -16,6 +16,7 @@ from rabbet.data.dataset import has_class_codes
 from rabbet.data.loader import Batch
 from rabbet.distributed.world import from_each
 from rabbet.nn.metrics import accuracy
+from rabbet.optim.writes import widest_float
 
 
 def device_of(model: nn.Module) -> str:
@@ -92,7 +93,9 @@ class Steps:
         if self._accumulate > 1:
             accumulator = optim.Accumulator(optimizer, accumulate, max_norm, scaler)
             self._flush = rb.jit(accumulator.flush)
-        compiled_schedule = accumulator is None and _is_traceable(schedule)
+        # On a device without float64, a schedule keeps its precision by running on the host.
+        exact = widest_float(device_of(model)) == rb.float64
+        compiled_schedule = accumulator is None and exact and _is_traceable(schedule)
         self._schedule = None if compiled_schedule else schedule
         self.parts = {"scaler": scaler, "accumulator": accumulator}
 

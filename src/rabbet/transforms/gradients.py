@@ -1,6 +1,7 @@
 """Reverse-mode differentiation of users' functions."""
 
 from collections.abc import Callable, Sequence
+from itertools import compress
 from typing import Any
 
 from rabbet.array.convert import as_value
@@ -20,6 +21,7 @@ from rabbet.transforms.leaves import (
     positions,
     result_values,
 )
+from rabbet.transforms.reachability import is_owner, reach, with_owners
 from rabbet.transforms.tape import Tape
 
 
@@ -33,6 +35,7 @@ class Forward:
     def __init__(
         self, name: str, fun: Callable[..., Any], primals: Primals, has_aux: bool, kwargs: Any = ()
     ) -> None:
+        self._primals = primals
         self.tape = Tape(primals.sources)
         with self.tape.watching():
             result = fun(*primals.args, **dict(kwargs))
@@ -49,11 +52,24 @@ class Forward:
     def result(self) -> Any:
         return trees.unflatten(self.structure, [wrap(shapes.identity(y)) for y in self.outputs])
 
+    def gradients(self, cotangents: Sequence[Value | None], keep: bool = False) -> tuple[Any, ...]:
+        """One for each primal, from the outputs' cotangents. Without `keep` it works once."""
+        primals, tape = self._primals, self.tape
+        if not any(map(is_owner, primals._leaves)):
+            return primals.gradients(tape.backward(self.outputs, cotangents, keep))
+        ids = {primals.values[at]: id(handle) for at, handle in primals.handles.items()}
+        found = reach(compress(self.outputs, cotangents), tape.entries, set(ids))
+        reached = {ids[value]: flag for value, flag in found.items()}
+        gradients = primals.gradients(tape.backward(self.outputs, cotangents, keep))
+        return with_owners(gradients, primals._leaves, primals._structure, reached)
+
 
 def selected(argnums: Any, items: Sequence[Any]) -> Any:
     """A tuple for a sequence of argnums, and the only item for an integer."""
     several = isinstance(argnums, tuple | list | range) or getattr(argnums, "ndim", 0) > 0
-    return tuple(items) if several else items[0]
+    if not several:
+        return items[0]
+    return items if isinstance(items, tuple) else tuple(items)
 
 
 def check_differentiable(name: str, output: Value, holomorphic: bool) -> None:
@@ -93,9 +109,9 @@ def _with_value(
         primals = Primals(name, args, positions(name, argnums, len(args)), ints)
         forward = Forward(name, fun, primals, has_aux, kwargs)
         output = _scalar_output(name, forward, holomorphic)
-        cotangents = forward.tape.backward([output], [shapes.full_like(output, 1)])
+        gradients = forward.gradients([shapes.full_like(output, 1)])
         value = (forward.result(), forward.aux) if has_aux else forward.result()
-        return value, selected(argnums, primals.gradients(cotangents))
+        return value, selected(argnums, gradients)
 
     return differentiated
 
@@ -156,8 +172,7 @@ def vjp(fun: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple[
     def pull(cotangent: Any) -> tuple[Any, ...]:
         given = trees.flatten_like(forward.structure, cotangent, "vjp: the cotangent")
         paths = forward.structure.paths("vjp: the cotangent")
-        cotangents = list(map(matching, paths, given, forward.outputs))
-        return inputs.gradients(forward.tape.backward(forward.outputs, cotangents, keep=True))
+        return forward.gradients(list(map(matching, paths, given, forward.outputs)), keep=True)
 
     return (forward.result(), pull, forward.aux) if has_aux else (forward.result(), pull)
 

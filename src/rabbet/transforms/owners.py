@@ -36,6 +36,10 @@ class Owners:
         twin._references, twin._key = self._references, self._key
         return twin
 
+    def parameters(self) -> list[Any]:
+        """The Parameters, with None for any that has died."""
+        return [reference() for reference in self._references.values()]
+
     def __contains__(self, key: Any) -> bool:
         return key in self._references
 
@@ -97,10 +101,21 @@ class GradientDict(Gradients):
     _sorts_keys = True
 
 
+def _disowning(method: Any) -> Any:
+    def changed(self: "GradientList", *args: Any, **kwargs: Any) -> Any:
+        self._owners = Owners({})
+        return method(self, *args, **kwargs)
+
+    return changed
+
+
 class GradientList(Owned, list[Any]):
-    """The gradient of a list of Parameters."""
+    """The gradient of a list of Parameters. It forgets them if its items change places."""
 
     _tree_kind = list
+    copy = Owned.__copy__
+    insert, pop, remove = map(_disowning, (list.insert, list.pop, list.remove))
+    reverse, sort, __delitem__ = map(_disowning, (list.reverse, list.sort, list.__delitem__))
 
 
 class GradientTuple(Owned, tuple[Any, ...]):

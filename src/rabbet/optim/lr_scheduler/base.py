@@ -15,6 +15,7 @@ from rabbet.base.arguments import as_int
 from rabbet.base.errors import SettingError
 from rabbet.graph.builder import thread
 from rabbet.optim.optimizer import Optimizer, refuse_trace
+from rabbet.optim.writes import all_or_none, commit
 
 
 def per_group(optimizer: Optimizer, name: str, given: Any) -> tuple[Any, ...]:
@@ -42,6 +43,7 @@ class Schedule(Stateful):
         """Each group's learning rate now."""
         return [group["lr"] for group in self.optimizer.param_groups]
 
+    @all_or_none
     def _set(self, rates: Sequence[Any]) -> None:
         for group, rate in zip(self.optimizer.param_groups, rates):
             group["lr"] = rate
@@ -52,16 +54,36 @@ class LRScheduler(Schedule):
 
     A step moves the rate by the ratio of successive factors, so schedules on one optimizer
     multiply, and a rate that is set by hand is scaled from there on.
+
+    With `last_epoch`, the schedule goes on after `last_epoch + 1` steps. An optimizer whose state
+    was loaded has the rate for that step already, and a new one is given it.
     """
 
     eta_min = 0.0  # the rate at a factor of zero
+    _absolute = False  # whether the rate depends on the step alone
 
     def __init__(self, optimizer: Optimizer, last_epoch: int = -1) -> None:
         super().__init__(optimizer)
         self._epoch = rb.asarray(as_int(last_epoch, "last_epoch", -1), rb.int64)
         groups = optimizer.param_groups
+        loaded = all("initial_lr" in group for group in groups)
         self.base_lrs = tuple(group.setdefault("initial_lr", group["lr"]) for group in groups)
-        self.step()
+        if self.last_epoch < 0 or self._absolute or type(self).get_lr is not LRScheduler.get_lr:
+            self.step()
+        else:
+            self._epoch += 1
+            if not loaded:
+                self._catch_up()
+
+    def _catch_up(self) -> None:
+        t = np.float64(self.last_epoch)
+        self._set([self._from_start(t, index, base) for index, base in enumerate(self.base_lrs)])
+
+    def _from_start(self, t: Any, index: int, rate: Any) -> Any:
+        """A group's rate after `t` steps, from its rate before the schedule began."""
+        if self._absolute:
+            return self._rate(np, t, index, rate)
+        return self.eta_min + (rate - self.eta_min) * self.factor(np, t)
 
     @property
     def last_epoch(self) -> Any:
@@ -69,7 +91,10 @@ class LRScheduler(Schedule):
         return int(self._epoch) if thread.trace is None else self._epoch.copy()
 
     def factor(self, xp: Any, t: Any) -> Any:
-        """The share of the initial rate to use after `t` steps, a float64 of the namespace `xp`."""
+        """The share of the initial rate to use after `t` steps, a float of the namespace `xp`.
+
+        `t` is float64, except in a program for a device that has no float64.
+        """
         raise NotImplementedError
 
     def _rate(self, xp: Any, t: Any, index: int, rate: Any) -> Any:
@@ -86,7 +111,7 @@ class LRScheduler(Schedule):
     def _clock(self) -> tuple[Any, Any]:
         if thread.trace is None:
             return np, np.float64(self.last_epoch)
-        return rb, self._epoch.astype(rb.float64)
+        return rb, self._epoch.astype(self.optimizer.param_groups[0]["lr"].dtype)
 
     def get_lr(self) -> list[Any]:
         """Each group's rate for step `last_epoch`. `step` calls it once."""
@@ -94,14 +119,11 @@ class LRScheduler(Schedule):
         rates = self.get_last_lr()[: len(self.base_lrs)]
         return [self._rate(xp, t, index, rate) for index, rate in enumerate(rates)]
 
+    @all_or_none
     def step(self) -> None:
         """Move on by one step, and set the optimizer's rates."""
-        self._epoch += 1
-        try:
-            self._set(self.get_lr())
-        except BaseException:
-            self._epoch -= 1
-            raise
+        commit([(self._epoch, self._epoch + 1)])
+        self._set(self.get_lr())
 
     def state_dict(self) -> dict[str, Any]:
         """The position in the schedule. The constructor's arguments are not part of it."""

@@ -11,6 +11,7 @@ from rabbet.base.arguments import as_int, as_ints
 from rabbet.base.errors import SettingError
 from rabbet.optim.lr_scheduler.base import LRScheduler, per_group, within
 from rabbet.optim.optimizer import Optimizer
+from rabbet.optim.writes import all_or_none
 
 
 class StepLR(LRScheduler):
@@ -36,8 +37,8 @@ class MultiStepLR(LRScheduler):
         super().__init__(optimizer, last_epoch)
 
     def factor(self, xp: Any, t: Any) -> Any:
-        # `t**0` is a one of t's own kind, for when there are no milestones.
-        return math.prod((xp.where(t >= at, self.gamma, 1.0) for at in self.milestones), start=t**0)
+        one = t**0  # of t's own kind and dtype
+        return math.prod((xp.where(t >= at, self.gamma, one) for at in self.milestones), start=one)
 
 
 class ExponentialLR(LRScheduler):
@@ -66,7 +67,7 @@ class ConstantLR(LRScheduler):
         super().__init__(optimizer, last_epoch)
 
     def factor(self, xp: Any, t: Any) -> Any:
-        return xp.where(t < self.total_iters, self.start_factor, 1.0)
+        return xp.where(t < self.total_iters, self.start_factor, t**0)
 
 
 class LinearLR(LRScheduler):
@@ -116,6 +117,8 @@ class WarmupLR(LRScheduler):
 
 class _Absolute(LRScheduler):
     """The rate depends on the step alone."""
+
+    _absolute = True
 
     def _rate(self, xp: Any, t: Any, index: int, rate: Any) -> Any:
         return self.eta_min + (self.base_lrs[index] - self.eta_min) * self.factor(xp, t)
@@ -191,7 +194,7 @@ class CosineAnnealingWarmRestarts(_Absolute):
         return _cosine(xp, (t - (length - self.T_0) / (self.T_mult - 1)) / length)
 
 
-class LambdaLR(LRScheduler):
+class LambdaLR(_Absolute):
     """Scale the initial rate by `lr_lambda(steps)`, one function or one for each group.
 
     The function gets an int, or an array if `step` is called inside a jitted function.
@@ -203,11 +206,12 @@ class LambdaLR(LRScheduler):
         super().__init__(optimizer, last_epoch)
 
     def _rate(self, xp: Any, t: Any, index: int, rate: Any) -> Any:
-        steps = int(t) if xp is np else t.astype(rb.int64)
+        # Arithmetic on an integer array gives float64, which the device may lack.
+        steps = int(t) if xp is np else t.astype(rb.int64) if t.dtype == rb.float64 else t
         return self.base_lrs[index] * self.lr_lambdas[index](steps)
 
 
-class OneCycleLR(LRScheduler):
+class OneCycleLR(_Absolute):
     """Raise the rate to `max_lr` and lower it far below its start, with momentum the other way.
 
     Past `total_steps`, which may be given as `epochs` and `steps_per_epoch`, both stay put.
@@ -281,6 +285,7 @@ class OneCycleLR(LRScheduler):
             else:
                 group["momentum"] = momentum
 
+    @all_or_none
     def step(self) -> None:
         super().step()
         self._cycle()

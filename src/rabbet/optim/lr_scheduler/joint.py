@@ -38,6 +38,13 @@ class SequentialLR(LRScheduler):
             raise SettingError(f"{len(schedulers)} schedulers need one milestone between each two")
         self.schedulers = _parts(optimizer, schedulers)
         super().__init__(optimizer, last_epoch)
+        if self.last_epoch:  # Making the parts has put the rates back to the start.
+            self._catch_up()
+
+    def _from_start(self, t: Any, index: int, rate: Any) -> Any:
+        turns = zip((0, *self.milestones), self.schedulers)
+        start, part = [(start, part) for start, part in turns if t >= start][-1]
+        return part._from_start(t - start, index, rate)
 
     def _rate(self, xp: Any, t: Any, index: int, rate: Any) -> Any:
         result = rate
@@ -59,6 +66,11 @@ class ChainedScheduler(LRScheduler):
         optimizer = optimizer or schedulers[0].optimizer
         self.schedulers = _parts(optimizer, schedulers)
         super().__init__(optimizer)
+
+    def _from_start(self, t: Any, index: int, rate: Any) -> Any:
+        for part in self.schedulers:
+            rate = part._from_start(t, index, rate)
+        return rate
 
     def _rate(self, xp: Any, t: Any, index: int, rate: Any) -> Any:
         for part in self.schedulers:

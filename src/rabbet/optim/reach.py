@@ -1,0 +1,73 @@
+"""Gradients that the loss did not reach, which are zeros here and None in PyTorch."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeAlias
+
+from rabbet import array as rb
+from rabbet.array import Array
+from rabbet.array.convert import is_array
+from rabbet.array.handle import read
+from rabbet.base import trees
+from rabbet.graph.builder import thread
+from rabbet.graph.interpreter import fold
+from rabbet.transforms.owners import Owned, Owners
+
+# An array where only the running program can tell.
+Reached: TypeAlias = bool | Array
+
+
+def is_reached(owners: Owners, key: Any, gradient: Any) -> Reached:
+    """Whether the loss reached a gradient, or something has been added to it since."""
+    if key not in owners.unreached:
+        return True
+    reached = (rb.asarray(gradient) != 0).any()
+    if key in owners.flags and not _has_left_its_trace(owners.flags[key]):
+        reached = reached | owners.flags[key]
+    known = fold(read(reached))
+    return reached if known is None else bool(known)
+
+
+def _has_left_its_trace(flag: Array) -> bool:
+    """Flags are no leaves, so a jitted function does not return them with the gradients."""
+    trace, own = thread.trace, getattr(flag._value, "trace", None)
+    while trace is not None and trace is not own:
+        trace = trace.parent
+    return trace is not own
+
+
+def as_vector(flags: Sequence[Reached], device: str) -> Array:
+    if all(isinstance(flag, bool) for flag in flags):
+        return rb.asarray(flags, rb.bool, device=device)
+    return rb.stack([rb.asarray(flag) for flag in flags])
+
+
+def containers(tree: Any) -> Iterator[Owned]:
+    """The containers in a tree that know whose gradients they hold."""
+    if isinstance(tree, Owned):
+        yield tree
+    for leaf in trees.leaves(tree, lambda node: node is not tree and isinstance(node, Owned)):
+        if isinstance(leaf, Owned):
+            yield from containers(leaf)
+
+
+def owned_arrays(container: Owned) -> dict[Any, Any]:
+    keys, children, owners = container._tree_flatten()
+    return {key: child for key, child in zip(keys, children) if key in owners and is_array(child)}
+
+
+def map_reached(function: Callable[[Any], Array], grads: Any) -> Any:
+    """`function` of each gradient that was reached. The others stay zero, as 0 * NaN would not."""
+    doubtful = {
+        id(gradient): is_reached(container._owners, key, gradient)
+        for container in containers(grads)
+        if container._owners.unreached
+        for key, gradient in owned_arrays(container).items()
+    }
+
+    def mapped(gradient: Any) -> Array:
+        reached, result = doubtful.get(id(gradient), True), function(gradient)
+        if isinstance(reached, bool):
+            return result if reached else rb.zeros_like(result)
+        return rb.where(reached, result, 0)
+
+    return trees.map_leaves(mapped, grads)

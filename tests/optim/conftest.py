@@ -1,0 +1,3 @@
+from support.devices import opencl
+
+__all__ = ["opencl"]
