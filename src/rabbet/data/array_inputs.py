@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from rabbet.base.arguments import as_ints
 from rabbet.data.errors import DataError
 from rabbet.data.moments import check_scaling, mean_and_scale
-from rabbet.data.pictures import Pictures
+from rabbet.data.pictures import Decoding, Pictures
 from rabbet.data.rows import Index, Rows, mapped
 from rabbet.data.sources import Source
 from rabbet.data.table import Table
@@ -26,6 +26,7 @@ class ArrayInputs:
 
     `stored_shape` is a row's shape in the training file, `pixels` says whether its values were
     those of picture files, and `precision` is the dtype in which they lose nothing to scaling.
+    `white` is the level that becomes 255, if training pictures were deeper than 8 bits.
     """
 
     shape: tuple[int, ...]
@@ -34,14 +35,19 @@ class ArrayInputs:
     scale: NDArray[np.float64]
     precision: str
     pixels: bool
+    white: float | None = None
 
     @classmethod
-    def learn(cls, source: Source, training: Index, side: int | None) -> tuple["ArrayInputs", Rows]:
+    def learn(
+        cls, source: Source, training: Index, side: int | Decoding | None
+    ) -> tuple["ArrayInputs", Rows]:
         """What the `training` rows say, and all the rows in that form."""
-        raw = source.inputs
+        raw, white = source.inputs, None
         assert not isinstance(raw, Table)
         if isinstance(raw, Pictures):
-            raw = raw.decode(Pictures([raw.paths[row] for row in training]).usual_shape(side))
+            if not isinstance(side, Decoding):
+                side = Pictures([raw.paths[row] for row in training]).usual_decoding(side)
+            raw, white = raw.decode(side), side.white
         stored = tuple(raw.shape[1:])
         if 0 in stored:
             raise DataError(f"{source.name}: the rows hold no values (shape {raw.shape}).")
@@ -59,18 +65,25 @@ class ArrayInputs:
         pixels = isinstance(source.inputs, Pictures) or (
             rows.dtype == np.uint8 and int(next(_pieces(rows, training)).max()) > 127
         )
-        return cls(shape, stored, mean, scale, "float32" if narrow else "float64", pixels), rows
+        precision = "float32" if narrow else "float64"
+        return cls(shape, stored, mean, scale, precision, pixels, white), rows
+
+    @property
+    def decoding(self) -> Decoding | None:
+        """How pictures become such rows, if they can."""
+        fits = self.pixels and len(self.shape) == 3 and self.shape[0] in (1, 3)
+        return Decoding(self.shape, self.white) if fits else None
 
     def encode(self, source: Source) -> Rows:
         """Other rows in the form that was learnt."""
         raw = source.inputs
         if isinstance(raw, Pictures):
-            if not self.pixels or len(self.shape) != 3 or self.shape[0] not in (1, 3):
+            if self.decoding is None:
                 raise DataError(
                     f"{source.name}: the model did not learn from pixels of 0 to 255, so it cannot "
                     f"take pictures. Give it arrays of shape {self.stored_shape}."
                 )
-            return raw.decode(self.shape)
+            return raw.decode(self.decoding)
         if isinstance(raw, Table):
             if len(raw.columns) != math.prod(self.shape):
                 raise DataError(
@@ -94,7 +107,10 @@ class ArrayInputs:
         mean, scale = (np.array(fields[key], np.float64) for key in ("mean", "scale"))
         with np.errstate(over="ignore"):
             check_scaling(mean.astype(precision), scale.astype(precision), shape)
-        return cls(shape, stored, mean, scale, precision, bool(fields["pixels"]))
+        white = None if fields.get("white") is None else float(fields["white"])
+        if white is not None and not 1 <= white <= 2.0**128:
+            raise ValueError("the level of white is wrong")
+        return cls(shape, stored, mean, scale, precision, bool(fields["pixels"]), white)
 
 
 def _model_shape(stored: tuple[int, ...]) -> tuple[int, ...]:

@@ -11,7 +11,7 @@ from rabbet.data.array_inputs import ArrayInputs
 from rabbet.data.dataset import Dataset
 from rabbet.data.errors import DataError
 from rabbet.data.moments import check_scaling
-from rabbet.data.pictures import Pictures
+from rabbet.data.pictures import Decoding, Pictures
 from rabbet.data.sources import Hints, Source, read
 from rabbet.data.table import Table
 from rabbet.data.table_inputs import TableInputs
@@ -118,6 +118,9 @@ class Encoder:
         if "table" in fields:
             return cls(TableInputs.from_json(fields["table"]), targets)
         return cls(ArrayInputs.from_json(fields["array"]), targets)
+
+    def _decoding(self) -> Decoding | None:
+        return self._inputs.decoding if isinstance(self._inputs, ArrayInputs) else None
 
     def _names(self) -> list[str]:
         return self._inputs.names if isinstance(self._inputs, TableInputs) else []

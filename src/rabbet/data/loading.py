@@ -13,7 +13,7 @@ from rabbet.data.dataset import Dataset
 from rabbet.data.encoder import Encoder
 from rabbet.data.errors import DataError, counted, listed
 from rabbet.data.order import hold_out
-from rabbet.data.pictures import Pictures
+from rabbet.data.pictures import Decoding, Pictures
 from rabbet.data.rows import Index, Rows
 from rabbet.data.sources import Hints, Source, read
 from rabbet.data.table import Table
@@ -43,7 +43,7 @@ def load(
     categorical: Sequence[str] = (),
     task: str | None = None,
     decimal: str | None = None,
-    image_size: int | None = None,
+    image_size: int | Decoding | None = None,
     seed: int = 0,
 ) -> Splits:
     """Read data, split it, and learn its scaling and codes from the training rows alone.
@@ -52,6 +52,7 @@ def load(
     digits. `target` names a table's column, an array in a file, or the labels' file for a lone
     array. The test rows are `test_data`, else the data's own, else `test_fraction` of its rows.
     `task` is "classification" or "regression", and is otherwise told from the targets.
+    `image_size` is the side that pictures are stretched to; a resumed run gives its own Decoding.
 
         splits = load("houses.csv", target="price", ignore=["id"])
     """
@@ -79,7 +80,7 @@ def load(
         raise DataError(
             f"{source.name}: pictures are labelled by their folders, so --target does not apply."
         )
-    if image_size is not None and not isinstance(source.inputs, Pictures):
+    if not isinstance(image_size, Decoding | None) and not isinstance(source.inputs, Pictures):
         raise DataError(
             f"{source.name}: is not a folder of pictures, so --image-size does not apply."
         )
@@ -126,7 +127,7 @@ def load(
 
 
 def _check_options(
-    test: float, validation: float, task: str | None, decimal: str | None, side: int | None
+    test: float, validation: float, task: str | None, decimal: str | None, side: Any
 ) -> None:
     if not 0 < test < 1:
         raise DataError(f"test_fraction must be between 0 and 1, not {test}.")
@@ -136,7 +137,7 @@ def _check_options(
         raise DataError(f"task must be 'classification' or 'regression', not {task!r}.")
     if decimal not in (None, ".", ","):
         raise DataError(f"decimal must be '.' or ',', not {decimal!r}.")
-    if side is not None and operator.index(side) < 1:
+    if not isinstance(side, Decoding | None) and operator.index(side) < 1:
         raise DataError(f"image_size must be at least 1, not {side}.")
 
 

@@ -2,25 +2,31 @@
 
 import contextlib
 import dataclasses
+import math
 import os
 import struct
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from rabbet.data.errors import DataError
+from rabbet.data.levels import is_deep, is_deep_grey, read_levels, to_bytes
+
+T = TypeVar("T")
 
 # Pillow opens more formats, but hands some of them to other programs, which can run code.
 _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
 _SUFFIXES = ".png .jpg .jpeg .jfif .bmp .gif .tif .tiff .webp .ppm .pgm .pbm .pnm"
 _GREY_MODES = ("1", "L", "LA", "I", "F")
 _LONGEST_SIDE = 64
+_ORIENTATION, _SIDEWAYS = 0x0112, (5, 6, 7, 8)  # of Exif
+_LUMA = np.array([0.299, 0.587, 0.114])  # ITU-R 601, as in Pillow's own conversion to grey
 
 
 def is_picture(path: Path) -> bool:
@@ -54,38 +60,61 @@ def find_pictures(folder: Path) -> tuple[list[Path], list[Path]]:
     return pictures, strays
 
 
+class Decoding(NamedTuple):
+    """How pictures become rows of `shape`, which is (C, H, W).
+
+    With `white`, the level of a deep picture that becomes 255, the rows are floats and keep every
+    level. Without it they are bytes.
+    """
+
+    shape: tuple[int, ...]
+    white: float | None = None
+
+    @property
+    def dtype(self) -> Any:
+        if self.white is None:
+            return np.uint8
+        return np.float32 if self.white < 2**22 else np.float64  # which tells 32-bit levels apart
+
+
 @dataclasses.dataclass(frozen=True)
 class Pictures:
     """Picture files, not yet decoded because their size and mode are not yet chosen."""
 
     paths: list[Path]
 
-    def usual_shape(self, side: int | None = None) -> tuple[int, int, int]:
-        """(C, H, W): colour if any has it, and `side` or else the median size, at most 64."""
-        sizes, channels = [], 1
+    def usual_decoding(self, side: int | None = None) -> Decoding:
+        """Colour if any has it, and `side` or else the median upright size, at most 64."""
+        sizes, deep, channels = [], [], 1
         with _quietly():
             for path in self.paths:
                 with _opened(path) as image:
-                    sizes.append(image.size[::-1])
+                    sizes.append(_upright_size(path, image)[::-1])
+                    deep += [path] * is_deep(image)
                     if image.mode.partition(";")[0] not in _GREY_MODES:
                         channels = 3
+        white = _white_of(deep, len(deep) < len(self.paths)) if deep else None
         if side is not None:
-            return channels, side, side
+            return Decoding((channels, side, side), white)
         median = np.median(sizes, axis=0)
         height, width = np.rint(median * min(1, _LONGEST_SIDE / median.max())).clip(1).tolist()
-        return channels, int(height), int(width)
+        return Decoding((channels, int(height), int(width)), white)
 
-    def decode(self, shape: tuple[int, ...]) -> NDArray[np.uint8]:
-        """All the pictures, upright and stretched to `shape`, as (N, C, H, W)."""
-        pixels = np.empty((len(self.paths), *shape), np.uint8)
+    def decode(self, decoding: Decoding) -> NDArray[Any]:
+        """All the pictures, upright and stretched to one shape, as (N, C, H, W)."""
+        pixels = np.empty((len(self.paths), *decoding.shape), decoding.dtype)
 
         def fill(row: int) -> None:
-            pixels[row] = _decode(self.paths[row], *shape)
+            pixels[row] = _decode(self.paths[row], decoding)
 
-        # Pillow releases the interpreter's lock while it decodes.
-        with _quietly(), ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as workers:
-            list(workers.map(fill, range(len(self.paths))))
+        _in_threads(fill, range(len(self.paths)))
         return pixels
+
+
+def _in_threads(function: Callable[[Any], T], items: Iterable[Any]) -> list[T]:
+    # Pillow releases the interpreter's lock while it decodes.
+    with _quietly(), ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as workers:
+        return list(workers.map(function, items))
 
 
 def _pillow(path: Path) -> ModuleType:
@@ -119,14 +148,43 @@ def _opened(path: Path) -> Iterator[Any]:
         ) from None
 
 
-def _decode(path: Path, channels: int, height: int, width: int) -> NDArray[np.uint8]:
-    pillow = _pillow(path)
+def _upright_size(path: Path, image: Any) -> tuple[int, int]:
+    # The method of a PNG would decode all its pixels, in search of tags that come after them.
+    tags = _pillow(path).Image.Image.getexif(image)
+    # Newer Pillows have turned a TIFF's `size` already.
+    size = (tags[256], tags[257]) if image.format == "TIFF" else image.size
+    return size[::-1] if tags.get(_ORIENTATION) in _SIDEWAYS else size
+
+
+def _levels(path: Path) -> NDArray[Any]:
+    return read_levels(lambda: _opened(path), _pillow(path).ImageOps.exif_transpose)
+
+
+def _white_of(deep: list[Path], beside_bytes: bool) -> float:
+    """The top of the narrowest range, of 0 to 1 or of 8 or more bits, that holds every level."""
+
+    def top(path: Path) -> int:
+        levels = _levels(path)[..., :3]
+        largest = np.abs(levels, dtype=np.float64).max(initial=0, where=np.isfinite(levels))
+        if levels.dtype.kind == "f" and largest <= 1:
+            return 1
+        # Beside 8-bit pictures, a dark one of 16 bits must stay dark.
+        least = 16 if beside_bytes and levels.dtype.kind != "f" else 8
+        return 2 ** max(least, math.ceil(largest).bit_length()) - 1
+
+    return float(max(_in_threads(top, deep)))
+
+
+def _decode(path: Path, decoding: Decoding) -> NDArray[Any]:
+    pillow, (channels, height, width) = _pillow(path), decoding.shape
     with _opened(path) as image:
+        if decoding.white is not None and is_deep(image):
+            return _decode_deep(path, decoding.white, *decoding.shape)
         # A JPEG can be decoded at a fraction of its size, and of the cost.
         image.draft(None, (2 * max(height, width),) * 2)
         image = pillow.ImageOps.exif_transpose(image)
-        if image.mode.startswith(("I", "F")):
-            image = pillow.Image.fromarray(_to_bytes(np.asarray(image)))
+        if is_deep_grey(image):
+            image = pillow.Image.fromarray(to_bytes(np.asarray(image)))
         elif image.has_transparency_data:
             white = pillow.Image.new("RGBA", image.size, "white")
             image = pillow.Image.alpha_composite(white, image.convert("RGBA"))
@@ -135,11 +193,19 @@ def _decode(path: Path, channels: int, height: int, width: int) -> NDArray[np.ui
         return np.asarray(image).reshape(height, width, channels).transpose(2, 0, 1)
 
 
-def _to_bytes(values: NDArray[Any]) -> NDArray[np.uint8]:
-    """Deep grey levels as 8 bits. Pillow's own conversion clips them at 255."""
-    if values.dtype.kind != "f":
-        levels = values / 257
-    else:
-        levels = np.nan_to_num(values)
-        levels = levels * 255 if levels.max() <= 1 else levels
-    return np.rint(levels).clip(0, 255).astype(np.uint8)
+def _decode_deep(path: Path, white: float, channels: int, height: int, width: int) -> NDArray[Any]:
+    images, raw = _pillow(path).Image, _levels(path)
+    levels = np.nan_to_num(raw.astype(np.float64), posinf=white, neginf=0)
+    if levels.shape[2] == 4:
+        opacity = levels[..., 3:] / 65535
+        levels = levels[..., :3] * opacity + white * (1 - opacity)
+    if levels.shape[2] > channels:
+        levels = levels @ _LUMA[:, None]
+    if levels.shape[:2] != (height, width):
+        # Pillow resizes in float32, which would lose the last digits of large integers.
+        least = 0 if raw.dtype.kind == "f" else levels.min()
+        planes = map(images.fromarray, np.moveaxis(levels - least, 2, 0).astype(np.float32))
+        resized = [plane.resize((width, height), images.Resampling.BILINEAR) for plane in planes]
+        levels = np.stack(resized, axis=2, dtype=np.float64) + least
+    # Grey is repeated for each channel as it is assigned.
+    return levels.transpose(2, 0, 1) * 255 / white

@@ -2,6 +2,9 @@
 
 import dataclasses
 import hashlib
+import math
+import warnings
+import zlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -9,15 +12,18 @@ from typing import Any
 import numpy as np
 
 import rabbet as rb
-from rabbet.base.errors import FormatError, RabbetError
-from rabbet.data import Loader
+from rabbet.base.errors import FormatError, RabbetError, RabbetWarning
+from rabbet.data import Dataset, Loader
 from rabbet.data.errors import quoted
-from rabbet.distributed.world import on_first
+from rabbet.distributed.world import on_first, rank, size
 from rabbet.nn.members import generators
+from rabbet.train import held
 from rabbet.train.errors import RunError
+from rabbet.train.steps import device_of
 
 _FORMAT = 1
 _SAMPLED_ROWS = 16
+_VALUES_PER_PIECE = 1 << 20
 
 
 @dataclasses.dataclass
@@ -48,7 +54,10 @@ class Position:
 
 
 def fingerprint(loader: Loader) -> dict[str, Any]:
-    """What must stay the same for a position in the data to mean the same rows."""
+    """What must stay the same for a position in the data to mean the same rows.
+
+    It looks at a few rows only, which is quick. `checksum` looks at all.
+    """
     dataset, digest = loader.dataset, hashlib.blake2b(digest_size=16)
     rows = np.linspace(0, len(dataset) - 1, _SAMPLED_ROWS).astype(np.intp)
     for values in (dataset.take(rows)[0], dataset.targets):
@@ -65,14 +74,36 @@ def fingerprint(loader: Loader) -> dict[str, Any]:
     }
 
 
+def checksum(dataset: Dataset | None) -> int | None:
+    """Of every bit of every row, and of their order."""
+    if dataset is None:
+        return None
+    # In the order of the file, so that streamed rows are read once.
+    order = np.argsort(dataset._row_numbers(), kind="stable")
+    total, step = 0, max(1, _VALUES_PER_PIECE // max(1, math.prod(dataset.shape)))
+    for first in range(0, len(order), step):
+        rows = order[first : first + step]
+        inputs, targets = dataset.take(rows)
+        if targets is not None and targets.dtype.kind in "biu":
+            targets = targets.astype(np.int64)
+        for values in (rows, inputs) if targets is None else (rows, inputs, targets):
+            flat = np.ascontiguousarray(values, values.dtype.newbyteorder("=")).reshape(-1)
+            total = zlib.crc32(flat.view(np.uint8).data, total)
+    return total
+
+
 def save(
     path: Path,
     batches: dict[str, Any],
     parts: Mapping[str, Any],
     position: Position,
     best: dict[str, Any],
+    snapshots: list[Any],
 ) -> None:
-    """Write the `state_dict` of each of `parts`, the random streams and the position."""
+    """Write the `state_dict` of each of `parts`, the random streams and the position.
+
+    `snapshots` has what else each rank's model holds.
+    """
     streams = {name: stream.state for name, stream in generators(parts["model"]).items()}
     checkpoint = {
         "checkpoint": _FORMAT,
@@ -82,7 +113,7 @@ def save(
         "best": best,
         "parts": {name: state for name, part in parts.items() if (state := part.state_dict())},
     }
-    rb.save(path, checkpoint)
+    rb.save(path, checkpoint | ({"held": snapshots} if any(snapshots) else {}))
 
 
 def read_checkpoint(path: Path) -> dict[str, Any]:
@@ -98,15 +129,29 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
     return checkpoint
 
 
+def _check_same_batches(path: Path, saved: dict[str, Any], batches: dict[str, Any]) -> None:
+    for name, value in batches.items():
+        # Checkpoints of the first release have no checksums.
+        if str(saved.get(name)) == str(value) or (name.endswith("checksum") and name not in saved):
+            continue
+        if name == "validation checksum":
+            message = (
+                f"{path}: was started with other validation rows, so the scores that choose the "
+                "best epoch do not compare. Give the same rows, or start in another folder."
+            )
+            warnings.warn(message, RabbetWarning, stacklevel=5)
+            continue
+        cause = f"{name} = {saved.get(name)}, not {value}"
+        cause = "other data" if name in ("data", "checksum") else cause
+        raise RunError(f"{path}: cannot be resumed, as it was started with {cause}.")
+
+
 def restore(
     path: Path, batches: dict[str, Any], parts: Mapping[str, Any]
 ) -> tuple[Position, dict[str, Any]]:
     """Load each of `parts` and the random streams. Give the position and the best weights."""
     checkpoint = on_first(read_checkpoint, path)
-    for name, value in batches.items():
-        if str(saved := checkpoint["batches"].get(name)) != str(value):
-            cause = "other data" if name == "data" else f"{name} = {saved}, not {value}"
-            raise RunError(f"{path}: cannot be resumed, as it was started with {cause}.")
+    _check_same_batches(path, checkpoint["batches"], batches)
     states = checkpoint["parts"]
     # A callback with no state of its own may come and go.
     wanted = {name for name, part in parts.items() if part.state_dict()}
@@ -121,6 +166,9 @@ def restore(
         for name, part in parts.items():
             if name in states:
                 part.load_state_dict(states[name])
+        snapshots = checkpoint.get("held", [None])
+        if snapshot := snapshots[rank() if len(snapshots) == size() else 0]:
+            held.restore(parts["model"], snapshot, device_of(parts["model"]))
         for name, stream in generators(parts["model"]).items():
             stream.state = checkpoint["random"][name]
         rb.random.set_state(checkpoint["random"]["shared"])

@@ -15,6 +15,7 @@ import numpy as np
 import rabbet as rb
 from rabbet import data, distributed
 from rabbet.data.errors import counted, note
+from rabbet.data.pictures import Decoding
 from rabbet.distributed.world import on_first
 from rabbet.train import folder as files
 from rabbet.train import parts, plots, scores
@@ -68,7 +69,12 @@ def run(
     folder = None if out is None else Path(out).expanduser()
     if folder is not None:
         recipe = on_first(_resumed, recipe, folder, resume, overwrite)
-    recipe, splits = _prepared(recipe)
+    asked = recipe
+    recipe, splits = _prepared(asked)
+    folder = folder or (on_first(_earlier_folder, recipe) if resume else None)
+    # The release that began a run may have chosen another size or depth for its pictures.
+    if resume and folder and (decoding := on_first(_other_decoding, folder, splits.encoder)):
+        recipe, splits = _prepared(asked, decoding)
     augment = _augment(recipe, splits.train)
     rb.random.seed(recipe.train["seed"])
     model = build_model(recipe.model, splits.encoder, recipe.train["precision"])
@@ -76,7 +82,7 @@ def run(
         model.to(recipe.train["device"])
     batches = len(loader_for(model, splits.train, recipe.train["batch_size"], 0, None))
     options = parts.trainer_options(vars(recipe), model, batches, bool(splits.encoder.classes))
-    folder = folder or on_first(_default_folder, recipe, resume)
+    folder = folder or on_first(files.new_folder, _folder_name(recipe))
 
     with ExitStack() as stack:
         on_first(stack.enter_context, files.claimed(folder))
@@ -136,13 +142,27 @@ class _Describe(Callback):
             on_first(files.write_text, path, text)
 
 
-def _prepared(recipe: Recipe) -> tuple[Recipe, data.Splits]:
+def _saved_encoder(folder: Path) -> data.Encoder:
+    path = folder / files.ENCODER
+    return data.Encoder.from_json(path.read_bytes(), str(path))
+
+
+def _other_decoding(folder: Path, encoder: data.Encoder) -> Decoding | None:
+    """How the run in a folder decodes pictures, unless `encoder` does so too."""
+    if encoder._decoding() is None or not (folder / files.CHECKPOINT).exists():
+        return None
+    saved = _saved_encoder(folder)._decoding()
+    return None if saved == encoder._decoding() else saved
+
+
+def _prepared(recipe: Recipe, decoding: Decoding | None = None) -> tuple[Recipe, data.Splits]:
     """The recipe with its defaults written out, and its data."""
     train: dict[str, Any] = {"seed": 0, "precision": rb.config.precision} | recipe.train
     source = dict(recipe.data)
     if "patience" in train and not source.setdefault("validation_fraction", 0.1):
         raise RunError("--patience watches the validation loss, so --validation cannot be 0.")
     reading = {key: value for key, value in source.items() if key not in ("path", "flip", "crop")}
+    reading |= {"image_size": decoding} if decoding else {}
     splits = data.load(source.get("path"), **reading, seed=train["seed"])
     if splits.train.targets is None:
         raise data.DataError(
@@ -180,15 +200,18 @@ def _known_classes(dataset: data.Dataset | None) -> data.Dataset | None:
     return dataset.subset(np.flatnonzero(dataset.targets >= 0))
 
 
-def _default_folder(recipe: Recipe, resume: bool) -> Path:
+def _folder_name(recipe: Recipe) -> str:
     stem = Path(recipe.data.get("path", "digits")).name.partition(".")[0]
-    name = re.sub(r"[^\w-]+", "-", stem)[:40].strip("-") or "run"
-    for folder in files.numbered(name) if resume else ():
+    return re.sub(r"[^\w-]+", "-", stem)[:40].strip("-") or "run"
+
+
+def _earlier_folder(recipe: Recipe) -> Path | None:
+    for folder in files.numbered(_folder_name(recipe)):
         if (folder / files.RECIPE).exists():
             saved = Recipe.read(folder / files.RECIPE)
             if saved.data == recipe.data and _difference(saved, recipe) is None:
                 return folder
-    return files.new_folder(name)
+    return None
 
 
 def _difference(saved: Recipe, recipe: Recipe) -> str | None:
@@ -205,10 +228,8 @@ def _difference(saved: Recipe, recipe: Recipe) -> str | None:
 
 def _check_same(folder: Path, recipe: Recipe, encoder: data.Encoder) -> None:
     difference = _difference(Recipe.read(folder / files.RECIPE), recipe)
-    if difference is None:
-        path = folder / files.ENCODER
-        saved = data.Encoder.from_json(path.read_bytes(), str(path))
-        difference = None if _rounded(saved) == _rounded(encoder) else "other data"
+    if difference is None and _rounded(_saved_encoder(folder)) != _rounded(encoder):
+        difference = "other data"
     if difference is not None:
         raise RunError(
             f"{folder}: cannot be resumed, as it was started with {difference}. Repeat the first "

@@ -18,7 +18,7 @@ from rabbet.data import Augment, Dataset, Loader
 from rabbet.data.dataset import as_dataset
 from rabbet.data.errors import suggestion
 from rabbet.distributed.world import from_each, on_first
-from rabbet.train import checkpoints
+from rabbet.train import checkpoints, held
 from rabbet.train import folder as files
 from rabbet.train.callbacks import Callback, MetricsLog, ProgressBar, Record
 from rabbet.train.checkpoints import Position
@@ -181,7 +181,7 @@ class Trainer:
         if self._patience and validation is None and self._monitor.startswith("validation"):
             raise RunError(f"patience watches {self._monitor}, so fit needs validation rows.")
         self.steps_per_epoch = len(loader)
-        self._begin(loader, resume)
+        self._begin(loader, validation, resume)
         begun = []
         try:
             for callback in self._callbacks:
@@ -200,7 +200,7 @@ class Trainer:
             self.model.load_state_dict(self._best)
         return self.history
 
-    def _begin(self, loader: Loader, resume: bool) -> None:
+    def _begin(self, loader: Loader, validation: Dataset | None, resume: bool) -> None:
         self._at, self._best, self._unread = Position(), {}, []
         self._saved: tuple[int, int] | None = None
         self._saved_at, self._saving_takes = time.monotonic(), 0.0
@@ -215,6 +215,8 @@ class Trainer:
             return
         on_first(partial(self.folder.mkdir, parents=True, exist_ok=True))
         path, self._data = self.folder / files.CHECKPOINT, checkpoints.fingerprint(loader)
+        self._data["checksum"] = on_first(checkpoints.checksum, loader.dataset)
+        self._data["validation checksum"] = on_first(checkpoints.checksum, validation)
         if on_first(path.exists):
             if not resume:
                 raise RunError(f"{path}: exists. Give resume=True, or choose another folder.")
@@ -328,7 +330,9 @@ class Trainer:
                 raise self._diverged(f"The weights {name} turned NaN or infinite")
         if self.folder is not None:
             path = self.folder / files.CHECKPOINT
-            on_first(checkpoints.save, path, self._data, self._parts(), self._at, self._best)
+            snapshots = from_each("saves a checkpoint", held.snapshot(self.model))
+            state = self._data, self._parts(), self._at, self._best, snapshots
+            on_first(checkpoints.save, path, *state)
             self._saved = self._at.epoch, self._at.batch
         self._saved_at = time.monotonic()
         self._saving_takes = self._saved_at - started
