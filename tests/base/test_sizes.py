@@ -6,6 +6,7 @@ import random
 import numpy as np
 import pytest
 
+from rabbet.base import sizes
 from rabbet.base.errors import TraceError
 from rabbet.base.sizes import (
     at_most,
@@ -77,3 +78,22 @@ def test_unravel_gives_numpys_index(shape):
     index, sizes = unravel(named("flat"), shape), {"n": 3, "m": 2}
     for flat, expected in enumerate(np.ndindex(substitute(shape, sizes))):
         assert substitute(index, sizes | {"flat": flat}) == expected
+
+
+def test_clamped_sizes_keep_their_values_in_one_form_and_within_their_range():
+    choose, n = random.Random(0), sizes.named("n")
+    operations = [sizes.least, sizes.greatest, operator.add, operator.sub]
+
+    def made(depth, base):
+        if not depth:
+            return choose.choice([base, base * 2, choose.randint(-4, 6), base - 3])
+        return choose.choice(operations)(made(depth - 1, base), made(depth - 1, base))
+
+    forms = {}
+    for base in [n, n // 2] * 150:
+        size = made(choose.randint(1, 3), base)
+        form, (low, high) = sizes.canonical(size), sizes.value_range(size)
+        count = sizes.steps_in(sizes.greatest(size, 0), 3)
+        rows = [sizes.substitute((size, form, count), {"n": value}) for value in range(60)]
+        assert all(low <= a == b <= high and c == len(range(0, a, 3)) for a, b, c in rows)
+        assert forms.setdefault(tuple(rows), form) == form

@@ -71,3 +71,12 @@ def test_a_masked_class_or_an_ignored_row_of_nans_adds_nothing(mode):
 def test_a_wrong_target_is_refused(mode, loss, x, y, error, message):
     with pytest.raises(error, match=message):
         mode(loss)(x, y)
+
+
+@pytest.mark.parametrize("target", [0, 1])
+def test_a_confident_logit_keeps_its_small_loss_and_gradient(target):
+    sign, sizes = 2 * target - 1, np.array([17.0, 40.0, 80.0])
+    x, y = np.float32(sign * sizes), np.full(3, target, np.float32)
+    losses, pull = rb.vjp(lambda x: F.binary_cross_entropy_with_logits(x, y, reduction="none"), x)
+    np.testing.assert_allclose(losses, np.log1p(np.exp(-sizes)), 1e-5)
+    np.testing.assert_allclose(pull(rb.ones(3))[0], -sign / (1 + np.exp(sizes)), 1e-5)

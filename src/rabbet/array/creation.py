@@ -25,7 +25,7 @@ from rabbet.base.arguments import as_int, as_shape, as_size
 from rabbet.base.dtypes import OF_PYTHON, DType
 from rabbet.base.errors import DTypeError, RangeError, ShapeError
 from rabbet.base.memory import too_large
-from rabbet.base.sizes import Dim, Shape, ceil_div, greatest
+from rabbet.base.sizes import Dim, Shape, greatest, steps_in
 from rabbet.graph.builder import thread
 from rabbet.graph.values import Const, Value
 from rabbet.primitives import elementwise as ew
@@ -162,7 +162,7 @@ def arange(
         dtype = _dtype(dtype)
     elif all(is_named(n) or fits(n, dtypes.int64) for n in bounds):
         step, dtype = as_int(step, "step"), _dtype(dtype, dtypes.int64)
-        count = greatest(ceil_div(stop - start if step > 0 else start - stop, abs(step)), 0)
+        count = steps_in(greatest(stop - start if step > 0 else start - stop, 0), abs(step))
         if count != 0 and dtype in dtypes.INTEGER and not is_named(start):
             as_value_of(start, dtype)  # it must fit, as in NumPy
         numbers = counting(start if is_named(start) else int(start), count, step)

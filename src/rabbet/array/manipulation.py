@@ -16,7 +16,7 @@ from rabbet.base import dtypes
 from rabbet.base.arguments import as_axes, as_axis, as_sequence, as_shape, as_size
 from rabbet.base.errors import DTypeError, RabbetWarning, ShapeError
 from rabbet.base.memory import allocate
-from rabbet.base.sizes import Dim, least, names_in, product, substitute
+from rabbet.base.sizes import Dim, at_most, canonical, least, names_in, product, substitute
 from rabbet.graph.builder import user_line
 from rabbet.graph.values import Const, Value
 from rabbet.primitives import elementwise as ew
@@ -123,10 +123,20 @@ def expand_dims(x: Any, /, axis: Any = 0) -> Array:
 def squeeze(x: Any, /, axis: Any = None) -> Array:
     """The array without these axes of size 1, or without all such axes."""
     value = as_value(x)
-    ones = [place for place, size in enumerate(value.shape) if size == 1]
+    # A named size that is at most 1, as in `x[:1]`, is checked to be 1.
+    ones = [place for place, size in enumerate(value.shape) if size == 1 or shapes.stretches(size)]
     axes = ones if axis is None else as_axes(axis, value.ndim)
     if not set(axes) <= set(ones):
         raise ShapeError(f"squeeze: axis {axis!r} of shape {value.shape} does not have size 1")
+    sizes = [1 if place in axes else size for place, size in enumerate(value.shape)]
+    value = shapes.broadcast_to(value, tuple(sizes))
+    for size in value.shape if axis is None else ():
+        if not isinstance(size, int) and not at_most(2, size):
+            message = (
+                f"squeeze: at this call's sizes, the size {size} in shape {value.shape} is 1, but "
+                "the program was compiled to keep that axis. Name the axes to remove."
+            )
+            require(ew.not_equal(as_value(size), 1), message=message, of_sizes=True)
     return reshape(value, [size for place, size in enumerate(value.shape) if place not in axes])
 
 
@@ -285,7 +295,7 @@ def diff(x: Any, /, n: Any = 1, axis: Any = -1, prepend: Any = None, append: Any
         result = shapes.concat(*parts, axis=axis)
     size = result.shape[axis]
     for done in range(1, order + 1):
-        count = size - least(done, size)
+        count = canonical(size - least(done, size))
         later = shapes.slice_axis(result, axis, result.shape[axis] - count, count)
         earlier = shapes.slice_axis(result, axis, 0, count)
         result = ew.not_equal(later, earlier) if result.dtype == dtypes.bool_ else later - earlier

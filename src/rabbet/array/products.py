@@ -10,7 +10,7 @@ from rabbet.array.remembering import remembered
 from rabbet.array.shortcuts import tried
 from rabbet.base.arguments import as_axes, as_axis, as_int
 from rabbet.base.errors import ShapeError
-from rabbet.base.sizes import least, product
+from rabbet.base.sizes import canonical, least, product
 from rabbet.graph.values import Value
 from rabbet.primitives import matmul as primitives
 from rabbet.primitives import shapes
@@ -114,7 +114,8 @@ def diagonals(x: Value, offset: Any, axis1: Any, axis2: Any) -> Value:
     """The diagonals of the matrices that two axes make, along a new last axis."""
     axes, offset = as_axes((axis1, axis2), x.ndim, "the diagonal's axes"), as_int(offset, "offset")
     starts = [least(max(skip, 0), x.shape[axis]) for skip, axis in zip((-offset, offset), axes)]
-    places = shapes.iota(size=least(*[x.shape[axis] - start for axis, start in zip(axes, starts)]))
+    length = least(*[x.shape[axis] - start for axis, start in zip(axes, starts)])
+    places = shapes.iota(size=canonical(length))
     indices = {a: places if n == 0 else places + as_value(n) for a, n in zip(axes, starts)}
     picked = gather(x, *[indices[axis] for axis in sorted(axes)], axes=tuple(sorted(axes)))
     return shapes.move_axis(picked, 0, picked.ndim - 1)

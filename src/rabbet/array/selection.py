@@ -12,7 +12,7 @@ from rabbet.array.handle import Handle
 from rabbet.base import dtypes
 from rabbet.base.arguments import MOST_AXES, as_int, as_size
 from rabbet.base.errors import BoundsError, ShapeError
-from rabbet.base.sizes import Dim, Shape, at_most, ceil_div, greatest, least
+from rabbet.base.sizes import Dim, Shape, at_most, greatest, least, steps_in
 from rabbet.graph.builder import thread
 from rabbet.graph.values import Const, Value, Var
 from rabbet.primitives import shapes
@@ -354,4 +354,4 @@ def _named_run(start: Any, stop: Any, step: int, size: Dim) -> tuple[Dim, Dim, b
     safe = (not is_named(start) or at_most(0, first)) and (
         not is_named(stop) or at_most(last, size)
     )
-    return first, ceil_div(span, step), safe
+    return first, steps_in(span, step), safe

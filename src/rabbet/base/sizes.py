@@ -4,6 +4,7 @@ A `Size` is a polynomial over atoms, kept in one normal form, so equal expressio
 Arithmetic gives a plain int whenever no name is left.
 """
 
+import functools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias, Union
@@ -192,6 +193,10 @@ def value_range(size: Dim) -> tuple[float, float]:
                 ends = (min(products), max(products))
             low, high = low + ends[0], high + ends[1]
         size._range = (low, high)
+        if (line := _broken_line(size)) and line.bends and line.base is not None:
+            values, slope = list(map(line.at, {0, *line.bends})), line.slope(max(line.bends))
+            low = max(low, -math.inf if slope < 0 else min(values))
+            size._range = (low, min(high, math.inf if slope > 0 else max(values)))
     return size._range
 
 
@@ -240,6 +245,97 @@ def greatest(a: Dim, b: Dim) -> Dim:
 
 def ceil_div(a: Dim, b: Dim) -> Any:
     return (a + b - 1) // b
+
+
+class _BrokenLine(NamedTuple):
+    """A piecewise linear function `at` of one size, `base`, which is never negative."""
+
+    base: Size | None
+    at: Callable[[int], int]
+    bends: frozenset[int]
+
+    def slope(self, place: int) -> int:
+        return self.at(place + 1) - self.at(place)
+
+
+def _broken_line(size: Dim) -> _BrokenLine | None:
+    """A size as such a function, if its minima and maxima all depend on one unbounded base."""
+    terms = dict(terms_of(size))
+    offset = terms.pop((), 0)
+    extrema = [atoms for atoms in terms if len(atoms) == 1 and atoms[0].op in ("min", "max")]
+    parts = []
+    for atoms in extrema:
+        if (line := _extremum(atoms[0])) is None:
+            return None
+        parts.append((terms.pop(atoms), line))
+    if terms:
+        factor = math.gcd(*terms.values()) * (1 if min(terms.values()) > 0 else -1)
+        base = Size({atoms: n // factor for atoms, n in terms.items()})
+        ranges = [_atom_range(atom) for atoms in terms for atom in atoms]
+        if min(base.terms.values()) < 0 or any(low < 0 or high < math.inf for low, high in ranges):
+            return None
+        parts.append((factor, _BrokenLine(base, lambda n: n, frozenset())))
+    if len(bases := {line.base for _, line in parts} - {None}) > 1:
+        return None
+    return _BrokenLine(
+        next(iter(bases), None),
+        lambda n: offset + sum(factor * line.at(n) for factor, line in parts),
+        frozenset().union(*[line.bends for _, line in parts]),
+    )
+
+
+@functools.lru_cache(1024)
+def _extremum(atom: Atom) -> _BrokenLine | None:
+    a, b = map(_broken_line, atom.args)
+    if a is None or b is None or len({a.base, b.base} - {None}) > 1:
+        return None
+    bends = set(a.bends | b.bends)
+    for place in {0, *bends}:  # Where the two cross, on the piece that starts here.
+        gap, closing = a.at(place) - b.at(place), b.slope(place) - a.slope(place)
+        if gap * closing > 0:
+            bends |= {place + gap // closing, place + gap // closing + 1}
+    choose = min if atom.op == "min" else max
+    at = functools.cache(lambda n: choose(a.at(n), b.at(n)))
+    return _BrokenLine(b.base if a.base is None else a.base, at, frozenset(bends))
+
+
+def canonical(size: Dim) -> Dim:
+    """One form for equal sizes that clamp one size n: a line, plus multiples of min(k, n).
+
+    So max(n - 1, 0) becomes n - min(1, n), and `x[1:][1:]` has the size of `x[2:]`.
+    """
+    line = _broken_line(size)
+    if line is None or line.base is None or not line.bends:
+        return size
+    total = line.base * line.slope(max(line.bends)) + line.at(0)
+    for bend in sorted(line.bends - {0}):
+        total += _operation("min", bend, line.base) * (line.slope(bend - 1) - line.slope(bend))
+    return total
+
+
+def steps_in(span: Dim, step: int) -> Dim:
+    """The `canonical` length of `range(0, span, step)`, for a span that is not negative."""
+    span = canonical(span)
+    if step > 1 and isinstance(span, Size):
+        # `x[1::2]` has n // 2 rows, with no need of the clamp in its span.
+        unclamped = ceil_div(_far_out(span), step)
+        if canonical(greatest(_far_out(span), 0)) == span and at_most(0, unclamped):
+            return unclamped
+    return ceil_div(span, step)
+
+
+def _far_out(size: Dim) -> Dim:
+    """The straight line that a size follows once its base is large."""
+    line = _broken_line(size)
+    if line is None or line.base is None or not line.bends:
+        return size
+    last = max(line.bends)
+    return (line.base - last) * line.slope(last) + line.at(last)
+
+
+def same_length(a: Dim, b: Dim) -> bool:
+    """Whether two axes are equally long wherever both exist, as n - 1 and max(n - 1, 0) are."""
+    return canonical(greatest(a, 0)) == canonical(greatest(b, 0))
 
 
 def product(sizes: Iterable[Dim]) -> Any:

@@ -9,7 +9,7 @@ from rabbet.base import dtypes
 from rabbet.base.dtypes import DType
 from rabbet.base.errors import DTypeError, ShapeError
 from rabbet.base.memory import dense_copy, too_large
-from rabbet.base.sizes import Dim, Shape, at_most, least, product
+from rabbet.base.sizes import Dim, Shape, at_most, least, product, same_length
 from rabbet.graph.nodes import Primitive, Step
 from rabbet.graph.values import PRIMITIVES, Type, Value, Var, scalar
 from rabbet.primitives.batching import shifted, with_batch
@@ -95,6 +95,8 @@ def common_shape(name: str, *shapes: Shape) -> Shape:
             if result[axis] == 1:
                 result[axis] = size
             elif size != result[axis] and not stretches(size):
+                if same_length(size, result[axis]):
+                    continue
                 if not stretches(result[axis]):
                     raise ShapeError(
                         f"{name}: the shapes {' and '.join(map(str, shapes))} do not broadcast: "
@@ -292,7 +294,8 @@ def broadcast_to(x: Value, shape: Shape) -> Value:
 
 
 def _stretchable(x: Value, shape: Shape) -> Value:
-    """x with the size 1 along each axis of a named size that stretches to `shape`.
+    """x with the size 1 along each axis of a named size that stretches to `shape`, and with the
+    size in `shape` along each that is only spelt otherwise.
 
     Where that size is 0 the axis is padded, and a check sees to it that nothing reads the padding.
     """
@@ -302,6 +305,8 @@ def _stretchable(x: Value, shape: Shape) -> Value:
             if size != least(1, wanted):
                 require(size_value(size=wanted * (1 - size)) <= 0, message=message, of_sizes=True)
             x = concat(x, full(resized(x.shape, axis, 1 - size), 0, x.dtype), axis=axis)
+        elif size not in (1, wanted) and same_length(size, wanted):
+            x = slice_axis(x, axis, 0, wanted)
     return x
 
 

@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from rabbet.base.dtypes import HALF, float32
+from rabbet.base.dtypes import HALF, accumulator, float32
 from rabbet.base.sizes import estimate
 from rabbet.graph.builder import Source, thread
 from rabbet.graph.nodes import Primitive
@@ -41,36 +41,52 @@ class Cotangents:
     """
 
     def __init__(self) -> None:
-        self._whole: dict[Value, Value] = {}
+        self._whole: dict[Value, list[Value]] = {}
         self._parts: dict[Value, list[Part]] = {}
 
     def add(self, value: Value, cotangent: Value) -> None:
         if parts := parts_of(cotangent):
             self._parts.setdefault(value, []).extend(parts)
             return
-        total = self._whole.get(value)
-        self._whole[value] = cotangent if total is None else total + cotangent
+        terms = self._whole.get(value)
+        if terms is None:
+            self._whole[value] = [cotangent]
+        elif len(terms) == 1 and terms[0].dtype in HALF:
+            terms.append(cotangent)  # A third term would decide the dtype of their sum.
+        else:
+            self._whole[value] = [_summed([*terms, cotangent])]
 
     def add_part(self, value: Value, part: Part) -> None:
         self._parts.setdefault(value, []).append(part)
 
     def pop(self, value: Value) -> Value | None:
         """The finished total, or None where nothing was added."""
-        total, parts = self._whole.pop(value, None), self._parts.pop(value, None)
-        if parts is None:
-            return total
-        thread.source = parts[0].source
-        joined = _joined(value.type, parts, gaps=total is None)
-        if joined is not None:
-            return joined if total is None else total + joined
-        type = value.type
-        if total is None and type.dtype in HALF and any(map(_may_pile_up, parts)):
-            type = Type(float32, type.shape)
-        for part in parts:
-            thread.source = part.source
-            part = part._replace(cotangent=astype(part.cotangent, type.dtype))
-            total = _add_into(total, type, part)
-        return total and astype(total, value.dtype)
+        terms, parts = self._whole.pop(value, []), self._parts.pop(value, None)
+        if parts is not None:
+            thread.source = parts[0].source
+            joined = _joined(value.type, parts, gaps=not terms)
+            terms = [_with_parts(value.type, terms, parts)] if joined is None else [*terms, joined]
+        if len(terms) == 1 and value.dtype not in HALF:
+            return terms[0]
+        return astype(_summed(terms), value.dtype) if terms else None
+
+
+def _summed(terms: list[Value]) -> Value:
+    """Half types add up in float32, except for two of them, whose sum is rounded once anyway."""
+    if len(terms) > 2 or terms[0].dtype != terms[-1].dtype:
+        terms = [astype(term, accumulator(term.dtype)) for term in terms]
+    return sum(terms[1:], terms[0])
+
+
+def _with_parts(type: Type, terms: list[Value], parts: list[Part]) -> Value:
+    if type.dtype in HALF and _may_pile_up(type, terms, parts):
+        type = Type(float32, type.shape)
+    total = _summed([astype(term, type.dtype) for term in terms]) if terms else None
+    for part in parts:
+        thread.source = part.source
+        total = _add_into(total, type, part._replace(cotangent=astype(part.cotangent, type.dtype)))
+    assert total is not None
+    return total
 
 
 def parts_of(cotangent: Value) -> list[Part] | None:
@@ -87,9 +103,12 @@ def parts_of(cotangent: Value) -> list[Part] | None:
     return parts[::-1] if zeros else None
 
 
-def _may_pile_up(part: Part) -> bool:
-    """Whether it has indices enough for their duplicates to stall a sum in a half type."""
-    return part.primitive is gather and estimate(part.indices[0].type.size) >= 64
+def _may_pile_up(type: Type, terms: list[Value], parts: list[Part]) -> bool:
+    """Whether one element may get terms enough for a sum in a half type to lose some."""
+    if len(terms) + len(parts) > 2 or any(term.dtype != type.dtype for term in terms):
+        return True
+    # A few indices are not worth a float32 copy of the whole table.
+    return any(p.primitive is gather and estimate(p.indices[0].type.size) >= 64 for p in parts)
 
 
 def _add_into(total: Value | None, type: Type, part: Part) -> Value:
@@ -130,5 +149,5 @@ def _joined(type: Type, parts: list[Part], gaps: bool) -> Value | None:
         if space:
             pieces.append(full(resized(type.shape, axis, space), 0, type.dtype))
         if place is not None:
-            pieces.append(sum(windows[place][1:], windows[place][0]))
+            pieces.append(astype(_summed(windows[place]), type.dtype))
     return concat(*pieces, axis=axis)

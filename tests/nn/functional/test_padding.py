@@ -10,7 +10,7 @@ pytestmark = pytest.mark.usefixtures("references")
 
 
 @pytest.mark.parametrize("mode", ["constant", "reflect", "replicate", "circular"])
-@pytest.mark.parametrize("widths", [(1, 2, 3, 0), (-1, -2, 2, 1)])
+@pytest.mark.parametrize("widths", [(1, 2, 3, 0), (-1, -2, 2, 1), (-1, 2, 1, -2)])
 def test_padding_is_pytorchs(mode, widths):
     arrays = normals(np.random.default_rng(0), float, (2, 3, 4, 5))
     value = 1.5 if mode == "constant" else None

@@ -245,10 +245,10 @@ def binary_cross_entropy_with_logits(
     """`binary_cross_entropy` of the sigmoid of the input, with no overflow or underflow."""
     name = "binary_cross_entropy_with_logits"
     x, y = _pair(name, input, target)
-    miss = neural.softplus(-x)
-    if pos_weight is not None:
-        miss = miss * ((_spread(x, pos_weight) - 1) * y + 1)
-    return _reduced(name, _weighted((1 - y) * x + miss, weight), reduction)
+    # Each side has its own softplus: x + softplus(-x) would cancel to nothing for x far below 0.
+    ones = y if pos_weight is None else y * _spread(x, pos_weight)
+    losses = ones * neural.softplus(-x) + (1 - y) * neural.softplus(x)
+    return _reduced(name, _weighted(losses, weight), reduction)
 
 
 @remembered

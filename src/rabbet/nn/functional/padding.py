@@ -30,10 +30,11 @@ def pad(input: Any, pad: Any, mode: str = "constant", value: Any = None) -> Arra
     if any(isinstance(size, int) and sum(cut) > size for size, cut in zip(x.shape, cuts)):
         raise ShapeError(f"pad: the widths {widths} remove more than there is of shape {x.shape}")
     added = [(a + first, b + last) for (a, b), (first, last) in zip(pairs, cuts)]
+    kept = tuple(slice(first, -last or None) for first, last in cuts)
+    if mode == "circular":  # As in PyTorch, only this mode repeats what is left after the cut.
+        return xp.pad(x[kept] if any(map(any, cuts)) else x, added, NUMPY_MODES[mode])
     if mode == "constant":
         x = xp.pad(x, added, constant_values=0 if value is None else value)
     else:
         x = xp.pad(x, added, NUMPY_MODES[mode])
-    if any(map(any, cuts)):
-        x = x[tuple(slice(first, -last or None) for first, last in cuts)].copy()
-    return x
+    return x[kept].copy() if any(map(any, cuts)) else x
