@@ -139,7 +139,7 @@ def _assign(x: Array, key: Any, update: Value) -> None:
     entries = entries_of(key)
     on_host = isinstance(update, Const) and isinstance(update.data, np.ndarray)
     if not (on_host and overwrite(x, _set_in_place, (key, entries), update)):
-        exclusively(x, lambda: write(x, _updated(read(x), entries, update, "set")))
+        exclusively([x], lambda: write(x, _updated(read(x), entries, update, "set")))
 
 
 def _filled_in_place(data: np.ndarray, key: Any, number: float) -> bool:
@@ -199,8 +199,7 @@ def copyto(dst: Array, src: Any, casting: str = "same_kind", where: Any = True) 
     if where is True:
         _assign(dst, ..., update)
     else:
-        chosen = _cast("copyto's where", where, dtypes.bool_, "safe")
-        exclusively(dst, _assign_where, dst, chosen, update)
+        _assign_where(dst, _cast("copyto's where", where, dtypes.bool_, "safe"), update)
     if first:
         check_held(dst)
 
@@ -208,7 +207,7 @@ def copyto(dst: Array, src: Any, casting: str = "same_kind", where: Any = True) 
 def _assign_where(x: Array, chosen: Value, update: Value) -> None:
     shape = peek(x).shape
     chosen, update = _stretched(chosen, shape), _stretched(placed(update, x.device), shape)
-    _assign(x, ..., pointwise.where(chosen, update, read(x)))
+    exclusively([x], lambda: _assign(x, ..., pointwise.where(chosen, update, read(x))))
 
 
 def combine_in_place(x: Array, operation: operations.Operation, other: Any) -> bool:

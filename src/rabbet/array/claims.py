@@ -17,8 +17,7 @@ neither, so Ctrl-C cannot leave one behind. `jit/callpath.py` writes the same st
 import threading
 import time
 import warnings
-from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import repeat
 from threading import get_ident
@@ -44,26 +43,29 @@ _FORK_PATIENCE_SECONDS = 10.0
 lock = threading.RLock()
 _changed = threading.Condition(lock)
 live: dict["Claim", int] = {}  # each one's thread
+awaited: list["Claim"] = []  # an item for each thread that is waiting
+_paused: set["Claim"] = set()  # those whose thread is in a callback, and not yet overwriting
 _standstills: list[None] = []  # an item for each `standstill` that the lock's holder is in
 _warned_lines: dict[Any, Any] = {}
 
 
 class Claim:
-    """What handles hold while a thread writes them."""
+    """What handles hold while a thread writes them. An `__init__` would cost a call."""
 
+    __slots__ = ("_places", "handles", "overwrites", "staged", "values")
     handles: Sequence["Handle"]
     values: Sequence[Any]  # what they held
-    overwrites = False  # the values' memory may be changing
-    paused = False  # but is not yet, since the user's callback is running
-    staged: Any = None  # under `exclusively`, what the handle is to hold
-    waiters = 0
-    _places: dict[int, int] | None = None
+    overwrites: bool  # the values' memory may be changing
+    staged: list[Any]  # under `exclusively` alone: what they are to hold
+    _places: dict[int, int]
+
+    def place_of(self, handle: "Handle") -> int:
+        if not hasattr(self, "_places"):
+            self._places = {id(each): n for n, each in enumerate(self.handles)}
+        return self._places[id(handle)]
 
     def value_of(self, handle: "Handle") -> Any:
-        if self.staged is not None and live.get(self) == get_ident():
-            return self.staged
-        self._places = self._places or {id(each): n for n, each in enumerate(self.handles)}
-        value = self.values[self._places[id(handle)]]
+        value = (self.staged if self.stages_writes() else self.values)[self.place_of(handle)]
         if not self.overwrites or type(value) is not Const:
             return value
         data = value.data
@@ -74,26 +76,30 @@ class Claim:
         me = get_ident()
         return live.get(self, me) != me
 
+    def stages_writes(self) -> bool:
+        return hasattr(self, "staged") and not self.is_foreign()
+
     def hides_values(self) -> bool:
         """Whether a reader in this thread has to wait."""
-        return self.overwrites and not self.paused and self.is_foreign()
+        return self.overwrites and self not in _paused and self.is_foreign()
 
     def wait(self) -> None:
         """Give up the lock, which is held, until this claim may have ended or paused."""
-        self.waiters += 1
         try:
+            awaited.append(self)
             if self in live:
                 _changed.wait(_RECHECK_SECONDS)
         finally:
-            self.waiters -= 1
+            awaited.remove(self)
             if self not in live:
                 _changed.notify_all()
 
     def hand_over(self) -> None:
         """Let those who waited go first. Otherwise a loop of calls would starve them."""
-        with lock:
-            _changed.notify_all()
-            _changed.wait_for(lambda: not self.waiters, _RECHECK_SECONDS)
+        if self in awaited:
+            with lock:
+                _changed.notify_all()
+                _changed.wait_for(lambda: self not in awaited, _RECHECK_SECONDS)
 
 
 def values_of(handles: Sequence["Handle"], writes: int = 0) -> list[Any]:
@@ -114,7 +120,7 @@ def values_of(handles: Sequence["Handle"], writes: int = 0) -> list[Any]:
                 break
             else:
                 for n, claim in claims:
-                    if n < writes and claim.staged is None:
+                    if n < writes and not claim.stages_writes():
                         _warn_of_lost_write()
                     found[n] = claim.value_of(handles[n])
                 return found
@@ -134,42 +140,51 @@ def store(handles: Sequence["Handle"], values: Sequence[Any]) -> None:
     """Give handles new values at once, after any other thread that is writing them."""
     with lock:
         # The old values are kept to the end, so that no finalizer runs between two stores.
-        old = values_of(handles, len(handles)) if live else [handle._value for handle in handles]
-        if len(handles) == 1 and type(claim := handles[0]._value) is Claim and claim.staged:
-            claim.staged = values[0]
-        else:
-            deque(map(object.__setattr__, handles, repeat("_value"), values), 0)
+        old = values_of(handles, len(handles))
+        values = list(values)
+        for n, handle in enumerate(handles):
+            if type(claim := handle._value) is Claim and claim.stages_writes():
+                claim.staged[claim.place_of(handle)], values[n] = values[n], claim
+        [*_] = _stores(handles, values)
     del old
 
 
-def exclusively(handle: "Handle", action: Callable[..., Result], /, *args: Any) -> Result:
-    """Run an action that reads a handle and then writes it, with no other thread's write between.
+def _stores(handles: Sequence["Handle"], values: Iterable[Any]) -> Iterator[None]:
+    """Unpacking this gives the handles the values, with no call or loop of Python's."""
+    return map(object.__setattr__, handles, repeat("_value"), values)
 
-    If it raises, the handle is as it was. Under a trace, where writes only gather, this just calls.
+
+def exclusively(handles: Sequence["Handle"], action: Callable[[], Result]) -> Result:
+    """Run an action that reads handles and then writes them, with no other thread's write between.
+
+    If it raises, they are as they were. Under a trace, where writes only gather, this just calls.
     """
-    value = handle._value
-    if thread.trace is not None or (type(value) is Claim and live.get(value) == get_ident()):
-        return action(*args)
+    if thread.trace is not None:
+        return action()
     claim = Claim()
     try:
         with lock:
-            value = values_of((handle,), 1)[0] if live else handle._value
-            if type(value) is Const:
-                claim.handles, claim.values, claim.staged = (handle,), (value,), value
-                live[claim] = get_ident()
-                handle._value = claim
-        result = action(*args)
+            handles = [handle for handle in handles if _needs_claim(handle._value)]
+            claim.handles, claim.values = handles, values_of(handles, len(handles))
+            claim.overwrites, claim.staged = False, list(claim.values)
+            undo, commit = _stores(handles, claim.values), _stores(handles, claim.staged)
+            live[claim] = get_ident()
+            [*_] = _stores(handles, repeat(claim))
+        result = action()
         with lock:
-            if handle._value is claim:
-                handle._value = claim.staged
+            [*_] = commit
+            del live[claim]
     finally:
         if claim in live:
-            if handle._value is claim:
-                handle._value = value
+            [*_] = undo
             del live[claim]
-    if claim.waiters:
-        claim.hand_over()
+        if awaited:
+            claim.hand_over()
     return result
+
+
+def _needs_claim(held: Any) -> bool:
+    return held.is_foreign() if type(held) is Claim else type(held) is Const
 
 
 def overwrite(handle: "Handle", change: Callable[[Any, Any, Any], bool], a: Any, b: Any) -> bool:
@@ -192,10 +207,9 @@ def overwrite(handle: "Handle", change: Callable[[Any, Any, Any], bool], a: Any,
         return on_host and value.holds_data_alone() and change(value.data, a, b)
     finally:
         if claim in live:
-            if handle._value is claim:
-                handle._value = values[0]
+            handle._value = values[0]
             del live[claim]
-            if claim.waiters:
+            if awaited:
                 claim.hand_over()
 
 
@@ -206,16 +220,14 @@ def paused() -> Iterator[None]:
     A program calls back only before its commit point, where its inputs are still as they were.
     """
     me = get_ident()
-    mine = [claim for claim, owner in live.copy().items() if owner == me and not claim.paused]
+    mine = {claim for claim, owner in live.copy().items() if owner == me} - _paused
     try:
-        for claim in mine:
-            claim.paused = True
+        _paused.update(mine)
         yield
     finally:
         if mine:
             with lock:
-                for claim in mine:
-                    claim.paused = False
+                _paused.difference_update(mine)
 
 
 @contextmanager
@@ -246,6 +258,8 @@ def _drop_foreign_claims() -> None:
             if handle._value is claim:
                 handle._value = value
         del live[claim]
+    awaited.clear()
+    _paused.intersection_update(live)
     if torn:
         message = (
             "this process was forked during another thread's long call, and the arrays which that "

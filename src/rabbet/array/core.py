@@ -59,15 +59,12 @@ def _operator(operation: op.Operation, swapped: bool = False) -> Operator:
 
 
 def _operators(operation: op.Operation) -> tuple[Operator, Operator, Operator]:
-    forward = _operator(operation)
-
-    def long_way(self: "Array", other: Any) -> "Array":
-        return assignment.store(self, forward(self, other), operation.name)
+    forward, name = _operator(operation), operation.name
 
     def in_place(self: "Array", other: Any, /) -> "Array":
         if assignment.combine_in_place(self, operation, other):
             return self
-        return exclusively(self, long_way, self, other)
+        return exclusively([self], lambda: assignment.store(self, forward(self, other), name))
 
     return forward, _operator(operation, swapped=True), in_place
 
@@ -84,7 +81,7 @@ def _no_out(out: Any) -> None:
 
 
 def _sort_in_place(x: "Array", axis: Any) -> None:
-    assignment.set_item(x, ..., sorting.sort(x, axis))
+    exclusively([x], lambda: assignment.set_item(x, ..., sorting.sort(x, axis)))
 
 
 def _one_or_many(items: tuple[Any, ...]) -> Any:
@@ -203,7 +200,7 @@ class Array(Handle):
         return products.matmul(other, self) if is_operand(other) else NotImplemented
 
     def __imatmul__(self, other: Any, /) -> "Array":
-        return exclusively(self, lambda: assignment.store(self, self.__matmul__(other), "matmul"))
+        return exclusively([self], lambda: assignment.store(self, self.__matmul__(other), "matmul"))
 
     def __divmod__(self, other: Any, /) -> tuple["Array", "Array"]:
         return self // other, self % other
@@ -415,7 +412,7 @@ class Array(Handle):
     def sort(self, axis: Any = -1) -> None:
         """Sort this array itself, as NumPy's method does. `rb.sort` gives a new one."""
         first = check_target(self)
-        exclusively(self, _sort_in_place, self, axis)
+        _sort_in_place(self, axis)
         if first:
             check_held(self)
 

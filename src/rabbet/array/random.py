@@ -55,7 +55,7 @@ class RandomState(Array):
 
 def next_key(state: RandomState) -> Value:
     """A key that no other draw gets."""
-    return exclusively(state, _advance, state)
+    return exclusively([state], lambda: _advance(state))
 
 
 def _advance(state: RandomState) -> Value:
@@ -161,7 +161,7 @@ def _whole(
     def draw(self: "Generator", /, *args: Options.args, **kwargs: Options.kwargs) -> Drawn:
         state = self._state
         if thread.trace is None:
-            return exclusively(state, lambda: method(self, *args, **kwargs))
+            return exclusively([state], lambda: method(self, *args, **kwargs))
         before = read(state)
         try:
             return method(self, *args, **kwargs)

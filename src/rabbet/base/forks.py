@@ -4,13 +4,16 @@ A child has only the thread that forked. A module that another thread was import
 made in it, and a lock that another thread held stays shut.
 """
 
+import functools
 import os
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from importlib import import_module
 from types import ModuleType
+from typing import TYPE_CHECKING
 
 POLL_SECONDS = 2e-4
 
@@ -46,6 +49,18 @@ def in_child(action: Callable[[], None]) -> None:
     """Have every forked child do something first, on the systems that can fork."""
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=action)
+
+
+if TYPE_CHECKING or sys.version_info >= (3, 12):
+    from functools import cached_property as cached_property
+else:
+
+    class cached_property(functools.cached_property):
+        """Without the lock, shared by all instances, that a child might find shut."""
+
+        def __init__(self, function):
+            super().__init__(function)
+            self.lock = nullcontext()
 
 
 def _before() -> None:

@@ -2,12 +2,12 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, NamedTuple
 
 from rabbet.base.arguments import MOST_AXES
 from rabbet.base.dtypes import DType
 from rabbet.base.errors import ShapeError
+from rabbet.base.forks import cached_property
 from rabbet.graph import builder
 from rabbet.graph.values import PRIMITIVES, Type, Value, Var
 

@@ -85,6 +85,7 @@ _NAMES = {
     "Claim": claims.Claim,
     "lock": claims.lock,
     "live": claims.live,
+    "awaited": claims.awaited,
     "values_of": claims.values_of,
     "thread_id": threading.get_ident,
     "apply_graph": apply_graph,
@@ -165,7 +166,7 @@ class Writer:
         for i in claimed:
             if i < len(self.staged.leaves):
                 self.miss_if(f"not isinstance({self.handles[i]}, Array)")
-        self.add("claim = new(Claim)", *["claim.overwrites = True"] * overwrites)
+        self.add("claim = Claim()", f"claim.overwrites = {overwrites}")
         self.add(f"claim.handles = ({_items(handles)})")
         with self.block("try:"):
             with self.locked(True), self.checking():
@@ -178,7 +179,7 @@ class Writer:
             with self.block("if claim in live:"):
                 undo = [f"{handle}._value = held[{n}]" for n, handle in enumerate(handles)]
                 self.add("; ".join([*undo, "del live[claim]"]))
-            self.add("if claim.waiters: claim.hand_over()")
+            self.add("if awaited: claim.hand_over()")
 
     def check(self, versioned: Any, version: list[object]) -> None:
         """Take the arguments apart, and check all but the arrays' types."""

@@ -1,6 +1,7 @@
 """LLVM text to machine code, and machine code into the process. llvmlite is imported on use."""
 
 import itertools
+import mmap
 import sys
 from functools import cache, lru_cache
 from typing import Any
@@ -8,16 +9,34 @@ from typing import Any
 from rabbet.backends.cpu.printer import Module
 from rabbet.backends.cpu.target import Target
 from rabbet.base import forks
+from rabbet.base.errors import AllocationError
 
 _library_numbers = itertools.count()
 # A linker keeps some 10 kB for each library that it ever loaded, until the last of them is dropped.
 _LIBRARIES_PER_LINKER = 32
+_LLVM_BYTES = 200 << 20  # libllvmlite 0.50 maps about 160 MB
+
+
+def _check_address_space(error: Exception) -> None:
+    """llvmlite blames a missing file, and the loader's own words fit a `noexec` mount too."""
+    try:
+        mmap.mmap(-1, _LLVM_BYTES).close()
+    except (OSError, MemoryError):
+        raise AllocationError(
+            "this process has run out of address space or memory while loading LLVM, which needs "
+            f"about {_LLVM_BYTES >> 20} MB. Raise the limit (`ulimit -v`, or your job's), or do "
+            "without compiling: RABBET_BACKEND=interpreter."
+        ) from error
 
 
 @cache
 @forks.delaying_fork()
 def _llvm() -> Any:
-    llvm = forks.import_whole("llvmlite.binding")
+    try:
+        llvm = forks.import_whole("llvmlite.binding")
+    except (OSError, ImportError, MemoryError) as error:
+        _check_address_space(error)
+        raise
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     # A child forked while another thread is inside LLVM would find this lock held for ever.

@@ -2,8 +2,9 @@
 
 import functools
 import math
+import operator
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -53,6 +54,13 @@ def _maker(shape: tuple[int, ...], dtype: DType) -> tuple[Any, ...]:
     return np.empty if 0 < size < WORTH_ALIGNING else large, shape, dtype
 
 
+def _picker(places: list[int]) -> Callable[[tuple[Any, ...]], tuple[Any, ...]]:
+    """Gives the items at some places, for less than a comprehension costs."""
+    if len(places) > 1:
+        return operator.itemgetter(*places)
+    return operator.itemgetter(slice(places[0], places[0] + 1) if places else slice(0))
+
+
 def _release(needs: list[int]) -> None:
     _idle[:] = [space for space in _idle if space.size > 2 * max(needs, default=0)]
 
@@ -98,12 +106,13 @@ class Program:
             3 + (reusable[n] if n in reusable else next(count)) for n in range(len(graph.outputs))
         ]
         self.prepared, self.order, self.handle = prepared, order, dispatcher(image.handlers)
+        self.results_in = _picker(order)
         self.enter, self.extras = runtime.enter, tuple(image.extras)
 
     def run(self, inputs: tuple[Any, ...], sizes: tuple[int, ...]) -> list[Any]:
         global _idle
         header, nbytes, makers = self.prepared(sizes)
-        made = [make(shape, dtype) for make, shape, dtype in makers]
+        made = [make(shape, dtype) for make, shape, dtype in makers] if makers else []
         try:
             space = _idle.pop()
         except IndexError:
@@ -112,7 +121,7 @@ class Program:
             del space
             space = _workspace(nbytes)
         items = (self.handle, header, space, *inputs, *made, *self.extras)
-        results = [items[n] for n in self.order]
+        results = [*self.results_in(items)]
         # Python handles a signal after each call, but not after unpacking. Once the program has
         # written to its inputs, nothing may raise before the caller has the results.
         [_] = map(self.enter, (items,))
