@@ -14,6 +14,7 @@ Python looks for signals, and lets other threads run, only at calls and loops. E
 neither, so Ctrl-C cannot leave one behind. `jit/callpath.py` writes the same steps out in line.
 """
 
+import functools
 import threading
 import time
 import warnings
@@ -21,7 +22,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import repeat
 from threading import get_ident
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
 import numpy as np
 
@@ -35,28 +36,49 @@ from rabbet.graph.values import Const
 if TYPE_CHECKING:
     from rabbet.array.handle import Handle
 
+Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
 _RECHECK_SECONDS = 0.05  # in case Ctrl-C kept a writer from waking those who wait for it
 _FORK_PATIENCE_SECONDS = 10.0
 
 lock = threading.RLock()
+# `for _ in acquisitions: break` takes the lock with no call. After a call, and on Python 3.14 after
+# that of `with` too, Ctrl-C can land before the block that would release it has begun.
+acquisitions = iter(lock.acquire, None)
 _changed = threading.Condition(lock)
 live: dict["Claim", int] = {}  # each one's thread
 awaited: list["Claim"] = []  # an item for each thread that is waiting
 _paused: set["Claim"] = set()  # those whose thread is in a callback, and not yet overwriting
-_standstills: list[None] = []  # an item for each `standstill` that the lock's holder is in
+_standstills: list[None] = []  # an item for each `at_standstill` that the lock's holder is in
 _warned_lines: dict[Any, Any] = {}
+
+
+def locked(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """The function, run under `lock`."""
+
+    @functools.wraps(function)
+    def run(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        for _ in acquisitions:
+            break
+        try:
+            return function(*args, **kwargs)
+        finally:
+            lock.release()
+
+    return run
 
 
 class Claim:
     """What handles hold while a thread writes them. An `__init__` would cost a call."""
 
-    __slots__ = ("_places", "handles", "overwrites", "staged", "values")
+    __slots__ = ("_places", "handles", "overwrites", "staged", "undo", "values")
     handles: Sequence["Handle"]
     values: Sequence[Any]  # what they held
     overwrites: bool  # the values' memory may be changing
-    staged: list[Any]  # under `exclusively` alone: what they are to hold
+    # Under `exclusively` alone: what they are to hold, and what gives them their values back.
+    staged: list[Any]
+    undo: Iterator[None]
     _places: dict[int, int]
 
     def place_of(self, handle: "Handle") -> int:
@@ -94,36 +116,39 @@ class Claim:
             if self not in live:
                 _changed.notify_all()
 
+    @locked
     def hand_over(self) -> None:
         """Let those who waited go first. Otherwise a loop of calls would starve them."""
-        if self in awaited:
-            with lock:
-                _changed.notify_all()
-                _changed.wait_for(lambda: self not in awaited, _RECHECK_SECONDS)
+        _changed.notify_all()
+        _changed.wait_for(lambda: self not in awaited, _RECHECK_SECONDS)
 
 
+@locked
 def values_of(handles: Sequence["Handle"], writes: int = 0) -> list[Any]:
     """What handles hold at one moment. No other thread is then writing the first `writes`."""
-    with lock:
-        while True:
-            found = [handle._value for handle in handles]
-            claims = [(n, claim) for n, claim in enumerate(found) if type(claim) is Claim]
-            for n, claim in claims:
-                if n < writes and claim.is_foreign():
-                    claim.wait()
-                elif claim.hides_values() and _standstills:
-                    time.sleep(forks.POLL_SECONDS)
-                elif claim.hides_values():
-                    claim.wait()
-                elif claim in live:
-                    continue
-                break
-            else:
-                for n, claim in claims:
-                    if n < writes and not claim.stages_writes():
-                        _warn_of_lost_write()
-                    found[n] = claim.value_of(handles[n])
-                return found
+    while True:
+        found = [handle._value for handle in handles]
+        claims = [(n, claim) for n, claim in enumerate(found) if type(claim) is Claim]
+        if all(_lets_pass(claim, n < writes) for n, claim in claims):
+            break
+    for n, claim in claims:
+        if n < writes and not claim.stages_writes():
+            _warn_of_lost_write()
+        found[n] = claim.value_of(handles[n])
+    return found
+
+
+def _lets_pass(claim: Claim, writing: bool) -> bool:
+    """If not, it has ended or been waited for, and the handles must be read again."""
+    if writing and claim.is_foreign():
+        claim.wait()
+    elif not claim.hides_values():
+        return claim in live
+    elif _standstills:
+        time.sleep(forks.POLL_SECONDS)  # with the lock held
+    else:
+        claim.wait()
+    return False
 
 
 def _warn_of_lost_write() -> None:
@@ -136,16 +161,15 @@ def _warn_of_lost_write() -> None:
     warnings.warn_explicit(message, RabbetWarning, file, line, registry=_warned_lines)
 
 
+@locked
 def store(handles: Sequence["Handle"], values: Sequence[Any]) -> None:
     """Give handles new values at once, after any other thread that is writing them."""
-    with lock:
-        # The old values are kept to the end, so that no finalizer runs between two stores.
-        old = values_of(handles, len(handles))
-        values = list(values)
-        for n, handle in enumerate(handles):
-            if type(claim := handle._value) is Claim and claim.stages_writes():
-                claim.staged[claim.place_of(handle)], values[n] = values[n], claim
-        [*_] = _stores(handles, values)
+    # The old values are kept to the end, so that no finalizer runs between two stores.
+    old, new = values_of(handles, len(handles)), list(values)
+    for n, handle in enumerate(handles):
+        if type(claim := handle._value) is Claim and claim.stages_writes():
+            claim.staged[claim.place_of(handle)], new[n] = new[n], claim
+    [*_] = _stores(handles, new)
     del old
 
 
@@ -163,28 +187,36 @@ def exclusively(handles: Sequence["Handle"], action: Callable[[], Result]) -> Re
         return action()
     claim = Claim()
     try:
-        with lock:
-            handles = [handle for handle in handles if _needs_claim(handle._value)]
-            claim.handles, claim.values = handles, values_of(handles, len(handles))
-            claim.overwrites, claim.staged = False, list(claim.values)
-            undo, commit = _stores(handles, claim.values), _stores(handles, claim.staged)
-            live[claim] = get_ident()
-            [*_] = _stores(handles, repeat(claim))
+        _place(claim, handles)
         result = action()
-        with lock:
-            [*_] = commit
-            del live[claim]
+        _commit(claim)
     finally:
         if claim in live:
-            [*_] = undo
+            [*_] = claim.undo
             del live[claim]
-        if awaited:
+        if claim in awaited:
             claim.hand_over()
     return result
 
 
+@locked
+def _place(claim: Claim, handles: Sequence["Handle"]) -> None:
+    claim.handles = handles = [handle for handle in handles if _needs_claim(handle._value)]
+    claim.values = values_of(handles, len(handles))
+    claim.overwrites, claim.staged = False, list(claim.values)
+    claim.undo = _stores(handles, claim.values)
+    live[claim] = get_ident()
+    [*_] = _stores(handles, repeat(claim))
+
+
+@locked
+def _commit(claim: Claim) -> None:
+    [*_] = _stores(claim.handles, claim.staged)
+    del live[claim]
+
+
 def _needs_claim(held: Any) -> bool:
-    return held.is_foreign() if type(held) is Claim else type(held) is Const
+    return live.get(held) != get_ident() if type(held) is Claim else type(held) is Const
 
 
 def overwrite(handle: "Handle", change: Callable[[Any, Any, Any], bool], a: Any, b: Any) -> bool:
@@ -194,12 +226,16 @@ def overwrite(handle: "Handle", change: Callable[[Any, Any, Any], bool], a: Any,
     claim = Claim()
     claim.handles, claim.overwrites = (handle,), True
     try:
-        with lock:
+        for _ in acquisitions:
+            break
+        try:
             claim.values = values = (handle._value,)
             if type(values[0]) is not Const:
                 return False
             live[claim] = get_ident()
             handle._value = claim
+        finally:
+            lock.release()
         if not only_in(values):
             return False
         (value,) = values
@@ -209,7 +245,7 @@ def overwrite(handle: "Handle", change: Callable[[Any, Any, Any], bool], a: Any,
         if claim in live:
             handle._value = values[0]
             del live[claim]
-            if awaited:
+            if claim in awaited:
                 claim.hand_over()
 
 
@@ -226,19 +262,17 @@ def paused() -> Iterator[None]:
         yield
     finally:
         if mine:
-            with lock:
-                _paused.difference_update(mine)
+            locked(_paused.difference_update)(mine)
 
 
-@contextmanager
-def standstill() -> Iterator[None]:
-    """No other thread begins a write within this, so all that is read belongs to one moment."""
-    with lock:
-        try:
-            _standstills.append(None)
-            yield
-        finally:
-            del _standstills[-1:]
+@locked
+def at_standstill(action: Callable[[], Result]) -> Result:
+    """No other thread begins a write meanwhile, so all that is read belongs to one moment."""
+    try:
+        _standstills.append(None)
+        return action()
+    finally:
+        del _standstills[-1:]
 
 
 @contextmanager

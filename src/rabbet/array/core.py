@@ -15,6 +15,7 @@ from rabbet.array.devices import device_of, placed
 from rabbet.array.handle import Absent, Handle, peek, read
 from rabbet.array.lost_gradients import check_conversion
 from rabbet.array.lost_writes import check_held, check_target
+from rabbet.array.moments import data_to_pickle, value_to_copy
 from rabbet.array.shortcuts import tried
 from rabbet.base import dtypes
 from rabbet.base.arguments import as_axis
@@ -320,8 +321,8 @@ class Array(Handle):
 
     def __getstate__(self) -> tuple[Any, dict[str, Any]]:
         """The data, and the attributes that a subclass adds."""
-        data = self._value if type(self._value) is Absent else concrete(self)
-        return data, self._attributes()
+        data = self._value if type(self._value) is Absent else data_to_pickle(self)
+        return concrete(self) if data is None else data, self._attributes()
 
     def __setstate__(self, state: tuple[Any, dict[str, Any]]) -> None:
         data, attributes = state
@@ -343,7 +344,10 @@ class Array(Handle):
         return twin
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        earlier = value_to_copy(self, memo)
         twin = memo[id(self)] = self.__copy__()
+        if earlier is not None:
+            twin._value = shapes.copy(earlier)
         for name, attribute in self._attributes().items():
             object.__setattr__(twin, name, copy.deepcopy(attribute, memo))
         return twin

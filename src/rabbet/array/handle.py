@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from rabbet.array.claims import Claim, store, values_of
+from rabbet.array.moments import written_together
 from rabbet.base.errors import StateError, TraceError
 from rabbet.graph.builder import leaked, open_devices, thread
 from rabbet.graph.values import Const, Value, Var
@@ -95,6 +96,7 @@ def write_all(pairs: Iterable[tuple[Handle, Value]]) -> None:
         for handle, value in pairs:
             write(handle, value)
     elif columns := tuple(zip(*pairs)):
+        written_together(columns[0])
         store(*columns)
 
 

@@ -17,7 +17,7 @@ from typing import Any, BinaryIO
 import ml_dtypes
 import numpy as np
 
-from rabbet.array.claims import standstill
+from rabbet.array.claims import at_standstill
 from rabbet.array.convert import concrete, is_array
 from rabbet.array.core import Array, wrap
 from rabbet.array.devices import placed
@@ -59,8 +59,8 @@ def save(path: Path, state: Any) -> None:
     if thread.trace is not None:
         raise TraceError(f"rb.save is called inside {thread.trace.kind}. Call it outside.")
     tensors: dict[str, np.ndarray] = {}
-    with standstill():  # Holding the data then keeps other threads from overwriting it.
-        tree = _described(state, (), tensors)
+    # Holding the data keeps other threads from overwriting it afterwards.
+    tree = at_standstill(lambda: _described(state, (), tensors))
     metadata = {_VERSION_KEY: str(FORMAT_VERSION), _TREE_KEY: json.dumps(tree)}
     metadata[_CHECKSUM_KEY] = _checksum(metadata, tensors)
     # Widest first, so that every tensor is aligned.

@@ -7,7 +7,7 @@ guards are as it expects. Nothing of the user's is ever in its text: values go i
 import dataclasses
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ import numpy as np
 from rabbet.array import claims
 from rabbet.array.core import Array
 from rabbet.array.handle import DONATED
+from rabbet.array.moments import written_together
 from rabbet.base import trees
 from rabbet.base.dtypes import complex128
 from rabbet.base.ownership import COUNTS_TRUSTED, FREE_THREADED, references, shared_test
@@ -84,6 +85,7 @@ _NAMES = {
     "move": move,
     "Claim": claims.Claim,
     "lock": claims.lock,
+    "acquisitions": claims.acquisitions,
     "live": claims.live,
     "awaited": claims.awaited,
     "values_of": claims.values_of,
@@ -142,8 +144,13 @@ class Writer:
 
     @contextmanager
     def locked(self, wanted: bool) -> Iterator[None]:
-        with self.block("with lock:") if wanted else nullcontext():
+        if not wanted:
             yield
+            return
+        self.add("for _ in acquisitions: break")
+        with self.block("try:"):
+            yield
+        self.add("finally: lock.release()")
 
     def load(self, claimed: list[int]) -> None:
         """Take every handle's value at one moment, when no other thread is writing `claimed`."""
@@ -163,6 +170,7 @@ class Writer:
             yield
             return
         handles = [self.handles[i] for i in claimed]
+        written_together([self.namespace[name] for name in handles if name in self.namespace])
         for i in claimed:
             if i < len(self.staged.leaves):
                 self.miss_if(f"not isinstance({self.handles[i]}, Array)")
@@ -179,7 +187,7 @@ class Writer:
             with self.block("if claim in live:"):
                 undo = [f"{handle}._value = held[{n}]" for n, handle in enumerate(handles)]
                 self.add("; ".join([*undo, "del live[claim]"]))
-            self.add("if awaited: claim.hand_over()")
+            self.add("if claim in awaited: claim.hand_over()")
 
     def check(self, versioned: Any, version: list[object]) -> None:
         """Take the arguments apart, and check all but the arrays' types."""

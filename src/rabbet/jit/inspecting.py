@@ -3,8 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from rabbet.array.claims import standstill
-from rabbet.array.handle import peek
+from rabbet.array.claims import at_standstill
+from rabbet.array.handle import Handle, peek
 from rabbet.backends import backend_for
 from rabbet.backends.protocol import Report
 from rabbet.base.errors import DTypeError
@@ -150,12 +150,10 @@ def profile(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Profile:
     if Form.SPEC in arguments.forms:
         raise DTypeError("profile runs the function, so it needs arrays and not Specs")
     with level(None):
-        with standstill():
-            values: list[Any] = [
-                (peek if arguments.forms[n] is Form.ARRAY else foreign_value)(arguments.leaves[n])
-                for n in staged.leaves
-            ]
-            values += map(peek, staged.captured)
+        given = [arguments.leaves[n] for n in staged.leaves] + list(staged.captured)
+        values: list[Any] = at_standstill(
+            lambda: [peek(x) if isinstance(x, Handle) else foreign_value(x) for x in given]
+        )
         arrays = [dense(value.data) for value in values]
         inputs = [x if device_of(x) == staged.device else move(x, staged.device) for x in arrays]
         graph = build(lambda *xs: replay_quietly(staged.graph, xs), [x.type for x in staged.slots])

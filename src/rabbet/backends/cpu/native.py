@@ -15,18 +15,24 @@ _library_numbers = itertools.count()
 # A linker keeps some 10 kB for each library that it ever loaded, until the last of them is dropped.
 _LIBRARIES_PER_LINKER = 32
 _LLVM_BYTES = 200 << 20  # libllvmlite 0.50 maps about 160 MB
+_LLVM_WORKING_BYTES = 4 << 20  # to set it up and compile a small program
 
 
-def _check_address_space(error: Exception) -> None:
-    """llvmlite blames a missing file, and the loader's own words fit a `noexec` mount too."""
+def _has_room(nbytes: int) -> bool:
     try:
-        mmap.mmap(-1, _LLVM_BYTES).close()
+        mmap.mmap(-1, nbytes).close()
     except (OSError, MemoryError):
-        raise AllocationError(
-            "this process has run out of address space or memory while loading LLVM, which needs "
-            f"about {_LLVM_BYTES >> 20} MB. Raise the limit (`ulimit -v`, or your job's), or do "
-            "without compiling: RABBET_BACKEND=interpreter."
-        ) from error
+        return False
+    return True
+
+
+def _no_room() -> AllocationError:
+    """llvmlite blames a missing file, and the loader's own words fit a `noexec` mount too."""
+    return AllocationError(
+        "this process has run out of address space or memory while loading LLVM, which needs "
+        f"about {_LLVM_BYTES >> 20} MB. Raise the limit (`ulimit -v`, or your job's), or do "
+        "without compiling: RABBET_BACKEND=interpreter."
+    )
 
 
 @cache
@@ -35,8 +41,11 @@ def _llvm() -> Any:
     try:
         llvm = forks.import_whole("llvmlite.binding")
     except (OSError, ImportError, MemoryError) as error:
-        _check_address_space(error)
+        if not _has_room(_LLVM_BYTES):
+            raise _no_room() from error
         raise
+    if not _has_room(_LLVM_WORKING_BYTES):
+        raise _no_room()  # LLVM would abort the process
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     # A child forked while another thread is inside LLVM would find this lock held for ever.
