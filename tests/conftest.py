@@ -7,6 +7,7 @@ import signal
 import tempfile
 
 import pytest
+from support import without_torch
 
 _home = tempfile.mkdtemp(prefix="rabbet-tests-")
 atexit.register(shutil.rmtree, _home, ignore_errors=True)
@@ -19,16 +20,28 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
-def _refuse_skip(report, needs_gpu):
-    if os.environ.get("CI") and report.skipped and not needs_gpu:
+def pytest_addoption(parser):
+    parser.addoption(
+        "--without-torch", action="store_true", help="run all that needs no PyTorch, and no more"
+    )
+
+
+def pytest_configure(config):
+    if config.getoption("without_torch"):
+        config.pluginmanager.register(without_torch)
+
+
+def _refuse_skip(report, excused):
+    if os.environ.get("CI") and report.skipped and not excused:
         report.outcome = "failed"
         report.longrepr = f"in CI only a test that needs a GPU may be skipped: {report.longrepr}"
     return report
 
 
 @pytest.hookimpl(wrapper=True)
-def pytest_runtest_makereport(item):
-    return _refuse_skip((yield), item.get_closest_marker("gpu") is not None)
+def pytest_runtest_makereport(item, call):
+    needs_torch = call.excinfo is not None and call.excinfo.errisinstance(without_torch.Needed)
+    return _refuse_skip((yield), needs_torch or item.get_closest_marker("gpu") is not None)
 
 
 @pytest.hookimpl(wrapper=True)

@@ -16,7 +16,12 @@ def examples(page):
     return [code for excuse, code in BLOCK.findall(page.read_text("utf-8")) if not excuse]
 
 
-@pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.stem)
+def case(page):
+    needs_torch = re.search(r"^(import|from) torch", "\n".join(examples(page)), re.M)
+    return pytest.param(page, id=page.stem, marks=[pytest.mark.torch] if needs_torch else [])
+
+
+@pytest.mark.parametrize("page", [case(page) for page in PAGES if examples(page)])
 def test_the_examples_of_a_page_run_in_order(page, tmp_path):
     script = tmp_path / "page.py"
     script.write_text("\n".join(examples(page)), "utf-8")
