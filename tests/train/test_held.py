@@ -103,3 +103,12 @@ def test_resuming_on_other_validation_rows_warns(tmp_path):
     with pytest.warns(rb.RabbetWarning, match="other validation rows") as notes:
         fit(small_model(), tmp_path, blobs(), 2, blobs(seed=2))
     assert notes[0].filename == __file__
+
+
+def test_what_cannot_be_saved_or_made_anew_does_not_stop_a_run(tmp_path):
+    old, traced = nn.Module(), []
+    rb.jit(lambda x: traced.append(x + 1))(rb.ones(1))
+    old.traced, old.pair, old.result = traced, (rb.ones(()), None), Running(rb.ones(1))
+    with pytest.warns(rb.RabbetWarning, match=r"Module\.result"):
+        new = moved(old, nn.Module(), tmp_path)
+    assert new.pair == (1, None) and not hasattr(new, "traced")

@@ -5,6 +5,7 @@ A snapshot mirrors the model: each node is `{kind: contents}`, and what holds ne
 
 import random
 import sys
+import warnings
 from collections import deque
 from collections.abc import Mapping
 from types import SimpleNamespace
@@ -14,12 +15,16 @@ import numpy as np
 
 import rabbet as rb
 from rabbet import nn
+from rabbet.array.handle import Absent
 from rabbet.base import dtypes
+from rabbet.base.errors import RabbetWarning
+from rabbet.graph.values import Var
 from rabbet.nn import lazy
 from rabbet.nn.parameter import converted, store
 
 Path = tuple[str, ...]
 _SEQUENCES = {"list": list, "tuple": tuple, "deque": deque}
+_PLAIN = (type(None), int, float, str)  # kept beside arrays, so that a sequence can be made anew
 
 
 def _children(thing: Any) -> dict[Any, Any]:
@@ -70,7 +75,8 @@ def snapshot(model: nn.Module) -> dict[str, Any] | None:
             return None if is_own_name else {"state": saved[id(thing)]}
         if id(thing) in first:
             return {"same": first[id(thing)]}
-        if isinstance(thing, rb.Array) and not lazy.plan_of(thing):
+        # One that is lazy or donated, or was left behind by a trace, has no value.
+        if isinstance(thing, rb.Array) and not isinstance(thing._value, Absent | Var):
             first[id(thing)] = len(first)
             return {"array": thing.copy()}
         if type(thing) is np.ndarray and thing.dtype in dtypes.ALL:
@@ -85,8 +91,9 @@ def snapshot(model: nn.Module) -> dict[str, Any] | None:
         if not (items := {key: item for key, item in found.items() if item}):
             return None
         kinds = [name for name, kind in _SEQUENCES.items() if isinstance(thing, kind)]
-        if kinds and len(items) == len(children):
-            return {kinds[0]: list(items.values())}
+        plain = {n: {"plain": x} for n, x in children.items() if isinstance(x, _PLAIN)}
+        if kinds and len(items) + len(plain) == len(children):
+            return {kinds[0]: [items.get(n) or plain[n] for n in children]}
         return {"dict" if isinstance(thing, dict) else "parts": items}
 
     return node(model, ())
@@ -98,8 +105,10 @@ def restore(model: nn.Module, held: Mapping[str, Any], device: str) -> None:
     arrays: list[Any] = []
     written = set(map(id, state.values()))
 
-    def restored(old: Any, node: Mapping[str, Any]) -> Any:
+    def restored(old: Any, node: Mapping[str, Any], path: str) -> Any:
         ((kind, contents),) = node.items()
+        if kind == "plain":
+            return contents
         if kind in ("state", "same"):
             return (state if kind == "state" else arrays)[contents]
         if kind in ("array", "numpy"):
@@ -108,14 +117,26 @@ def restore(model: nn.Module, held: Mapping[str, Any], device: str) -> None:
             written.add(id(arrays[-1]))
             return arrays[-1]
         if kind == "stream":
+            if old is None:
+                return _missing(path)
             _set_stream_state(old, contents)
             return old
         children = _children(old)
         pairs = enumerate(contents) if kind in _SEQUENCES else contents.items()
-        new = {key: restored(children.get(key), item) for key, item in pairs}
+        new = {key: restored(children.get(key), item, f"{path}.{key}") for key, item in pairs}
+        if kind == "parts" and old is None:
+            return _missing(path)
         return _refilled(old, kind, children, new)
 
-    restored(model, held)
+    restored(model, held, type(model).__name__)
+
+
+def _missing(path: str) -> Any:
+    message = (
+        f"the checkpoint has state for {path}, which this model does not have yet, so it is not "
+        "restored. If training depends on it, make that object in __init__."
+    )
+    warnings.warn(message, RabbetWarning, stacklevel=2)
 
 
 def _array(old: Any, kind: str, saved: rb.Array, device: str) -> Any:
