@@ -9,6 +9,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
 from rabbet.array.core import Array
+from rabbet.base.trees import Structure
 
 
 class Owners:
@@ -122,3 +123,15 @@ class GradientTuple(Owned, tuple[Any, ...]):
     """The gradient of a tuple of Parameters, or of several that are arguments."""
 
     _tree_kind = tuple
+
+
+def either(first: Structure, second: Structure) -> Structure:
+    """The structure of a tree that is one of two alike: what one did not reach, it may not have."""
+    others = dict(zip(second.keys, second.children))
+    if first.kind is None or others.keys() != set(first.keys):
+        return first
+    extra = first.extra
+    if isinstance(extra, Owners) and isinstance(second.extra, Owners):
+        extra = extra.marked(extra.unreached | second.extra.unreached)
+    children = tuple(either(child, others[key]) for key, child in zip(first.keys, first.children))
+    return first._replace(children=children, extra=extra)
