@@ -265,6 +265,7 @@ def paused() -> Iterator[None]:
             locked(_paused.difference_update)(mine)
 
 
+@forks.delaying_fork()  # The action may compile, and a fork takes these in this order.
 @locked
 def at_standstill(action: Callable[[], Result]) -> Result:
     """No other thread begins a write meanwhile, so all that is read belongs to one moment."""

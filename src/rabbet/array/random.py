@@ -9,26 +9,26 @@ import functools
 import hashlib
 import math
 import os
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import numpy as np
 
+from rabbet.array import child_streams
 from rabbet.array.claims import exclusively
 from rabbet.array.convert import as_value
 from rabbet.array.core import Array, wrap
 from rabbet.array.handle import read, write
 from rabbet.array.shard import shard
 from rabbet.array.stateful import Stateful
-from rabbet.base import dtypes, forks
+from rabbet.base import dtypes
 from rabbet.base.arguments import as_axis, as_int, as_ints, as_shape, as_size
 from rabbet.base.dtypes import DType, as_dtype, float32, float64, int64, uint32, uint64
 from rabbet.base.errors import DTypeError, RangeError, ShapeError, TraceError
 from rabbet.base.sizes import Dim, Shape, product
-from rabbet.graph.builder import level, thread
+from rabbet.graph.builder import thread
 from rabbet.graph.interpreter import fold
-from rabbet.graph.values import Const, Value, on_host, scalar
+from rabbet.graph.values import Const, Value, scalar
 from rabbet.primitives import elementwise as ew
 from rabbet.primitives import shapes
 from rabbet.primitives.indexing import gather
@@ -191,7 +191,7 @@ class Generator(Stateful):
     def _restart(self, key: Value) -> None:
         write(self._state, key)
         if self is shared:
-            _children.count = 0
+            child_streams.restart()
 
     @property
     def state(self) -> int:
@@ -443,30 +443,6 @@ seed, random, uniform, integers = shared.seed, shared.random, shared.uniform, sh
 normal, standard_normal = shared.normal, shared.standard_normal
 exponential, gumbel = shared.exponential, shared.gumbel
 permutation, shuffle, choice = shared.permutation, shared.shuffle, shared.choice
-
-
-class _Children:
-    """Gives each forked child a shared stream of its own, and leaves the parent's as it was.
-
-    Its seed is the parent's position and how many were forked there, so a seed reproduces it.
-    """
-
-    position = count = 0
-
-    @contextmanager
-    def forking(self) -> Iterator[None]:
-        key, parent = shared._state._value, os.getpid()
-        if type(key) is Const and (position := int(on_host(key.data))) != self.position:
-            self.position, self.count = position, 0
-        self.count += 1
-        yield
-        if os.getpid() != parent:
-            with level(None):
-                shared._state._value = _key_from((self.position, self.count))
-
-
-_children = _Children()
-forks.held_across.append(_children.forking)
 
 
 def get_state() -> int:

@@ -7,6 +7,7 @@ import numpy as np
 from rabbet.array.convert import as_value
 from rabbet.array.core import Array
 from rabbet.array.devices import device_of
+from rabbet.array.handle import peek, write
 from rabbet.backends.gpu.memory import DeviceBuffer
 from rabbet.backends.gpu.runtime import Runtime
 from rabbet.base.errors import DeviceError, DTypeError, StateError, TraceError
@@ -43,9 +44,11 @@ def check_operand(x: Any, device: str, name: str, written: bool) -> None:
 
 def unshare(x: Array) -> None:
     """Give the array memory that nothing else can see, so that it may be written in place."""
-    alone = holds_alone(x, "_value") and x._value.holds_data_alone()
+    alone = holds_alone(x, "_value")
+    value: Any = peek(x)
+    data = value.data if alone and value.holds_data_alone() else value.data.copy()
     # A new Const either way, since others may have made notes on the old one's contents.
-    x._value = Const(x._value.data if alone else x._value.data.copy(), x._value.weak)
+    write(x, Const(data, value.weak))
 
 
 def buffer_of(x: Any, runtime: Runtime) -> DeviceBuffer:
