@@ -101,7 +101,8 @@ def learnt(device, name, mode):
     + [pytest.param(n, marks=pytest.mark.full) for n in ("SGD", "RMSprop", "Adagrad", "Adadelta")],
 )
 def test_optimizers_need_no_float64(narrow, name, mode):
-    np.testing.assert_allclose(learnt(narrow, name, mode), learnt("cpu", name, mode), 2e-6)
+    # RMSprop's 1 - alpha is off by 1e-6 of itself in float32, and the weights move by up to 2.
+    np.testing.assert_allclose(learnt(narrow, name, mode), learnt("cpu", name, mode), 0, 2e-6)
 
 
 def test_compiled_schedules_need_no_float64(narrow):
