@@ -3,19 +3,21 @@
 import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from rabbet.array.bindings import buffer_handle
 from rabbet.array.convert import as_value, concrete
 from rabbet.array.datatypes import finfo
 from rabbet.array.devices import alongside
 from rabbet.array.handle import Handle, read, write
+from rabbet.array.stateful import MISSING, rebind, stored
 from rabbet.base import dtypes
 from rabbet.base.arguments import as_int
 from rabbet.base.dtypes import INEXACT, DType
 from rabbet.base.errors import DTypeError, TraceError
-from rabbet.graph.builder import thread
+from rabbet.graph.builder import Binding, thread
 from rabbet.graph.nodes import Graph
 from rabbet.graph.values import Const, Value
 from rabbet.primitives.pointwise import astype
@@ -64,7 +66,7 @@ def check_grad(
         primals = Primals(_NAME, args, chosen, allow_int=True)
         if not primals.handles:
             raise DTypeError("check_grad: no argument holds a floating-point array or a parameter")
-        with _restoring(list(primals.handles.values())):
+        with _restoring(_State(), *primals.handles.values()):
             _widen(fun, primals, chosen)
             _compare(fun, primals, chosen, degree, eps, rtol, atol, seed)
         fun = _gradient_of(fun, chosen, seed + degree)
@@ -84,22 +86,34 @@ def _unpacked(fun: Callable[..., Any], args: tuple[Any, ...]) -> tuple[Any, ...]
     return args[0]
 
 
+class _State(NamedTuple):
+    """The arrays, generators and attributes that a call changes."""
+
+    handles: Sequence[Handle] = ()
+    bindings: Sequence[Binding] = ()
+
+
 @contextmanager
-def _restoring(handles: Sequence[Handle]) -> Iterator[None]:
-    before = [read(handle) for handle in handles]
+def _restoring(state: _State, *others: Handle) -> Iterator[None]:
+    values = [(handle, read(handle)) for handle in (*others, *state.handles)]
+    held = [(owner, name, stored(owner).get(name, MISSING)) for owner, name, _ in state.bindings]
     try:
         yield
     finally:
-        for handle, value in zip(handles, before):
+        for handle, value in values:
             write(handle, value)
+        for owner, name, value in held:
+            if value is not stored(owner).get(name, MISSING):
+                rebind(owner, name, value)
 
 
-def _written(fun: Callable[..., Any], args: Sequence[Any]) -> Sequence[Handle]:
-    """The arrays and generators that a call changes."""
+def _written(fun: Callable[..., Any], args: Sequence[Any]) -> _State:
     try:
-        return trace_call(_NAME, lambda: result_values(_NAME, fun(*args))[0], []).written
+        traced = trace_call(_NAME, lambda: result_values(_NAME, fun(*args))[0], [])
     except TraceError:
-        return ()
+        return _State()
+    buffers = [handle for handle in map(buffer_handle, traced.bindings) if handle is not None]
+    return _State([*traced.written, *buffers], traced.bindings)
 
 
 def _widen(fun: Callable[..., Any], primals: Primals, chosen: Sequence[int]) -> None:
@@ -178,7 +192,7 @@ def _compare(
     rtol = max(1e-5, precision ** (1 / 3)) if rtol is None else rtol
 
     def results_at(handle: Handle, value: Value) -> list[np.ndarray]:
-        with _restoring([handle, *state]):
+        with _restoring(state, handle):
             write(handle, value)
             outputs = result_values(_NAME, fun(*primals.args))[0]
         return [_wide(y) * _wide(w) for y, w in zip(outputs, weights) if w is not None]

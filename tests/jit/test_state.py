@@ -250,7 +250,7 @@ class Counter(nn.Module):
         return self.seen
 
 
-def test_assigning_to_an_array_attribute_writes_to_that_objects_array():
+def test_a_buffers_handle_holds_the_last_value_assigned_once_the_call_ends():
     first, second = Counter(), Counter()
     live = first.state_dict()["seen"]
     first(1.0), second(5.0), first(2.0)
@@ -263,7 +263,7 @@ def test_assigning_to_an_array_attribute_writes_to_that_objects_array():
     ("change", "name"),
     [
         (lambda m, x: setattr(m, "calls", m.calls + 1), "calls"),
-        (lambda m, x: setattr(m, "latest", x), "latest"),
+        (lambda m, x: setattr(m, "latest", "text"), "latest"),
         (lambda m, x: m.history.append(x), "history"),
         (lambda m, x: m.eval(), "training"),
         (lambda m, x: delattr(m, "gains"), "gains"),

@@ -1,6 +1,7 @@
 """Nested tuples, lists, dicts and dataclasses as a list of leaves and a structure."""
 
 import dataclasses
+import functools
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
@@ -9,6 +10,7 @@ from rabbet.base.errors import ShapeError
 
 DEEPEST = 200
 IsLeaf = Callable[[Any], bool] | None
+Opened = tuple[Iterable[Any], Iterable[Any], Any]
 
 
 class Structure(NamedTuple):
@@ -43,7 +45,35 @@ class Structure(NamedTuple):
 LEAF = Structure(None, (), ())
 
 
-def _open(tree: Any) -> tuple[Iterable[Any], Iterable[Any], Any] | None:
+class Attributes:
+    """What a dataclass holds beside its children. Copies share it, and it tells no trees apart."""
+
+    def __init__(self, values: dict[str, Any]) -> None:
+        self.values = values
+
+    def __hash__(self) -> int:
+        return hash(None)
+
+    def __eq__(self, other: object) -> bool:
+        return other is None or isinstance(other, Attributes)
+
+
+def _open_dataclass(tree: Any, is_child: IsLeaf) -> Opened:
+    kind = type(tree)
+    children = {field.name: None for field in dataclasses.fields(kind) if hasattr(tree, field.name)}
+    others = {
+        name: value
+        for name, value in sorted(getattr(tree, "__dict__", {}).items())
+        # A cached property follows from the fields, and so a copy works it out again.
+        if name not in children
+        and not isinstance(getattr(kind, name, None), functools.cached_property)
+    }
+    names = [*children, *(name for name, value in others.items() if is_child and is_child(value))]
+    rest = {name: value for name, value in others.items() if name not in names}
+    return names, [getattr(tree, name) for name in names], Attributes(rest) if rest else None
+
+
+def _open(tree: Any, is_child: IsLeaf = None) -> Opened | None:
     """A container's keys, its children, and what else rebuilding it takes."""
     kind = type(tree)
     if kind is tuple or kind is list:
@@ -57,27 +87,68 @@ def _open(tree: Any) -> tuple[Iterable[Any], Iterable[Any], Any] | None:
     if isinstance(tree, tuple) and hasattr(kind, "_fields"):
         return kind._fields, tree, None
     if dataclasses.is_dataclass(kind):
-        names = [field.name for field in dataclasses.fields(kind)]
-        return names, [getattr(tree, name) for name in names], None
+        return _open_dataclass(tree, is_child)
     return None
 
 
-def flatten(tree: Any, is_leaf: IsLeaf = None) -> tuple[list[Any], Structure]:
-    """The leaves, depth first and a dict's in its own order, and the structure around them."""
+def flatten(
+    tree: Any, is_leaf: IsLeaf = None, is_child: IsLeaf = None
+) -> tuple[list[Any], Structure]:
+    """The leaves, depth first and a dict's in its own order, and the structure around them.
+
+    A dataclass's children are its fields, and any other attributes whose values `is_child` takes.
+    """
     found: list[Any] = []
-    return found, _flatten(tree, is_leaf, found, 0)
+    return found, _flatten(tree, is_leaf, is_child, found, 0)
 
 
-def _flatten(tree: Any, is_leaf: IsLeaf, found: list[Any], depth: int) -> Structure:
-    opened = None if is_leaf and is_leaf(tree) else _open(tree)
+def _flatten(
+    tree: Any, is_leaf: IsLeaf, is_child: IsLeaf, found: list[Any], depth: int
+) -> Structure:
+    opened = None if is_leaf and is_leaf(tree) else _open(tree, is_child)
     if opened is None:
         found.append(tree)
         return LEAF
     if depth == DEEPEST:
         raise ShapeError(f"a tree nests deeper than {DEEPEST} levels. Does it contain itself?")
     keys, children, extra = opened
-    below = tuple([_flatten(child, is_leaf, found, depth + 1) for child in children])
+    below = tuple([_flatten(child, is_leaf, is_child, found, depth + 1) for child in children])
     return Structure(type(tree), tuple(keys), below, extra)
+
+
+def open_node(container: Any) -> tuple[list[Any], Structure]:
+    """All that a container holds, and the one level of structure around that."""
+    keys, children, extra = _open(container, lambda value: True) or ((), (), None)
+    found = list(children)
+    return found, Structure(type(container), tuple(keys), (LEAF,) * len(found), extra)
+
+
+def children_of(structure: Structure, container: Any) -> list[Any]:
+    """What a container has in the places of the structure that it was flattened to."""
+    if _is_record(structure.kind):
+        return [getattr(container, name) for name in structure.keys]
+    return open_node(container)[0]
+
+
+def _is_record(kind: Any) -> bool:
+    return dataclasses.is_dataclass(kind) and not hasattr(kind, "_tree_flatten")
+
+
+def refill(container: Any, contents: Any) -> None:
+    """Make a container hold what another of its kind does."""
+    if isinstance(container, list):
+        container[:] = contents
+    elif isinstance(container, dict):
+        container.clear()
+        container.update(contents)
+    elif _is_record(type(container)):
+        children, around = open_node(contents)
+        for name in set(open_node(container)[1].keys).difference(around.keys):
+            object.__delattr__(container, name)
+        for name, child in zip(around.keys, children):
+            object.__setattr__(container, name, child)
+    else:
+        vars(container).update(vars(contents))
 
 
 def unflatten(structure: Structure, leaves: Iterable[Any]) -> Any:
@@ -115,7 +186,7 @@ def rebuild(structure: Structure, children: list[Any]) -> Any:
         return kind(*children)
     # Not through __init__, which may check or convert what it is given.
     instance = object.__new__(kind)
-    for name, child in zip(keys, children):
+    for name, child in [*zip(keys, children), *(extra.values.items() if extra else ())]:
         object.__setattr__(instance, name, child)
     return instance
 
@@ -139,6 +210,8 @@ def flatten_like(structure: Structure, tree: Any, path: str = "the tree") -> lis
         return [tree]
     opened = _open(tree) if _alike(type(tree), structure.kind) else None
     children = dict(zip(opened[0], opened[1])) if opened else {}
+    if opened and _is_record(type(tree)):
+        children |= {name: getattr(tree, name) for name in structure.keys if hasattr(tree, name)}
     if opened is None or children.keys() != set(structure.keys):
         raise ShapeError(f"{path} is {flatten(tree)[1]} where {structure} is expected")
     return [

@@ -9,13 +9,14 @@ import contextvars
 import os
 import sys
 import threading
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
 
-from rabbet.base.errors import RabbetError, TraceError
+from rabbet.base.errors import RabbetError, RabbetWarning, TraceError
 from rabbet.base.memory import too_large
 from rabbet.graph.values import PRIMITIVES, Const, Literal, Type, Value, Var, on_host
 
@@ -24,8 +25,9 @@ if TYPE_CHECKING:
 
 MOST_NODES = 1_000_000  # of one graph, so that an endless Python loop ends before memory does
 # Rabbet's files, and that of the wrapper round a function with a context manager for a decorator.
-_NOT_THE_USERS = os.path.dirname(os.path.dirname(__file__)) + os.sep, contextlib.__file__
+NOT_THE_USERS = os.path.dirname(os.path.dirname(__file__)) + os.sep, contextlib.__file__
 _ON_HOST = frozenset({np.ndarray})
+_warned_lines: dict[Any, Any] = {}
 
 
 class Source(NamedTuple):
@@ -37,6 +39,14 @@ class Source(NamedTuple):
 
     def __str__(self) -> str:
         return f"{'the gradient of ' * self.backward}{self.file}:{self.line}"
+
+
+class Binding(NamedTuple):
+    """An assignment to an attribute of a Stateful object."""
+
+    owner: Any
+    name: str
+    value: Any
 
 
 class Tape(Protocol):
@@ -84,9 +94,15 @@ def user_line() -> Source | None:
     if thread.source is not None:
         return thread.source
     frame: Any = sys._getframe(1)
-    while frame is not None and frame.f_code.co_filename.startswith(_NOT_THE_USERS):
+    while frame is not None and frame.f_code.co_filename.startswith(NOT_THE_USERS):
         frame = frame.f_back
     return None if frame is None else Source(frame.f_code.co_filename, frame.f_lineno)
+
+
+def warn(message: str) -> None:
+    """Warn at the user's line."""
+    file, line, _ = user_line() or ("<unknown>", 0, False)
+    warnings.warn_explicit(message, RabbetWarning, file, line, registry=_warned_lines)
 
 
 @contextmanager
@@ -174,7 +190,8 @@ class Trace:
 
     What its body takes from outside becomes further inputs: `captures` maps each such thing, an
     array's handle or an enclosing trace's Var, to its input. The body's writes to those handles
-    gather in `writes` and change nothing else, so a trace that raises leaves no mark.
+    gather in `writes` and change nothing else, so a trace that raises leaves no mark. Its
+    assignments to attributes gather likewise in `bindings`, by the owner's id and the name.
     """
 
     def __init__(self, kind: str) -> None:
@@ -188,6 +205,10 @@ class Trace:
         self.assumed: set[Var] = set()  # captures whose value Python has looked at
         self.immediate = False  # it runs once, at once, so Python may look at captured data
         self.made: set[int] = set()  # ids of the Stateful objects made in it, which it may change
+        self.bindings: dict[tuple[int, str], Binding] = {}
+        self.looked_up: set[tuple[int, str]] = set()  # attributes that it read from outside
+        self.stand_in: Callable[[Any, str], Any] | None = None  # may replace such an attribute
+        self.views: list[tuple[type, dict[str, Any], dict[str, Any]]] = []  # `vars`, and as given
         self.rewrite: Callable[..., tuple[Var, ...] | None] | None = None  # may replace a node
 
     def input(self, type: Type) -> Var:

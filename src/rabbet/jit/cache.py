@@ -113,7 +113,7 @@ class Cache:
     def forget(self, dead: int) -> None:
         """Drop the plans for an argument that has died. The collector may call this anywhere."""
         for signature in list(self._plans):
-            if any(isinstance(key, Identity) and key.id == dead for key in signature.leaves):
+            if any(key.id == dead for key in signature.objects()):
                 self._plans.pop(signature, None)
         self._drop([])
 
@@ -123,6 +123,5 @@ def _when_objects_die(signature: Signature, cache: "weakref.ref[Cache]") -> None
         if (alive := cache()) is not None:
             alive.forget(dead)
 
-    for key in signature.leaves:
-        if isinstance(key, Identity):
-            key.on_death(forget)
+    for key in signature.objects():
+        key.on_death(forget)

@@ -4,15 +4,15 @@ A call path takes `(args, kwargs)`, and returns MISS, with nothing changed, unle
 guards are as it expects. Nothing of the user's is ever in its text: values go in as constants.
 """
 
-import dataclasses
 import threading
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 
-from rabbet.array import claims
+from rabbet.array import claims, stateful
 from rabbet.array.core import Array
 from rabbet.array.handle import DONATED
 from rabbet.array.moments import written_together
@@ -23,12 +23,14 @@ from rabbet.base.sizes import Size, substitute
 from rabbet.base.trees import Structure
 from rabbet.graph.values import Const
 from rabbet.jit import operands
+from rabbet.jit.attributes import Place
+from rabbet.jit.leftovers import Origin, Source
 from rabbet.jit.operands import Miss, slot_for
 from rabbet.jit.placement import move
 from rabbet.jit.programs import Shared
-from rabbet.jit.signature import Form, Identity, Signature, form_of, open_node, static_key
+from rabbet.jit.signature import Form, Identity, Signature, attributes_key, form_of, static_key
 from rabbet.jit.size_limits import size_check
-from rabbet.jit.staging import Origin, Staged, is_slice
+from rabbet.jit.staging import Staged, is_slice
 from rabbet.jit.taped import apply_graph
 
 Path = Callable[[tuple[Any, ...], dict[str, Any]], Any]
@@ -36,10 +38,15 @@ MISS = object()
 
 
 def _children(box: Any, structure: Structure) -> list[Any]:
-    children, around = open_node(box)
+    children, around = trees.open_node(box)
     if around.keys != structure.keys or around.extra != structure.extra:
         raise Miss
     return children
+
+
+def _changes_outline(place: Place, new: Any) -> bool:
+    old = place.attributes.get(place.name, stateful.MISSING)
+    return not stateful.same_value(stateful.outline(old), stateful.outline(new))
 
 
 def _numpy(leaf: Any) -> np.ndarray:
@@ -48,23 +55,9 @@ def _numpy(leaf: Any) -> np.ndarray:
     return np.asarray(leaf)
 
 
-def _refill(box: Any, contents: Any) -> None:
-    """Do to the caller's container what the function did to its stand-in."""
-    if isinstance(box, list):
-        box[:] = contents
-    elif isinstance(box, dict):
-        box.clear()
-        box.update(contents)
-    elif dataclasses.is_dataclass(box):
-        for field in dataclasses.fields(box):
-            object.__setattr__(box, field.name, getattr(contents, field.name))
-    else:
-        vars(box).update(vars(contents))
-
-
 _NAMES = {
     "MISS": MISS,
-    "MISMATCH": (Miss, AttributeError, KeyError, ValueError),
+    "MISMATCH": (Miss, AttributeError, LookupError, ValueError),
     "DONATED": DONATED,
     "Array": Array,
     "Const": Const,
@@ -74,7 +67,10 @@ _NAMES = {
     "references": references,
     "children": _children,
     "as_numpy": _numpy,
-    "refill": _refill,
+    "refill": trees.refill,
+    "changes_outline": _changes_outline,
+    "version": stateful.version,
+    "attributes_key": attributes_key,
     "rebuild": trees.rebuild,
     "substitute": substitute,
     "static_key": static_key,
@@ -102,7 +98,8 @@ class Writer:
     """Writes a call path: `check`, then `run` or `run_taped`, then `finish`.
 
     In the text, `a3` is a leaf of the arguments and `t3` a container of theirs; `v3` and `d3`
-    are an input's value and data; `r3` and `w3` are an output's data and value.
+    are an input's value and data; `r3` and `w3` are an output's data and value, and `y3`
+    its array; `p3` is the array in an attribute.
     """
 
     def __init__(self, staged: Staged, signature: Signature, forms: list[Form]) -> None:
@@ -112,15 +109,35 @@ class Writer:
         self.constants: dict[int, str] = {}
         self.boxes, self.leaf_count, self.built = ["(t1, kwargs)"], 0, 0
         self.handles = {i: f"a{n}" for i, n in enumerate(staged.leaves) if forms[n] is Form.ARRAY}
-        self.arguments = list(self.handles.values())
-        for i, handle in enumerate(staged.captured, len(staged.leaves)):
-            self.handles[i] = self.constant(handle)
+        self.kinds: list[Structure] = [signature.structure]  # of the boxes
+        self.places: dict[Place, str] = {}
+        # The inputs that the function got stand-ins for.
+        self.plain = [i for i in self.handles if staged.leaves[i] not in staged.parameters]
+        self.plain += staged.places()
+        for i, x in enumerate(staged.captured, len(staged.leaves)):
+            self.handles[i] = self.place(x) if isinstance(x, Place) else self.constant(x)
+        for place in staged.kept_places():
+            self.place(place)
+        replaced = {store.place.key for store in staged.stores}
+        self.rebound = [i for i, place in staged.places().items() if place.key in replaced]
+        self.arrays: set[int] = set()  # the outputs that have an array by now
+        self.stores: list[str] = []  # for the commit
         self.writes = {o: i for o, i in staged.writes.items() if i in self.handles}
 
     def constant(self, thing: Any) -> str:
         name = self.constants.setdefault(id(thing), f"k{len(self.constants)}")
         self.namespace[name] = thing
         return name
+
+    def place(self, place: Place) -> str:
+        return self.places.setdefault(place, f"p{len(self.places)}")
+
+    def held_in(self, place: Place) -> str:
+        indices = "".join(f"[{index}]" for index in place.indices)
+        return f"{self.constant(place.attributes)}[{self.constant(place.name)}]{indices}"
+
+    def looks(self) -> list[str]:
+        return [f"{name} = {self.held_in(place)}" for place, name in self.places.items()]
 
     def add(self, *lines: str) -> None:
         self.lines += [self.indent + line for line in lines]
@@ -155,11 +172,16 @@ class Writer:
     def load(self, claimed: list[int]) -> None:
         """Take every handle's value at one moment, when no other thread is writing `claimed`."""
         order = [*claimed, *sorted(self.handles.keys() - set(claimed))]
-        if order:
-            values, handles = _items(f"v{i}" for i in order), _items(map(self.handles.get, order))
-            loads = "; ".join(f"v{i} = {self.handles[i]}._value" for i in order)
-            self.add(f"if live: [{values}] = values_of(({handles}), {len(claimed)})")
-            self.add(f"else: {loads}")
+        if not order and not self.places:
+            return
+        values, handles = _items(f"v{i}" for i in order), _items(map(self.handles.get, order))
+        loads = [f"v{i} = {self.handles[i]}._value" for i in order]
+        with self.block("if live:"), self.block("while True:"):
+            self.add(*self.looks(), f"[{values}] = values_of(({handles}), {len(claimed)})")
+            # The call that this one waited for may have assigned the attributes.
+            same = [f"{name} is {self.held_in(place)}" for place, name in self.places.items()]
+            self.add(f"if {' and '.join(same) or True}: break")
+        self.add(f"else: {'; '.join([*self.looks(), *loads])}")
 
     @contextmanager
     def claiming(self, claimed: list[int], overwrites: bool) -> Iterator[None]:
@@ -171,14 +193,11 @@ class Writer:
             return
         handles = [self.handles[i] for i in claimed]
         written_together([self.namespace[name] for name in handles if name in self.namespace])
-        for i in claimed:
-            if i < len(self.staged.leaves):
-                self.miss_if(f"not isinstance({self.handles[i]}, Array)")
         self.add("claim = Claim()", f"claim.overwrites = {overwrites}")
-        self.add(f"claim.handles = ({_items(handles)})")
         with self.block("try:"):
             with self.locked(True), self.checking():
                 self.load(claimed)
+                self.add(f"claim.handles = ({_items(handles)})")
                 self.add(f"claim.values = held = ({_items(f'v{i}' for i in claimed)})")
                 self.add("live[claim] = thread_id()")
                 self.add("".join(f"{handle}._value = " for handle in handles) + "claim")
@@ -193,8 +212,10 @@ class Writer:
         """Take the arguments apart, and check all but the arrays' types."""
         positional, named = self.signature.structure.children
         with self.checking():
+            self.kinds.append(positional)
             self.boxes.append("t1")
             self.unpack_children("t1", positional)
+            self.kinds.append(named)
             self.boxes.append("kwargs")
             self.unpack_children("kwargs", named)
             known = self.constant(versioned)
@@ -202,6 +223,7 @@ class Writer:
             for guard in self.staged.guards:
                 if not guard.versioned:
                     self.add(*guard.code(self.constant))
+            self.check_containers()
             self.check_aliases()
 
     def unpack_children(self, box: str, structure: Structure) -> None:
@@ -214,6 +236,12 @@ class Writer:
         if hasattr(kind, "_tree_flatten") or (issubclass(kind, dict) and kind is not dict):
             self.add(f"[{_items(names)}] = children({box}, {self.constant(structure)})")
         elif not issubclass(kind, tuple | list | dict):
+            # Only a dataclass whose dict has other names than before needs the longer look.
+            own = f"getattr({box}, '__dict__', None)"
+            self.add(
+                f"if (names := {own}) and names.keys() != {self.constant({*structure.keys})}: "
+                f"children({box}, {self.constant(structure)})"
+            )
             for name, field in zip(names, structure.keys):
                 self.add(f"{name} = getattr({box}, {self.constant(field)})")
         elif not names:
@@ -242,6 +270,7 @@ class Writer:
             return name
         name = f"t{len(self.boxes)}"
         self.boxes.append(name)
+        self.kinds.append(structure)
         self.miss_if(f"type({name}) is not {self.constant(structure.kind)}")
         self.unpack_children(name, structure)
         return name
@@ -254,6 +283,10 @@ class Writer:
                 f"type({name}) is not {exact} and "
                 f"not (is_number({name}) and isinstance({name}, {exact}))"
             )
+        elif n in self.staged.parameters:
+            self.check_parameter(name, *self.staged.parameters[n])
+        elif self.forms[n] is Form.ARRAY:
+            self.miss_if(f"type({name}) is not Array")
         elif self.forms[n] is not Form.STATIC:
             pass
         elif isinstance(key, Identity):
@@ -265,15 +298,44 @@ class Writer:
             self.miss_if(f"static_key({name}) != {self.constant(key)}")
         return name
 
+    def check_parameter(self, name: str, identity: Identity, attributes: tuple[Any, ...]) -> None:
+        self.miss_if(f"{name} is not {self.constant(identity.get)}()")
+        parameter = identity.get()
+        if [key for key, _ in attributes] == ["_requires_grad"] and not hasattr(
+            parameter, "__dict__"
+        ):
+            self.miss_if(f"{name}._requires_grad is not {parameter.requires_grad}")
+        else:
+            self.miss_if(f"attributes_key({name}) != {self.constant(attributes)}")
+
+    def check_containers(self) -> None:
+        """That containers are one another, or the function's own, just where they were."""
+        staged, alike = self.staged, defaultdict(list)
+        kinds = set(map(type, staged.reached.values()))
+        for n, (box, structure) in enumerate(zip(self.boxes, self.kinds)):
+            if n in staged.ties:
+                self.miss_if(f"{box} is not {self.boxes[staged.ties[n]]}")
+            elif n in staged.shared:
+                self.miss_if(f"{box} is not {self.constant(staged.reached[staged.shared[n]])}")
+            elif box != "kwargs" and not issubclass(structure.kind, tuple):
+                alike[structure].append(box)
+                if structure.kind in kinds:
+                    self.miss_if(f"id({box}) in {self.constant(staged.reached)}")
+        for boxes in alike.values():
+            if len(boxes) > 1:
+                self.miss_if(f"len({{{_items(f'id({box})' for box in boxes)}}}) != {len(boxes)}")
+
     def check_aliases(self) -> None:
         """The conditions of `Staged.entangled`, and that slices come where slices came."""
-        staged, count = self.staged, len(self.staged.leaves)
-        if self.arguments and (ids := staged.entangled_ids()):
-            self.miss_if(" or ".join(f"id({a}) in {self.constant(ids)}" for a in self.arguments))
-        written = [i for i in self.writes.values() if i < count]
+        staged, plain = self.staged, [self.handles[i] for i in self.plain]
+        written, ids = [i for i in self.writes.values() if i in self.plain], staged.entangled_ids()
+        if written or ids:
+            self.add(*self.looks())
+        if plain and ids:
+            self.miss_if(" or ".join(f"id({a}) in {self.constant(ids)}" for a in plain))
         if written:
             names = [self.handles[i] for i in written]
-            others = sorted(set(self.arguments).difference(names))
+            others = sorted(set(plain).difference(names))
             captured = self.constant(frozenset(map(id, staged.captured)))
             self.add(f"ids = {{{_items(f'id({name})' for name in names)}}}")
             self.miss_if(f"len(ids) != {len(names)} or not ids.isdisjoint({captured})")
@@ -325,10 +387,11 @@ class Writer:
         staged, program = self.staged, shared.program
         self.constant(shared)  # The program lives as long as the path does.
         donated = [i for i in sorted(staged.donated) if i in self.handles]
-        claimed = list(dict.fromkeys([*donated, *self.writes.values()]))
+        claimed = list(dict.fromkeys([*donated, *self.writes.values(), *self.rebound]))
         kept = {o: i for o, i in program.in_place.items() if i in self.handles}
         overwrites = bool(kept) and COUNTS_TRUSTED
         with self.claiming(claimed, overwrites):
+            self.prepare_stores(claimed, {i: o for o, i in kept.items()} if overwrites else {})
             with self.checking():
                 data = self.fetch(set(program.in_place.values()), claimed)
             for i, slot in enumerate(staged.slots):
@@ -340,7 +403,7 @@ class Writer:
             outputs = range(len(staged.graph.outputs))
             results = _items("_" if o in kept else f"r{o}" for o in outputs)
             self.add(*[f"w{o} = new(Const)" for o in outputs if o not in kept])
-            if claimed:
+            if claimed or self.stores:
                 # Python looks for signals after a call, but not after a step of an iterator. From
                 # here until the last write there is no call, so Ctrl-C cannot come between them.
                 given = f"(({_items(data)}),), (({sizes}),)"
@@ -352,7 +415,29 @@ class Writer:
                     self.add(f"w{o} = v{kept[o]}")
                 else:
                     self.fill(o)
-            self.commit(donated, overwrites)
+            self.commit(donated, claimed, overwrites)
+
+    def prepare_stores(self, claimed: list[int], overwritten: dict[int, int]) -> None:
+        """Make what the attributes are to hold, so that the commit needs no call."""
+        for i in self.rebound:
+            name, old = self.handles[i], f"held[{claimed.index(i)}]"
+            if (o := overwritten.get(i)) in self.staged.successors():
+                # Where the old array has another name, one more hold on its value gets that copied.
+                # The handle is in the attribute, in a local variable and in the claim.
+                shared = shared_test(self.held_in(self.staged.places()[i]), names=2)
+                self.add(f"s{i} = {old} if {shared} else None")
+                old = f"s{i} or w{o}"
+            self.stores.append(f"{name}._value = {old}")
+        for place, tree, origins in self.staged.stores:
+            value = self.build(tree, iter(origins), self.stores)
+            own, name = self.constant(place.attributes), self.constant(place.name)
+            if tree.kind is None and origins[0][0] is Origin.OUTPUT:
+                changes = f"type({own}.get({name})) is not Array"
+            else:
+                changes = f"changes_outline({self.constant(place)}, {value})"
+            self.built += 1
+            self.add(f"c{self.built} = {changes} and object()")
+            self.stores += [f"{own}[{name}] = {value}", f"version[0] = c{self.built} or version[0]"]
 
     def fill(self, o: int) -> None:
         staged, type = self.staged, self.staged.graph.outputs[o].type
@@ -363,18 +448,20 @@ class Writer:
         mark = "None" if slot.named else self.constant(slot.owned)
         self.add(f"w{o}.data = {data}; w{o}.weak = {type.weak}; w{o}.checked = {mark}")
 
-    def commit(self, donated: list[int], overwrites: bool) -> None:
+    def commit(self, donated: list[int], claimed: list[int], overwrites: bool) -> None:
         """End the claim. It is one line, so that not even a debugger lets another thread in."""
-        stores = [f"{self.handles[i]}._value = DONATED" for i in donated]
+        stores = self.stores + [f"{self.handles[i]}._value = DONATED" for i in donated]
         stores += [f"{self.handles[i]}._value = w{o}" for o, i in self.writes.items()]
         if stores:
             with self.locked(not overwrites):
-                self.add("; ".join([*stores, "del live[claim]"]))
+                self.add("; ".join(stores + ["del live[claim]"] * bool(claimed)))
 
     def run_taped(self) -> None:
         """Run as one operation of the tapes, which keep the inputs, so nothing is donated."""
         staged, values = self.staged, []
-        with self.claiming(list(self.writes.values()), False):
+        claimed = list(dict.fromkeys([*self.writes.values(), *self.rebound]))
+        with self.claiming(claimed, False):
+            self.prepare_stores(claimed, {})
             with self.checking():
                 self.add(*[f"u{i} = v{i}" for i in self.handles])
                 data = self.fetch(set(), [])
@@ -390,20 +477,30 @@ class Writer:
             for o, i in self.writes.items():
                 if (home := staged.slots[i].device) != staged.device:
                     self.add(f"w{o} = Const(move(w{o}.data, {self.constant(home)}), w{o}.weak)")
-            self.commit([], False)
+            self.commit([], claimed, False)
 
-    def build(self, structure: Structure, origins: Iterator[tuple[Origin, Any]]) -> str:
-        """Write what makes a tree, and give an expression for it."""
+    def build(
+        self, structure: Structure, origins: Iterator[Source], later: list[str] | None = None
+    ) -> str:
+        """Write what makes a tree, and give an expression for it.
+
+        Before the program has run, `later` takes the lines that give the arrays their values.
+        """
         kind = structure.kind
         if kind is None:
             origin, what = next(origins)
             if origin is Origin.OUTPUT:
-                self.add(f"y{what} = new(Array); y{what}._value = w{what}")
+                if what not in self.arrays:
+                    self.arrays.add(what)
+                    self.add(f"y{what} = new(Array)")
+                    (self.add if later is None else later.append)(f"y{what}._value = w{what}")
                 return f"y{what}"
+            if origin is Origin.ATTRIBUTE:
+                return self.places[what]
             if origin is Origin.CONSTANT:
                 return self.constant(what)
             return f"a{what}" if origin is Origin.LEAF else self.boxes[what]
-        parts = [self.build(child, origins) for child in structure.children]
+        parts = [self.build(child, origins, later) for child in structure.children]
         if kind is dict:
             pairs = [f"{self.constant(key)}: {part}" for key, part in zip(structure.keys, parts)]
             made = f"{{{_items(pairs)}}}"

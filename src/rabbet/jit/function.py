@@ -10,8 +10,8 @@ from typing import Any
 
 from rabbet.array.convert import as_value
 from rabbet.array.core import wrap
-from rabbet.base import trees
 from rabbet.base.errors import DTypeError
+from rabbet.base.replicas import Replica
 from rabbet.graph.builder import thread
 from rabbet.jit.cache import Cache, CacheInfo, Recent
 from rabbet.jit.callpath import MISS
@@ -99,8 +99,10 @@ def _inline(function: Callable[..., Any], arguments: Arguments) -> Any:
         wrap(as_value(leaf)) if form in (Form.NUMPY, Form.NUMBER) else leaf
         for leaf, form in zip(arguments.leaves, arguments.forms)
     ]
-    args, kwargs = trees.unflatten(arguments.structure, leaves)
-    return function(*args, **kwargs)
+    replica = Replica((arguments.args, arguments.kwargs), arguments.structure, leaves)
+    result = function(*replica.tree[0], **replica.tree[1])
+    replica.write_back()
+    return result
 
 
 class Jitted(_Callable):

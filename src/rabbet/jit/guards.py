@@ -2,13 +2,13 @@
 
 import random
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from types import CellType
 from typing import Any
 
 import numpy as np
 
-from rabbet.array.stateful import same_value
+from rabbet.array.stateful import may_be_replaced, outline, same_value
 
 MISSING = object()
 Constant = Callable[[Any], str]  # gives the name by which generated code knows an object
@@ -142,9 +142,13 @@ class Contents(Guard):
 
 
 class Attributes(Guard):
-    """The names and then the values in a Stateful object's dict. `key` is its class."""
+    """The names and then the values in a Stateful object's dict. `key` is its class.
+
+    Plain arrays are left in outline, since each call reads those from the dict.
+    """
 
     versioned = True
+    _ignored: Container[str] = ()
 
     def __init__(self, attributes: dict[str, Any], kind: type) -> None:
         super().__init__(attributes, kind, kind.__name__, None)
@@ -152,12 +156,19 @@ class Attributes(Guard):
 
     def current(self) -> list[Any]:
         # After `model.eval()` and `model.train()` the dict repeats what the class says.
+        buffers = self.key._buffer_names(self.place)
         own = {
-            name: value
-            for name, value in self.place.items()
+            name: value if name in buffers else outline(value)
+            for name, value in self.place.copy().items()
             if value is not getattr(self.key, name, MISSING)
+            and (name not in self._ignored or not may_be_replaced(value, name in buffers))
         }
         return [*own, *own.values()]
+
+    def finish(self, replaced: Container[str]) -> None:
+        """After the trace, which replaces these attributes whatever they hold."""
+        self._ignored, self._before = replaced, {}
+        self.expected = self.current()
 
     def changed_name(self) -> str:
         before, now = (

@@ -7,14 +7,15 @@ import numpy as np
 from rabbet.array.convert import as_value_of
 from rabbet.array.core import wrap
 from rabbet.array.handle import peek
-from rabbet.array.stateful import is_stateful
 from rabbet.base import dtypes, trees
 from rabbet.base.errors import DTypeError, ShapeError
 from rabbet.base.sizes import Dim, Size, names_in, substitute
+from rabbet.graph.builder import warn
 from rabbet.graph.values import Type
 from rabbet.jit.operands import Slot, is_plain_name
 from rabbet.jit.signature import Arguments, Form, form_of, static_key
 from rabbet.primitives.shapes import identity
+from rabbet.transforms.leaves import flatten_whole
 
 
 def check_names(keys: list[Any], name: str) -> None:
@@ -34,7 +35,14 @@ def conform(
     """The arguments in the template's order, with numbers as the arrays that it asks for."""
     args, kwargs = _as_template_passes(template, args, kwargs, name)
     leaves = trees.flatten_like(template.structure, (args, kwargs), f"{name}: (args, kwargs)")
-    given, same = list(leaves), trees.flatten((args, kwargs), is_stateful)[1] == template.structure
+    given, (own, around) = list(leaves), flatten_whole((args, kwargs))
+    same = around == template.structure
+    if len(own) > len(leaves):
+        extra = set(around.paths()).difference(template.structure.paths())
+        warn(
+            f"{name} was compiled without (args, kwargs){min(extra, default='')}, and does not see "
+            "it. Compile with an example that has that attribute."
+        )
     sizes: dict[str, tuple[Dim, int]] = {}
     shapes = {}
     for n, key in enumerate(keys):

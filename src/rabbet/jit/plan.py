@@ -63,6 +63,10 @@ class Plan:
                 leaf = arguments.leaves[staged.leaves[i]]
                 if form_of(leaf) is Form.ARRAY and is_slice(leaf) != (i in staged.slices):
                     return arguments.path(staged.leaves[i])
+        if places := staged.entangled_places(arguments):
+            return f"the other names for {places[0].label}"
+        if staged.shared_containers(arguments) != staged.shared:
+            return "the other names for a container among the arguments"
         return None
 
     def shared(self) -> Shared:

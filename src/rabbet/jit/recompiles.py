@@ -61,6 +61,11 @@ class Recompiles:
             pairs = enumerate(zip(last.leaves[n].shape, new.leaves[n].shape))
             self.varying.setdefault(n, set()).update(axis for axis, (a, b) in pairs if a != b)
         causes = {}
+        if arguments.parameters() and last.odd_keys != new.odd_keys:
+            causes["a Parameter among its arguments"] = (
+                "Each Parameter gets a program of its own: reuse it and write into it, or pass "
+                "its .copy(), which is a plain array."
+            )
         for n in changed[:16]:
             path, key = arguments.path(n), new.leaves[n]
             if n in resized:

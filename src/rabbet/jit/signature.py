@@ -1,15 +1,15 @@
 """A call's arguments, sorted into run-time values and the static rest that selects a program."""
 
+import dataclasses
 import enum
 import weakref
-from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Collection
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from rabbet.array.handle import Handle, peek
-from rabbet.array.stateful import Stateful, is_stateful
+from rabbet.array.stateful import Stateful, is_parameter
 from rabbet.base import trees
 from rabbet.base.dtypes import as_dtype
 from rabbet.base.errors import DTypeError
@@ -18,6 +18,7 @@ from rabbet.graph.builder import leaked
 from rabbet.graph.values import Const, Type
 from rabbet.jit.operands import Slot, is_python_number, slot_for
 from rabbet.jit.placement import device_of
+from rabbet.transforms.leaves import flatten_whole
 from rabbet.transforms.specs import Spec
 
 _BY_IDENTITY: Any = object.__eq__
@@ -72,7 +73,7 @@ class Identity:
 def static_key(value: Any) -> Any:
     """Equal for values of one type and the same bits: 1, 1.0 and True differ."""
     kind = type(value)
-    if issubclass(kind, Stateful) or kind.__eq__ is _BY_IDENTITY:
+    if issubclass(kind, Stateful | Handle) or kind.__eq__ is _BY_IDENTITY:
         return Identity(value)
     if issubclass(kind, float | complex | np.generic):
         return kind, np.asarray(value).tobytes()
@@ -89,20 +90,32 @@ def static_key(value: Any) -> Any:
     return kind, value
 
 
-def open_node(container: Any) -> tuple[list[Any], Structure]:
-    """A container's children, and the one level of structure around them."""
-    return trees.flatten(container, lambda thing: thing is not container)
+def attributes_key(parameter: Any) -> tuple[Any, ...]:
+    """What a Parameter has beside its value."""
+    return tuple((name, static_key(x)) for name, x in sorted(parameter._attributes().items()))
 
 
-def containers(structure: Structure, tree: Any) -> Iterator[Any]:
-    """The containers of a tree, each before those inside it."""
-    if structure.kind is not None and tree is not None:
-        yield tree
-        for below, child in zip(structure.children, open_node(tree)[0]):
-            yield from containers(below, child)
+class Container(NamedTuple):
+    """One of the arguments' containers, and the numbers of the leaves in it."""
+
+    box: Any
+    structure: Structure
+    leaves: range
 
 
-@dataclass(frozen=True)
+def _containers(structure: Structure, tree: Any, first: int, found: list[Any]) -> int:
+    """Add a tree's containers, each before those inside it, and give the next leaf's number."""
+    if structure.kind is None or tree is None:
+        return first + (structure.kind is None)
+    place, end = len(found), first
+    found.append(None)
+    for below, child in zip(structure.children, trees.children_of(structure, tree)):
+        end = _containers(below, child, end, found)
+    found[place] = Container(tree, structure, range(first, end))
+    return end
+
+
+@dataclasses.dataclass(frozen=True)
 class Signature:
     """`(args, kwargs)` without its data: for each leaf, a Slot or a static value's key."""
 
@@ -111,6 +124,10 @@ class Signature:
     leaves: tuple[Any, ...]
     donated: frozenset[int]
     settings: tuple[Any, ...]
+
+    def objects(self) -> list[Identity]:
+        """The arguments that are known by identity."""
+        return [key for key in (*self.leaves, *self.odd_keys) if isinstance(key, Identity)]
 
 
 class Verbatim(str):
@@ -132,13 +149,18 @@ class Arguments:
         donated: Collection[int | str] = (),
     ) -> None:
         self.args, self.kwargs, self.names = args, kwargs, names
-        self.leaves, self.structure = trees.flatten((args, kwargs), is_stateful)
+        self.leaves, self.structure = flatten_whole((args, kwargs))
         self.forms = [form_of(leaf) for leaf in self.leaves]
+        self.containers: list[Container] = []
+        _containers(self.structure, (args, kwargs), 0, self.containers)
+        self._settle_attributes()
         owners = self._owners() if static or donated else []
         self.donated = frozenset(
             index
             for index, owner in enumerate(owners)
-            if owner in donated and self.forms[index] is not Form.STATIC
+            if owner in donated
+            and self.forms[index] is not Form.STATIC
+            and not is_parameter(self.leaves[index])
         )
         for index, owner in enumerate(owners):
             if owner in static:
@@ -149,6 +171,29 @@ class Arguments:
                         "static_argnums, or pass a number or a tuple."
                     )
                 self.forms[index] = Form.STATIC
+
+    def _settle_attributes(self) -> None:
+        """NumPy's text and objects are no run-time values, but a dataclass may keep them too."""
+        others = {
+            id(getattr(box, name))
+            for box, structure, _ in self.containers
+            if dataclasses.is_dataclass(box)
+            for name in set(structure.keys).difference(box.__dataclass_fields__)
+        }
+        for n, leaf in enumerate(self.leaves if others else ()):
+            if id(leaf) in others and isinstance(leaf, np.ndarray) and leaf.dtype.kind in "OSUMm":
+                self.forms[n] = Form.STATIC
+
+    def parameters(self) -> dict[int, Any]:
+        """The Parameters among the run-time leaves, by number."""
+        pairs = enumerate(zip(self.leaves, self.forms))
+        return {n: leaf for n, (leaf, form) in pairs if form is Form.ARRAY and is_parameter(leaf)}
+
+    def ties(self) -> dict[int, int]:
+        """For each container that has come before and can be changed, where it first came."""
+        first: dict[int, int] = {}
+        boxes = [(n, c.box) for n, c in enumerate(self.containers) if not isinstance(c.box, tuple)]
+        return {n: first[id(box)] for n, box in boxes if first.setdefault(id(box), n) != n}
 
     def _owners(self) -> list[int | str]:
         """The position or keyword of the argument that each leaf is in."""
@@ -165,8 +210,15 @@ class Arguments:
             self.forms[index] = Form.STATIC
 
     def odd_keys(self) -> tuple[Any, ...]:
-        """The dicts' keys other than strings, since the structure takes 1 for 1.0 and True."""
-        found, pending = [], [self.structure]
+        """What selects a program and is neither in the structure nor in the leaves' keys.
+
+        That is tied containers, which Parameter each is, and the dicts' keys other than strings,
+        since the structure takes 1 for 1.0 and True.
+        """
+        found: list[Any] = [tuple(self.ties().items())]
+        for n, parameter in self.parameters().items():
+            found += n, Identity(parameter), attributes_key(parameter)
+        pending = [self.structure]
         for structure in pending:
             pending += [child for child in structure.children if child.kind is not None]
             if issubclass(structure.kind, dict):

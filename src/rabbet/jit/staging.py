@@ -1,39 +1,29 @@
 """Tracing one call: its graph, what it takes from outside, and what it leaves behind."""
 
-import enum
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, is_dataclass
 from typing import Any
 
-from rabbet.array.convert import as_value, is_array, is_named
 from rabbet.array.core import Array, wrap
-from rabbet.array.handle import Handle
+from rabbet.array.handle import Handle, peek
 from rabbet.array.random import RandomState
-from rabbet.array.stateful import is_stateful
 from rabbet.array.tracing import trace
-from rabbet.base import trees
 from rabbet.base.collector import collector_paused
 from rabbet.base.errors import TraceError
+from rabbet.base.replicas import Replica
 from rabbet.base.settings import config
 from rabbet.base.trees import Structure
 from rabbet.graph.builder import Trace, level, thread
 from rabbet.graph.nodes import Graph
 from rabbet.graph.values import Value, Var
-from rabbet.jit.guards import Guard
+from rabbet.jit.attributes import Place, StandIns
+from rabbet.jit.guards import Attributes, Guard
+from rabbet.jit.leftovers import Leftovers, Origin, Source, Store
 from rabbet.jit.operands import Slot
 from rabbet.jit.placement import call_device
-from rabbet.jit.signature import Arguments, Form, containers, open_node, slot_of
+from rabbet.jit.signature import Arguments, Form, Identity, attributes_key, slot_of
 from rabbet.jit.watch import Watch
-
-
-class Origin(enum.Enum):
-    """Where a leaf of what a call leaves behind comes from."""
-
-    OUTPUT = enum.auto()  # the graph's output of that number
-    LEAF = enum.auto()  # the caller's own leaf of that number
-    CONTAINER = enum.auto()  # the caller's own container of that number
-    CONSTANT = enum.auto()
 
 
 @dataclass(frozen=True)
@@ -44,13 +34,18 @@ class Staged:
     device: str
     slots: tuple[Slot, ...]  # one for each input
     leaves: tuple[int, ...]  # the number of the arguments' leaf behind each leading input
-    captured: tuple[Handle, ...]
+    captured: tuple[Handle, ...]  # with a Place for each array that is read from an attribute
     writes: dict[int, int]  # from an output to the input whose array takes it
     donated: frozenset[int]  # inputs
     slices: frozenset[int]  # the written inputs that were slices, which refuse some writes
     tree: Structure  # of (result, {number of a changed container: its new contents})
-    origins: tuple[tuple[Origin, Any], ...]
+    origins: tuple[Source, ...]
     guards: list[Guard]
+    stores: tuple[Store, ...]
+    parameters: dict[int, tuple[Identity, tuple[Any, ...]]]  # by leaf, with their attributes
+    ties: dict[int, int]  # from a container of the arguments to an earlier one that it is
+    reached: dict[int, Any]  # by id, the containers that the function has other names for
+    shared: dict[int, int]  # from a container of the arguments to the id of such a one that it is
 
     def reusable(self) -> dict[int, int]:
         """For outputs that may overwrite an input, which one."""
@@ -60,8 +55,9 @@ class Staged:
         free = {i for i, slot in enumerate(self.slots) if slot.device == self.device}
         free -= {i for i, slot in enumerate(self.slots) if slot.named}
         pairs = {o: i for o, i in self.writes.items() if outputs[o].type == inputs[i].type}
+        pairs |= self.successors()
         pairs = {o: i for o, i in pairs.items() if i in free}
-        results = [o for o in range(len(outputs)) if o not in self.writes]
+        results = [o for o in range(len(outputs)) if o not in self.writes and o not in pairs]
         spare = {inputs[i]: i for i in sorted(self.donated & free)}
         pairs |= {o: spare.pop(outputs[o]) for o in results if outputs[o] in spare}
         by_type: dict[Any, deque[int]] = defaultdict(deque)
@@ -72,25 +68,62 @@ class Staged:
                 pairs[o] = by_type[outputs[o].type].popleft()
         return dict(sorted(pairs.items()))
 
-    def entangled_ids(self) -> frozenset[int]:
-        """The captured arrays that a mere copy, as an argument, cannot stand for."""
-        written = {i - len(self.leaves) for i in self.writes.values()}
-        return frozenset(
-            id(handle)
-            for index, handle in enumerate(self.captured)
-            if index in written or type(handle) is not Array
-        )
+    def places(self) -> dict[int, Place]:
+        """The inputs that are read from attributes."""
+        inputs = enumerate(self.captured, len(self.leaves))
+        return {i: handle for i, handle in inputs if isinstance(handle, Place)}
 
-    def written_leaves(self) -> list[int]:
-        return [self.leaves[i] for i in self.writes.values() if i < len(self.leaves)]
+    def kept_places(self) -> list[Place]:
+        """The attributes whose old arrays the call leaves somewhere else."""
+        origins = [*self.origins, *(origin for store in self.stores for origin in store.origins)]
+        return [what for origin, what in origins if origin is Origin.ATTRIBUTE]
+
+    def successors(self) -> dict[int, int]:
+        """For an output that takes an input's place in an attribute, and has its type, which."""
+        spare = {place: i for i, place in self.places().items() if i not in self.writes.values()}
+        for place in self.kept_places():
+            spare.pop(place, None)
+        pairs = {
+            origins[0][1]: spare[place]
+            for place, tree, origins in self.stores
+            if place in spare and tree.kind is None and origins[0][0] is Origin.OUTPUT
+        }
+        inputs, outputs = self.graph.inputs, self.graph.outputs
+        return {o: i for o, i in pairs.items() if outputs[o].type == inputs[i].type}
+
+    def entangled_ids(self) -> frozenset[int]:
+        """The captured arrays that a stand-in cannot stand for, since they are written."""
+        written = [i - len(self.leaves) for i in self.writes.values() if i >= len(self.leaves)]
+        return frozenset(id(self.captured[n]) for n in written if type(self.captured[n]) is Array)
+
+    def _aliased(self, arguments: Arguments) -> set[int]:
+        """The inputs whose array is another input's too, where one of them is written."""
+        arrays = [arguments.leaves[n] for n in self.leaves]
+        arrays += [x.held() if isinstance(x, Place) else x for x in self.captured]
+        ids = {i: id(x) for i, x in enumerate(arrays) if type(x) is Array}
+        uses, written = Counter(ids.values()), {ids.get(i) for i in self.writes.values()}
+        return {i for i, key in ids.items() if key in written and uses[key] > 1}
 
     def entangled(self, arguments: Arguments) -> set[int]:
-        """The leaves that are another leaf or a captured array too, where that matters."""
-        leaves, ids = arguments.leaves, set(self.entangled_ids())
-        arrays = [n for n in self.leaves if arguments.forms[n] is Form.ARRAY]
-        uses = Counter([*(id(leaves[n]) for n in arrays), *map(id, self.captured)])
-        ids.update(id(leaves[n]) for n in self.written_leaves() if uses[id(leaves[n])] > 1)
-        return {n for n in arrays if id(leaves[n]) in ids}
+        """The leaves that the function has other names for, where that matters."""
+        found = {self.leaves[i] for i in self._aliased(arguments) if i < len(self.leaves)}
+        inside = [n for c in arguments.containers if id(c.box) in self.reached for n in c.leaves]
+        return found | {n for n in inside if arguments.forms[n] not in (Form.STATIC, Form.SPEC)}
+
+    def entangled_places(self, arguments: Arguments) -> list[Place]:
+        """The attributes that a stand-in cannot stand for."""
+        if not (places := self.places()):
+            return []
+        slices = {i for i in places.keys() & self.writes.values() if is_slice(places[i].held())}
+        return [places[i] for i in places.keys() & (self._aliased(arguments) | slices)]
+
+    def shared_containers(self, arguments: Arguments) -> dict[int, int]:
+        """What `shared` has to be for these arguments."""
+        return {
+            n: id(box)
+            for n, (box, _, leaves) in enumerate(arguments.containers)
+            if id(box) in self.reached and all(arguments.forms[k] is Form.STATIC for k in leaves)
+        }
 
 
 def is_slice(leaf: Any) -> bool:
@@ -99,23 +132,34 @@ def is_slice(leaf: Any) -> bool:
 
 @collector_paused()
 def stage(function: Callable[..., Any], arguments: Arguments, keys: list[Any], name: str) -> Staged:
-    """Trace a call. It starts on its arguments' device, and again if its state is elsewhere."""
+    """Trace a call. It starts on its arguments' device, and again if its state is elsewhere.
+
+    It also starts again where a stand-in turns out to stand for something that has another name.
+    """
+    parameters = arguments.parameters()
+    first = {id(parameter): n for n, parameter in reversed(parameters.items())}
     leaves = [n for n, form in enumerate(arguments.forms) if form is not Form.STATIC]
+    leaves = [n for n in leaves if n not in parameters or first[id(parameters[n])] == n]
     places = [
         (keys[n].device, arguments.forms[n] is not Form.ARRAY or _follows(keys[n])) for n in leaves
     ]
     device = call_device(places, name)
+    pinned: set[tuple[int, str]] = set()
+    shared: dict[int, int] = {}
     while True:
-        staged = _Tracer(function, arguments, leaves, [keys[n] for n in leaves]).run(device)
+        tracer = _Tracer(function, arguments, leaves, [keys[n] for n in leaves], pinned, shared)
+        staged = tracer.run(device)
         state = [
             (slot.device, _follows(slot))
             for handle, slot in zip(staged.captured, staged.slots[len(leaves) :])
             if not isinstance(handle, RandomState)
         ]
-        found = call_device([*places, *state, (staged.device, True)], name)
-        if found == staged.device:
+        device = call_device([*places, *state, (staged.device, True)], name)
+        entangled = {place.key for place in staged.entangled_places(arguments)}
+        containers = shared | staged.shared_containers(arguments)
+        if device == staged.device and not entangled and containers == shared:
             return staged
-        device = found
+        pinned, shared = pinned | entangled, containers
 
 
 def _follows(slot: Slot) -> bool:
@@ -129,28 +173,43 @@ class _Tracer:
         arguments: Arguments,
         leaves: list[int],
         slots: list[Slot],
+        pinned: set[tuple[int, str]],
+        shared: dict[int, int],
     ) -> None:
         self.function, self.arguments, self.leaves, self.slots = function, arguments, leaves, slots
         self.donated = frozenset(i for i, n in enumerate(leaves) if n in arguments.donated)
-        self.outputs: list[Value] = []
-        self.origins: list[tuple[Origin, Any]] = []
+        self.stand_ins, self.shared = StandIns(pinned), shared
+        self.parameters = arguments.parameters()
         self.writes: dict[int, int] = {}
 
     def run(self, device: str) -> Staged:
         given, self.device = self.arguments, device
         static = [leaf for leaf, form in zip(given.leaves, given.forms) if form is Form.STATIC]
+        static += [x for p in self.parameters.values() for x in p._attributes().values()]
+        parameters = {n: (Identity(p), attributes_key(p)) for n, p in self.parameters.items()}
         watch = Watch(self.function, static)
         with level(None), watch.tracing():
             traced = trace("jit", self._body, [slot.type for slot in self.slots])
-        captured: Any = traced.captured
-        places = {id(handle): len(self.leaves) + n for n, handle in enumerate(captured)}
+        for n, (_, before) in parameters.items():
+            if attributes_key(self.parameters[n]) != before:
+                raise TraceError(
+                    f"an attribute of the Parameter {given.path(n)} is changed inside jit, whose "
+                    "Python code runs only while it is traced. Change it outside."
+                )
+        handles: Any = traced.captured
+        inputs = {id(handle): len(self.leaves) + n for n, handle in enumerate(handles)}
         slices = [i for i in self.writes.values() if is_slice(given.leaves[self.leaves[i]])]
-        for o, handle in enumerate(traced.written, len(self.outputs)):
-            self.writes[o] = places[id(handle)]
+        count = len(traced.graph.outputs) - len(traced.written)
+        self.writes |= {o: inputs[id(handle)] for o, handle in enumerate(traced.written, count)}
+        captured = tuple(self.stand_ins.place_of(handle) or handle for handle in handles)
+        guards = watch.finish(tuple(x for x in captured if not isinstance(x, Place)))
+        for guard in guards:
+            if isinstance(guard, Attributes):
+                guard.finish({name for key, name in self.replaced if key == id(guard.place)})
         return Staged(
             traced.graph,
             self.device,
-            (*self.slots, *map(slot_of, captured)),
+            (*self.slots, *map(slot_of, handles)),
             tuple(self.leaves),
             captured,
             self.writes,
@@ -158,75 +217,90 @@ class _Tracer:
             frozenset(slices),
             self.tree,
             tuple(self.origins),
-            watch.finish(captured),
+            [*guards, *self.stand_ins.guards(handles)],
+            self.stores,
+            parameters,
+            given.ties(),
+            _reached(guards) | {key: given.containers[n].box for n, key in self.shared.items()},
+            self.shared,
         )
 
     def _body(self, *inputs: Var) -> list[Value]:
         builder, given = thread.trace, self.arguments
         assert builder is not None
-        builder.device, leaves = self.device, list(given.leaves)
-        for n, var in zip(self.leaves, inputs):
+        builder.device, builder.stand_in = self.device, self.stand_ins
+        leaves = list(given.leaves)
+        for n, var, slot in zip(self.leaves, inputs, self.slots):
+            if n in self.parameters:
+                _let_in(builder, leaves[n], var, slot)
+                continue
             leaves[n] = wrap(var)
             if given.forms[n] is Form.ARRAY and is_slice(given.leaves[n]):
                 leaves[n]._is_slice = True
-        args, kwargs = whole = trees.unflatten(given.structure, leaves)
-        boxes = list(containers(given.structure, whole))
-        before = [open_node(box) for box in boxes]
-
-        result = self.function(*args, **kwargs)
-
-        own = {id(leaf): (Origin.LEAF, n) for n, leaf in enumerate(leaves)}
-        # A result is always a new array, as a snapshot, even if it is an argument as it came.
-        objects = {id(leaf): own[id(leaf)] for leaf in leaves if not isinstance(leaf, Handle)}
-        returned = self._flatten(result, builder, objects, None)
-        own |= {id(box): (Origin.CONTAINER, n) for n, box in enumerate(boxes)}
-        donated = {id(leaves[n]) for n in given.donated}
-        changed = {
-            n: self._flatten(box, builder, own, box)
-            for n, (box, old) in enumerate(zip(boxes, before))
-            if not _unchanged(box, *old) and donated.isdisjoint(map(id, old[0]))
-        }
-        changes = Structure(dict, tuple(changed), tuple(changed.values()))
-        self.tree, self.device = Structure(tuple, (0, 1), (returned, changes)), builder.device
+        whole, shared = (given.args, given.kwargs), set(self.shared.values())
+        replica = Replica(whole, given.structure, leaves, lambda box: id(box) in shared)
+        try:
+            result = self.function(*replica.tree[0], **replica.tree[1])
+            outputs = self._leftovers(builder, result, leaves, replica)
+        finally:
+            replica.undo()
+        self.device = builder.device
         for i, (n, var) in enumerate(zip(self.leaves, inputs)):
-            if leaves[n]._value is not var and i not in self.donated and not var.type.weak:
-                self.writes[len(self.outputs)] = i
-                self.outputs.append(leaves[n]._value)
-        return self.outputs
+            last = _let_out(builder, leaves[n], var) if n in self.parameters else leaves[n]._value
+            if last is not var and i not in self.donated and not var.type.weak:
+                self.writes[len(outputs)] = i
+                outputs.append(last)
+        return outputs
 
-    def _flatten(
-        self, tree: Any, builder: Trace, own: dict[int, tuple[Origin, int]], root: Any
-    ) -> Structure:
-        """Note the origin of each leaf. `own` has the things that stand for the caller's."""
+    def _leftovers(
+        self, builder: Trace, result: Any, leaves: list[Any], replica: Replica
+    ) -> list[Value]:
+        given, left = self.arguments, Leftovers(builder, self.stand_ins.place_of)
+        own: dict[int, Source] = {
+            id(leaf): (Origin.LEAF, n) for n, leaf in enumerate(leaves) if n not in given.donated
+        }
+        # A plain array in a result is always a snapshot, even if it is an argument as it came.
+        returned = {id(x): own[id(x)] for x in leaves if type(x) is not Array}
+        foreign = {n for n, form in enumerate(given.forms) if form is Form.NUMPY}
+        for n, box in replica.boxes().items():
+            inside = given.containers[n].leaves
+            if given.donated.isdisjoint(inside):
+                own[id(box.given)] = Origin.CONTAINER, n
+                if not isinstance(box.given, tuple) and foreign.isdisjoint(inside):
+                    returned[id(box.given)] = Origin.CONTAINER, n
+        structure, self.origins = left.result(result, returned)
+        # An attribute would keep NumPy's memory or a number, where the function saw an array.
+        arrays = {
+            id(x) for x, form in zip(leaves, given.forms) if form in (Form.NUMPY, Form.NUMBER)
+        }
+        self.stores = tuple(left.stores({key: own[key] for key in own.keys() - arrays}))
+        self.replaced = left.replaced()
+        donated, changes = {id(leaves[n]) for n in given.donated}, {}
+        own |= {id(box.given): (Origin.CONTAINER, n) for n, box in replica.boxes().items()}
+        for n, box in replica.changed().items():
+            if donated.isdisjoint(map(id, box.children)):
+                changes[n], origins = left.contents(box.given, own, box.given)
+                self.origins += origins
+        changed = Structure(dict, tuple(changes), tuple(changes.values()))
+        self.tree = Structure(tuple, (0, 1), (structure, changed))
+        left.write_buffers()
+        return left.outputs
 
-        def is_leaf(thing: Any) -> bool:
-            known = id(thing) in own or (is_stateful(thing) and id(thing) not in builder.made)
-            return known and thing is not root
 
-        leaves, structure = trees.flatten(tree, is_leaf)
-        for leaf in leaves:
-            if id(leaf) in own:
-                self.origins.append(own[id(leaf)])
-            elif is_array(leaf) or is_named(leaf):
-                self.origins.append((Origin.OUTPUT, len(self.outputs)))
-                self.outputs.append(as_value(leaf))
-            else:
-                _refuse_hidden_arrays(leaf, builder)
-                self.origins.append((Origin.CONSTANT, leaf))
-        return structure
+def _let_in(builder: Trace, parameter: Handle, var: Var, slot: Slot) -> None:
+    """Have an input stand for a Parameter itself, which the program then need not keep alive."""
+    builder.captures[id(parameter)], builder.outside[var] = (parameter, var), peek(parameter)
+    if slot.named:  # so that its shape has the names too
+        builder.writes[id(parameter)] = parameter, var
 
 
-def _unchanged(box: Any, children: list[Any], structure: Structure) -> bool:
-    now, around = open_node(box)
-    return around == structure and all(a is b for a, b in zip(now, children))
+def _let_out(builder: Trace, parameter: Handle, var: Var) -> Value:
+    del builder.captures[id(parameter)]
+    return builder.writes.pop(id(parameter), (parameter, var))[1]
 
 
-def _refuse_hidden_arrays(thing: Any, builder: Trace) -> None:
-    parts = [*thing.values()] if isinstance(thing, dict) else []
-    parts += thing if isinstance(thing, list | tuple | deque) else ()
-    for part in trees.leaves([*parts, *getattr(thing, "__dict__", {}).values()], is_stateful):
-        if isinstance(part, Handle) and getattr(part._value, "trace", None) is builder:
-            raise TraceError(
-                f"a jitted function returned arrays inside a {type(thing).__name__}, which jit "
-                "cannot rebuild. Return them in tuples, lists, dicts, dataclasses or Modules."
-            )
+def _reached(guards: list[Guard]) -> dict[int, Any]:
+    things = [thing for guard in guards for thing in guard.expected]
+    for thing in things:
+        things += thing if type(thing) is tuple else ()
+    return {id(x): x for x in things if isinstance(x, list | dict) or is_dataclass(type(x))}

@@ -1,12 +1,12 @@
 """Finding the Modules, parameters and buffers in a Module, and copying it around new arrays."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Container, Iterator, Mapping
 from typing import Any
 
 from rabbet.array.core import Array
 from rabbet.array.random import Generator
-from rabbet.array.stateful import Stateful
+from rabbet.array.stateful import Stateful, attributes, seen_attributes
 from rabbet.nn.parameter import Parameter
 
 _CONTAINERS = (list, tuple, dict)
@@ -18,6 +18,10 @@ class Holder(Stateful):
     # Tuples, since jit would have to check a mutable container at every call.
     _buffers: tuple[str, ...] = ()
     _unsaved: tuple[str, ...] = ()
+
+    @classmethod
+    def _buffer_names(cls, attributes: Mapping[str, Any]) -> Container[str]:
+        return attributes.get("_buffers", cls._buffers)
 
 
 def joined(prefix: str, name: str) -> str:
@@ -37,9 +41,9 @@ def _inside(name: str, container: Any, seen: set[int]) -> Iterator[tuple[str, An
 
 def members(module: Holder) -> Iterator[tuple[str, Any]]:
     """A module's own Modules and Parameters, with those in its public lists, tuples and dicts."""
-    attributes = vars(module)
-    direct = {id(value) for value in attributes.values() if isinstance(value, Holder | Parameter)}
-    for name, value in list(attributes.items()):
+    own = attributes(module)
+    direct = {id(value) for value in own.values() if isinstance(value, Holder | Parameter)}
+    for name, value in list(own.items()):
         if isinstance(value, Holder | Parameter):
             yield name, value
         elif type(value) in _CONTAINERS and not name.startswith("_"):
@@ -62,7 +66,7 @@ def own_parameters(module: Holder) -> Iterator[tuple[str, Parameter]]:
 
 
 def own_buffers(module: Holder) -> Iterator[tuple[str, Array]]:
-    found = ((name, vars(module).get(name)) for name in module._buffers)
+    found = ((name, attributes(module).get(name)) for name in module._buffers)
     return ((name, buffer) for name, buffer in found if buffer is not None)
 
 
@@ -137,7 +141,8 @@ def _rebuilt(thing: Any, made: dict[int, Any]) -> Any:
         return made[id(thing)]
     if isinstance(thing, Holder):
         twin = made[id(thing)] = copy.copy(thing)
-        vars(twin).update({name: _rebuilt(value, made) for name, value in vars(thing).items()})
+        own = seen_attributes(thing)
+        vars(twin).update({name: _rebuilt(value, made) for name, value in own.items()})
         return twin
     if type(thing) is dict:
         return {key: _rebuilt(value, made) for key, value in thing.items()}

@@ -11,12 +11,12 @@ from rabbet.array import asarray, random
 from rabbet.array.convert import is_array
 from rabbet.array.core import Array
 from rabbet.array.devices import CPU, as_device
-from rabbet.array.handle import read, write
-from rabbet.array.stateful import note_change
+from rabbet.array.handle import peek, read, write
+from rabbet.array.stateful import attributes, note_change
 from rabbet.base import dtypes
 from rabbet.base.dtypes import DType, as_dtype
 from rabbet.base.errors import DTypeError, RabbetError, ShapeError, StateError, TraceError
-from rabbet.graph.builder import open_devices, thread
+from rabbet.graph.builder import level, open_devices, thread
 from rabbet.nn import lazy, members
 from rabbet.nn.dry_run import evaluate_shapes, may_be_shape
 from rabbet.nn.parameter import Parameter, converted, store
@@ -43,7 +43,8 @@ class Module(members.Holder):
     ...         return x + F.relu(self.fc(x))
 
     Any attribute may be set between calls of a jitted function. Assigning an array to a Parameter
-    attribute writes into that Parameter; assign a Parameter to replace it.
+    attribute writes into that Parameter; assign a Parameter to replace it. `forward` may keep
+    arrays in other attributes, under any transform.
     """
 
     training: bool = True
@@ -66,9 +67,9 @@ class Module(members.Holder):
     if not TYPE_CHECKING:
 
         def __setattr__(self, name, value):
-            old = vars(self).get(name)
+            old = attributes(self).get(name)
             if isinstance(value, Parameter):
-                if thread.trace is not None and isinstance(old, Parameter) and value is not old:
+                if value is not old and type(old) is not Array:
                     self._refuse_new_parameter(name)
             elif isinstance(old, Parameter) and is_array(value):
                 return store(old, converted(f"{type(self).__name__}.{name}", value, old))
@@ -247,11 +248,12 @@ class Module(members.Holder):
         missing = [
             (array, array._value) for array in self._arrays().values() if lazy.plan_of(array)
         ]
-        stream = random.shared._state._value
+        stream = peek(random.shared._state)
         try:
             evaluate_shapes(self, inputs, keywords)
         except BaseException:
-            random.shared._state._value = stream
+            with level(None):
+                write(random.shared._state, stream)
             for array, absent in missing:
                 array._value = absent
             raise

@@ -141,6 +141,10 @@ class Optimizer(Stateful):
             for group in self._groups:
                 group[name] = value
 
+    @classmethod
+    def _buffer_names(cls, attributes: Mapping[str, Any]) -> tuple[str, ...]:
+        return ()
+
     def initial_state(self, group: ParamGroup) -> dict[str, float]:
         """The name and starting value of each array that is kept for a parameter."""
         return {}

@@ -1,15 +1,17 @@
 """Tracing the bodies of loops and branches: their carries, and the state that they write."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+import dataclasses
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from rabbet.array.convert import as_value, as_value_of
 from rabbet.array.core import wrap
 from rabbet.array.handle import Handle, read, write
+from rabbet.array.stateful import MISSING, is_parameter, is_stateful, same_value
 from rabbet.array.tracing import Traced, trace
 from rabbet.base import dtypes, trees
 from rabbet.base.errors import DTypeError, ShapeError, TraceError
+from rabbet.graph.builder import warn
 from rabbet.graph.interpreter import replay
 from rabbet.graph.values import Type, Value, Var
 from rabbet.primitives.shapes import identity
@@ -30,8 +32,38 @@ def values_of(leaves: Sequence[Any], structure: trees.Structure, what: str) -> l
     return [as_value(leaf) for leaf in leaves]
 
 
-def flattened(tree: Any, what: str) -> tuple[list[Value], trees.Structure]:
-    leaves, structure = trees.flatten(tree)
+def is_handle(thing: Any) -> bool:
+    return isinstance(thing, Handle)
+
+
+def warn_of_lost_attributes(path: str, structure: trees.Structure, tree: Any) -> None:
+    """Of a dataclass's attributes that are no fields, only arrays can vary in a program."""
+    if structure.kind is None or tree is None or is_stateful(tree):
+        return
+    children, around = trees.open_node(tree)
+    now = dict(zip(around.keys, children))
+    if dataclasses.is_dataclass(structure.kind):
+        fixed = structure.extra.values if isinstance(structure.extra, trees.Attributes) else {}
+        for name in (now | fixed).keys() - set(structure.keys):
+            if not _equal(now.get(name, MISSING), fixed.get(name, MISSING)):
+                warn(
+                    f"{path}.{name} takes more than one value, and only the first is kept. Make "
+                    f"it a field of {type(tree).__name__}."
+                )
+    for key, below in zip(structure.keys, structure.children):
+        warn_of_lost_attributes(f"{path}[{key!r}]", below, now.get(key))
+
+
+def _equal(a: Any, b: Any) -> bool:
+    if type(a) is type(b) and type(a) in (list, dict):
+        a, b = (tuple(x.items() if type(x) is dict else x) for x in (a, b))
+    return same_value(a, b)
+
+
+def flattened(
+    tree: Any, what: str, is_child: trees.IsLeaf = is_handle
+) -> tuple[list[Value], trees.Structure]:
+    leaves, structure = trees.flatten(tree, None, is_child)
     return values_of(leaves, structure, what), structure
 
 
@@ -57,32 +89,74 @@ def joined(a: Type, b: Type) -> Type | None:
     return Type(dtype, a.shape, a.weak and b.weak)
 
 
+class _Replaced(Exception):
+    """The body has put something else in the place of a Parameter or Module of the carry."""
+
+
 class Carry:
-    """What a loop hands from each step to the next. Weak leaves settle as the body is traced."""
+    """What a loop hands from each step to the next. Weak leaves settle as the body is traced.
+
+    A Parameter, Module or optimizer that the body hands on as it came stays that very object.
+    """
 
     def __init__(self, kind: str, init: Any) -> None:
-        self.kind = kind
-        self.initial, self.structure = flattened(init, f"{kind}: carry")
+        self.kind, self._init = kind, init
+        leaves = trees.flatten(init, is_stateful, is_handle)[0]
+        self._divide({id(x) for x in leaves if is_stateful(x) or is_parameter(x)})
+
+    def _divide(self, kept: set[int]) -> None:
+        leaves, self.structure = trees.flatten(self._init, lambda x: id(x) in kept, is_handle)
+        self._kept = {n: leaf for n, leaf in enumerate(leaves) if id(leaf) in kept}
+        self.initial = self._values(leaves, f"{self.kind}: carry")
         self.types = [value.type for value in self.initial]
 
-    def tree(self, values: Sequence[Value]) -> Any:
-        return arrays_in(self.structure, values)
+    def _values(self, leaves: list[Any], what: str) -> list[Value]:
+        numbers = [0 if n in self._kept else leaf for n, leaf in enumerate(leaves)]
+        return self._carried(values_of(numbers, self.structure, what))
 
-    def values(self, tree: Any) -> list[Value]:
-        """The leaves of a carry that the body returned."""
+    def _carried(self, items: Iterable[Any]) -> list[Any]:
+        return [item for n, item in enumerate(items) if n not in self._kept]
+
+    def tree(self, values: Sequence[Value]) -> Any:
+        leaves: list[Any] = list(map(wrap, values))
+        for n, leaf in self._kept.items():
+            leaves.insert(n, leaf)
+        return trees.unflatten(self.structure, leaves)
+
+    def _leaves(self, tree: Any) -> list[Any]:
         try:
-            leaves = trees.flatten_like(self.structure, tree, "carry")
+            return trees.flatten_like(self.structure, tree, "carry")
         except ShapeError as error:
             raise MismatchError(
                 f"{self.kind}: the body must return a carry with the structure of the one that it "
                 f"was given, but {error}."
             ) from None
-        return values_of(leaves, self.structure, f"{self.kind}: the returned carry")
+
+    def replaced(self, tree: Any) -> set[int]:
+        """The ids of the kept objects that a returned carry has something else in place of."""
+        leaves = self._leaves(tree) if self._kept else []
+        return {id(leaf) for n, leaf in self._kept.items() if leaves[n] is not leaf}
+
+    def release(self, replaced: set[int]) -> None:
+        """Carry these objects' values from now on."""
+        self._divide(set(map(id, self._kept.values())) - replaced)
+
+    def values(self, tree: Any) -> list[Value]:
+        """The leaves of a carry that the body returned."""
+        if replaced := self.replaced(tree):
+            raise _Replaced(replaced)
+        values = self._values(self._leaves(tree), f"{self.kind}: the returned carry")
+        warn_of_lost_attributes(f"{self.kind}: carry", self.structure, tree)
+        return values
 
     def settle(self, body: Callable[..., list[Value]], rest: Sequence[Type] = ()) -> Traced:
         """Trace a function of (*carry, *rest), again for as long as a weak leaf changes type."""
         while True:
-            traced = trace(self.kind, body, [*self.types, *rest])
+            try:
+                traced = trace(self.kind, body, [*self.types, *rest])
+            except _Replaced as found:
+                self.release(*found.args)
+                continue
             pairs = list(zip(self.types, (var.type for var in traced.graph.outputs)))
             types = [joined(before, after) or before for before, after in pairs]
             if types != self.types:
@@ -92,7 +166,7 @@ class Carry:
                 return traced
 
     def check(self, pairs: Sequence[tuple[Type, Type]]) -> None:
-        for path, (before, after) in zip(self.structure.paths("carry"), pairs):
+        for path, (before, after) in zip(self._carried(self.structure.paths("carry")), pairs):
             if joined(before, after) is not None:
                 continue
             problem = (
@@ -116,7 +190,7 @@ class Carry:
         return self.tree(weakened(values, self.types))
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Closure:
     """What some traced functions take from outside: things only read, and handles written."""
 

@@ -13,7 +13,7 @@ from rabbet.graph.values import Value
 from rabbet.primitives.composite import Composite
 from rabbet.transforms.barrier import barrier
 from rabbet.transforms.batching import Flagged, batch_graph
-from rabbet.transforms.leaves import check_callable, flatten, fresh, named_like
+from rabbet.transforms.leaves import check_callable, flatten_whole, fresh, named_like
 from rabbet.transforms.replaying import call_graph, output_types, replay_quietly, trace_call
 from rabbet.transforms.tape import pullback
 
@@ -57,10 +57,10 @@ def checkpoint(fun: Callable[..., Any], *, static_argnums: Any = ()) -> Callable
         found: list[Any] = []
 
         def body() -> list[Value]:
-            found.extend(flatten(fun(*args, **kwargs)))
+            found.extend(flatten_whole(fun(*args, **kwargs)))
             return [read(leaf) for leaf in found[0] if isinstance(leaf, Handle)]
 
-        traced = trace_call("checkpoint", body, [])
+        traced = trace_call("checkpoint", body, [], (args, kwargs))
         outputs = recomputed.bind(*traced.read_captured(), graph=traced.graph)
         results = map(fresh, traced.write_back(outputs))
         leaves = [next(results) if isinstance(leaf, Handle) else leaf for leaf in found[0]]

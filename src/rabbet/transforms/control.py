@@ -7,11 +7,11 @@ from typing import Any
 from rabbet.array.convert import as_value, concrete, is_array, promoted
 from rabbet.array.core import wrap
 from rabbet.array.handle import Handle
-from rabbet.array.stateful import is_stateful
 from rabbet.array.tracing import Traced, trace
 from rabbet.base import dtypes, trees
 from rabbet.base.arguments import as_int, as_size
 from rabbet.base.errors import DTypeError, ShapeError, TraceError
+from rabbet.base.replicas import Replica
 from rabbet.base.sizes import Dim
 from rabbet.graph.builder import thread
 from rabbet.graph.interpreter import build, replay
@@ -21,6 +21,7 @@ from rabbet.primitives import shapes
 from rabbet.primitives.pointwise import astype
 from rabbet.transforms import control_batching, control_gradients
 from rabbet.transforms import control_primitives as primitives
+from rabbet.transforms.attributes import Attributes
 from rabbet.transforms.carries import (
     Carry,
     Closure,
@@ -28,12 +29,15 @@ from rabbet.transforms.carries import (
     arrays_in,
     converted,
     flattened,
+    is_handle,
     joined,
     values_of,
+    warn_of_lost_attributes,
     weakened,
 )
 from rabbet.transforms.control_primitives import split, strong_types
-from rabbet.transforms.leaves import is_numeric
+from rabbet.transforms.leaves import flatten, is_numeric, warn_of_lost_change
+from rabbet.transforms.owners import either
 from rabbet.transforms.tape import alias
 
 control_batching.attach()
@@ -66,21 +70,23 @@ def scan(
     """
     as_int(int(unroll) if isinstance(unroll, bool) else unroll, "unroll", 0)
     carry = Carry("scan", init)
-    inputs, x_structure = flattened(xs, "scan: xs")
+    inputs, x_structure = flattened(xs, "scan: xs", None)
     steps = _length(inputs, x_structure, length)
     if _runs_in_python() and steps:
         return _scan_in_python(f, carry, inputs, x_structure, steps, bool(reverse))
-    count, rows = len(carry.types), [Type(x.dtype, x.shape[1:]) for x in inputs]
+    rows = [Type(x.dtype, x.shape[1:]) for x in inputs]
     y_structures = []
 
     def step(*values: Value) -> list[Value]:
+        count = len(carry.types)
         new, y = _pair(f(carry.tree(values[:count]), arrays_in(x_structure, values[count:])))
         ys, y_structure = flattened(y, "scan: y")
         y_structures.append(y_structure)
         return carry.values(new) + ys
 
-    traced = carry.settle(step, rows)
-    closure = Closure.of("scan", traced)
+    attributes = Attributes("scan", 1 if isinstance(steps, int) else None)
+    traced = attributes.settle(lambda: carry.settle(attributes.carrying(step), rows))
+    closure, count = Closure.of("scan", traced), len(carry.types)
     fixed, state = closure.read()
 
     def body(*values: Value) -> list[Value]:
@@ -100,6 +106,8 @@ def scan(
     )
     last, state, ys = split(results, count, len(state))
     closure.write(state)
+    if steps != 0:
+        attributes.finish()
     return carry.result(last), arrays_in(y_structures[-1], ys)
 
 
@@ -124,8 +132,16 @@ def while_loop(
     def goes_on(*values: Value) -> list[Value]:
         return [_truth(cond_fun(carry.tree(values)), "while_loop: cond_fun's")]
 
-    step = carry.settle(lambda *values: carry.values(body_fun(carry.tree(values))))
-    test = trace("while_loop", goes_on, carry.types)
+    def stepped(*values: Value) -> list[Value]:
+        return carry.values(body_fun(carry.tree(values)))
+
+    attributes = Attributes("while_loop", None)
+    step, test = attributes.settle(
+        lambda: (
+            carry.settle(attributes.carrying(stepped)),
+            trace("while_loop", attributes.carrying(goes_on), carry.types),
+        )
+    )
     closure = Closure.of("while_loop", test, step)
     fixed, state = closure.read()
     count = len(carry.types)
@@ -150,6 +166,7 @@ def while_loop(
     else:
         results = primitives.loop_while(lambda *both: ask(*both)[0], advance, fixed, start)
     closure.write(results[count:])
+    attributes.finish()
     return carry.result(results[:count])
 
 
@@ -167,14 +184,24 @@ def cond(
         if not callable(function):
             raise DTypeError(f"cond: {name} must be a function, not a {type(function).__name__}")
     predicate = _truth(pred, "cond: pred's")
-    arguments = trees.map_leaves(_as_operand, operands, is_leaf=is_stateful)
+    leaves, around = flatten(operands)
+    replica = Replica(operands, around, map(_as_operand, leaves))
     if _runs_in_python():
-        result = (true_fun if concrete(predicate) else false_fun)(*arguments)
+        result = (true_fun if concrete(predicate) else false_fun)(*replica.tree)
+        replica.write_back()
         values, structure = flattened(result, "cond: result")
         return arrays_in(structure, _fresh(values))
     structures: list[trees.Structure] = []
-    if_true = trace("cond", lambda: _branch_result(true_fun(*arguments), structures), [])
-    if_false = trace("cond", lambda: _branch_result(false_fun(*arguments), structures), [])
+    attributes = Attributes("cond", 2)
+
+    def traced_branch(function: Callable[..., Any]) -> Traced:
+        body = attributes.carrying(lambda: _branch_result(function(*replica.tree), structures))
+        try:
+            return trace("cond", body, [])
+        finally:
+            warn_of_lost_change("cond", replica)
+
+    if_true, if_false = attributes.settle(lambda: list(map(traced_branch, (true_fun, false_fun))))
     types = _common_types(structures[0], if_true, if_false)
     closure = Closure.of("cond", if_true, if_false)
     fixed, state = closure.read()
@@ -194,7 +221,8 @@ def cond(
     else:
         results = primitives.cond.bind(predicate, *fixed, *state, branches=branches)
     closure.write(results[len(types) :])
-    return arrays_in(structures[0], weakened(results, types))
+    attributes.finish()
+    return arrays_in(either(structures[0], structures[-1]), weakened(results, types))
 
 
 def _length(inputs: list[Value], structure: trees.Structure, length: Any) -> Dim:
@@ -244,16 +272,18 @@ def _as_operand(leaf: Any) -> Any:
 
 def _branch_result(result: Any, structures: list[trees.Structure]) -> list[Value]:
     """A branch's leaves, in the order of the first branch's."""
-    structures.append(trees.flatten(result)[1])
+    own, around = trees.flatten(result, None, is_handle)
+    structures.append(around)
     try:
         leaves = trees.flatten_like(structures[0], result)
     except ShapeError:
         leaves = None
-    if leaves is None or len(leaves) != len(trees.leaves(result)):
+    if leaves is None or len(leaves) != len(own):
         raise MismatchError(
-            f"cond: true_fun returns {structures[0]} and false_fun returns {structures[1]}, but "
+            f"cond: true_fun returns {structures[0]} and false_fun returns {structures[-1]}, but "
             "both must return the same structure."
         )
+    warn_of_lost_attributes("cond: result", structures[0], result)
     return values_of(leaves, structures[0], "cond: result")
 
 
@@ -279,6 +309,9 @@ def _fresh(values: Sequence[Value]) -> list[Value]:
 
 def _stepped(carry: Carry, old: list[Value], tree: Any) -> list[Value]:
     """The carry after one step in Python, held to the rules of a traced one."""
+    if replaced := carry.replaced(tree):
+        carry.release(replaced)
+        old = carry.initial
     new = carry.values(tree)
     pairs = [(a.type, b.type) for a, b in zip(old, new)]
     carry.check(pairs)

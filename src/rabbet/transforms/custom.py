@@ -265,6 +265,6 @@ class custom_vjp:
             return f"{where}, since tracing its rules raised {type(error).__name__}: {error}"
         finally:
             _order.reset(token)
-        return (
-            f"{where}, since its bwd writes to an array or draws numbers" if rule.written else rule
-        )
+        if rule.written or rule.bindings:
+            return f"{where}, since its bwd writes to an array or draws numbers"
+        return rule

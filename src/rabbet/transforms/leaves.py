@@ -1,19 +1,22 @@
 """The arrays among a transformed function's arguments and results."""
 
+import copy
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
 from typing import Any
 
 from rabbet.array.convert import as_value, is_array, is_named
 from rabbet.array.core import Array, wrap
 from rabbet.array.devices import alongside
 from rabbet.array.handle import Handle, peek, read, write
-from rabbet.array.stateful import is_stateful
+from rabbet.array.stateful import is_parameter, is_stateful
 from rabbet.base import trees
 from rabbet.base.arguments import as_ints
 from rabbet.base.dtypes import INEXACT, bool_
 from rabbet.base.errors import DTypeError, ShapeError, TraceError
+from rabbet.base.forks import cached_property
+from rabbet.base.replicas import Replica
 from rabbet.base.trees import Structure
+from rabbet.graph.builder import warn
 from rabbet.graph.values import Value, scalar
 from rabbet.primitives.pointwise import astype
 from rabbet.primitives.shapes import identity
@@ -31,6 +34,33 @@ def is_numeric(leaf: Any) -> bool:
 def flatten(tree: Any) -> tuple[list[Any], Structure]:
     """A tree's leaves, among which a Module stays whole, so that it keeps its identity."""
     return trees.flatten(tree, is_stateful)
+
+
+def flatten_whole(tree: Any, is_leaf: trees.IsLeaf = is_stateful) -> tuple[list[Any], Structure]:
+    """As `flatten`, but every attribute of a dataclass is a child.
+
+    One that is no field may be large or lead back to its owner, so it is a leaf unless it is a
+    tuple, list or dict of arrays.
+    """
+    shut: set[int] = set()
+
+    def is_child(value: Any) -> bool:
+        items = value.values() if type(value) is dict else value
+        opens = type(value) in (tuple, list, dict) and all(isinstance(x, Handle) for x in items)
+        if not opens and value is not None:
+            shut.add(id(value))
+        return True
+
+    return trees.flatten(tree, lambda x: id(x) in shut or bool(is_leaf and is_leaf(x)), is_child)
+
+
+def warn_of_lost_change(name: str, replica: Replica) -> None:
+    """For a transform whose function may be traced twice, or not run at all."""
+    if replica.undo():
+        warn(
+            f"{name}: the function changes a container among its arguments, and that change is "
+            "lost. Return the new values, or write into an array, as in `state['n'][...] = new`."
+        )
 
 
 def fresh(value: Value) -> Array:
@@ -125,7 +155,8 @@ class Primals:
         self, name: str, args: Sequence[Any], chosen: Sequence[int], allow_int: bool = False
     ) -> None:
         self._name, self._chosen, self._allow_int = name, chosen, allow_int
-        self._leaves, self._structure = flatten(tuple(args[index] for index in chosen))
+        given = tuple(args[index] for index in chosen)
+        self._leaves, self._structure = flatten(given)
         self._names: dict[int, list[str]] = {}  # of each Module's parameters, by its place
         self._stand_ins: list[tuple[Handle, Array, Value]] = []
         self.values: list[Value] = []
@@ -136,7 +167,9 @@ class Primals:
             for index, leaf in enumerate(self._leaves)
         ]
         self.args = list(args)
-        for index, tree in zip(chosen, trees.unflatten(self._structure, passed)):
+        # Each place has a gradient of its own, even where two hold the same container.
+        self._replica = Replica(given, self._structure, passed, ties=False)
+        for index, tree in zip(chosen, self._replica.tree):
             self.args[index] = tree
 
     @cached_property
@@ -189,7 +222,11 @@ class Primals:
         return leaf
 
     def _stand_in(self, leaf: Any, value: Value) -> Array:
-        stand_in = fresh(value)
+        if is_parameter(leaf):  # It keeps its class and attributes, and a tie stays a tie.
+            earlier = (twin for original, twin, _ in self._stand_ins if original is leaf)
+            stand_in = next(earlier, copy.copy(leaf))
+        else:
+            stand_in = fresh(value)
         self._add(read(stand_in), stand_in)
         if isinstance(leaf, Handle):
             self._stand_ins.append((leaf, stand_in, self.values[-1]))
@@ -198,7 +235,8 @@ class Primals:
         return stand_in
 
     def write_back(self) -> None:
-        """Pass on to the caller's arrays what the function wrote to their stand-ins."""
+        """Pass on to the caller's arrays and containers what was done to their stand-ins."""
+        self._replica.write_back()
         for original, stand_in, before in self._stand_ins:
             if (after := read(stand_in)) is not before:
                 write(original, alias(after))
@@ -245,6 +283,7 @@ class Operands(Primals):
         return leaf
 
     def refuse_writes(self) -> None:
+        warn_of_lost_change(self._name, self._replica)
         if any(peek(stand_in) is not before for _, stand_in, before in self._stand_ins):
             raise TraceError(
                 f"{self._name} writes to an argument, which its gradient rule cannot account for. "

@@ -1,22 +1,25 @@
 """`vmap`: a function of one row, applied to many at once."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from rabbet.array.bindings import assign, buffer_handle, take_bindings
 from rabbet.array.convert import as_value
-from rabbet.array.core import wrap
+from rabbet.array.core import Array, wrap
 from rabbet.array.handle import Handle, peek, read
 from rabbet.array.random import RandomState, split_rows
 from rabbet.array.tracing import Traced
 from rabbet.base import trees
 from rabbet.base.arguments import as_axis, as_size
 from rabbet.base.errors import DTypeError, ShapeError, TraceError
+from rabbet.base.replicas import Replica
 from rabbet.base.sizes import Dim
-from rabbet.graph.builder import thread
+from rabbet.graph.builder import thread, warn
 from rabbet.graph.values import Type, Value
 from rabbet.primitives.batching import with_batch
 from rabbet.primitives.shapes import move_axis
 from rabbet.transforms.batching import Flagged, replay_batched
+from rabbet.transforms.carries import is_handle
 from rabbet.transforms.leaves import (
     check_callable,
     flatten,
@@ -83,10 +86,10 @@ class _Rows:
             for index in places:
                 leaves[index] = row = wrap(next(remaining))
                 row._is_slice = True  # as it would be in a Python loop
-            arguments[key] = trees.unflatten(structure, leaves)
+            arguments[key] = Replica(arguments[key], structure, leaves, ties=False).tree
         # A mapped Module is a copy, in which a write would be lost.
         modules = list(filter(is_module, flatten([arguments[key] for key in self._mapped])[0]))
-        before = _state_of(modules)
+        before, attributes = _state_of(modules), _attributes_of(modules)
         args = [arguments.pop(index) for index in range(self._count)]
         result = fun(*args, **arguments)
         if _state_of(modules) != before:
@@ -94,11 +97,21 @@ class _Rows:
                 "vmap: the function changes a Module that is mapped over. Return the new values, "
                 "and for batch norm call .eval() first."
             )
+        if _attributes_of(modules) != attributes:
+            warn(
+                "vmap: the function assigns an attribute of a Module that is mapped over, and "
+                "that change is lost. Return the value."
+            )
         return result
 
 
 def _state_of(modules: list[Any]) -> list[Value]:
     return list(map(peek, trees.leaves(modules)))
+
+
+def _attributes_of(modules: list[Any]) -> list[Any]:
+    held = [item for top in modules for each in top.modules() for item in vars(each).items()]
+    return [(name, peek(x) if type(x) is Array else id(x)) for name, x in held]
 
 
 def _rows_first(path: str, leaf: Any, axis: Any) -> Value:
@@ -120,6 +133,30 @@ def _refuse_seen_draws() -> None:
             "Python uses the value of a random draw or of a changed array inside vmap, where each "
             "row has its own. Choose with rb.where or rb.cond."
         )
+
+
+def _refuse_shared_attributes() -> None:
+    """A row may leave a result in an attribute, but may not take up what the row before left."""
+    trace = thread.trace
+    assert trace is not None
+    bindings = take_bindings(trace)
+    for binding in bindings:
+        key = id(binding.owner), binding.name
+        if key in trace.looked_up or buffer_handle(binding) is not None:
+            raise TraceError(
+                f"vmap: the function writes to {type(binding.owner).__name__}.{binding.name}, "
+                "which is state that all rows share. Return the rows' values and combine them "
+                "afterwards."
+            )
+        trace.bindings[key] = binding
+
+
+def _keep_last_row(traced: Traced, size: Dim, outputs: Iterator[Flagged]) -> None:
+    """Leave in the attributes what a Python loop over the rows would leave."""
+    if size != 0:
+        for handle, (value, batched) in zip(traced.kept, outputs):
+            handle._value = read(wrap(value)[-1] if batched else fresh(value))
+        assign(traced.bindings)
 
 
 def _captured(traced: Traced, size: Dim) -> list[Flagged]:
@@ -159,7 +196,7 @@ def vmap(
     positional arguments, or one per argument, which may be a tree like it. Keyword arguments are
     mapped over axis 0. `out_axes` says likewise where the rows go in the results. `axis_size` is
     the number of rows, where no argument tells it. Each row gets its own random draws; any other
-    write to an array from outside raises.
+    write to an array from outside raises. An attribute that the rows assign keeps the last row's.
 
     >>> rb.vmap(rb.vecdot, in_axes=(0, None))(rb.ones((5, 3)), rb.ones(3)).shape
     (5,)
@@ -171,8 +208,9 @@ def vmap(
         size, found = rows.size(axis_size), []
 
         def body(*inputs: Value) -> list[Value]:
-            found.append(trees.flatten(rows.call(fun, inputs)))
+            found.append(trees.flatten(rows.call(fun, inputs), None, is_handle))
             _refuse_seen_draws()
+            _refuse_shared_attributes()
             return [as_value(leaf) for leaf in found[0][0] if is_numeric(leaf)]
 
         types = [Type(value.dtype, value.shape[1:]) for value in rows.values.values()]
@@ -189,6 +227,7 @@ def vmap(
             fresh(_result(path, size, next(outputs), axis)) if is_numeric(leaf) else leaf
             for leaf, axis, path in zip(leaves, axes, structure.paths("the result"))
         ]
+        _keep_last_row(traced, size, outputs)
         return trees.unflatten(structure, results)
 
     return named_like(fun, mapped)

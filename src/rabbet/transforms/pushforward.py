@@ -35,7 +35,7 @@ def backward_graph(
         return list(map(or_zeros, tape.backward(outputs, cotangents, keep=True), inputs))
 
     traced = trace_call(name, body, [Type(y.dtype, y.shape) for y in outputs])
-    if traced.written:
+    if traced.written or traced.bindings:
         raise TraceError(
             f"{name}: a custom_vjp's backward rule writes to an array or draws numbers"
         )

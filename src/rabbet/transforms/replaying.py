@@ -11,7 +11,7 @@ from rabbet.graph.values import Type, Value
 
 
 def trace_call(
-    kind: str, function: Callable[..., Iterable[Value]], types: Iterable[Type]
+    kind: str, function: Callable[..., Iterable[Value]], types: Iterable[Type], arguments: Any = ()
 ) -> Traced:
     """Trace a function whose graph will run once, at once. Eagerly it can see captured data."""
 
@@ -20,7 +20,7 @@ def trace_call(
         thread.trace.immediate = thread.trace.parent is None
         return function(*inputs)
 
-    return trace(kind, body, types)
+    return trace(kind, body, types, arguments)
 
 
 def replay_quietly(graph: Graph, inputs: Sequence[Value]) -> list[Value]:

@@ -1,0 +1,199 @@
+"""Carrying through a loop or a branch the attributes that its functions assign.
+
+A first trace finds them. Each then gets arrays of its own, outside the functions, and in a second
+trace the functions end by writing to those. So to `Closure` they are state like any other.
+"""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from rabbet.array.bindings import assign, take_bindings
+from rabbet.array.convert import as_value, concrete
+from rabbet.array.core import wrap
+from rabbet.array.handle import Handle, peek, read, write
+from rabbet.array.stateful import MISSING, attributes
+from rabbet.base import trees
+from rabbet.base.dtypes import bool_
+from rabbet.base.errors import TraceError
+from rabbet.base.sizes import names_in
+from rabbet.graph.builder import Binding, Trace, thread, warn
+from rabbet.graph.values import Const, Value, scalar
+from rabbet.primitives import shapes
+from rabbet.primitives.checks import require
+from rabbet.transforms.carries import converted, joined, values_of
+from rabbet.transforms.leaves import flatten, fresh, is_numeric
+from rabbet.transforms.tape import alias
+
+Body = Callable[..., list[Value]]
+Key = tuple[int, str]
+Result = TypeVar("Result")
+
+
+@dataclass(frozen=True)
+class _Carried:
+    owner: Any
+    name: str
+    structure: trees.Structure
+    handles: list[Handle]
+    has_start: bool  # The handles begin with the attribute's value, and not with mere zeros.
+    assigned: Handle | None  # a bool, where zeros might otherwise be taken for its value
+
+    @property
+    def label(self) -> str:
+        return f"{type(self.owner).__name__}.{self.name}"
+
+    def is_in(self, tree: Any) -> bool:
+        """Whether a function has left the attribute as it found it."""
+        leaves, structure = flatten(tree)
+        same = all(a is b for a, b in zip(leaves, self.handles))
+        return self.has_start and structure == self.structure and same
+
+    def binding(self, leaves: Any) -> Binding:
+        return Binding(self.owner, self.name, trees.unflatten(self.structure, leaves))
+
+
+class Attributes:
+    """The attributes of one loop or branch.
+
+    One that `enough` of its functions assign is sure to be assigned; None says that none is.
+    """
+
+    def __init__(self, kind: str, enough: int | None) -> None:
+        self._kind, self._enough, self._repeats = kind, enough, kind != "cond"
+        self._carried: dict[Key, _Carried] = {}
+        self._found: dict[Body, list[Binding]] = {}
+        self._looked_up: set[Key] = set()
+
+    def carrying(self, function: Body) -> Body:
+        """The function, to be traced within `settle`."""
+
+        def body(*inputs: Value) -> list[Value]:
+            trace = thread.trace
+            assert trace is not None
+            for key, carried in self._carried.items():
+                if self._repeats and carried.has_start:
+                    trace.bindings[key] = carried.binding(carried.handles)
+            results = function(*inputs)
+            self._found[function] = self._leave(trace)
+            return results
+
+        return body
+
+    def settle(self, trace_all: Callable[[], Result]) -> Result:
+        """Trace the functions, again for as long as they turn out to assign more."""
+        while True:
+            result = trace_all()
+            found = [binding for bindings in self._found.values() for binding in bindings]
+            counts = Counter((id(binding.owner), binding.name) for binding in found)
+            self._found = {}
+            if not found:
+                return result
+            for binding in found:
+                if (key := (id(binding.owner), binding.name)) not in self._carried:
+                    self._carried[key] = self._start(binding, counts[key] == self._enough)
+
+    def finish(self) -> None:
+        """After the loop or branch has written its state, give the attributes their values."""
+        bindings = []
+        for carried in self._carried.values():
+            flag = carried.assigned and read(carried.assigned)
+            if isinstance(flag, Const) and not concrete(flag):
+                continue
+            if flag is not None:
+                require(
+                    flag,
+                    message=f"{self._kind}: the code that assigns {carried.label} did not run, and "
+                    "a program cannot choose between its old value and one of another type. Give "
+                    "it zeros of that shape and dtype beforehand.",
+                )
+            bindings.append(carried.binding(fresh(read(handle)) for handle in carried.handles))
+        assign(bindings)
+
+    def _leave(self, trace: Trace) -> list[Binding]:
+        """Write the carried attributes' last values, and give the assignments to any others."""
+        last = {}
+        for key, carried in self._carried.items():
+            if key in trace.bindings or carried.has_start:
+                tree = getattr(carried.owner, carried.name)
+                trace.bindings.pop(key, None)
+                if not carried.is_in(tree):
+                    last[key] = self._values(carried, tree)
+        for key, values in last.items():
+            carried = self._carried[key]
+            if any(id(handle) in trace.writes for handle in carried.handles):
+                warn(
+                    f"{self._kind}: {carried.label} is both written in place and assigned, so the "
+                    "write does not reach other names for its array. Do one or the other: write "
+                    "`a = a + b` for `a += b`."
+                )
+            for handle, value in zip(carried.handles, values):
+                write(handle, alias(value))
+            if carried.assigned is not None:
+                write(carried.assigned, scalar(True, bool_))
+        others = take_bindings(trace)
+        self._looked_up |= trace.looked_up
+        return others
+
+    def _values(self, carried: _Carried, tree: Any) -> list[Value]:
+        leaves, structure = flatten(tree)
+        values = values_of(leaves, structure, f"{self._kind}: {carried.label}")
+        before = [read(handle) for handle in carried.handles]
+        if structure != carried.structure or not all(_common_types(before, values)):
+            raise self._mismatch(carried.label, carried.binding(carried.handles).value, tree)
+        return values
+
+    def _start(self, binding: Binding, is_sure: bool) -> _Carried:
+        owner, name, tree = binding
+        label, (leaves, structure) = f"{type(owner).__name__}.{name}", flatten(tree)
+        if not all(map(is_numeric, leaves)):
+            values_of(leaves, structure, f"{self._kind}: {label}")
+        last = [peek(leaf) if isinstance(leaf, Handle) else as_value(leaf) for leaf in leaves]
+        needs_start = self._repeats and (id(owner), name) in self._looked_up
+        # No array from outside has named sizes, and a look would tie the program to its shape.
+        may_fit = not names_in(tuple(x.shape for x in last)) or _is_traced(owner, name)
+        if needs_start or (may_fit and not is_sure):
+            old = getattr(owner, name, MISSING)
+            leaves, around = flatten(old)
+            if around == structure and all(map(is_numeric, leaves)):
+                values = list(map(as_value, leaves))
+                if all(types := _common_types(values, last)):
+                    starts = [wrap(shapes.identity(x)) for x in map(converted, values, types)]
+                    return _Carried(owner, name, structure, [*starts], True, None)
+            if needs_start:
+                raise self._mismatch(label, old, tree)
+        zeros = [_holding(shapes.full_like(value, 0)) for value in last]
+        flag = None if is_sure else _holding(scalar(False, bool_))
+        return _Carried(owner, name, structure, zeros, False, flag)
+
+    def _mismatch(self, label: str, before: Any, after: Any) -> TraceError:
+        return TraceError(
+            f"{self._kind}: {label} is {_described(before)}, and the body assigns it "
+            f"{_described(after)}. State must keep its dtype and shape here: create it with those "
+            "that it will have."
+        )
+
+
+def _common_types(before: list[Value], after: list[Value]) -> list[Any]:
+    return [joined(a.type, b.type) for a, b in zip(before, after)]
+
+
+def _is_traced(owner: Any, name: str) -> bool:
+    leaves = flatten(attributes(owner).get(name))[0]
+    return any(isinstance(x, Handle) and hasattr(x._value, "trace") for x in leaves)
+
+
+def _holding(value: Value) -> Handle:
+    """Not an Array, whose zeros would count as the user's, on the CPU."""
+    handle = Handle()
+    handle._value = wrap(value)._value
+    return handle
+
+
+def _described(tree: Any) -> str:
+    if tree is MISSING or tree is None:
+        return "not set" if tree is MISSING else "None"
+    leaves, around = flatten(tree)
+    shown = ", ".join(str(peek(x).type if isinstance(x, Handle) else x) for x in leaves)
+    return shown if around == trees.LEAF else f"{around} of {shown}"
