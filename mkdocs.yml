@@ -19,6 +19,7 @@ nav:
       - accuracy.md
       - transforms.md
       - jit.md
+      - state.md
       - loops.md
       - layers.md
       - convolution.md

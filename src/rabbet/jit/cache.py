@@ -7,11 +7,12 @@ from typing import Any, NamedTuple
 
 from rabbet.base.settings import config, report
 from rabbet.jit.callpath import Path
+from rabbet.jit.frozen import Frozen, is_provisional
 from rabbet.jit.gates import Gate
 from rabbet.jit.plan import Plan
 from rabbet.jit.recompiles import Recompiles
 from rabbet.jit.signature import Arguments, Identity, Signature
-from rabbet.jit.staging import stage
+from rabbet.jit.staging import Staged, stage
 
 MOST_PLANS = 128
 MOST_VARIANTS = 8  # of one signature; they differ in captured Python values
@@ -47,6 +48,7 @@ class Cache:
         self.recents: weakref.WeakSet[Recent] = weakref.WeakSet()
         self._plans: dict[Signature, list[Plan]] = {}
         self._gate, self._clock, self._recompiles = Gate(), itertools.count(1), Recompiles(name)
+        self._frozen = Frozen(name)
 
     def info(self) -> CacheInfo:
         return CacheInfo(self.hits, self.misses, MOST_PLANS, len(self._all()))
@@ -55,6 +57,7 @@ class Cache:
         with self._gate.lock:
             self._drop(self._all())
             self.hits = self.misses = 0
+            self._frozen.forget()
 
     def plan(self, arguments: Arguments, keys: list[Any] | None = None) -> Plan:
         """The plan for a call. Arrays that must be known by identity become static in it."""
@@ -67,9 +70,27 @@ class Cache:
                 arguments.make_static(entangled)
                 for n in entangled:
                     keys[n] = Identity(arguments.leaves[n])
+            if config.debug and self.misses == misses:
+                plan = self._traced_again(plan, arguments, keys)
             self.hits += self.misses == misses
             plan.used = next(self._clock)
             return plan
+
+    def ran(self, plan: Plan) -> None:
+        """Drop a plan that was right for one call only, as one that made state is."""
+        if is_provisional(plan.staged):
+            with self._gate.lock:
+                self._drop([plan])
+
+    def _traced_again(self, plan: Plan, arguments: Arguments, keys: list[Any]) -> Plan:
+        """For `config.debug`: the plan, or a new one if the function now does something else."""
+        if is_provisional(plan.staged):
+            return plan
+        staged = stage(self.function, arguments, keys, self.name)
+        if self._frozen.agree(plan.staged, staged):
+            return plan
+        self._drop([plan])
+        return self._add(staged, plan.signature)
 
     def _find(self, arguments: Arguments, keys: list[Any]) -> Plan:
         signature = Signature(
@@ -83,11 +104,19 @@ class Cache:
         for plan in variants:
             if (objection := plan.objection(arguments)) is None:
                 return plan
-        plan = Plan(stage(self.function, arguments, keys, self.name), signature, self.name)
-        self.misses += 1
-        cause = self._recompiles.note(signature, arguments, objection)
+        staged = stage(self.function, arguments, keys, self.name)
+        if self._frozen.is_unsettled(signature):
+            cause = "its last call changed what it reads"
+        else:
+            cause = self._recompiles.note(signature, arguments, objection)
         report(2, f"traced {self.name}: {cause}")
-        self._keep(plan, variants)
+        return self._add(staged, signature)
+
+    def _add(self, staged: Staged, signature: Signature) -> Plan:
+        self.misses += 1
+        self._frozen.review(staged, signature)
+        plan = Plan(staged, signature, self.name)
+        self._keep(plan, self._plans.get(signature, []))
         return plan
 
     def _keep(self, plan: Plan, variants: list[Plan]) -> None:

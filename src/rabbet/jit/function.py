@@ -12,6 +12,7 @@ from rabbet.array.convert import as_value
 from rabbet.array.core import wrap
 from rabbet.base.errors import DTypeError
 from rabbet.base.replicas import Replica
+from rabbet.base.settings import config
 from rabbet.graph.builder import thread
 from rabbet.jit.cache import Cache, CacheInfo, Recent
 from rabbet.jit.callpath import MISS
@@ -80,10 +81,11 @@ class _Callable:
                 )
             plan = self._cache.plan(arguments, self._keys(arguments))
             path = plan.path(arguments, bool(thread.tapes))
-            if not thread.tapes:
+            if not (thread.tapes or config.debug):
                 self._recent.add(path)
             result = path(arguments.args, arguments.kwargs)
             if result is not MISS:
+                self._cache.ran(plan)
                 return result
         raise RuntimeError(
             f"{self._cache.name}: its arguments or captured values change while it is being "

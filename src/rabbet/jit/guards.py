@@ -1,6 +1,7 @@
 """Facts about Python state that a trace relied on, and that each call checks again."""
 
-import random
+import operator
+import sys
 from collections import deque
 from collections.abc import Callable, Container, Iterable
 from types import CellType
@@ -9,8 +10,11 @@ from typing import Any
 import numpy as np
 
 from rabbet.array.stateful import may_be_replaced, outline, same_value
+from rabbet.graph.builder import Source
 
 MISSING = object()
+MOST_ITEMS = 1024  # of a container whose check is written out item by item
+MOST_BYTES = 4096  # of a NumPy array that is copied to be checked, and is always a constant
 Constant = Callable[[Any], str]  # gives the name by which generated code knows an object
 
 
@@ -31,11 +35,11 @@ class Guard:
         raise NotImplementedError
 
     def restore(self) -> None:
-        raise NotImplementedError
+        """Undo a change, where that can be done."""
 
     def holds(self) -> bool:
         now = self.current()
-        return len(now) == len(self.expected) and all(map(same_value, now, self.expected))
+        return len(now) == len(self.expected) and _all_same(now, self.expected)
 
     def code(self, constant: Constant) -> list[str]:
         """Lines that raise, or return MISS, unless the guard holds."""
@@ -46,7 +50,13 @@ class Guard:
         return f"if ({' or '.join(tests)}) and not {constant(self.holds)}(): return MISS"
 
 
-class Global(Guard):
+def _all_same(now: list[Any], expected: list[Any]) -> bool:
+    return all(map(operator.is_, now, expected)) or all(map(same_value, now, expected))
+
+
+class Entry(Guard):
+    """One entry of a dict, or its absence: a global, an object's attribute, or an item."""
+
     def current(self) -> list[Any]:
         return [self.place.get(self.key, MISSING)]
 
@@ -54,27 +64,38 @@ class Global(Guard):
         self.place[self.key] = self.expected[0]
 
     def code(self, constant: Constant) -> list[str]:
-        return [self._unless_identical([f"{constant(self.place)}[{constant(self.key)}]"], constant)]
+        place, key = constant(self.place), constant(self.key)
+        if self.expected[0] is MISSING:
+            return [f"if {key} in {place}: return MISS"]
+        found = f"{place}.get({key})" if hasattr(self.place, "__missing__") else f"{place}[{key}]"
+        return [self._unless_identical([found], constant)]
 
 
-class ClassAttribute(Global):
+class ClassAttribute(Entry):
     """`place` is the class's own dict, so no descriptor runs."""
 
     def restore(self) -> None:
         """A class's dict is read-only; an array left there raises when it is used."""
 
 
-class Unshadowed(Guard):
-    """That an object's dict still lacks a name, so that its class's value counts."""
+class Item(Guard):
+    """One item of a list."""
 
     def current(self) -> list[Any]:
-        return [self.key in self.place]
+        return self.place[self.key : self.key + 1 or None] or [MISSING]
 
     def restore(self) -> None:
-        del self.place[self.key]
+        self.place[self.key : self.key + 1 or None] = self.expected
 
     def code(self, constant: Constant) -> list[str]:
-        return [f"if {constant(self.key)} in {constant(self.place)}: return MISS"]
+        if self.expected[0] is MISSING:
+            return super().code(constant)
+        place, least = constant(self.place), max(self.key + 1, -self.key)
+        found = f"{place}[{constant(self.key)}]"
+        return [
+            f"if len({place}) < {least}: return MISS",
+            self._unless_identical([found], constant),
+        ]
 
 
 class Cell(Guard):
@@ -101,8 +122,34 @@ class Attribute(Guard):
         object.__setattr__(self.place, self.key, self.expected[0])
 
     def code(self, constant: Constant) -> list[str]:
+        if self.expected[0] is MISSING:
+            return super().code(constant)
         found = f"getattr({constant(self.place)}, {constant(self.key)})"
         return [self._unless_identical([found], constant)]
+
+
+class FunctionPart(Attribute):
+    """A function's `__code__` or `__defaults__`, which IPython's autoreload replaces."""
+
+    def code(self, constant: Constant) -> list[str]:
+        return [self._unless_identical([f"{constant(self.place)}.{self.key}"], constant)]
+
+
+class Variable(Guard):
+    """An environment variable, whose text is decoded anew at each reading."""
+
+    def current(self) -> list[Any]:
+        return [self.place.get(self.key)]
+
+
+class Context(Guard):
+    """The value of a ContextVar."""
+
+    def current(self) -> list[Any]:
+        try:
+            return [self.place.get()]
+        except LookupError:
+            return [MISSING]
 
 
 class Trainable(Attribute):
@@ -129,6 +176,8 @@ class Contents(Guard):
             (place.extend if isinstance(place, list | deque) else place.update)(self.expected)
 
     def code(self, constant: Constant) -> list[str]:
+        if len(self.expected) > 2 * MOST_ITEMS:
+            return super().code(constant)
         place, names = constant(self.place), [f"g{n}" for n in range(len(self.expected))]
         if not names:
             return [f"if {place}: return MISS"]
@@ -185,53 +234,85 @@ class Attributes(Guard):
         self.place.update(self._before)
 
 
-class Length(Guard):
-    """All that is checked of a container too large to go through at each call."""
+class Memo(Contents):
+    """A dict that the function fills as it goes, so that entries may be added."""
 
+    def __init__(self, whole: Contents) -> None:
+        self.place, self.key, self.label, self.owner = whole.place, None, whole.label, whole.owner
+        half = len(whole.expected) // 2
+        self._keys, self.expected = whole.expected[:half], whole.expected[half:]
+
+    def current(self) -> list[Any]:
+        return [dict.get(self.place, key, MISSING) for key in self._keys]
+
+    def code(self, constant: Constant) -> list[str]:
+        return Guard.code(self, constant)
+
+
+class Length(Guard):
     def current(self) -> list[Any]:
         return [len(self.place)]
 
-    def restore(self) -> None:
-        """The items were not kept."""
-
 
 class Elements(Guard):
-    """The contents of a small NumPy array, which a trace takes as a constant."""
+    """The contents of an array that a trace took as a constant: NumPy's, or another library's."""
 
     def current(self) -> list[Any]:
-        return [self.place.tobytes()]
+        data = self._data()
+        # The bytes of an array of objects are addresses, which `tolist` keeps from being reused.
+        self._objects = data.tolist() if data.dtype.hasobject else None
+        return [data.shape, bytearray(data.tobytes())]
+
+    def _data(self) -> np.ndarray:
+        return np.asarray(self.place)
 
     def holds(self) -> bool:
-        return self.place.tobytes() == self.expected[0]
+        data, (shape, contents) = self._data(), self.expected
+        if data.nbytes <= MOST_BYTES or data.dtype.hasobject or not data.flags.c_contiguous:
+            return contents == data.tobytes() and data.shape == shape
+        return contents == data.reshape(-1).view(np.uint8).data and data.shape == shape
+
+    def code(self, constant: Constant) -> list[str]:
+        if type(self.place) is not np.ndarray or self.place.nbytes > MOST_BYTES:
+            return super().code(constant)
+        place, (shape, contents) = constant(self.place), map(constant, self.expected)
+        return [f"if {contents} != {place}.tobytes() or {place}.shape != {shape}: return MISS"]
 
     def restore(self) -> None:
-        self.place[...] = np.frombuffer(self.expected[0], self.place.dtype).reshape(
-            self.place.shape
-        )
+        shape, contents = self.expected
+        self.place[...] = np.frombuffer(contents, self.place.dtype).reshape(shape)
 
 
-class Stream:
-    """A generator of NumPy's or Python's, whose draws a trace would freeze."""
+class TensorElements(Elements):
+    """Those of a tensor of PyTorch's, which may need a gradient or be on a device."""
 
-    def __init__(self, generator: Any, label: str) -> None:
-        self.label = label
-        if isinstance(generator, random.Random):
-            self._get, self._set = generator.getstate, generator.setstate
-        elif hasattr(generator, "get_state"):
-            self._get, self._set = lambda: generator.get_state(legacy=False), generator.set_state
-        else:
-            bits = generator.bit_generator
-            self._get, self._set = lambda: bits.state, lambda state: setattr(bits, "state", state)
-        self._state = self._get()
-
-    def was_drawn_from(self) -> bool:
-        return not _same_state(self._get(), self._state)
-
-    def restore(self) -> None:
-        self._set(self._state)
+    def _data(self) -> np.ndarray:
+        tensor = self.place.detach().cpu()
+        return (tensor.float() if "bfloat" in str(tensor.dtype) else tensor).numpy(force=True)
 
 
-def _same_state(a: Any, b: Any) -> bool:
-    if isinstance(a, dict):
-        return a.keys() == b.keys() and all(_same_state(a[key], b[key]) for key in a)
-    return np.array_equal(a, b) if isinstance(a, np.ndarray) else a == b
+class Table(Elements):
+    """Those of a DataFrame or Series, as hashes: pandas rearranges its own state as it is read."""
+
+    def _data(self) -> np.ndarray:
+        return sys.modules["pandas"].util.hash_pandas_object(self.place).to_numpy()
+
+
+class Unchecked(Guard):
+    """A place that a trace relied on and that no call can check. `key` is the user's line.
+
+    With `left`, the trace changed the place to these values. Its program is then right for one
+    call, and the next has to trace again.
+    """
+
+    def __init__(
+        self, place: Any, line: Source, problem: str, left: list[Any] | None = None
+    ) -> None:
+        super().__init__(place, line, problem, None)
+        self.left = left
+
+    def current(self) -> list[Any]:
+        return []
+
+    def code(self, constant: Constant) -> list[str]:
+        return []

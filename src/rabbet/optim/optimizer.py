@@ -11,6 +11,7 @@ from rabbet.array.stateful import Stateful
 from rabbet.base.dtypes import DType, accumulator, int64
 from rabbet.base.errors import DTypeError, SettingError, TraceError
 from rabbet.graph.builder import level, thread
+from rabbet.jit.tracked import TrackedDict
 from rabbet.nn import Parameter
 from rabbet.nn.members import Parameters
 from rabbet.nn.module import StateDictError
@@ -27,7 +28,7 @@ class State(Mapping[Parameter, dict[str, Array]]):
     """Arrays kept for each Parameter, float32 or wider, which follow its dtype and device.
 
     They are made at first use, even under a trace: starting values are the same whenever they
-    are made. Each keeps its handle from then on, so jit has nothing here to check.
+    are made. Each keeps its handle from then on, unless the user puts another in its place.
     """
 
     def __init__(self) -> None:
@@ -44,7 +45,7 @@ class State(Mapping[Parameter, dict[str, Array]]):
 
     def ready(self, parameter: Parameter, first: Mapping[str, float]) -> dict[str, Array]:
         """The arrays that `first` names, and gives the starting values of."""
-        arrays = self._arrays.setdefault(parameter, {})
+        arrays = self._arrays.setdefault(parameter, TrackedDict())
         dtype, device = accumulator(parameter.dtype), parameter.device
         with level(None):
             for name, value in first.items():

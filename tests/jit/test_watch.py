@@ -1,0 +1,564 @@
+"""A change to anything that a jitted function read takes effect, however the function got there."""
+
+import argparse
+import array
+import collections
+import contextlib
+import contextvars
+import dataclasses
+import functools
+import os
+import sys
+import threading
+import types
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from support.watching import assert_quietly_as_eager, cases
+
+import rabbet as rb
+from rabbet import nn, optim
+
+CHANGES, case = cases()
+
+
+def options():
+    found = SimpleNamespace(scale=2.0)
+    return found, lambda: setattr(found, "scale", 3.0)
+
+
+@case
+def behind_getattr():
+    class Config:
+        def __init__(self, **values):
+            self.values = values
+
+        def __getattr__(self, name):
+            return self.values[name]
+
+    config = Config(scale=2.0)
+    return lambda x: x * config.scale, lambda: config.values.update(scale=3.0)
+
+
+@case
+def behind_getattribute():
+    values = {"scale": 2.0}
+
+    class Config:
+        def __getattribute__(self, name):
+            return values[name] if name in values else object.__getattribute__(self, name)
+
+    config = Config()
+    return lambda x: x * config.scale, lambda: values.update(scale=3.0)
+
+
+@case
+def in_a_dict_with_attributes():
+    class Config(dict):
+        __getattr__ = dict.__getitem__
+
+    config = Config(model=Config(scale=2.0))
+    return lambda x: x * config.model.scale, lambda: config["model"].update(scale=3.0)
+
+
+@case
+def read_by_a_constructor():
+    args = argparse.Namespace(scale=2.0)
+
+    class Loss(nn.Module):
+        def __init__(self):
+            self.scale = args.scale
+
+        def forward(self, x):
+            return x * self.scale
+
+    return lambda x: Loss()(x), lambda: setattr(args, "scale", 3.0)
+
+
+@case
+def given_to_an_object_made_inside():
+    args, change = options()
+
+    @dataclasses.dataclass
+    class Scaler:
+        args: object
+
+        def __post_init__(self):
+            self.twice = 2 * self.args.scale
+
+    return lambda x: x * Scaler(args).twice, change
+
+
+@case
+def read_by_special_methods():
+    args, change = options()
+
+    class Gain:
+        def __enter__(self):
+            return self
+
+        def __exit__(self, *error):
+            pass
+
+        def __float__(self):
+            return args.scale
+
+    def f(x):
+        with Gain() as gain:
+            return x * float(gain)
+
+    return f, change
+
+
+@case
+def read_by_an_operator():
+    class Gain:
+        __slots__ = ("scale",)
+
+        def __matmul__(self, x):
+            return x * self.scale
+
+    gain = Gain()
+    gain.scale = 2.0
+    return lambda x: gain @ x, lambda: setattr(gain, "scale", 3.0)
+
+
+@case
+def read_by_a_descriptor():
+    class Setting:
+        value = 2.0
+
+        def __get__(self, instance, owner):
+            return self.value
+
+    class Config:
+        scale = Setting()
+
+    config = Config()
+    return lambda x: x * config.scale, lambda: setattr(vars(Config)["scale"], "value", 3.0)
+
+
+@case
+def behind_a_property_that_gives_an_object():
+    args, change = options()
+
+    class Holder:
+        @property
+        def inner(self):
+            return args
+
+    holder = Holder()
+    return lambda x: x * holder.inner.scale, change
+
+
+@case
+def read_by_a_generator_inside_an_operation():
+    args, change = options()
+    return lambda x: rb.stack(list(x * args.scale for _ in range(2))).sum(), change  # noqa: C400
+
+
+@case
+def read_by_an_array_like():
+    args, change = options()
+
+    class Table:
+        def __array__(self, dtype=None, copy=None):
+            return np.full(2, args.scale)
+
+    return lambda x: (x * rb.asarray(Table())).sum(), change
+
+
+@case
+def read_by_a_backward_rule():
+    args, change = options()
+    same = rb.custom_vjp(lambda x: x)
+    same.defvjp(lambda x: (x, None), lambda _, g: (g * args.scale,))
+    return rb.grad(same), change
+
+
+@case
+def read_in_a_loop_body():
+    args, change = options()
+    return lambda x: rb.scan(lambda c, _: (c * args.scale, None), x, rb.ones(2))[0], change
+
+
+@case
+def read_in_a_handler():
+    args, change = options()
+
+    def fall_back(x):
+        return x * args.scale
+
+    def f(x):
+        try:
+            return x.reshape(5)
+        except ValueError:
+            return fall_back(x)
+
+    return f, change
+
+
+@case
+def read_in_another_thread():
+    args, change = options()
+
+    def f(x):
+        with ThreadPoolExecutor(1) as pool:
+            return x * pool.submit(lambda: args.scale).result()
+
+    return f, change
+
+
+@case
+def read_under_a_librarys_decorator():
+    args, change = options()
+
+    @contextlib.contextmanager
+    def scale():
+        yield args.scale
+
+    def f(x):
+        with scale() as k:
+            return x * k
+
+    return f, change
+
+
+@case
+def read_by_a_function_in_a_librarys_registry():
+    args, change = options()
+    apply = functools.singledispatch(lambda x: x)
+    apply.register(rb.Array, lambda x: x * args.scale)
+    return lambda x: apply(x), change
+
+
+@case
+def in_a_module_imported_inside():
+    module = sys.modules["rabbet_test_settings"] = types.ModuleType("rabbet_test_settings")
+    module.A = module.B = 2.0
+
+    def f(x):
+        import rabbet_test_settings
+        from rabbet_test_settings import B
+
+        return x * rabbet_test_settings.A + B
+
+    changes = iter("AB")
+    return f, lambda: setattr(module, next(changes), 3.0)
+
+
+@case
+def under_a_computed_name():
+    args, change = options()
+    return lambda x: x * sum(getattr(args, name) for name in ["scale"]), change
+
+
+@case
+def through_vars():
+    args, change = options()
+    return lambda x: (lambda scale: x * scale)(**vars(args)), change
+
+
+@case
+def through_asdict():
+    @dataclasses.dataclass
+    class Config:
+        scale: float = 2.0
+
+    config = Config()
+    return lambda x: x * dataclasses.asdict(config)["scale"], lambda: setattr(config, "scale", 3.0)
+
+
+@case
+def an_attribute_that_was_missing():
+    args = SimpleNamespace()
+    return lambda x: x * getattr(args, "scale", 2.0), lambda: setattr(args, "scale", 3.0)
+
+
+@case
+def a_key_that_was_missing():
+    table = {}
+    return lambda x: x * table.get("scale", 2.0), lambda: table.update(scale=3.0)
+
+
+@case
+def an_object_chosen_by_a_condition():
+    (args, change), other = options(), SimpleNamespace(scale=1.0, on=True)
+    return lambda x: x * (args if other.on else other).scale, change
+
+
+@case
+def an_argument_beside_a_comprehension():
+    table = [2.0]
+    return lambda x: x * np.dot(table, [k for k in (1.0,) if k]), lambda: table.__setitem__(0, 3.0)
+
+
+@case
+def a_linked_list():
+    last, change = options()
+    last.next = None
+    first = SimpleNamespace(next=SimpleNamespace(next=last))
+
+    def f(x):
+        node = first
+        while node.next is not None:
+            node = node.next
+        return x * node.scale
+
+    return f, change
+
+
+@case
+def a_number_that_a_factory_closes_over():
+    args, change = options()
+
+    def scaler(k):
+        return lambda x: x * k
+
+    return lambda x: scaler(args.scale)(x), change
+
+
+@case
+def a_number_that_only_goes_into_an_array():
+    (args, change), total = options(), rb.zeros(())
+
+    def add(array, k):
+        array += k
+
+    return lambda x: (add(total, args.scale), total * x)[1], change
+
+
+@case
+def the_keywords_of_a_partial():
+    f = functools.partial(lambda x, scale: x * scale, scale=2.0)
+    return f, lambda: f.keywords.update(scale=3.0)
+
+
+@case
+def the_arguments_of_a_partial():
+    table = {"scale": 2.0}
+    return functools.partial(lambda t, x: x * t["scale"], table), lambda: table.update(scale=3.0)
+
+
+@case
+def a_mutable_default():
+    table = {"scale": 2.0}
+    return lambda x, t=table: x * t["scale"], lambda: table.update(scale=3.0)
+
+
+@case
+def defaults_replaced():
+    def f(x, scale=2.0):
+        return x * scale
+
+    return f, lambda: setattr(f, "__defaults__", (3.0,))
+
+
+@case
+def code_replaced():
+    def f(x):
+        return x * 2
+
+    return f, lambda: setattr(f, "__code__", (lambda x: x * 3).__code__)
+
+
+@case
+def a_method_replaced():
+    class Net(nn.Module):
+        def forward(self, x):
+            return x * 2
+
+    return Net(), lambda: setattr(Net, "forward", lambda self, x: x * 3)
+
+
+@case
+def a_builtin_hidden():
+    namespace = {}
+    return eval("lambda x: x * abs(-2)", namespace), lambda: namespace.update(abs=lambda n: 3)
+
+
+@case
+def a_functions_attribute():
+    def f(x):
+        return x * f.scale
+
+    f.scale = 2.0
+    return f, lambda: setattr(f, "scale", 3.0)
+
+
+@case
+def a_dicts_bound_method():
+    table = {"scale": 2.0}
+    get = table.get
+    return lambda x: x * get("scale"), lambda: table.update(scale=3.0)
+
+
+@case
+def an_object_that_lru_cache_keeps():
+    get = functools.cache(lambda: SimpleNamespace(scale=2.0))
+    return lambda x: x * get().scale, lambda: setattr(get(), "scale", 3.0)
+
+
+@case
+def a_weak_reference():
+    class Config:
+        scale = 2.0
+
+    config = Config()
+    reference = weakref.ref(config)
+    return lambda x: x * reference().scale, lambda: setattr(config, "scale", 3.0)
+
+
+@case
+def a_context_variable():
+    variable = contextvars.ContextVar("scale", default=2.0)
+    return lambda x: x * variable.get(), lambda: variable.set(3.0)
+
+
+@case
+def a_thread_local():
+    local = threading.local()
+    local.scale = 2.0
+    return lambda x: x * local.scale, lambda: setattr(local, "scale", 3.0)
+
+
+@case
+def a_long_list():
+    items = [1.0] * 5000
+    return lambda x: x * sum(items), lambda: items.__setitem__(4000, 3.0)
+
+
+@case
+def a_large_array_that_numpy_reads():
+    data = np.zeros((100, 100))
+    return lambda x: x * data.sum(), lambda: data.__setitem__((50, 50), 1)
+
+
+@case
+def a_large_strided_array():
+    data = np.zeros(10_000)
+    view = data[::2]
+    return lambda x: (x * view).sum(), lambda: data.fill(1)
+
+
+@case
+def a_large_array_of_a_module():
+    class Net(nn.Module):
+        def forward(self, x):
+            return (x * self.table).sum()
+
+    net = Net()
+    net.table = np.zeros(10_000)
+    return net, lambda: net.table.fill(1)
+
+
+@case
+def an_optimizers_state():
+    w = nn.Parameter(0.0)
+    sgd = optim.SGD([w], lr=1.0, momentum=0.5)
+
+    def step(g):
+        sgd.step([g.astype(rb.float32)])
+        return w * 1
+
+    return step, lambda: sgd.state[w].update(momentum_buffer=rb.zeros((), rb.float32))
+
+
+@pytest.mark.parametrize("name", CHANGES)
+def test_a_change_takes_effect(name):
+    wanted = assert_quietly_as_eager(CHANGES[name], most_traces=2)
+    assert wanted[0] != wanted[-1]
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        types.MappingProxyType,
+        collections.ChainMap,
+    ],
+)
+def test_a_dict_is_watched_through_a_librarys_wrapper(wrap):
+    def program():
+        table = collections.OrderedDict(scale=2.0)
+        wrapper = wrap(table)
+        return lambda x: x * wrapper["scale"], lambda: table.update(scale=3.0)
+
+    assert_quietly_as_eager(program, most_traces=2)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: bytearray([2]),
+        lambda: array.array("d", [2]),
+        lambda: collections.UserList([2]),
+        lambda: collections.deque([2]),
+        lambda: collections.defaultdict(int),
+        lambda: np.array([2], object),
+    ],
+)
+def test_the_items_of_any_sequence_are_watched(make):
+    def program():
+        items = make()
+        return lambda x: x * items[0], lambda: items.__setitem__(0, 3)
+
+    assert_quietly_as_eager(program, most_traces=3)
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda x: x * int(os.environ["RB_TEST_SCALE"]),
+        lambda x: x * int(os.environ.get("RB_TEST_SCALE", "1")),
+        lambda x: x * int(os.getenv("RB_TEST_SCALE")),
+    ],
+)
+def test_an_environment_variable_is_watched_and_the_others_are_not(f, monkeypatch):
+    f = rb.jit(f)
+    for n, scale in enumerate([2, 2, 3]):
+        monkeypatch.setenv("RB_TEST_SCALE", str(scale))
+        monkeypatch.setenv("RB_TEST_OTHER", str(n))
+        assert f(1.0) == scale
+    assert f.cache_info().misses == 2
+
+
+def test_a_module_that_the_trace_is_first_to_import_is_watched(tmp_path, monkeypatch):
+    source = "NAMES = []\ndef add(): NAMES.append(len(NAMES))\nadd()\nSCALE = 2.0\n"
+    (tmp_path / "rabbet_test_late.py").write_text(source)
+    monkeypatch.syspath_prepend(tmp_path)
+
+    @rb.jit
+    def f(x):
+        import rabbet_test_late
+
+        return x * rabbet_test_late.SCALE
+
+    assert f(1.0) == f(1.0) == 2
+    sys.modules.pop("rabbet_test_late").SCALE = 3.0
+    sys.modules["rabbet_test_late"] = types.SimpleNamespace(SCALE=3.0)
+    assert f(1.0) == 3 and f.cache_info().misses == 2
+    del sys.modules["rabbet_test_late"]
+
+
+def test_what_the_function_does_not_read_causes_no_trace():
+    data, table = np.zeros((1000, 8)), {"scale": 2.0, "epoch": 0}
+
+    class Trainer:
+        scale, epoch = 2.0, 0
+
+        def step(self, x):
+            print(self.epoch)
+            return x * self.scale * table["scale"] * len(data) / data.shape[1]
+
+        def never_called(self):
+            return self.epoch
+
+    trainer = Trainer()
+    step = rb.jit(trainer.step)
+    for n in range(3):
+        trainer.epoch = table["epoch"] = data[0] = n
+        assert step(1.0) == 500
+    assert step.cache_info().misses == 1
