@@ -65,7 +65,7 @@ NESTS = {
 }
 
 
-@pytest.mark.parametrize("mode", ["eager", "captured"])
+@pytest.mark.parametrize("mode", ["eager", "captured", "argument"])
 @pytest.mark.parametrize("given", NESTS)
 @pytest.mark.parametrize("differentiated", NESTS)
 def test_any_nest_of_parameters_is_matched_by_identity(mode, given, differentiated):
@@ -75,9 +75,8 @@ def test_any_nest_of_parameters_is_matched_by_identity(mode, given, differentiat
     def step(params):
         sgd.step(rb.grad(lambda _: a * b)(params))
 
-    {"eager": step, "captured": lambda _: rb.jit(lambda: step(params))()}.get(mode, rb.jit(step))(
-        params
-    )
+    calls = {"eager": step, "argument": rb.jit(step)}
+    calls.get(mode, lambda _: rb.jit(lambda: step(params))())(params)
     assert (a.item(), b.item()) == (-1, 1)
 
 

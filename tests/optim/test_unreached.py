@@ -83,6 +83,7 @@ GRADIENTS = {
     "of a jitted call": rb.grad(lambda m, t: rb.jit(with_both)(m)[t]),
     "of a checkpoint": rb.grad(lambda m, t: rb.checkpoint(with_both)(m)[t]),
     "of a cond": rb.grad(by_cond),
+    "of a dict, jitted": lambda m, t: rb.jit(rb.grad(loss))(dict(m.named_parameters()), t),
     "of a scan": rb.grad(in_scan),
     "stopped": rb.grad(lambda m, t: loss(m, t) + rb.stop_gradient(m.a + m.b + m.flat).sum()),
     "by vjp": lambda m, t: rb.vjp(lambda m: loss(m, t), m)[1](1.0)[0],
@@ -165,10 +166,15 @@ def on_two_ranks():
         for turn in TURNS[distributed.rank() :: 2]:
             step(model, adamw, turn)
         found.append([p.tolist() for p in model.parameters()])
-    return found
+    model = Heads()
+    apply = rb.jit(optim.AdamW(model, **SETTINGS["AdamW"]).step)
+    for turn in TURNS[distributed.rank() :: 2]:
+        grads = distributed.all_reduce(rb.grad(loss)(model, turn), "mean")
+        apply(optim.clip_grad_norm(grads, 0.5)[0])
+    return [*found, [p.tolist() for p in model.parameters()]]
 
 
 def test_a_parameter_that_any_rank_reached_is_updated_on_all():
     first, second = on_ranks(2, on_two_ranks)
     assert first == second
-    np.testing.assert_allclose(first, [in_pytorch(max_norm=0.5, every=2)] * 2, 2e-5)
+    np.testing.assert_allclose(first, [in_pytorch(max_norm=0.5, every=2)] * 3, 2e-5)

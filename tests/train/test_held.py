@@ -33,6 +33,7 @@ class Net(nn.Module):
         self.running.mean[...] = 0.5 * self.running.mean + x.mean(0)
         noise = sum(rng.random(4, rb.float32) for rng in (self._private["rng"], *self.streams))
         shift = self.centre + self.unsaved + self._private["sums"][0] + self.running.mean
+        self.kept = x.mean()
         return self.fc(x - shift + noise)
 
 

@@ -10,6 +10,7 @@ from typing import Any, Self
 
 from rabbet.array.core import Array
 from rabbet.base.trees import Structure
+from rabbet.graph.builder import thread
 
 
 class Owners:
@@ -30,6 +31,9 @@ class Owners:
         self._references = {key: weakref.ref(p) for key, p in parameters.items()}
         self._key = tuple(map(id, parameters.values()))
         self.unreached, self.flags = frozenset(unreached), flags or {}
+        if thread.trace is None:  # A jitted function that is given these is keyed by the marks.
+            self.unreached -= {key for key, flag in self.flags.items() if flag}
+            self.flags = {}
 
     def marked(self, unreached: Iterable[Any], flags: Mapping[Any, Array] | None = None) -> Self:
         """The same owners, with other gradients unreached."""
@@ -125,13 +129,16 @@ class GradientTuple(Owned, tuple[Any, ...]):
     _tree_kind = tuple
 
 
-def either(first: Structure, second: Structure) -> Structure:
+def either(first: Structure, second: Structure, is_first: Array | None = None) -> Structure:
     """The structure of a tree that is one of two alike: what one did not reach, it may not have."""
     others = dict(zip(second.keys, second.children))
     if first.kind is None or others.keys() != set(first.keys):
         return first
     extra = first.extra
     if isinstance(extra, Owners) and isinstance(second.extra, Owners):
-        extra = extra.marked(extra.unreached | second.extra.unreached)
-    children = tuple(either(child, others[key]) for key, child in zip(first.keys, first.children))
+        one, other = extra.unreached, second.extra.unreached
+        flags = {} if is_first is None else {key: is_first == (key in other) for key in one ^ other}
+        extra = extra.marked(one | other, flags)
+    pairs = zip(first.keys, first.children)
+    children = tuple(either(child, others[key], is_first) for key, child in pairs)
     return first._replace(children=children, extra=extra)
