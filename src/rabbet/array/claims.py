@@ -99,7 +99,7 @@ class Claim:
         return live.get(self, me) != me
 
     def stages_writes(self) -> bool:
-        return hasattr(self, "staged") and not self.is_foreign()
+        return hasattr(self, "staged") and live.get(self) == get_ident()
 
     def hides_values(self) -> bool:
         """Whether a reader in this thread has to wait."""
