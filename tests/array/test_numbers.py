@@ -166,3 +166,9 @@ def test_widening_on_purpose_or_away_from_parameters_is_silent():
         warnings.simplefilter("always")
         function(rb.ones((1, 2), rb.float32))
     assert not caught
+
+
+@pytest.mark.parametrize("mode", [lambda f: f, rb.jit], ids=["eager", "jit"])
+def test_the_float16_after_one_zero_toward_the_other_is_the_other(mode):
+    zeros = rb.asarray([0.0, -0.0], rb.float16)
+    assert rb.signbit(mode(rb.nextafter)(zeros, -zeros)).tolist() == [True, False]

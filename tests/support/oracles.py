@@ -84,6 +84,8 @@ _OWN = {
     "erf": _erf,
     "threefry": _threefry,
     "round": np.rint,
+    # C's and the standard's rule for two zeros, which NumPy follows for float16 only from 2.5.
+    "nextafter": lambda a, b: np.where((a == 0) & (b == 0), b, np.nextafter(a, b)),
     **{name: _through_float32(getattr(np, name)) for name in ("sign", "floor_divide", "remainder")},
 }
 

@@ -100,7 +100,7 @@ def _nextafter(dtype: DType, _: DType, x: Reg, toward: Reg) -> Reg:
     moved = select((x < toward) ^ (x < 0), bits + 1, bits - 1)
     moved = select(x.eq(0), goal & floats.sign_mask(bits) | 1, moved)
     result = after_load(moved.bitcast(stored_as(dtype)), dtype)
-    result = select(x.eq(toward), x if dtype == dtypes.float16 else toward, result)
+    result = select(x.eq(toward), toward, result)
     return select(x.ne(x) | toward.ne(toward), math.nan, result)
 
 

@@ -122,7 +122,14 @@ copysign = E(
     np.copysign,
     gradient=(lambda g, a, b, y: where(equal(signbit(a), signbit(b)), g, -g), None),
 )
-nextafter = E("nextafter", FLOAT, np.nextafter, gradient=(_through, None), widen=False)
+
+
+def _nextafter(x: np.ndarray, toward: np.ndarray) -> np.ndarray:
+    """Of two zeros it is the second. Before 2.5, NumPy gives the first for float16."""
+    return np.where(x == toward, toward, np.nextafter(x, toward))
+
+
+nextafter = E("nextafter", FLOAT, _nextafter, gradient=(_through, None), widen=False)
 floor = E("floor", FLOAT, np.floor)
 ceil = E("ceil", FLOAT, np.ceil)
 trunc = E("trunc", FLOAT, np.trunc)
