@@ -151,6 +151,24 @@ def test_no_two_threads_draw_the_same_numbers():
     np.testing.assert_allclose(sorted(draws), sorted(expected), rtol=1e-12)
 
 
+TRANSFORMS = {
+    "scan": lambda draw: rb.scan(lambda c, _: (draw(), None), rb.zeros(()), length=1)[0],
+    "while_loop": lambda draw: rb.while_loop(lambda c: c < 0, lambda c: draw(), -rb.ones(())),
+    "cond": lambda draw: rb.cond(rb.asarray(True), draw, draw),
+    "checkpoint": lambda draw: rb.grad(rb.checkpoint(lambda x: x * draw()))(rb.ones(())),
+    "vmap": lambda draw: rb.vmap(draw, axis_size=1)()[0],
+}
+
+
+@pytest.mark.parametrize("transform", TRANSFORMS.values(), ids=TRANSFORMS)
+def test_an_eager_transform_repeats_no_other_threads_draw(transform):
+    generator, draws = rb.random.default_rng(0), []
+    with meanwhile(lambda: draws.append(float(generator.random()))):
+        for _ in range(20):
+            draws.append(float(transform(generator.random)))
+    assert len(set(draws)) == len(draws)
+
+
 def test_two_threads_may_each_add_the_others_array_to_their_own():
     x, y = rb.zeros(8, rb.float16), rb.zeros(8, rb.float16)
     with meanwhile(lambda: x.__iadd__(y)):

@@ -174,6 +174,7 @@ def on_two_ranks():
     return [*found, [p.tolist() for p in model.parameters()]]
 
 
+@pytest.mark.torch
 def test_a_parameter_that_any_rank_reached_is_updated_on_all():
     first, second = on_ranks(2, on_two_ranks)
     assert first == second

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+from rabbet.array.claims import exclusively
 from rabbet.array.convert import as_value, as_value_of
 from rabbet.array.core import wrap
 from rabbet.array.handle import Handle, read, write
@@ -16,6 +17,8 @@ from rabbet.graph.interpreter import replay
 from rabbet.graph.values import Type, Value, Var
 from rabbet.primitives.shapes import identity
 from rabbet.transforms.leaves import is_numeric
+
+Outcome = tuple[Sequence[Value], Sequence[Value]]  # results, and the state after them
 
 
 class MismatchError(ShapeError, TypeError):
@@ -205,13 +208,17 @@ class Closure:
         fixed = [thing for key, thing in captured.items() if key not in written]
         return Closure(kind, fixed, list(written.values()))
 
-    def read(self) -> tuple[list[Value], list[Value]]:
-        fixed = [read(thing) if isinstance(thing, Handle) else thing for thing in self.fixed]
-        return fixed, [read(handle) for handle in self.written]
+    def apply(self, run: Callable[[list[Value], list[Value]], Outcome]) -> Sequence[Value]:
+        """`run(fixed, state)` gives results and the new state. No other thread writes between."""
 
-    def write(self, state: Sequence[Value]) -> None:
-        for handle, value in zip(self.written, state, strict=True):
-            write(handle, value)
+        def whole() -> Sequence[Value]:
+            fixed = [read(thing) if isinstance(thing, Handle) else thing for thing in self.fixed]
+            results, state = run(fixed, [read(handle) for handle in self.written])
+            for handle, value in zip(self.written, state, strict=True):
+                write(handle, value)
+            return results
+
+        return exclusively(self.written, whole)
 
     def call(
         self, traced: Traced, args: Sequence[Value], fixed: Sequence[Value], state: Sequence[Value]

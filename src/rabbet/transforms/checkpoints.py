@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from rabbet.array.claims import exclusively
 from rabbet.array.handle import Handle, read
 from rabbet.base import trees
 from rabbet.base.arguments import as_ints
@@ -61,8 +62,11 @@ def checkpoint(fun: Callable[..., Any], *, static_argnums: Any = ()) -> Callable
             return [read(leaf) for leaf in found[0] if isinstance(leaf, Handle)]
 
         traced = trace_call("checkpoint", body, [], (args, kwargs))
-        outputs = recomputed.bind(*traced.read_captured(), graph=traced.graph)
-        results = map(fresh, traced.write_back(outputs))
+
+        def run() -> Sequence[Value]:
+            return traced.write_back(recomputed.bind(*traced.read_captured(), graph=traced.graph))
+
+        results = map(fresh, exclusively(traced.written, run))
         leaves = [next(results) if isinstance(leaf, Handle) else leaf for leaf in found[0]]
         return trees.unflatten(found[1], leaves)
 

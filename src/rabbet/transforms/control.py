@@ -26,6 +26,7 @@ from rabbet.transforms.carries import (
     Carry,
     Closure,
     MismatchError,
+    Outcome,
     arrays_in,
     converted,
     flattened,
@@ -87,25 +88,27 @@ def scan(
     attributes = Attributes("scan", 1 if isinstance(steps, int) else None)
     traced = attributes.settle(lambda: carry.settle(attributes.carrying(step), rows))
     closure, count = Closure.of("scan", traced), len(carry.types)
-    fixed, state = closure.read()
 
     def body(*values: Value) -> list[Value]:
-        consts, old, before, row = split(values, len(fixed), count, len(state))
+        consts, old, before, row = split(values, len(closure.fixed), count, len(closure.written))
         results, after = closure.call(traced, old + row, consts, before)
         return [*map(converted, results, carry.types), *after, *results[count:]]
 
-    operands = fixed + carry.start() + state
-    results = primitives.scan.bind(
-        *operands,
-        *inputs,
-        body=build(body, strong_types(operands) + rows),
-        length=steps,
-        reverse=bool(reverse),
-        consts=len(fixed),
-        carries=count + len(state),
-    )
-    last, state, ys = split(results, count, len(state))
-    closure.write(state)
+    def run(fixed: list[Value], state: list[Value]) -> Outcome:
+        operands = fixed + carry.start() + state
+        results = primitives.scan.bind(
+            *operands,
+            *inputs,
+            body=build(body, strong_types(operands) + rows),
+            length=steps,
+            reverse=bool(reverse),
+            consts=len(fixed),
+            carries=count + len(state),
+        )
+        last, state, ys = split(results, count, len(state))
+        return last + ys, state
+
+    last, ys = split(closure.apply(run), count)
     if steps != 0:
         attributes.finish()
     return carry.result(last), arrays_in(y_structures[-1], ys)
@@ -143,7 +146,6 @@ def while_loop(
         )
     )
     closure = Closure.of("while_loop", test, step)
-    fixed, state = closure.read()
     count = len(carry.types)
 
     def ask(consts: list[Value], values: list[Value]) -> list[Value]:
@@ -154,20 +156,23 @@ def while_loop(
         new, after = closure.call(step, values[:count], consts, values[count:])
         return [*map(converted, new, carry.types), *after]
 
-    start = carry.start() + state
-    if test.written:
-        # Only a body can change the carry, so the test moves there and its answer is carried.
-        results = primitives.loop_while(
-            lambda _, values: values[0],
-            lambda consts, values: ask(consts, advance(consts, values[1:])),
-            fixed,
-            ask(fixed, start),
-        )[1:]
-    else:
-        results = primitives.loop_while(lambda *both: ask(*both)[0], advance, fixed, start)
-    closure.write(results[count:])
+    def run(fixed: list[Value], state: list[Value]) -> Outcome:
+        start = carry.start() + state
+        if test.written:
+            # Only a body can change the carry, so the test moves there and its answer is carried.
+            results = primitives.loop_while(
+                lambda _, values: values[0],
+                lambda consts, values: ask(consts, advance(consts, values[1:])),
+                fixed,
+                ask(fixed, start),
+            )[1:]
+        else:
+            results = primitives.loop_while(lambda *both: ask(*both)[0], advance, fixed, start)
+        return results[:count], results[count:]
+
+    last = closure.apply(run)
     attributes.finish()
-    return carry.result(results[:count])
+    return carry.result(last)
 
 
 def cond(
@@ -204,23 +209,25 @@ def cond(
     if_true, if_false = attributes.settle(lambda: list(map(traced_branch, (true_fun, false_fun))))
     types = _common_types(structures[0], if_true, if_false)
     closure = Closure.of("cond", if_true, if_false)
-    fixed, state = closure.read()
 
-    def closed(traced: Traced) -> Graph:
+    def closed(traced: Traced, operands: list[Value]) -> Graph:
         def branch(*values: Value) -> list[Value]:
-            results, after = closure.call(traced, [], *split(values, len(fixed)))
+            results, after = closure.call(traced, [], *split(values, len(closure.fixed)))
             return [*map(converted, results, types), *after]
 
-        return build(branch, strong_types(fixed + state))
+        return build(branch, strong_types(operands))
 
-    branches = closed(if_false), closed(if_true)
-    results: Sequence[Value]
-    if thread.trace is None:
-        chosen = branches[bool(concrete(predicate))]
-        results = [shapes.identity(x) for x in replay(chosen, fixed + state)]
-    else:
-        results = primitives.cond.bind(predicate, *fixed, *state, branches=branches)
-    closure.write(results[len(types) :])
+    def run(fixed: list[Value], state: list[Value]) -> Outcome:
+        branches = closed(if_false, fixed + state), closed(if_true, fixed + state)
+        outputs: Sequence[Value]
+        if thread.trace is None:
+            chosen = branches[bool(concrete(predicate))]
+            outputs = [shapes.identity(x) for x in replay(chosen, fixed + state)]
+        else:
+            outputs = primitives.cond.bind(predicate, *fixed, *state, branches=branches)
+        return outputs[: len(types)], outputs[len(types) :]
+
+    results = closure.apply(run)
     attributes.finish()
     return arrays_in(either(structures[0], structures[-1]), weakened(results, types))
 

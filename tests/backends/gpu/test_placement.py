@@ -16,6 +16,7 @@ import rabbet.nn.functional as F
 from rabbet import nn, optim
 from rabbet.backends.gpu.backend import Gpu
 from rabbet.backends.interpreter import Interpreted
+from rabbet.graph.values import on_host
 from rabbet.jit import executor, programs
 
 modes = pytest.mark.parametrize("mode", [lambda f: f, rb.jit], ids=["eager", "jit"])
@@ -27,7 +28,7 @@ def uncompiled(opencl, monkeypatch):
         program = Interpreted(graph)
         run = program.run
         program.run = lambda inputs, sizes: [
-            backend.upload(data) for data in run([x.to_host() for x in inputs], sizes)
+            backend.upload(data) for data in run(list(map(on_host, inputs)), sizes)
         ]
         return program
 
