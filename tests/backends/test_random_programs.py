@@ -7,7 +7,14 @@ from support.programs.program import Program
 from support.programs.shrinking import assert_compiles_rightly, shrunk
 
 import rabbet as rb
+from rabbet.backends.gpu import kernel, products
 from rabbet.kernels import scalars
+
+_FOR_LARGE_ARRAYS = [
+    (kernel, "_BUSY_PER_UNIT", 0),
+    (products, "_DEEP", 4),
+    (products, "_LEAST_PART", 2),
+]
 
 
 def batches(quick, size):
@@ -25,10 +32,14 @@ def test_random_programs_give_eager_results_on_the_cpu(seeds):
 
 
 @pytest.mark.parametrize("seeds", list(batches(2, 5)))
-def test_random_programs_give_eager_results_on_a_device(seeds, device):
+def test_random_programs_give_eager_results_on_a_device(seeds, device, monkeypatch):
     for seed in seeds:
+        # On odd seeds small arrays get the vectors and the split products of large ones.
+        for module, name, small in _FOR_LARGE_ARRAYS if seed % 2 else ():
+            monkeypatch.setattr(module, name, small)
         with machine(seed):
             assert_compiles_rightly(seed, device)
+        monkeypatch.undo()
 
 
 @pytest.mark.parametrize("exact", [True, False])

@@ -16,6 +16,7 @@ import numpy as np
 import pyopencl as cl
 import pytest
 from cuda.bindings import driver
+from support.warps import with_warps
 
 from rabbet.backends.cuda import calls, compiler
 from rabbet.backends.cuda.dialect import PRELUDE as CUDA_PRELUDE
@@ -34,11 +35,15 @@ ATTRIBUTES = {
     "MAX_GRID_DIM_Z": 65535,
     "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN": 166912,
     "MAX_SHARED_MEMORY_PER_BLOCK": 48 << 10,
+    "MULTIPROCESSOR_COUNT": 108,
+    "WARP_SIZE": 32,
     "COMPUTE_CAPABILITY_MAJOR": 8,
     "COMPUTE_CAPABILITY_MINOR": 0,
 }
 NEED_NO_CONTEXT = re.compile("cuInit|cuDriver|cuDevice|cuCtxPush")
-ALLOWED_IN_CAPTURE = re.compile("cuCtxP|cuLaunchKernel|cuMemcpyDtoD|cuMemset|cuStreamEndCapture")
+ALLOWED_IN_CAPTURE = re.compile(
+    "cuCtxP|cuLaunchKernel|cuMemcpyDtoD|cuMemset|cuStream[EGU].*Capture"
+)
 Launched = collections.namedtuple("Launched", "name grid block shared arguments")
 _tried = set()
 
@@ -91,7 +96,13 @@ class Driver:
             result = function(*arguments)
             if isinstance(result, driver.CUresult):
                 return result, None
-            return (OK,) if result is None else (OK, result)
+            return (
+                (OK,)
+                if result is None
+                else (OK, *result)
+                if type(result) is tuple
+                else (OK, result)
+            )
 
         return call
 
@@ -99,7 +110,11 @@ class Driver:
         return self.calls.count(name)
 
     def enqueue(self, work):
-        work() if self.capture is None else self.capture.append(work)
+        if self.capture is None:
+            work()
+        else:
+            self.capture.append((work, self.last))
+            self.last = [len(self.capture)]
 
     def view(self, address, shape, dtype, strides=None):
         """Device memory, all of which must be inside one live allocation."""
@@ -196,7 +211,7 @@ class Driver:
         assert cubin.startswith(b"\x7fELF")
         source, program = self.sources.get(cubin, ""), None
         if source and self.runs:
-            text = source.replace(CUDA_PRELUDE, OPENCL_PRELUDE)
+            text = OPENCL_PRELUDE + with_warps(source.removeprefix(CUDA_PRELUDE))
             program = cl.Program(_queue().context, text).build(cache_dir=False)
         return self._made("CUmodule", (cubin, source, program))
 
@@ -245,7 +260,14 @@ class Driver:
         self.enqueue(work)
 
     def _StreamBeginCapture(self, stream, mode):
-        self.capture = []
+        self.capture, self.last = [], []
+
+    def _StreamGetCaptureInfo(self, stream):
+        return None, None, None, [driver.CUgraphNode(n) for n in self.last], None, len(self.last)
+
+    def _StreamUpdateCaptureDependencies(self, stream, nodes, data, count, flags):
+        assert len(set(map(int, nodes))) == count and flags == 1
+        self.last = list(map(int, nodes))
 
     def _StreamEndCapture(self, stream):
         captured, self.capture = self.capture, None
@@ -255,8 +277,11 @@ class Driver:
         return self._made("CUgraphExec", self.objects[int(graph)])
 
     def _GraphLaunch(self, graph, stream):
-        for work in self.objects[int(graph)]:
-            work()
+        """In the order least like the one captured, to show any dependency that is missing."""
+        waiting = dict(enumerate(self.objects[int(graph)], 1))
+        while waiting:
+            ready = [n for n, (_, parents) in waiting.items() if waiting.keys().isdisjoint(parents)]
+            waiting.pop(ready[-1])[0]()
 
     def _GraphDestroy(self, graph):
         del self.objects[int(graph)]
@@ -271,7 +296,9 @@ def standing_in(architectures=(), **settings):
 
     stand_in, real_compile = Driver(**settings), compiler.compile_cubin
 
-    def compile_cubin(source, architecture):
+    def compile_cubin(source, architecture, *for_users):
+        if for_users:
+            return real_compile(source, architecture, *for_users)
         for other in architectures:
             assert real_compile(source, other)[0].startswith(b"\x7fELF")
         cubin, symbols = real_compile(source, architecture)

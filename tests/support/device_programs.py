@@ -93,6 +93,22 @@ def deep_product(a, b):
     return a.T @ b
 
 
+@program(floats(72, 136), floats(136, 100), floats(100), floats(67, 136, dtype="float64"))
+def products_in_vectors(a, b, bias, c):
+    return F.relu(a @ b + bias), b.T @ b[:, :65], c @ c.T, a[:1] @ b, a @ a[0]
+
+
+@program(floats(2500, 12), floats(2500, 7))
+def product_by_parts(a, b):
+    return a.T @ b + 1
+
+
+@program(floats(1200, 64), floats(64, dtype="float16"), below(1200, 1100), floats(1201, 65))
+def vectors(x, row, ids, odd):
+    centred = x - x.mean(1, keepdims=True)
+    return rb.sin(x * 1e3) * row, x[ids] > 0, centred, (x * row).sum(0), odd[1:, 1:].max(0)
+
+
 @program(floats(11, 3), below(11, 4, 5) - 5)
 def gathered(table, ids):
     return table[ids]
@@ -123,6 +139,11 @@ def convolution(x, w):
     return with_gradients(lambda x, w: F.conv2d(x, w, None, (2, 1), (1, 2), (1, 2), 2), x, w)
 
 
+@program(floats(3, 8, 12, 12), floats(16, 8, 3, 3))
+def convolution_in_vectors(x, w):
+    return with_gradients(lambda x, w: F.max_pool2d(F.conv2d(x, w, padding=1), 2), x, w)
+
+
 @program(floats(2, 3, 11), floats(3, 1, 4))
 def depthwise_convolution(x, w):
     return with_gradients(lambda x, w: F.conv1d(x, w, stride=3, groups=3), x, w)
@@ -139,6 +160,33 @@ def attention(q, k, v, mask):
         return F.scaled_dot_product_attention(q, k, v, mask, is_causal=True, enable_gqa=True)
 
     return with_gradients(attend, q, k, v)
+
+
+@program(*[floats(1, 1, n, d, dtype="bfloat16") for n, d in ((70, 24), (75, 24), (75, 20))])
+def half_attention(q, k, v):
+    return with_gradients(lambda *xs: F.scaled_dot_product_attention(*xs, is_causal=True), q, k, v)
+
+
+@program(floats(9, 11, 32), floats(32, 32) / 6)
+def loop_over_independent_rows(xs, w):
+    def run(xs, w):
+        def step(h, x):
+            h = F.softmax(h @ w + x) + rb.cumulative_sum(h, axis=1) / 32
+            return h, h
+
+        return rb.scan(step, xs[0], xs)[1]
+
+    return with_gradients(run, xs, w)
+
+
+@program(floats(5, 40), below(40, 20))
+def loop_in_one_block(xs, ids):
+    ids = ids % 40
+
+    def step(h, x):
+        return h.at[ids].add(x[:20]) / h.max(), h.sum()
+
+    return rb.scan(step, abs(xs[0]), xs, reverse=True)
 
 
 @program(floats(4, 3), floats(3))

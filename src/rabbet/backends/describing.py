@@ -6,23 +6,28 @@ from rabbet.backends.protocol import KernelInfo
 from rabbet.base.sizes import Dim
 from rabbet.passes.places import VIEWS
 from rabbet.passes.plan import Plan
-from rabbet.passes.steps import Call, Loop, Matmul, Step
+from rabbet.passes.steps import Call, Loop, Matmul, Step, bodies, leaves
 
 
 def info_of(step: Step, number: int, place: str, flops: int) -> KernelInfo:
-    work = [n for n in step.nodes if n.inputs and n.primitive not in VIEWS] or step.nodes
+    inner = list(leaves([step]))
+    nodes = [node for leaf in inner for node in leaf.nodes]
+    work = [n for n in nodes if n.inputs and n.primitive not in VIEWS] or nodes
     counts = Counter(node.primitive.name for node in work if node.inputs)
     names = " ".join(name if count == 1 else f"{name}×{count}" for name, count in counts.items())
     if isinstance(step, Call):
         kind = step.node.primitive.name
         shape = ", ".join(str(var.type) for var in step.node.inputs)
+    elif bodies(step):
+        kind, shape = "scan", f"{len(inner)} steps in one kernel"
     else:
         assert isinstance(step, Loop)
         roles = {axis.role for axis in step.axes} - {"free"}
         kind = "matmul" if isinstance(step, Matmul) else "reduce" if "reduced" in roles else "loop"
         shape = "×".join(f"{a.size}{'' if a.role == 'free' else '*'}" for a in step.axes) or "1"
         shape += f" over {step.a.shape[-1]}*" if isinstance(step, Matmul) else ""
-    results = ", ".join(str(var.type) for var, _ in step.writes)
+    made = step.nodes[0].outputs if bodies(step) else [var for var, _ in step.writes]
+    results = ", ".join(str(var.type) for var in made)
     source = next((node.source for node in work if node.source), None)
     summary = f"{shape}: {names or 'copy'} -> {results}"
     return KernelInfo(f"{kind}_{number}", summary, place, flops, source)

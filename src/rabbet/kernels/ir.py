@@ -27,6 +27,9 @@ only in memory, as uint16. A printer gives these codes their meaning:
                             through the first argument
     address                 attribute: a Function
     special                 attribute: what a device provides, such as its thread's number
+    pack(*scalars)          on GPUs: a register with those lanes
+    exchange(x)             on GPUs: the x of the thread whose number is this one's xor attribute
+    warp_product(sums, a, b)    on GPUs: sums + a b by a warp's tensor cores: see gpu/tiles.py
     atomic_load(pointer)  atomic_store(pointer, x)  atomic_add(pointer, x)  pause
     swap_if(pointer, old, new)      on the CPU, for int64, in one total order. atomic_add gives the
                                     value before it, and swap_if whether it wrote. A store with

@@ -15,11 +15,16 @@ def aligned(nbytes: Dim) -> Dim:
 
 
 def assign(
-    uses: Sequence[Sequence[Storage]], base: Storage, largest: Mapping[str, Dim], reuse: bool
+    uses: Sequence[Sequence[Storage]],
+    base: Storage,
+    largest: Mapping[str, Dim],
+    reuse: bool,
+    spare_bytes: int = 0,
 ) -> Dim:
     """Place in `base` the temporaries that each step uses, and give the bytes that they need.
 
-    `largest` bounds the names whose values change while the program runs.
+    `largest` bounds the names whose values change while the program runs. The first `spare_bytes`
+    are handed out before any memory is used again.
     """
     last = {storage: n for n, storages in enumerate(uses) for storage in storages}
     sizes: dict[Storage, Dim] = {}
@@ -37,7 +42,7 @@ def assign(
             if isinstance(size, int):
                 # Arrays that start whole pages apart would compete for the same sets of the cache.
                 size += 3 * ALIGNMENT if size and size % _PAGE == 0 else 0
-                storage.offset, top = _take(holes, size, top)
+                storage.offset, top = _take(holes if top + size > spare_bytes else [], size, top)
             elif spare.get(size):
                 storage.offset = spare[size].pop()
             else:

@@ -4,7 +4,7 @@ A block needs no barrier between steps, and its carry can stay in one core's cac
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from rabbet.base.sizes import Dim, ceil_div, estimate, greatest, named
@@ -29,15 +29,22 @@ _REUSE = 12  # rows over which it pays to read weights that the cache cannot hol
 
 
 def in_blocks(graph: Graph, device: Device, threads: int, cache_bytes: int) -> Graph:
+    """Blocks for a processor's threads."""
+    return split_scans(graph, device, lambda rows: rows.block_size(threads, cache_bytes))
+
+
+def split_scans(graph: Graph, device: Device, block_size: Callable[["Rows"], Dim | None]) -> Graph:
+    """`block_size` gives the rows of a block, or None to leave a scan whole."""
+
     def apply(node: Node, operands: tuple[Value, ...]) -> Sequence[Value] | None:
         if not any(node.graphs()):
             return None
         if node.primitive is scan and _native(node, device):
             rows = _best_rows(node)
-            size = rows.block_size(threads, cache_bytes) if rows else None
+            size = block_size(rows) if rows else None
             if rows and size is not None:
                 return rows.apply(operands, size)
-        params = map_graphs(node.params, lambda g: in_blocks(g, device, threads, cache_bytes))
+        params = map_graphs(node.params, lambda g: split_scans(g, device, block_size))
         return bind(node.primitive, operands, params)
 
     if not any(node.primitive is scan for node in graph.walk()):
@@ -62,7 +69,7 @@ def _work(node: Node) -> int:
     return estimate(node.outputs[0].type.size) if node.primitive is gather else size
 
 
-def _best_rows(node: Node) -> "_Rows | None":
+def _best_rows(node: Node) -> "Rows | None":
     classes, nodes = Classes(node), list(node.params["body"].walk())
     work = {inner.outputs[0]: _work(inner) for inner in nodes if inner.outputs}
     whole = sum(work.values())
@@ -71,7 +78,7 @@ def _best_rows(node: Node) -> "_Rows | None":
         total = _common_factor([var.shape[axis] for var, axis in axes.items()])
         # Every block repeats whatever lacks the axis.
         if total not in (0, 1) and sum(work.get(var, 0) for var in axes) >= 0.9 * whole:
-            options.append((max(axes.values()), _Rows(node, classes.operands, axes, total)))
+            options.append((max(axes.values()), Rows(node, classes.operands, axes, total)))
     if not options or whole * estimate(node.params["length"]) < _LEAST_WORK:
         return None
     return min(options, key=lambda option: option[0])[1]
@@ -84,11 +91,15 @@ def _common_factor(sizes: list[Any]) -> Dim:
     return next((one for one in fitting if all(size % one == 0 for size in sizes)), 1)
 
 
-class _Rows:
+class Rows:
     """A scan, and the axis of each value that holds its `total` rows."""
 
     def __init__(self, node: Node, operands: list[Var], axes: dict[Var, int], total: Dim) -> None:
         self.node, self.operands, self.axes, self.total = node, operands, axes, total
+
+    def work(self) -> int:
+        """The operations of one step, for all rows."""
+        return sum(map(_work, self.node.params["body"].walk()))
 
     def block_size(self, threads: int, cache_bytes: int) -> Dim | None:
         loop, total = Loop.of(**self.node.params), estimate(self.total)

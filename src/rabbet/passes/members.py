@@ -39,6 +39,7 @@ class Device(NamedTuple):
     # For a node with a kernel of its own: "dense" or "strided", the operands that it takes. Its
     # results are dense. None where the host runs it.
     operands_of: Callable[[Node], str | None]
+    spare_bytes: int = 0  # what a program's temporaries may take before they share memory
 
 
 class Ref(NamedTuple):

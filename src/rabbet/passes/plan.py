@@ -95,7 +95,8 @@ class _Planner:
             if group.kind != "none":
                 steps += self._step(group)
                 uses.append([storage for storage in self.used if storage in self.temporaries])
-        return steps, arena.assign(uses, base, self.scope.largest, self.reuses)
+        spare = 0 if self.scope.depth else self.scope.device.spare_bytes
+        return steps, arena.assign(uses, base, self.scope.largest, self.reuses, spare)
 
     def _make(self, outputs: Sequence[tuple[Var, Place]]) -> list[Var]:
         """Make the members, and give the values that are made in the outputs' places."""

@@ -7,12 +7,12 @@ from pathlib import Path
 
 import pytest
 from support import sweep, sweep_cases
-from support.cuda_stand_in import standing_in
 from support.device_programs import PROGRAMS, floats
 from support.devices import on
 from support.edges import DTYPES
 
 import rabbet as rb
+import rabbet.nn.functional as F
 from rabbet.backends.cuda import compiler
 from rabbet.backends.cuda.runtime import Cuda
 from rabbet.jit.inspecting import _staged
@@ -25,6 +25,8 @@ RACE = runpy.run_path(BENCHMARKS / "workloads.py")["ALL"]
 @pytest.fixture
 def compiling(opencl):
     """A device of sm_80 that runs nothing, and whose every module is compiled for sm_90 too."""
+    from support.cuda_stand_in import standing_in  # which needs PyOpenCL, as a GPU's tests do not
+
     with standing_in(architectures=[90], runs=False) as driver:
         yield driver
     assert driver.count("cuModuleLoadData")
@@ -69,10 +71,33 @@ def test_every_kernel_of_the_race_compiles(compiling, monkeypatch, name, librari
     step()
 
 
-def test_float32_operations_are_not_contracted_flushed_or_widened(compiling, monkeypatch):
+@pytest.fixture
+def words_of(compiling, monkeypatch):
+    """The words of the PTX for a function of arrays."""
     text, code = compiler._text, []
     monkeypatch.setattr(compiler, "_text", lambda p, x: code.append(text(p, "PTX")) or text(p, x))
-    compile_only(lambda x: rb.round(rb.sqrt(abs(x * x + x)) / x), on("cuda", floats(5)))
-    words = set(code[0].decode().split())
+
+    def words(function, *arrays):
+        compile_only(function, *[on("cuda", x) for x in arrays])
+        return set(code[-1].decode().split())
+
+    return words
+
+
+def test_a_large_reduction_loads_vectors_and_joins_threads_without_shared_memory(words_of):
+    words = " ".join(words_of(lambda x: x.sum(1), floats(1024, 128)))
+    assert re.search(r"ld\.global\S*\.v4\.[fb]32", words) and "shfl.sync.bfly.b32" in words
+    assert "shared" not in words
+
+
+@pytest.mark.parametrize(("dtype", "name"), [(rb.float16, "f16"), (rb.bfloat16, "bf16")])
+def test_attention_of_a_half_type_runs_on_tensor_cores(words_of, dtype, name):
+    words = words_of(F.scaled_dot_product_attention, *[floats(1, 1, 64, 16, dtype=dtype)] * 3)
+    assert f"mma.sync.aligned.m16n8k16.row.col.f32.{name}.{name}.f32" in words
+    assert not [word for word in words if ".local" in word]
+
+
+def test_float32_operations_are_not_contracted_flushed_or_widened(words_of):
+    words = words_of(lambda x: rb.round(rb.sqrt(abs(x * x + x)) / x), floats(5))
     assert {"mul.rn.f32", "add.rn.f32", "div.rn.f32", "sqrt.rn.f32"} <= words
     assert not [word for word in words if re.search(r"fma|ftz|f64", word)]

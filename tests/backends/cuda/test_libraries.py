@@ -1,5 +1,6 @@
 """Programs whose matmuls and convolutions go to cuBLAS and cuDNN."""
 
+import gc
 import re
 import sys
 from pathlib import Path
@@ -15,6 +16,11 @@ import rabbet as rb
 import rabbet.nn.functional as F
 from rabbet.backends.cuda import cublas
 from rabbet.backends.cuda.cudnn import library
+
+
+@pytest.fixture(autouse=True)
+def small_work_goes_to_libraries(monkeypatch):
+    monkeypatch.setattr(cublas, "_MOST_OURS", dict.fromkeys(cublas._MOST_OURS, -1))
 
 
 def places(program):
@@ -111,6 +117,7 @@ def test_our_own_kernels_convolve_where_cudnn_is_absent(stand_in, monkeypatch):
     def absent():
         raise rb.DeviceError("cuDNN 9 cannot be loaded")
 
+    gc.collect()  # Other tests' descriptors need the library to free themselves.
     monkeypatch.setattr(library, "shared_library", absent)
     with pytest.warns(rb.RabbetWarning, match="falls back.*cuDNN 9 cannot be loaded"):
         assert places(PROGRAMS["convolution"]) == ["cuda"] * 3

@@ -6,10 +6,12 @@ import numpy as np
 import pytest
 from cuda.bindings.driver import CUresult
 from support.comparing import assert_rounded
-from support.device_programs import PROGRAMS, floats
+from support.device_programs import PROGRAMS, below, floats
 from support.devices import on
 
 import rabbet as rb
+import rabbet.nn.functional as F
+from rabbet import nn, optim
 from rabbet.backends.gpu.discovery import runtime_for
 
 XS = floats(6, 4)
@@ -85,7 +87,8 @@ class Stepper:
 
     def __call__(self, scale=1, row=0):
         self.held.append(on("cuda", XS * scale))  # so that each call's input is somewhere new
-        result, h = self.step(self.held[-1], on("cuda", np.array(row))), XS[row] * scale
+        with rb.config.override(disabled_passes=["blocks"]):
+            result, h = self.step(self.held[-1], on("cuda", np.array(row))), XS[row] * scale
         for x in XS * scale:
             h = h / 2 + x
         self.expected += h
@@ -123,6 +126,31 @@ def test_state_that_moves_is_followed_and_its_old_copy_is_left_alone(stand_in):
     alias = step.total[...]
     step(), step()
     assert_rounded((before, alias), (expected, expected))
+
+
+@pytest.mark.parametrize("spare", [0, 1 << 20], ids=["memory reused", "memory to spare"])
+def test_a_recording_runs_independent_kernels_side_by_side_and_others_in_order(
+    cuda, spare, monkeypatch
+):
+    def trained(device):
+        rb.random.seed(0)
+        layers = nn.Conv1d(2, 4, 3), nn.Flatten(), nn.Linear(16, 9), nn.Tanh(), nn.Linear(9, 3)
+        model = nn.Sequential(*layers).to(device)
+        sgd, (x, y) = optim.SGD(model, 0.1, 0.9), on(device, floats(8, 2, 6), below(3, 8))
+        step = rb.jit(lambda: sgd.step(rb.grad(lambda m: F.cross_entropy(m(x), y))(model)))
+        for _ in range(4):
+            step()
+        return list(model.parameters())
+
+    runtime, branches = runtime_for(cuda), []
+    after = runtime.record_after
+    monkeypatch.setattr(runtime, "traits", runtime.traits._replace(spare_bytes=spare))
+    monkeypatch.setattr(
+        runtime, "record_after", lambda nodes: branches.extend(nodes) or after(nodes)
+    )
+    with rb.config.override(cache_size=0):
+        assert_rounded(trained(cuda), trained("cpu"))
+    assert len(branches) > len(set(branches))
 
 
 def test_a_capture_that_fails_warns_and_leaves_plain_launches(stand_in):
@@ -164,3 +192,8 @@ def test_a_dropped_programs_graph_and_module_are_destroyed(stand_in):
     on("cuda", XS) + XS
     assert stand_in.count("cuGraphExecDestroy") == stand_in.count("cuGraphInstantiate") > 0
     assert stand_in.count("cuModuleUnload") == 1
+
+
+def test_a_small_product_and_what_follows_it_are_one_kernel(stand_in):
+    PROGRAMS["product"].check("cuda")
+    assert not stand_in.cublas.products and len(stand_in.launches) == 1

@@ -112,12 +112,15 @@ PROBLEMS = [
     Problem(33, 70, causal=True, scale=0.3),
     Problem(1, 1, batch=1, mask="bool ls"),
     Problem(3, 0),
+    Problem(130, 150, 136, 40, heads=1, groups=1, batch=1, causal=True, mask="bool s"),
 ]
 
 
 @pytest.mark.full
 @pytest.mark.parametrize("problem", PROBLEMS, ids=str)
-@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 2e-5), ("float16", 4e-3)])
+@pytest.mark.parametrize(
+    ("dtype", "tolerance"), [("float32", 2e-5), ("float16", 4e-3), ("bfloat16", 2e-2)]
+)
 def test_attention_and_its_gradients_are_pytorchs(device, problem, dtype, tolerance):
     arrays = problem.arrays(dtype)
     moved = [None if x is None else on(device, x) for x in arrays]

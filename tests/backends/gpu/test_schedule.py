@@ -28,7 +28,7 @@ def simulated(tmp_path, code, *options):
     command = ["oclgrind", "--data-races", "--uniform-writes", "--log", log, *options]
     done = subprocess.run(
         [*command, sys.executable, "-c", exact + code],
-        env=os.environ | {"PYTHONPATH": folder},
+        env=os.environ | {"PYTHONPATH": os.pathsep.join([folder, *sys.path])},
         capture_output=True,
         text=True,
     )
@@ -44,6 +44,18 @@ def test_no_family_has_a_race_or_a_stray_access_even_on_a_small_device(opencl, t
     code = "from support.device_programs import PROGRAMS\n"
     code += "for program in PROGRAMS.values():\n    program.check('opencl')"
     assert simulated(tmp_path, code, *limit.split()) == ""
+
+
+@pytest.mark.full
+def test_nor_has_one_that_is_shaped_for_warps_and_tensor_cores(opencl, tmp_path):
+    code = """if True:
+    from rabbet.backends.gpu.discovery import runtime_for
+    from support.device_programs import PROGRAMS
+    from support.warps import pretend_warps
+    pretend_warps(runtime_for("opencl"))
+    for name in ("rows_reduced", "columns_reduced", "half_attention", "loop_in_one_block"):
+        PROGRAMS[name].check("opencl")"""
+    assert simulated(tmp_path, code) == ""
 
 
 @pytest.mark.full
@@ -67,6 +79,13 @@ def test_a_long_float32_sum_keeps_its_precision(device):
         on(device, np.float32([0.1] * 3))
     )
     assert float(total) == pytest.approx(0.3 * 2**20, rel=4e-6)
+
+
+@pytest.mark.parametrize("name", ["loop_over_independent_rows", "loop_in_one_block"])
+def test_a_scan_of_small_steps_is_one_kernel(device, name):
+    function, operands = PROGRAMS[name]
+    rows = rb.profile(function, *on(device, *operands))
+    assert any(row.name.startswith("scan") for row in rows) and {row.runs for row in rows} == {1}
 
 
 def recurrent(xs, w):

@@ -10,9 +10,9 @@ from rabbet.backends.cuda.cudnn.descriptors import (
     TensorDescriptor,
 )
 from rabbet.backends.gpu.kernel import Job, LibraryCall
+from rabbet.backends.gpu.windows import channels_last, copy_weights
 from rabbet.base import dtypes
 from rabbet.base.errors import DeviceError, RangeError
-from rabbet.base.sizes import product, unravel
 from rabbet.passes.places import Place
 from rabbet.passes.steps import Call
 from rabbet.primitives.windows import Window
@@ -40,7 +40,7 @@ def offload(runtime: Any, job: Job, call: Call) -> bool:
         runtime.fall_back("cuDNN", "runs such convolutions in its own kernels", error)
         return False
     # cuDNN's quick kernels for channels-last images want channels-last weights.
-    stored = w.permuted([0, *range(2, len(w.shape)), 1])
+    stored = channels_last(w)
     places["w"] = turned = job.scratch(w.dtype, *stored.shape)
     workspace = job.scratch(dtypes.uint8, chosen.algorithm.workspace)
 
@@ -49,10 +49,10 @@ def offload(runtime: Any, job: Job, call: Call) -> bool:
         chosen(tensors, room)
 
     if name != "BackwardFilter":
-        _copy(job, turned, stored)
+        copy_weights(job, turned, stored)
     job.parts.append(LibraryCall("cuDNN", [*map(places.__getitem__, roles), workspace], run))
     if name == "BackwardFilter":
-        _copy(job, stored, turned)
+        copy_weights(job, stored, turned)
     return True
 
 
@@ -79,9 +79,3 @@ def _choose(
         padding, ones + window.stride, ones + window.dilation, groups, dtype
     )
     return calls.Convolution(runtime, name, settings, descriptors)
-
-
-def _copy(job: Job, target: Place, source: Place) -> None:
-    with job.each("weights", product(target.shape)) as (k, flat):
-        index = unravel(flat, target.shape)
-        k.write(target, index, k.read(source, index))

@@ -14,6 +14,7 @@ from rabbet.passes.places import Place
 from rabbet.passes.steps import Matmul
 
 DATA_TYPES = {dtypes.float32: 0, dtypes.float64: 1, dtypes.float16: 2, dtypes.bfloat16: 14}
+_MOST_OURS = {2: 1 << 22, 4: 1 << 27, 8: 1 << 22}  # multiplications, by the size of an element
 _WORKSPACE = 32 << 20  # what NVIDIA advises for its newest GPUs
 
 
@@ -74,10 +75,16 @@ def _direct(job: Job, step: Matmul) -> Place | None:
     return place if place and stack and not stack.turned and job.library_may_write(place) else None
 
 
+def _ours_is_faster(step: Matmul) -> bool:
+    """A small product takes little longer than a launch, and ours needs none for fused work."""
+    work = guess(product(stack_shape(step)) * step.a.shape[-1])
+    return work <= _MOST_OURS[step.a.dtype.itemsize]
+
+
 def offload(runtime: Any, job: Job, step: Matmul) -> bool:
     dtype, shape, depth = step.a.dtype, stack_shape(step), step.a.shape[-1]
     a, b = _stack(step.a), _stack(step.b)
-    if a is None or b is None:
+    if a is None or b is None or _ours_is_faster(step):
         return False
     try:
         handle, cublas = _handle(runtime), _binding()
@@ -120,7 +127,8 @@ def offload(runtime: Any, job: Job, step: Matmul) -> bool:
 
     job.parts.append(LibraryCall("cuBLAS", (step.b, step.a, result), run))
     if direct is None:
-        with job.each("after_product", product(shape)) as (k, flat):
-            index = unravel(flat, shape)
-            finish(k, step, index, k.read(result, index, k.within((0,), (depth,))))
+        lanes = job.lanes_for(shape[-1], product(shape))
+        with job.each("after_product", product(shape) // lanes) as (k, flat):
+            index = unravel(flat * lanes, shape)
+            finish(k, step, index, k.read(result, index, k.within((0,), (depth,)), lanes))
     return True

@@ -8,7 +8,7 @@ typedef unsigned long long u64; typedef float f32; typedef double f64;
 #define rb_global
 #define rb_shared __shared__
 #define rb_in_shared
-#define rb_aligned __align__(16)
+#define rb_aligned(bytes) __align__(bytes)
 #define rb_thread ((i64)threadIdx.x)
 #define rb_block ((i64)blockIdx.x)
 #define rb_barrier() __syncthreads()
@@ -24,4 +24,34 @@ rb_function f32 rb_widen(u16 bits) {
 rb_function u16 rb_narrow(f32 x) {
   u16 bits; asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(x)); return bits;
 }
+#define rb_exchange(type, result, x, distance) type result = __shfl_xor_sync(~0u, x, distance)
+template <bool turned> rb_function void rb_fragments(u32 (&x)[4], const char *row) {
+  u32 at = (u32)__cvta_generic_to_shared(row);
+#define rb_ldmatrix(how) asm volatile( \\
+    "ldmatrix.sync.aligned.m8n8.x4" how ".shared.b16 {%0, %1, %2, %3}, [%4];" \\
+    : "=r"(x[0]), "=r"(x[1]), "=r"(x[2]), "=r"(x[3]) : "r"(at) : "memory")
+  if (turned) rb_ldmatrix(".trans"); else rb_ldmatrix("");
+}
+template <bool bfloat> rb_function void rb_mma(f32 *up, f32 *down, u32 (&a)[4], u32 b0, u32 b1) {
+#define rb_mma_of(type) asm volatile( \\
+    "mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32" \\
+    " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \\
+    : "+f"(up[0]), "+f"(up[1]), "+f"(down[0]), "+f"(down[1]) \\
+    : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+  if (bfloat) rb_mma_of("bf16"); else rb_mma_of("f16");
+}
+template <int count, bool bfloat, bool dense, int a_pitch, int b_pitch>
+rb_function void rb_products(f32 *sums, const char *a, const char *b) {
+  int lane = threadIdx.x % 32, half = lane / 16 * 8;
+  u32 left[4], right[4];
+  rb_fragments<false>(left, a + 2 * (lane % 16 * a_pitch + half));
+  b += 2 * (dense ? (half + lane % 8) * b_pitch + lane / 8 % 2 * 8 : lane % 16 * b_pitch + half);
+#pragma unroll
+  for (int n = 0; n < count / 2; n += 4) {
+    rb_fragments<!dense>(right, b + 8 * n * (dense ? b_pitch : 1));
+    rb_mma<bfloat>(sums + n, sums + count / 2 + n, left, right[0], right[1]);
+    rb_mma<bfloat>(sums + n + 2, sums + count / 2 + n + 2, left, right[2], right[3]);
+  }
+}
+#define rb_warp_product(sums, a, b, ...) rb_products<__VA_ARGS__>(sums, a, b)
 """

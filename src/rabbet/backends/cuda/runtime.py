@@ -16,7 +16,7 @@ from rabbet.backends.cuda.dialect import PRELUDE
 from rabbet.backends.cuda.signature import compile_user_kernel
 from rabbet.backends.cuda.uploads import Uploads
 from rabbet.backends.gpu.kernel import Job
-from rabbet.backends.gpu.launch import Entry, Launch, Limits, Parameter
+from rabbet.backends.gpu.launch import Entry, Launch, Limits, Parameter, Traits
 from rabbet.backends.gpu.memory import DeviceBuffer
 from rabbet.backends.gpu.runtime import Runtime, Span
 from rabbet.backends.protocol import CodeStore
@@ -26,6 +26,7 @@ from rabbet.passes.steps import Call, Matmul, Step
 
 _OLDEST_DRIVER = 13000
 _DLPACK_CUDA = 2
+_SPARE_BYTES = 64 << 20
 
 
 def count_devices() -> int:
@@ -75,9 +76,11 @@ class Cuda(Runtime):
         declared = attribute("MAX_SHARED_MEMORY_PER_BLOCK")
         limits = Limits(attribute("MAX_THREADS_PER_BLOCK"), block, grid, shared, declared)
         description = call("cuDeviceGetName", 256, device).partition(b"\0")[0].decode()
-        super().__init__(name, description, limits, call("cuDeviceTotalMem", device))
         major, minor = (attribute(f"COMPUTE_CAPABILITY_{part}") for part in ("MAJOR", "MINOR"))
         self.architecture = 10 * major + minor
+        units, warp = attribute("MULTIPROCESSOR_COUNT"), attribute("WARP_SIZE")
+        traits = Traits(limits.threads, units, warp, major >= 8, _SPARE_BYTES)
+        super().__init__(name, description, limits, traits, call("cuDeviceTotalMem", device))
         self.garbage: list[tuple[str, Any]] = []
         self.libraries: dict[str, Any] = {}  # the handles of cuBLAS and cuDNN
         self.dlpack_device = (_DLPACK_CUDA, index)
@@ -154,6 +157,15 @@ class Cuda(Runtime):
                 self.fall_back("a CUDA graph", "launches its kernels one by one", error)
                 return None
         return functools.partial(self._replay, _Owned(self, ready, "cuGraphExecDestroy"))
+
+    def recorded_last(self) -> list[Any]:
+        # The driver's array is only good until the next call.
+        return [int(node) for node in call("cuStreamGetCaptureInfo", self.stream)[3]]
+
+    def record_after(self, nodes: list[Any]) -> None:
+        flags = driver.CUstreamUpdateCaptureDependencies_flags.CU_STREAM_SET_CAPTURE_DEPENDENCIES
+        parents = [driver.CUgraphNode(node) for node in dict.fromkeys(nodes)]
+        call("cuStreamUpdateCaptureDependencies", self.stream, parents, None, len(parents), flags)
 
     def _replay(self, graph: _Owned) -> None:
         with self.active():

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 from cuda import pathfinder
 
-from rabbet.backends.cuda.compiler import compile_cubin
+from rabbet.backends.cuda import compiler
 from rabbet.backends.gpu.launch import Parameter
 from rabbet.base import dtypes
 from rabbet.base.dtypes import DType
@@ -77,7 +77,9 @@ def compile_user_kernel(
     headers = pathfinder.find_nvidia_header_directory("cudart")
     flags = [*options, *([f"--include-path={headers}"] if headers else [])]
     report = f"rb_probe::rb_report<decltype(rb_probe::rb_of(&{name}))>"
-    cubin, (symbol, mangled) = compile_cubin(_PROBE + source, architecture, flags, [name, report])
+    cubin, (symbol, mangled) = compiler.compile_cubin(
+        _PROBE + source, architecture, flags, [name, report]
+    )
     codes = [int(number) for number in re.findall(r"Li(\d+)E", mangled)]
     parameters = []
     for label, code in zip(_names(source, name, len(codes)), codes):

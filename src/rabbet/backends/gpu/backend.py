@@ -18,14 +18,13 @@ from rabbet.base.sizes import estimate
 from rabbet.graph.interpreter import size_names
 from rabbet.graph.nodes import Graph
 
-_THREADS = 256
 _PROFILED_RUNS = 3
 
 
 class Gpu:
     def __init__(self, runtime: Runtime) -> None:
         self.runtime = runtime
-        self.most_threads = min(_THREADS, runtime.limits.threads, runtime.limits.block[0])
+        self.most_threads = runtime.traits.threads
 
     def upload(self, data: np.ndarray) -> DeviceBuffer:
         return self.runtime.upload(data)
@@ -34,7 +33,9 @@ class Gpu:
         """With the largest blocks whose shared memory the device has."""
         threads, room = 1 << most_threads.bit_length() - 1, self.runtime.limits.static_shared
         while True:
-            schedule = Schedule(graph, reusable, threads, self.runtime.offload)
+            schedule = Schedule(
+                graph, reusable, self.runtime.traits._replace(threads=threads), self.runtime.offload
+            )
             if threads == 1 or all(kernel.shared_bytes <= room for kernel in schedule.kernels):
                 return schedule
             threads //= 2

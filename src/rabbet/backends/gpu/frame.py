@@ -1,11 +1,13 @@
 """One call's memory and sizes, and the steps that go through the host."""
 
 import math
+import sys
 from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
+from rabbet.backends.gpu.hazards import Access
 from rabbet.backends.gpu.memory import Block
 from rabbet.backends.gpu.runtime import Runtime, Span
 from rabbet.base.memory import allocate
@@ -34,6 +36,14 @@ class Frame:
         """Where a place's first element is."""
         root, offset = place.storage.located()
         return Span(self.blocks[root], self.value(offset + place.offset * place.dtype.itemsize))
+
+    def access(self, storage: Storage, writes: bool) -> Access:
+        """A use of a storage. A loop's temporaries count as one."""
+        while storage.base is not None and storage.base.base is not None:
+            storage = storage.base
+        block, start = self.span(storage.whole())
+        stop = start + self.value(storage.type.nbytes) if storage.base else sys.maxsize
+        return Access(block, writes, start, stop)
 
     def _mirror(self, place: Place) -> tuple[np.ndarray, np.ndarray, Span]:
         """Room on the host for the bytes that a place spans, its window on them, and their home."""

@@ -25,6 +25,17 @@ class Limits(NamedTuple):
     static_shared: int  # of those, the most that a kernel may declare
 
 
+class Traits(NamedTuple):
+    """What generated kernels are shaped for."""
+
+    threads: int  # the most that a block may have
+    units: int  # multiprocessors, each of which runs blocks of its own
+    warp: int = 1  # the neighbouring threads that can exchange registers
+    tensor_cores: bool = False
+    # Reusing memory makes kernels wait for each other, so this much is taken before any is.
+    spare_bytes: int = 0
+
+
 class Parameter(NamedTuple):
     """A kernel's parameter, as its compiler understood it."""
 

@@ -3,6 +3,7 @@
 import functools
 import hashlib
 from collections.abc import Callable
+from typing import NamedTuple
 
 from rabbet.backends.gpu.frame import Frame
 from rabbet.backends.gpu.kernel import Job, Kernel, LibraryCall
@@ -13,9 +14,15 @@ from rabbet.backends.protocol import CodeStore
 from rabbet.base.sizes import names_in, substitute
 from rabbet.passes.places import Storage
 
-Action = Callable[[Frame], None]
-
 _MOST_LAUNCHES = 1024  # that a kernel keeps ready, for as many values of its sizes and counters
+
+
+class Action(NamedTuple):
+    """Work for the device's queue, and each storage that it uses, with whether it writes there."""
+
+    queue: Callable[[Frame], None]
+    uses: dict[Storage, bool]
+    library: str | None = None  # whose calls share a workspace, and so run one at a time
 
 
 def load_kernels(runtime: Runtime, kernels: list[Kernel], store: CodeStore) -> dict[Kernel, Entry]:
@@ -42,12 +49,14 @@ def actions_of(runtime: Runtime, job: Job, entries: dict[Kernel, Entry]) -> list
     written = {storage.located()[0] for storage in job.written}
     for part in job.parts:
         if isinstance(part, LibraryCall):
-            actions.append(functools.partial(_call_library, part))
+            uses = {place.storage: place.storage in job.written for place in part.places}
+            actions.append(Action(functools.partial(_call_library, part), uses, part.library))
             continue
         pairs = part.stand_ins.items()
-        actions += [functools.partial(_copy, copy, root) for root, copy in pairs]
-        actions.append(_launcher(runtime, part, entries[part]))
-        actions += [functools.partial(_copy, root, copy) for root, copy in pairs if root in written]
+        actions += [_copying(copy, root) for root, copy in pairs]
+        uses = {storage: storage in job.written for storage in part.storages}
+        actions.append(Action(_launcher(runtime, part, entries[part]), uses))
+        actions += [_copying(root, copy) for root, copy in pairs if root in written]
     return actions
 
 
@@ -55,13 +64,16 @@ def _call_library(call: LibraryCall, frame: Frame) -> None:
     call.run([frame.span(place) for place in call.places], frame.sizes)
 
 
-def _copy(target: Storage, source: Storage, frame: Frame) -> None:
-    to, start = frame.span(target.whole()), frame.span(source.whole())
-    nbytes = frame.value(source.type.nbytes)
-    frame.runtime.copy(to.block, start.block, nbytes, to.offset, start.offset)
+def _copying(target: Storage, source: Storage) -> Action:
+    def copy(frame: Frame) -> None:
+        to, start = frame.span(target.whole()), frame.span(source.whole())
+        nbytes = frame.value(source.type.nbytes)
+        frame.runtime.copy(to.block, start.block, nbytes, to.offset, start.offset)
+
+    return Action(copy, {target: True, source: False})
 
 
-def _launcher(runtime: Runtime, kernel: Kernel, entry: Entry) -> Action:
+def _launcher(runtime: Runtime, kernel: Kernel, entry: Entry) -> Callable[[Frame], None]:
     arguments, blocks, threads = tuple(kernel.arguments), kernel.blocks, kernel.threads
     storages = [x for x in arguments if isinstance(x, Storage)]
     numbers = [blocks, *[x for x in arguments if not isinstance(x, Storage)]]

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from rabbet.backends.gpu.kernel import BUSY, Job, Kernel, guess
+from rabbet.backends.gpu.kernel import Job, Kernel, guess
 from rabbet.backends.gpu.reductions import Accumulators, Total, reduce
 from rabbet.base.dtypes import accumulator, int64
 from rabbet.base.sizes import Dim, ceil_div, product, unravel
@@ -45,28 +45,42 @@ def _give(point: Evaluator, totals: Sequence[Expr], values: Sequence[Reg]) -> No
         point.values[total] = scalars.rounded(value, total.dtype)
 
 
+def _vectors(job: Job, loop: Loop, axes: Sequence[Axis]) -> tuple[str | None, int]:
+    """The name of the last of some axes, and the points along it that a thread takes at once."""
+    if not axes:
+        return None, 1
+    return axes[-1].name, job.lanes_for(axes[-1].size, count_of(loop.axes))
+
+
 def pointwise(job: Job, loop: Loop) -> None:
-    with job.each("map", count_of(loop.axes)) as (k, flat):
-        k.at(position_of(loop.axes, flat)).store(loop.inner + loop.outer)
+    along, lanes = _vectors(job, loop, loop.axes)
+    with job.each("map", count_of(loop.axes) // lanes) as (k, flat):
+        k.at(position_of(loop.axes, flat * lanes), along, lanes).store(loop.inner + loop.outer)
 
 
 def reduced(job: Job, loop: Loop) -> None:
     (free, others), totals = split_axes(loop), _totals(loop)
-
-    def terms(k: Kernel, output: Dim, flat: Dim) -> list[Reg]:
-        point = k.at(position_of(free, output) | position_of(others, flat))
-        values = [point(total.operands[0]) for total in totals]
-        point.store(loop.inner)
-        return values
-
-    def finish(k: Kernel, output: Dim, values: Sequence[Reg]) -> None:
-        point = k.at(position_of(free, output))
-        _give(point, totals, values)
-        point.store(loop.outer)
-
     kinds = list(map(_total, totals))
     across = bool(free and others) and _dense_along(loop, free[-1]) > _dense_along(loop, others[-1])
-    reduce(job, count_of(free), count_of(others), kinds, terms, finish, across)
+    along, lanes = _vectors(job, loop, free if across else others)
+    wide, deep = (lanes, 1) if across else (1, lanes)
+
+    def terms(k: Kernel, output: Dim, flat: Dim) -> list[Reg]:
+        position = position_of(free, output * wide) | position_of(others, flat * deep)
+        point = k.at(position, along, lanes)
+        values = [k.splat(point(total.operands[0]), lanes) for total in totals]
+        point.store(loop.inner)
+        if across:
+            return [lane for value in values for lane in k.unpack(value)]
+        return [k.across_lanes(value, kind.of) for value, kind in zip(values, kinds)]
+
+    def finish(k: Kernel, output: Dim, values: Sequence[Reg]) -> None:
+        point = k.at(position_of(free, output * wide), along, wide)
+        _give(point, totals, [k.pack(values[n : n + wide]) for n in range(0, len(values), wide)])
+        point.store(loop.outer)
+
+    each_lane = [kind for kind in kinds for _ in range(wide)]
+    reduce(job, count_of(free) // wide, count_of(others) // deep, each_lane, terms, finish, across)
 
 
 def _dense_along(loop: Loop, axis: Axis) -> int:
@@ -96,7 +110,7 @@ def running(job: Job, loop: Loop) -> None:
                 point.store(loop.inner)
         return sums.values()[0]
 
-    if guess(length) <= _SHORT or guess(rows) >= BUSY // 4:
+    if guess(length) <= _SHORT or guess(rows) >= job.busy // 4:
         with job.each("running", rows) as (k, row):
             run(k, row, 0, length, None, True)
         return
@@ -121,6 +135,7 @@ def checked(job: Job, loop: Loop, code: int) -> None:
     """Where the check fails, the status word gets `code` and the first value at fault."""
     (check,), status = loop.checks, job.status
     assert status is not None
+    job.written.add(status.storage)
 
     def terms(k: Kernel, _: Dim, flat: Dim) -> list[Reg]:
         point = k.at(position_of(loop.axes, flat))

@@ -1,7 +1,8 @@
 """A matmul, and the work that is fused after it."""
 
 from rabbet.backends.gpu.kernel import Job, Kernel
-from rabbet.backends.gpu.tiles import Factor, multiply
+from rabbet.backends.gpu.products import multiply
+from rabbet.backends.gpu.tiles import Factor
 from rabbet.base.dtypes import accumulator
 from rabbet.base.sizes import Dim, Shape, product, unravel
 from rabbet.kernels import scalars
@@ -16,10 +17,11 @@ def stack_shape(step: Matmul) -> Shape:
     return product(batch), m, n
 
 
-def finish(k: Kernel, step: Matmul, index: Shape, value: Reg) -> None:
-    """Do what follows the product, whose element at an index of `stack_shape` is `value`."""
+def finish(k: Kernel, step: Matmul, index: Shape, value: Reg, mask: Reg | None = None) -> None:
+    """Do what follows the product, whose elements from an index of `stack_shape` on are `value`."""
     whole = (*unravel(index[0], step.a.shape[:-2]), *index[1:])
-    point = k.at(dict(zip([axis.name for axis in step.axes], whole)))
+    names = [axis.name for axis in step.axes]
+    point = k.at(dict(zip(names, whole)), names[-1], value.lanes, mask)
     for expr in step.expressions():
         if expr.kind == "product":
             point.values[expr] = scalars.rounded(value, expr.dtype)
@@ -27,10 +29,13 @@ def finish(k: Kernel, step: Matmul, index: Shape, value: Reg) -> None:
 
 
 def _factor(place: Place) -> Factor:
-    def read(k: Kernel, batch: Dim, outer: Dim, term: Dim, mask: Reg | None) -> Reg:
-        return k.read(place, (*unravel(batch, place.shape[:-2]), outer, term), mask)
+    def locate(k: Kernel, batch: Dim, outer: Dim, term: Dim) -> tuple[Dim, None]:
+        return place.address((*unravel(batch, place.shape[:-2]), outer, term)), None
 
-    return Factor(read, place.strides[-1] == 1)
+    dense_terms = place.strides[-1] == 1 and place.shape[-1] != 1
+    axis = -1 if dense_terms else -2
+    run = place.shape[axis] if place.strides[axis] == 1 else 1
+    return Factor(place.storage, locate, dense_terms, run)
 
 
 def matmul(job: Job, step: Matmul) -> None:
@@ -42,5 +47,5 @@ def matmul(job: Job, step: Matmul) -> None:
         stack_shape(step),
         step.a.shape[-1],
         factors,
-        lambda k, index, value: finish(k, step, index, value),
+        lambda k, index, value, mask: finish(k, step, index, value, mask),
     )

@@ -1,6 +1,7 @@
 """The loop IR as C. The text is the same for every dialect: a prelude defines the rb_ words.
 
-C leaves signed overflow undefined, so integer arithmetic is done unsigned. Registers have one lane.
+C leaves signed overflow undefined, so integer arithmetic is done unsigned. Each lane of a register
+is a variable of its own.
 """
 
 import math
@@ -62,6 +63,10 @@ def named_kernel(name: str, threads: int, text: str) -> str:
     return f"rb_kernel({threads}) {name}{text}"
 
 
+def _stored(dtype: DType) -> str:
+    return "u8" if dtype == dtypes.bool_ else _TYPES[dtype]
+
+
 def _literal(number: Any, dtype: DType) -> str:
     if dtype == dtypes.bool_:
         return "true" if number else "false"
@@ -94,22 +99,23 @@ class _Printer:
         self.top: list[str] = []  # declarations, which OpenCL wants outermost
         self.lines: list[str] = []
 
-    def name(self, thing: Reg | Variable) -> str:
-        assert thing.lanes == 1, "a device's registers have one lane"
+    def name(self, thing: Reg | Variable, lane: int = 0) -> str:
         if isinstance(thing, Reg) and thing.number is not None:
             return _literal(thing.number, thing.dtype)
         if thing not in self.names:
             self.names[thing] = f"v{len(self.names)}"
             if isinstance(thing, Variable):
-                self.top.append(f"  {_TYPES[thing.dtype]} {self.names[thing]};")
-        return self.names[thing]
+                self.top.append(f"  {_TYPES[thing.dtype]} {', '.join(self.lanes(thing))};")
+        return self.names[thing] if thing.lanes == 1 else f"{self.names[thing]}_{lane}"
+
+    def lanes(self, thing: Reg | Variable) -> list[str]:
+        return [self.name(thing, lane) for lane in range(thing.lanes)]
 
     def block(self, block: Block, depth: int) -> None:
         indent = "  " * depth
         for statement in block.statements:
             if isinstance(statement, Op):
-                if text := self.statement(statement):
-                    self.lines.append(indent + text)
+                self.lines += [indent + text for text in self.statements(statement) if text]
                 continue
             if isinstance(statement, If):
                 self.lines.append(f"{indent}if ({self.name(statement.condition)}) {{")
@@ -128,29 +134,72 @@ class _Printer:
                 self.block(statement.body, depth + 1)
             self.lines.append(f"{indent}}}")
 
-    def statement(self, op: Op) -> str:
+    def statements(self, op: Op) -> list[str]:
+        code, result, operands, _ = op
+        count = max([reg.lanes for reg in operands], default=1) if result is None else result.lanes
+        if code in ("load", "store") and count > operands[1].lanes:
+            return self.vector_access(op)
+        if code == "warp_product":
+            return self.warp_product(op)
+        return [self.statement(op, lane) for lane in range(count)]
+
+    def vector_access(self, op: Op) -> list[str]:
+        """A load or store of aligned neighbours, under one mask at most."""
+        value = op.operands[2] if op.result is None else op.result
+        args, names = list(map(self.name, op.operands)), self.lanes(value)
+        stored, size = _stored(value.dtype), min(16, value.lanes * value.dtype.itemsize)
+        vector, whole = f"{stored}x{value.lanes}", f"w{len(self.lines)}"
+        declared = (
+            f"  typedef struct rb_aligned({size}) {{ {stored} at[{value.lanes}]; }} {vector};"
+        )
+        self.top += [declared] * (declared not in self.top)
+        space = _SPACES[self.spaces[op.operands[0]]]
+        memory = f"*({space}{vector} *)&{self.element(op, value.dtype, args)}"
+        guard = f"if ({args[-1]}) " * (len(args) == (4 if op.result is None else 3))
+        if op.result is None:
+            return [f"{vector} {whole} = {{{{{', '.join(names)}}}}}; {guard}{memory} = {whole};"]
+        parts = ", ".join(f"{name} = {whole}.at[{lane}]" for lane, name in enumerate(names))
+        return [
+            f"{vector} {whole} = {{{{0}}}}; {guard}{whole} = {memory};",
+            f"{_TYPES[value.dtype]} {parts};",
+        ]
+
+    def warp_product(self, op: Op) -> list[str]:
+        (before, a, b), sums = op.operands, f"w{len(self.lines)}"
+        assert op.result is not None
+        settings = ", ".join(str(int(setting)) for setting in (before.lanes, *op.attribute))
+        parts = [f"{name} = {sums}[{lane}]" for lane, name in enumerate(self.lanes(op.result))]
+        return [
+            f"f32 {sums}[] = {{{', '.join(self.lanes(before))}}};",
+            f"rb_warp_product({sums}, {self.name(a)}, {self.name(b)}, {settings});",
+            f"f32 {', '.join(parts)};",
+        ]
+
+    def statement(self, op: Op, lane: int) -> str:
         code, result, operands, attribute = op
-        args = [self.name(reg) for reg in operands]
+        args = [self.name(reg, lane) for reg in operands]
         if result is None:
-            return self.effect(op, args)
-        name = self.name(result)
+            return self.effect(op, args, lane)
+        name = self.name(result, lane)
+        if code == "exchange":
+            return f"rb_exchange({_TYPES[result.dtype]}, {name}, {args[0]}, {attribute});"
         if code == "local":
             nbytes, self.spaces[result] = attribute
             qualifier = "rb_shared " * (self.spaces[result] == "shared")
-            self.top.append(f"  {qualifier}rb_aligned char {name}[{max(nbytes, 1)}];")
+            self.top.append(f"  {qualifier}rb_aligned(16) char {name}[{max(nbytes, 1)}];")
             return ""
         if code == "offset":
             space = self.spaces[result] = self.spaces[operands[0]]
             return f"{_SPACES[space]}char *{name} = {args[0]} + {args[1]};"
-        return f"{_TYPES[result.dtype]} {name} = {self.expression(op, result.dtype, args)};"
+        return f"{_TYPES[result.dtype]} {name} = {self.expression(op, result.dtype, args, lane)};"
 
-    def effect(self, op: Op, args: list[str]) -> str:
+    def effect(self, op: Op, args: list[str], lane: int) -> str:
         match op.code:
             case "store":
                 store = f"{self.element(op, op.operands[2].dtype, args)} = {args[2]};"
                 return f"if ({args[3]}) {store}" if len(args) > 3 else store
             case "set":
-                return f"{self.name(op.attribute)} = {args[0]};"
+                return f"{self.name(op.attribute, lane)} = {args[0]};"
             case "leave_unless":
                 return f"if (!{args[0]}) break;"
             case "barrier":
@@ -158,11 +207,10 @@ class _Printer:
         raise AssertionError(f"the C printer has no statement {op.code}")
 
     def element(self, op: Op, dtype: DType, args: list[str]) -> str:
-        stored = "u8" if dtype == dtypes.bool_ else _TYPES[dtype]
         index = f"{args[1]} + {_literal(op.attribute, dtypes.int64)}" if op.attribute else args[1]
-        return f"(({_SPACES[self.spaces[op.operands[0]]]}{stored} *){args[0]})[{index}]"
+        return f"(({_SPACES[self.spaces[op.operands[0]]]}{_stored(dtype)} *){args[0]})[{index}]"
 
-    def expression(self, op: Op, dtype: DType, args: list[str]) -> str:
+    def expression(self, op: Op, dtype: DType, args: list[str], lane: int) -> str:
         code, target = op.code, _TYPES[dtype]
         wide = "u64" if dtype.itemsize == 8 else "u32"
         if dtype in dtypes.INTEGER:
@@ -188,7 +236,20 @@ class _Printer:
                 load = self.element(op, dtype, args)
                 return f"{args[2]} ? {load} : ({target})0" if len(args) > 2 else load
             case "get":
-                return self.name(op.attribute)
+                return self.name(op.attribute, lane)
+            case "splat":
+                return args[0]
+            case "pack":
+                return args[lane]
+            case "lanes":
+                return str(lane)
+            case "extract":
+                return self.name(op.operands[0], op.attribute)
+            case "shuffle":
+                side, source = divmod(op.attribute[lane], op.operands[0].lanes)
+                return self.name(op.operands[side], source)
+            case "any":
+                return " | ".join(self.lanes(op.operands[0]))
             case "special":
                 return f"rb_{op.attribute}"
         raise AssertionError(f"the C printer has no {code}")

@@ -12,6 +12,7 @@ import numpy as np
 
 from rabbet.backends.comparison import compare_step
 from rabbet.backends.gpu.frame import Frame
+from rabbet.backends.gpu.hazards import Access, Hazards
 from rabbet.backends.gpu.host_checks import HostChecks
 from rabbet.backends.gpu.kernel import Kernel
 from rabbet.backends.gpu.launch import Entry
@@ -25,6 +26,7 @@ from rabbet.base.settings import config
 from rabbet.passes.steps import Call, Cond, Scan, Step, While, bodies, leaves
 
 _MOST_RECORDED = 100_000  # launches
+_MOST_BRANCHED = 1000  # launches; more come from loops, whose steps wait for each other anyway
 _MOST_REPLAYS = 8  # values of the named sizes, for each of which a recording holds memory
 
 
@@ -142,21 +144,38 @@ class Program:
         """Infinite where the host has a part in the work, which no recording can hold."""
         count = 0.0
         for step in steps:
-            if isinstance(step, Scan):
+            if isinstance(step, Scan) and step not in self.actions:
                 count += max(1, frame.value(step.length)) * self._launches(step.body, frame)
             else:
                 count += len(self.actions[step]) if step in self.actions else np.inf
         return count
 
     def _queue_all(self, frame: Frame) -> None:
+        """For a recording, in which each action waits only for those that it must."""
+        runtime, hazards, ends = self.runtime, Hazards(), list[Any]()
         self._reset_status(frame)
-        self._walk(self.plan.steps, frame, self._queue)
+        if self._launches(self.plan.steps, frame) > _MOST_BRANCHED:
+            self._walk(self.plan.steps, frame, self._queue)
+            return
+        start = runtime.recorded_last()
+
+        def queue(step: Step, frame: Frame) -> None:
+            for action in self.actions[step]:
+                accesses = [frame.access(*use) for use in action.uses.items()]
+                parents = hazards.add(accesses + [Access("library", True)] * bool(action.library))
+                runtime.record_after([node for n in parents for node in ends[n]] or start)
+                action.queue(frame)
+                ends.append(runtime.recorded_last())
+
+        self._walk(self.plan.steps, frame, queue)
 
     def _walk(
         self, steps: Sequence[Step], frame: Frame, run: Callable[[Step, Frame], None]
     ) -> None:
         for step in steps:
-            if isinstance(step, Scan):
+            if step in self.numbers:
+                run(step, frame)
+            elif isinstance(step, Scan):
                 turns = range(frame.value(step.length))
                 for turn in reversed(turns) if step.reverse else turns:
                     frame.sizes[step.counter] = turn
@@ -165,10 +184,9 @@ class Program:
                 self._walk(step.test, frame, run)
                 while self._decide(step, frame):
                     self._walk(step.body + step.test, frame, run)
-            elif isinstance(step, Cond):
-                self._walk(step.branches[self._decide(step, frame)], frame, run)
             else:
-                run(step, frame)
+                assert isinstance(step, Cond)
+                self._walk(step.branches[self._decide(step, frame)], frame, run)
 
     def _decide(self, step: While | Cond, frame: Frame) -> bool:
         self._raise_if_failed(frame)
@@ -177,7 +195,7 @@ class Program:
     def _queue(self, step: Step, frame: Frame) -> None:
         if step in self.actions:
             for action in self.actions[step]:
-                action(frame)
+                action.queue(frame)
         else:
             assert isinstance(step, Call)
             self._raise_if_failed(frame)

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
 
-from rabbet.backends.gpu.launch import Entry, Launch, Limits, Parameter
+from rabbet.backends.gpu.launch import Entry, Launch, Limits, Parameter, Traits
 from rabbet.backends.gpu.memory import Block, DeviceBuffer, Pool
 from rabbet.backends.protocol import CodeStore
 from rabbet.base.errors import AllocationError, DeviceError, RabbetWarning
@@ -41,8 +41,10 @@ class Runtime(ABC):
     replays = False  # whether `record` works
     dlpack_device: tuple[int, int] | None = None  # its kind and number, if `lend` works
 
-    def __init__(self, name: str, description: str, limits: Limits, capacity: int) -> None:
-        self.name, self.description, self.limits = name, description, limits
+    def __init__(
+        self, name: str, description: str, limits: Limits, traits: Traits, capacity: int
+    ) -> None:
+        self.name, self.description, self.limits, self.traits = name, description, limits, traits
         self.pool = Pool(self._reserve, self._release, capacity)
         self.hoarders: weakref.WeakSet[Hoarder] = weakref.WeakSet()
         self.entries: weakref.WeakValueDictionary[str, Entry] = weakref.WeakValueDictionary()
@@ -142,6 +144,14 @@ class Runtime(ABC):
     def record(self, work: Callable[[], None]) -> Callable[[], None] | None:
         """What queues again all that `work` would queue, or None if that cannot be recorded."""
         return None
+
+    def recorded_last(self) -> list[Any]:
+        """While recording, the nodes that the next work will wait for."""
+        return []
+
+    def record_after(self, nodes: list[Any]) -> None:
+        """While recording, let the next work wait for just these nodes."""
+        raise DeviceError(f"{self.name} makes no recordings")
 
     @abstractmethod
     def load(

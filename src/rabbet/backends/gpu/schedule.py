@@ -1,21 +1,25 @@
 """From a graph to a job for each step. CUDA and OpenCL share all of it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from rabbet.backends.gpu import attention, loops, sorting, windows
 from rabbet.backends.gpu.kernel import Job, Kernel
+from rabbet.backends.gpu.launch import Traits
 from rabbet.backends.gpu.matmul import matmul, stack_shape
+from rabbet.backends.gpu.persistent import PersistentJob, in_persistent_blocks, is_persistent
 from rabbet.backends.gpu.scatter import scatter
 from rabbet.base import dtypes
-from rabbet.base.sizes import Dim, greatest, product
+from rabbet.base.settings import config
+from rabbet.base.sizes import Dim, at_most, greatest, product
 from rabbet.graph.nodes import Graph, Node
 from rabbet.graph.values import Type
 from rabbet.kernels.evaluate import can_evaluate
+from rabbet.passes.block_primitive import block_count
 from rabbet.passes.members import Device
 from rabbet.passes.pipeline import optimize
 from rabbet.passes.places import Storage
 from rabbet.passes.plan import plan
-from rabbet.passes.steps import Call, Loop, Matmul, Step, leaves, walk
+from rabbet.passes.steps import Blocks, Call, Loop, Matmul, Scan, Step, bodies, leaves, walk
 
 # Gives a job to a vendor's library, and tells whether it did.
 Offload = Callable[[Job, Step], bool]
@@ -42,30 +46,53 @@ def _operands_of(node: Node) -> str | None:
 
 
 class Schedule:
-    """`jobs` has every step that holds no others, but for those that the host runs.
+    """`steps` are those that run as a whole, and `jobs` has all but those that the host runs.
 
     The status word holds the number of the check that failed, from 1 on, and the value at fault.
     """
 
     def __init__(
-        self, graph: Graph, reusable: Mapping[int, int], threads: int, offload: Offload
+        self, graph: Graph, reusable: Mapping[int, int], traits: Traits, offload: Offload
     ) -> None:
-        self.graph = optimize(graph)
-        self.plan = plan(self.graph, reusable, Device(can_evaluate, _operands_of))
-        self.steps = list(leaves(self.plan.steps))
+        self.graph, device = optimize(graph), Device(can_evaluate, _operands_of, traits.spare_bytes)
+        # Debug mode looks at the values between steps.
+        self._persists = "blocks" not in config.disabled_passes and not config.debug
+        if self._persists:
+            self.graph = in_persistent_blocks(self.graph, device, traits.units)
+        self.plan = plan(self.graph, reusable, device)
+        self.steps = list(self._wholes(self.plan.steps))
         self.checks = [step for step in self.steps if isinstance(step, Loop) and step.checks]
         self.status = Storage(Type(dtypes.int64, (2,)), "status").whole() if self.checks else None
         self.jobs: dict[Step, Job] = {}
         self.nbytes = self.plan.nbytes
         for step in self.steps:
-            if isinstance(step, Call) and _operands_of(step.node) is None:
-                continue
-            written = [place.storage for _, place in step.writes]
-            job = Job(threads, self.plan.arena, self.plan.nbytes, self.status, written)
-            if any(0 not in place.shape for _, place in step.writes) and not offload(job, step):
-                self._generate(job, step)
-            self.jobs[step], self.nbytes = job, greatest(self.nbytes, job.end)
+            if not isinstance(step, Call) or _operands_of(step.node) is not None:
+                self.jobs[step] = job = self._job(step, traits, offload)
+                self.nbytes = greatest(self.nbytes, job.end)
         self.kernels = [p for job in self.jobs.values() for p in job.parts if isinstance(p, Kernel)]
+
+    def _wholes(self, steps: Sequence[Step]) -> Iterator[Step]:
+        for step in steps:
+            if not bodies(step) or (self._persists and is_persistent(step)):
+                yield step
+            else:
+                for body in bodies(step):
+                    yield from self._wholes(body)
+
+    def _job(self, step: Step, traits: Traits, offload: Offload) -> Job:
+        inner = list(leaves([step]))
+        written = [place.storage for leaf in inner for _, place in leaf.writes]
+        status = self.status if any(map(_must_heed_checks, inner)) else None
+        start = self.nbytes if at_most(self.nbytes, 2 * traits.spare_bytes) else self.plan.nbytes
+        settings = traits, self.plan.arena, start, status, written
+        if bodies(step):
+            persistent = PersistentJob(*settings, step)
+            persistent.run([step], self._generate)
+            return persistent
+        job = Job(*settings)
+        if any(0 not in place.shape for _, place in step.writes) and not offload(job, step):
+            self._generate(job, step)
+        return job
 
     def _generate(self, job: Job, step: Step) -> None:
         if isinstance(step, Call):
@@ -87,8 +114,21 @@ class Schedule:
             loops.pointwise(job, step)
 
 
+def _must_heed_checks(step: Step) -> bool:
+    """After a failed check, any other step only makes values that nothing will look at."""
+    if any(place.storage.role == "input" for _, place in step.writes):
+        return True
+    indexes = isinstance(step, Loop) and any(
+        e.kind == "load" and e.operands for e in step.expressions()
+    )
+    return indexes or (isinstance(step, Loop) and bool(step.checks))
+
+
 def flops_of(step: Step) -> Dim:
     """The arithmetic that a step stands for, however its kernels go about it."""
+    if isinstance(step, Scan | Blocks):
+        repeats = step.length if isinstance(step, Scan) else block_count(step.total, step.size)
+        return repeats * sum(map(flops_of, step.body))
     if isinstance(step, Matmul):
         return 2 * product(stack_shape(step)) * step.a.shape[-1]
     if isinstance(step, Loop):

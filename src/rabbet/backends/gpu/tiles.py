@@ -1,157 +1,212 @@
-"""Products of matrices by tiles: a square block of threads, each with a patch in registers."""
+"""A block's part of a product: operands in slabs of shared memory, and sums in registers."""
 
-import math
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from rabbet.backends.gpu.kernel import BUSY, Job, Kernel, guess, power_of_two
-from rabbet.backends.gpu.reductions import Total, reduce
+from rabbet.backends.gpu.kernel import VECTOR, Kernel, both
+from rabbet.base import dtypes
 from rabbet.base.dtypes import DType
-from rabbet.base.sizes import Dim, Shape, ceil_div, least, product, unravel
+from rabbet.base.sizes import Dim, Shape, at_most, ceil_div, unravel
+from rabbet.kernels import scalars
 from rabbet.kernels.ir import Reg
+from rabbet.passes.places import Storage
 
-_PATCH = 4  # the longest side of a thread's patch
-_PADDING = 4  # elements, which keep a column of shared memory from lying in one bank
-_DEEP = 512  # terms that are worth a block of their own
-_NARROW = 2  # rows or columns that would leave most of a tile empty
+_WIDEST_ACCESS = 16  # bytes
+WARP_TILE = 16  # the rows, and the terms, that tensor cores take at a time
 
 
 class Factor(NamedTuple):
     """One matrix of a product, indexed by (its row or column of the result, the term).
 
-    `read(k, batch, outer, term, mask)` gives zero where the mask is false.
+    `locate(k, batch, outer, term)` gives an element's address, and where it may be padding, the
+    mask that tells whether it is not.
     """
 
-    read: Callable[[Kernel, Dim, Dim, Dim, Reg | None], Reg]
-    dense_terms: bool  # neighbouring terms are neighbours in memory
+    storage: Storage
+    locate: Callable[[Kernel, Dim, Dim, Dim], tuple[Dim, Reg | None]]
+    dense_terms: bool  # whether it is best read along the terms
+    run: Dim = 1  # in that direction, runs of this many are neighbours in memory and share a mask
+
+    def bits(self, k: Kernel, index: Shape, mask: Reg | None = None, lanes: int = 1) -> Reg:
+        address, real = self.locate(k, *index)
+        stored = scalars.stored_as(self.storage.type.dtype)
+        return k.load(k.pointer(self.storage), address, stored, lanes, both(mask, real))
+
+    def read(self, k: Kernel, index: Shape, lanes: int = 1) -> Reg:
+        return scalars.after_load(self.bits(k, index, None, lanes), self.storage.type.dtype)
 
 
-def block_side(job: Job) -> int:
-    return 1 << (job.threads.bit_length() - 1) // 2
+class Slab:
+    """`outer` × `depth` elements of a factor, which lie in shared memory as they do in its own."""
 
+    def __init__(self, k: Kernel, dtype: DType, outer: int, depth: int, dense_terms: bool) -> None:
+        self.k, self.dtype, self.depth, self.dense_terms = k, dtype, depth, dense_terms
+        self.shape = (outer, depth) if dense_terms else (depth, outer)
+        # The padding keeps a column from lying in one bank.
+        self.pitch = self.shape[1] + max(VECTOR, _WIDEST_ACCESS // dtype.itemsize)
+        self.room = k.shared(dtype, self.shape[0] * self.pitch)
 
-def patch_for(size: Dim, side: int, most: int = _PATCH) -> int:
-    return power_of_two(ceil_div(guess(size), side), most)
+    def address(self, outer: Dim, term: Dim) -> Dim:
+        return outer * self.pitch + term if self.dense_terms else term * self.pitch + outer
+
+    def _pieces(self, lanes: int) -> list[tuple[Dim, Dim, Reg | None]]:
+        """The (outer, term) of each vector that this thread copies, and whether there is one."""
+        k, (rows, width), pieces = self.k, self.shape, []
+        for first in range(0, rows * width // lanes, k.threads):
+            row, column = unravel((first + k.thread) * lanes, self.shape)
+            inside = k.within((row,), (rows,))
+            pieces.append((row, column, inside) if self.dense_terms else (column, row, inside))
+        return pieces
+
+    def fetch(self, factor: Factor, batch: Dim, corner: Shape, sizes: Shape) -> list[Reg]:
+        """This thread's share from (outer, term) `corner` on, with zeros beyond `sizes`."""
+        k, lanes = self.k, min(self.shape[1], _WIDEST_ACCESS // self.dtype.itemsize)
+        while factor.run % lanes != 0:
+            lanes //= 2
+        shares = []
+        for outer, term, inside in self._pieces(lanes):
+            index = corner[0] + outer, corner[1] + term
+            shares.append(
+                factor.bits(k, (batch, *index), both(inside, k.within(index, sizes)), lanes)
+            )
+        source = factor.storage.type.dtype
+        return [x if source == self.dtype else scalars.after_load(x, source) for x in shares]
+
+    def fill(self, shares: Sequence[Reg]) -> None:
+        for (outer, term, inside), share in zip(self._pieces(shares[0].lanes), shares, strict=True):
+            self.k.store(self.room, self.address(outer, term), share, inside)
 
 
 class Tile:
-    """Sums for `rows` × `columns` results in each thread of a kernel whose block is a square."""
+    """Sums for a part of a result. A thread has those at its `rows` and `columns`: a variable for
+    each row, with a lane for each column. `lanes` neighbouring threads have the same rows.
+    """
 
-    def __init__(self, k: Kernel, dtype: DType, rows: int, columns: int) -> None:
-        self.k, self.dtype, self.patch = k, dtype, (rows, columns)
-        self.side = side = math.isqrt(k.threads)
-        self.shape = (side * rows, side * columns)
-        self.seat = (k.thread // side, k.thread % side)
-        self.sums = [k.variable(k.literal(0, dtype)) for _ in range(rows * columns)]
-        self.slabs = [k.shared(dtype, side * (size + _PADDING)) for size in self.shape]
+    rows: list[Dim]
+    columns: list[Dim]
+    lanes: int
+    operand_dtype: DType  # of its slabs
 
-    def add(self, factors: Sequence[Callable[[Dim, Dim], Reg]], dense: Sequence[bool]) -> None:
-        """Take in `side` terms. A factor maps (its row or column here, a term) to a value."""
-        k, side = self.k, self.side
-        pitches = [size + _PADDING for size in self.shape]
-        for factor, slab, pitch, count, along in zip(
-            factors, self.slabs, pitches, self.patch, dense
-        ):
-            outer, term = self.seat if along else reversed(self.seat)
-            with k.loop(count) as n:
-                k.store(slab, term * pitch + n * side + outer, factor(n * side + outer, term))
-        k.barrier()
-        with k.loop(side) as term:
-            left, right = (
-                [k.load(slab, term * pitch + seat * count + n, self.dtype) for n in range(count)]
-                for slab, pitch, seat, count in zip(self.slabs, pitches, self.seat, self.patch)
+    def __init__(self, k: Kernel, dtype: DType, shape: tuple[int, int]) -> None:
+        self.k, self.dtype, self.shape = k, dtypes.accumulator(dtype), shape
+        self.sums = [k.variable(k.literal(0, self.dtype, len(self.columns))) for _ in self.rows]
+
+    def add(self, a: Slab, b: Slab) -> None:
+        raise NotImplementedError
+
+    def add_terms(
+        self,
+        factors: Sequence[Factor],
+        batch: Dim,
+        corner: Shape,
+        sizes: Shape,
+        chunk: int,
+        part: Dim = 0,
+        parts: Dim = 1,
+    ) -> None:
+        """Take in one part of the terms of a product of `sizes` (m, n, terms), from `corner` on.
+
+        Each `chunk` of terms is fetched while the one before it is multiplied.
+        """
+        k, depth = self.k, sizes[2]
+        with k.sharing():
+            slabs = [
+                Slab(k, self.operand_dtype, outer, chunk, factor.dense_terms)
+                for outer, factor in zip(self.shape, factors)
+            ]
+
+            def fetch(turn: Dim) -> list[list[Reg]]:
+                start = (turn * parts + part) * chunk
+                return [
+                    slab.fetch(factor, batch, (first, start), (size, depth))
+                    for slab, factor, first, size in zip(slabs, factors, corner, sizes)
+                ]
+
+            waiting, turns = (
+                [list(map(k.variable, x)) for x in fetch(0)],
+                ceil_div(depth, parts * chunk),
             )
-            for variable, (a, b) in zip(self.sums, [(a, b) for a in left for b in right]):
-                k.set(variable, k.fma(a, b, k.get(variable)))
-        k.barrier()
+            with k.loop(turns) as turn:
+                for slab, variables in zip(slabs, waiting):
+                    slab.fill(list(map(k.get, variables)))
+                k.barrier()
+                for variables, shares in zip(waiting, [] if at_most(turns, 1) else fetch(turn + 1)):
+                    for variable, share in zip(variables, shares):
+                        k.set(variable, share)
+                self.add(*slabs)
+                k.barrier()
 
 
-@contextmanager
-def results(*tiles: Tile) -> Iterator[tuple[Dim, Dim, list[Reg]]]:
-    """A loop over a thread's patch of equal tiles: the row, the column, and each tile's sum."""
-    first = tiles[0]
-    k, (rows, columns), dtype = first.k, first.patch, first.dtype
-    rooms = [k.local(rows * columns * dtype.itemsize) for _ in tiles]
-    for room, tile in zip(rooms, tiles):
-        for n, variable in enumerate(tile.sums):
-            k.store(room, n, k.get(variable))
-    with k.loop(rows) as row, k.loop(columns) as column:
-        sums = [k.load(room, row * columns + column, dtype) for room in rooms]
-        yield first.seat[0] * rows + row, first.seat[1] * columns + column, sums
+class PatchTile(Tile):
+    """Each thread multiplies a `patch`. Where a block has more threads than the tile has patches,
+    they form `slices`, which share out the terms. `dense` tells how the slabs will lie.
+    """
+
+    def __init__(
+        self,
+        k: Kernel,
+        dtype: DType,
+        shape: tuple[int, int],
+        patch: tuple[int, int],
+        dense: Sequence[bool],
+    ) -> None:
+        seats = [size // count for size, count in zip(shape, patch)]
+        self.slices, self.lanes = k.threads // (seats[0] * seats[1]), seats[1]
+        self.slice, *seat = unravel(k.thread, (self.slices, *seats))
+        self.rows, self.columns = map(_positions, seat, seats, patch, dense)
+        self.operand_dtype = dtypes.accumulator(dtype)
+        super().__init__(k, dtype, shape)
+
+    def _values(self, slab: Slab, outers: list[Dim], term: Dim, count: int) -> list[list[Reg]]:
+        """For each of `count` terms, the elements at `outers`, which are loaded as vectors."""
+        k = self.k
+
+        def load(outer: Dim, term: Dim, lanes: int) -> list[Reg]:
+            return k.unpack(k.load(slab.room, slab.address(outer, term), self.dtype, lanes))
+
+        if slab.dense_terms:
+            return list(map(list, zip(*[load(outer, term, count) for outer in outers])))
+        lanes = min(VECTOR, len(outers))
+        return [
+            [x for outer in outers[::lanes] for x in load(outer, term + n, lanes)]
+            for n in range(count)
+        ]
+
+    def add(self, a: Slab, b: Slab) -> None:
+        k, count = self.k, min(VECTOR, a.depth // self.slices)
+        with k.loop(a.depth // (self.slices * count)) as turn:
+            term = (turn * self.slices + self.slice) * count
+            lefts = self._values(a, self.rows, term, count)
+            for left, right in zip(lefts, self._values(b, self.columns, term, count)):
+                for variable, x in zip(self.sums, left):
+                    k.set(variable, k.fma(x, k.pack(right), k.get(variable)))
 
 
-def add_terms(
-    tile: Tile,
-    factors: Sequence[Factor],
-    batch: Dim,
-    corner: Shape,
-    sizes: Shape,
-    part: Dim = 0,
-    parts: Dim = 1,
-) -> None:
-    """Take in one part of the terms of a product of `sizes` (m, n, terms), from `corner` on."""
-    k, depth = tile.k, sizes[2]
-    with k.loop(ceil_div(depth, parts * tile.side)) as turn:
-        start = (turn * parts + part) * tile.side
-
-        def reader(n: int) -> Callable[[Dim, Dim], Reg]:
-            def read(outer: Dim, term: Dim) -> Reg:
-                index = corner[n] + outer, start + term
-                return factors[n].read(k, batch, *index, k.within(index, (sizes[n], depth)))
-
-            return read
-
-        tile.add([reader(0), reader(1)], [factor.dense_terms for factor in factors])
+def _positions(seat: Dim, seats: int, count: int, dense_terms: bool) -> list[Dim]:
+    """A thread's rows or columns, so that neighbouring threads read different banks of a slab."""
+    run = 1 if dense_terms else min(VECTOR, count)
+    return [(n // run * seats + seat) * run + n % run for n in range(count)]
 
 
-def multiply(
-    job: Job,
-    dtype: DType,
-    shape: Shape,
-    depth: Dim,
-    factors: Sequence[Factor],
-    finish: Callable[[Kernel, Shape, Reg], None],
-) -> None:
-    """`finish` each sum of `depth` products at its index in `shape`, which is (batch, m, n)."""
-    (batches, m, n), side = shape, block_side(job)
+class WarpTile(Tile):
+    """Each warp multiplies 16 rows of a half type on tensor cores. The left slab is by rows."""
 
-    def summed(count: Dim, term: Callable[[Kernel, Shape, Dim], Reg], across: bool) -> None:
-        reduce(
-            job,
-            product(shape),
-            count,
-            [Total("add", dtype, 0)],
-            lambda k, flat, position: [term(k, unravel(flat, shape), position)],
-            lambda k, flat, totals: finish(k, unravel(flat, shape), totals[0]),
-            across,
-        )
+    def __init__(self, k: Kernel, dtype: DType, shape: tuple[int, int]) -> None:
+        warp, row, pair = unravel(k.thread, (shape[0] // WARP_TILE, 8, 4))
+        self.first, self.lanes, self.operand_dtype = warp * WARP_TILE, 4, dtype
+        self.rows = [self.first + row, self.first + row + 8]
+        self.columns = [start + 2 * pair + n for start in range(0, shape[1], 8) for n in (0, 1)]
+        super().__init__(k, dtype, shape)
 
-    def one_product(k: Kernel, index: Shape, term: Dim) -> Reg:
-        a, b = (f.read(k, index[0], outer, term, None) for f, outer in zip(factors, index[1:]))
-        return a * b
-
-    if min(guess(m), guess(n)) <= _NARROW:
-        summed(depth, one_product, not factors[guess(n) > guess(m)].dense_terms)
-        return
-    rows, columns = patch_for(m, side), patch_for(n, side)
-    tiles = (batches, ceil_div(m, side * rows), ceil_div(n, side * columns))
-    spare = BUSY // max(1, side * side * guess(product(tiles)))
-    parts = least(spare, ceil_div(depth, _DEEP)) if min(spare, guess(depth) // _DEEP) > 1 else 1
-    partials = None if parts == 1 else job.scratch(dtype, parts, *shape)
-    k = job.kernel("product", parts * product(tiles), side * side)
-    part, batch, down, across = unravel(k.number, (parts, *tiles))
-    tile = Tile(k, dtype, rows, columns)
-    corner = down * tile.shape[0], across * tile.shape[1]
-    add_terms(tile, factors, batch, corner, (m, n, depth), part, parts)
-    with (
-        results(tile) as (row, column, (value,)),
-        k.below(corner[0] + row, m) as i,
-        k.below(corner[1] + column, n) as j,
-    ):
-        if partials is None:
-            finish(k, (batch, i, j), value)
-        else:
-            k.write(partials, (part, batch, i, j), value)
-    if partials is not None:
-        summed(parts, lambda k, index, part: k.read(partials, (part, *index)), True)
+    def add(self, a: Slab, b: Slab) -> None:
+        assert a.dense_terms
+        k, count = self.k, len(self.columns)
+        settings = self.operand_dtype == dtypes.bfloat16, b.dense_terms, a.pitch, b.pitch
+        with k.loop(a.depth // WARP_TILE) as turn:
+            left = k.offset(a.room, 2 * a.address(self.first, turn * WARP_TILE))
+            right = k.offset(b.room, 2 * b.address(0, turn * WARP_TILE))
+            before = k.pack([x for variable in self.sums for x in k.unpack(k.get(variable))])
+            result = (self.dtype, before.lanes)
+            after = k.unpack(k.emit("warp_product", (before, left, right), result, settings))
+            for n, variable in enumerate(self.sums):
+                k.set(variable, k.pack(after[n * count : (n + 1) * count]))

@@ -13,7 +13,7 @@ typedef double f64;
 #define rb_global __global
 #define rb_shared __local
 #define rb_in_shared __local
-#define rb_aligned __attribute__((aligned(16)))
+#define rb_aligned(bytes) __attribute__((aligned(bytes)))
 #define rb_thread ((i64)get_local_id(0))
 #define rb_block ((i64)get_group_id(0))
 #define rb_barrier() barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import pyopencl
 
-from rabbet.backends.gpu.launch import Entry, Launch, Limits, Parameter
+from rabbet.backends.gpu.launch import Entry, Launch, Limits, Parameter, Traits
 from rabbet.backends.gpu.runtime import Runtime
 from rabbet.backends.opencl.dialect import PRELUDE
 from rabbet.backends.opencl.signature import read_parameters
@@ -19,6 +19,7 @@ from rabbet.base.errors import AllocationError, DeviceError, DTypeError
 
 cl: Any = pyopencl
 _MOST_BLOCKS = 2**31 - 1
+_MOST_THREADS = 256  # more are often allowed, but then with few registers for each
 
 
 @functools.cache
@@ -56,7 +57,8 @@ class OpenCL(Runtime):
         grid = (_MOST_BLOCKS, _MOST_BLOCKS, _MOST_BLOCKS)
         shared = device.local_mem_size
         limits = Limits(device.max_work_group_size, (x, y, z), grid, shared, shared)
-        super().__init__(name, device.name.strip(), limits, device.global_mem_size)
+        traits = Traits(min(limits.threads, x, _MOST_THREADS), device.max_compute_units)
+        super().__init__(name, device.name.strip(), limits, traits, device.global_mem_size)
         self._device, self._largest = device, device.max_mem_alloc_size
         exact = device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
         self._options = ["-cl-fp32-correctly-rounded-divide-sqrt"] if exact else []
