@@ -44,6 +44,7 @@ def counting_beside_a_setting():
         mine = stats
         mine["calls"] = mine.get("calls", 0) + 1
         counts[x.shape] += 1
+        counts[x.ndim] = counts.get(x.ndim, 0) + 1
         box[0] += 1
         if "traces" not in stats:
             stats["traces"] = 0
@@ -95,8 +96,9 @@ def appending_to_a_log():
         to.append(entry)
 
     def f(x):
-        nonlocal calls
+        nonlocal calls, log
         calls += 1
+        log += [dict(number=calls)]  # noqa: C408
         log.append((calls, x.shape, time.time()))
         record(log, x)
         print(len(log), log[-1])
@@ -202,6 +204,18 @@ def a_table_filled_at_first_use():
 
 
 @settling
+def a_large_table_converted_at_first_use():
+    tables, data = {}, np.ones(1000)
+
+    def f(x):
+        if not tables:
+            tables["data"] = rb.asarray(data)
+        return (x * tables["data"]).sum()
+
+    return f
+
+
+@settling
 def a_cached_property():
     class Config:
         @functools.cached_property
@@ -295,6 +309,31 @@ def clock_now():
 
     clock = Clock()
     return lambda x: (clock.set(clock.get() + 1), x * clock.get())[1]
+
+
+@frozen
+def counts_steps():
+    counts = {}
+
+    def f(x):
+        counts["steps"] = counts.get("steps", 0) + 1
+        return x * counts["steps"]
+
+    return f
+
+
+@frozen
+def state_count():
+    state = SimpleNamespace(count=0)
+
+    def following():
+        return state.count + 1
+
+    def f(x):
+        state.count = following()
+        return x * state.count
+
+    return f
 
 
 @frozen
@@ -449,6 +488,17 @@ def test_frozen_state_gets_one_warning_with_its_name_its_line_and_a_remedy(name)
     assert warning.filename == __file__ and min(lines) <= warning.lineno <= max(lines)
     assert f"{__file__}:{warning.lineno}" in text and text.count(__file__) == 1
     assert jitted.cache_info().misses <= 2
+
+
+def test_a_value_that_a_callback_changes_takes_effect():
+    state = SimpleNamespace(scale=1)
+
+    @rb.jit
+    def f(x):
+        rb.debug.callback(lambda: setattr(state, "scale", 2 * state.scale))
+        return x * state.scale
+
+    assert f(1.0) * 4 == f(1.0) * 2 == f(1.0)
 
 
 def test_a_place_is_reported_once_however_many_programs_freeze_it():

@@ -403,6 +403,56 @@ def an_object_that_lru_cache_keeps():
 
 
 @case
+def a_dict_that_lru_cache_keeps():
+    get = functools.lru_cache(lambda: {"scale": 2.0})
+    return lambda x: x * get()["scale"], lambda: get().update(scale=3.0)
+
+
+@case
+def a_dataclass_that_a_library_takes_apart():
+    config = dataclasses.make_dataclass("Config", ["scale"])(2.0)
+    return lambda x: x * sum(rb.tree.leaves(config)), lambda: setattr(config, "scale", 3.0)
+
+
+@case
+def a_class_pattern():
+    args, change = options()
+
+    def f(x):
+        match args:
+            case SimpleNamespace(scale=scale):
+                return x * scale
+
+    return f, change
+
+
+@case
+def given_to_a_library_function_with_the_name_of_ones_own():
+    args, change = options()
+
+    def log():
+        pass
+
+    return lambda x: (log(), x * np.log(args.scale))[1], change
+
+
+@case
+def given_as_self():
+    class Gain:
+        def __init__(self, scale):
+            self.scale = scale
+
+        def get(self):
+            return self.scale
+
+        def value(self):
+            return self.get()
+
+    holder = SimpleNamespace(gain=Gain(2.0))
+    return lambda x: x * Gain.value(holder.gain), lambda: setattr(holder, "gain", Gain(3.0))
+
+
+@case
 def a_weak_reference():
     class Config:
         scale = 2.0

@@ -12,6 +12,7 @@ from rabbet.base.dtypes import OF_PYTHON, DType
 from rabbet.base.errors import DTypeError, RabbetError, RangeError, ShapeError, TraceError
 from rabbet.base.memory import dense_copy
 from rabbet.base.sizes import Size
+from rabbet.graph.borrowed import borrowing
 from rabbet.graph.builder import leaked, thread
 from rabbet.graph.interpreter import fold
 from rabbet.graph.values import Const, Value, Var
@@ -55,6 +56,8 @@ def as_value(x: Any) -> Value:
         return shapes.size_value(size=getattr(x, "_rabbet_size", x))
     if isinstance(x, list | tuple) and _holds_arrays(x):
         return _stacked(promoted(*[strong(as_value(item)) for item in x]))
+    if type(x) is np.ndarray and borrowing.input_for and (found := borrowing.input_for(x)):
+        return found
     data = _from_numpy(x, None)
     return Const(dense_copy(data, _dtype_of_data(x, data)))
 

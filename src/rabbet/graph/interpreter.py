@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from rabbet.base.sizes import Dim, names_in, substitute
+from rabbet.graph.borrowed import Borrowed
 from rabbet.graph.builder import Trace, bind, level, run_reference, thread
 from rabbet.graph.nodes import Graph, Node
 from rabbet.graph.values import Const, Type, Value, Var, on_host
@@ -96,6 +97,8 @@ def specialize_params(params: dict[str, Any], sizes: Mapping[str, Dim]) -> dict[
 
 def fold(value: Value) -> np.ndarray | None:
     """A value's data, if it has any or depends on constants alone."""
+    if isinstance(value, Borrowed):
+        value.looked_at = True
     if isinstance(value, Const):
         return on_host(value.data)
     known: dict[Value, np.ndarray] = {}
@@ -107,7 +110,7 @@ def fold(value: Value) -> np.ndarray | None:
             pending.pop()
         elif node is None:
             outside = var.trace.outside.get(var) if var.trace else None
-            settled = isinstance(outside, Var) or (var.trace and var.trace.immediate)
+            settled = isinstance(outside, Var | Borrowed) or (var.trace and var.trace.immediate)
             data = fold(outside) if outside is not None and settled else None
             if data is None:
                 return None

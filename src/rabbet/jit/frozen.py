@@ -12,6 +12,7 @@ from rabbet.jit.attributes import Place
 from rabbet.jit.guards import Contents, Guard, Memo, Unchecked
 from rabbet.jit.signature import Signature
 from rabbet.jit.staging import Staged
+from rabbet.jit.watch.buffers import Buffer
 
 _MOST_PLACES = 4  # that one warning names
 _MOST_UNSETTLED = 128
@@ -102,7 +103,8 @@ def _text(staged: Staged) -> str:
 
 
 def _inputs(staged: Staged) -> list[Any]:
-    return [handle if isinstance(handle, Place) else id(handle) for handle in staged.captured]
+    sources = [x.array if isinstance(x, Buffer) else x for x in staged.captured]
+    return [x if isinstance(x, Place) else id(x) for x in sources]
 
 
 def _same_results(old: Staged, new: Staged) -> bool:

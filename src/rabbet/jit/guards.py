@@ -261,16 +261,14 @@ class Elements(Guard):
         data = self._data()
         # The bytes of an array of objects are addresses, which `tolist` keeps from being reused.
         self._objects = data.tolist() if data.dtype.hasobject else None
-        return [data.shape, bytearray(data.tobytes())]
+        return [data.shape, bytearray(_bytes_of(data))]
 
     def _data(self) -> np.ndarray:
         return np.asarray(self.place)
 
     def holds(self) -> bool:
         data, (shape, contents) = self._data(), self.expected
-        if data.nbytes <= MOST_BYTES or data.dtype.hasobject or not data.flags.c_contiguous:
-            return contents == data.tobytes() and data.shape == shape
-        return contents == data.reshape(-1).view(np.uint8).data and data.shape == shape
+        return data.shape == shape and contents == _bytes_of(data)
 
     def code(self, constant: Constant) -> list[str]:
         if type(self.place) is not np.ndarray or self.place.nbytes > MOST_BYTES:
@@ -281,6 +279,13 @@ class Elements(Guard):
     def restore(self) -> None:
         shape, contents = self.expected
         self.place[...] = np.frombuffer(contents, self.place.dtype).reshape(shape)
+
+
+def _bytes_of(data: np.ndarray) -> bytes | memoryview:
+    """With no copy where that counts."""
+    if data.nbytes <= MOST_BYTES or data.dtype.hasobject or not data.flags.c_contiguous:
+        return data.tobytes()
+    return data.reshape(-1).view(np.uint8).data
 
 
 class TensorElements(Elements):

@@ -7,7 +7,7 @@ from rabbet.array import stateful
 from rabbet.base.settings import config
 from rabbet.jit import callpath, nan_guard
 from rabbet.jit.gates import Gate
-from rabbet.jit.guards import Attributes, Guard
+from rabbet.jit.guards import Attributes, Contents, Guard
 from rabbet.jit.programs import Shared, compiled
 from rabbet.jit.signature import Arguments, Form, Signature, form_of, slot_of
 from rabbet.jit.staging import Staged, is_slice
@@ -33,8 +33,8 @@ class Versioned:
 
 
 def _drop_bookkeeping(guards: list[Guard]) -> None:
-    """Stop watching what a call's callbacks changed, such as the list that they append to."""
-    guards[:] = [guard for guard in guards if guard.versioned or guard.holds()]
+    """Stop watching the containers that a call's callbacks changed, such as a log."""
+    guards[:] = [guard for guard in guards if not isinstance(guard, Contents) or guard.holds()]
 
 
 class Plan:

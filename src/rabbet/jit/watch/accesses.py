@@ -6,6 +6,7 @@ such as `config.sizes["hidden"]`, and where the value at its end flows. So `call
 of its operands, so a new version of Python costs precision before it costs safety.
 """
 
+import bisect
 import dis
 import enum
 import functools
@@ -13,7 +14,7 @@ import inspect
 import itertools
 from collections import defaultdict
 from dataclasses import dataclass, replace
-from types import CodeType
+from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 ANY: Any = object()  # a key or an attribute's name that is computed
@@ -56,7 +57,8 @@ class Sink(NamedTuple):
     """Where a value flows. With no field set it is simply used."""
 
     written: int | None = None  # into what the instruction at this offset changes
-    callee: str | None = None  # into a function of this name
+    call: int | None = None  # into the call at this offset
+    callee: str | None = None  # of a function of this name
     decides: bool = False  # it only decides whether the write happens
 
 
@@ -71,11 +73,12 @@ class Access:
     name: str
     steps: Steps = ()
     line: int = 0
+    start: int = 0  # the offset of its first instruction
     mode: Mode = Mode.READ
     sink: Sink | None = USED
     consumer: int | None = None  # the offset of the instruction that takes the value, or writes
     probes: bool = False  # a step that cannot be taken is no error
-    resets: bool = False  # it always replaces the value, before this code reads it
+    resets: bool = False  # it always replaces or empties the value
 
     def then(self, by: By, key: Any) -> "Access":
         return replace(self, steps=(*self.steps, Step(by, key)))
@@ -83,7 +86,9 @@ class Access:
     def joined(self, rest: "Access") -> "Access":
         """This path, and then one from the variable that it was assigned to."""
         steps, probes = self.steps + rest.steps, self.probes or rest.probes
-        return replace(rest, root=self.root, name=self.name, steps=steps, probes=probes)
+        return replace(
+            rest, root=self.root, name=self.name, start=self.start, steps=steps, probes=probes
+        )
 
     def last_name(self) -> Any:
         return self.steps[-1].key if self.steps else self.name
@@ -107,7 +112,9 @@ _ENDS = ("RETURN_VALUE", "RETURN_CONST", "RAISE_", "RERAISE", "JUMP_FORWARD", "J
 _RETURN_NONE = ("LOAD_CONST", "RETURN_VALUE")
 # These give a value that depends on their operands, and do nothing else.
 _PURE = ("BINARY_", "UNARY_", "BUILD_", "FORMAT_", "CONVERT_VALUE", "COMPARE_OP", "TO_BOOL")
-_PURE_CALLS = frozenset({"str", "repr", "int", "float", "round", "tuple", "min", "max", "sum"})
+_PURE_CALLS = frozenset(
+    {"str", "repr", "int", "float", "round", "tuple", "list", "dict", "min", "max", "sum", "next"}
+)
 _LOGGERS = frozenset({"debug", "info", "warning", "warn", "error", "exception", "critical"})
 LOGGING = _LOGGERS | {"log", "write", "pprint", "add_scalar", "set_postfix", "set_description"}
 _READ_EVERY_ATTRIBUTE = frozenset({"asdict", "astuple", "replace", "copy", "deepcopy", "format"})
@@ -168,7 +175,8 @@ class _Reader:
                 self._emit(condition, sink)
         for name in set(parameters_of(self.code)).intersection(self.code.co_cellvars):
             self._use(self._variable(name))  # An inner function may do anything with it.
-        return self._through_variables(self._with_resets())
+        marked = [replace(a, resets=True) if self._resets(a) else a for a in self.found]
+        return self._through_variables(marked)
 
     def _after_jump(self, op: dis.Instruction) -> list[_Symbol]:
         """The stack if the jump that was just passed over is taken."""
@@ -214,11 +222,11 @@ class _Reader:
             self._emit(symbol, USED)
 
     def _start(self, root: Root, name: str) -> _Symbol:
-        return _exactly(Access(root, name, line=self.line))
+        return _exactly(Access(root, name, (), self.line, self.offset))
 
     def _step(self, base: _Symbol, by: By, key: Any) -> _Symbol:
         if not base.exact:
-            unknown = Access(Root.UNKNOWN, "", (Step(by, key),), self.line)
+            unknown = Access(Root.UNKNOWN, "", (Step(by, key),), self.line, self.offset)
             return _Symbol(base.paths | {unknown}, not base.paths)
         paths = [path.then(by, key) for path in base.paths]
         return _exactly(*[replace(path, probes=self.protected) for path in paths])
@@ -327,6 +335,8 @@ class _Reader:
         elif name in ("LOAD_ASSERTION_ERROR", "LOAD_COMMON_CONSTANT", "LOAD_BUILD_CLASS"):
             stack.append(_UNKNOWN)
         else:
+            if name == "MATCH_CLASS" and len(stack) >= 3:
+                self._use(self._step(stack[-3], By.ATTRIBUTE, ANY))
             self.effects.append(op.offset)
             self._use(*self._pop(max(1 - effect, 1)))
             stack += [_UNKNOWN] * max(1 + effect, 1)
@@ -363,13 +373,15 @@ class _Reader:
             arguments += [self._step(s, By.ATTRIBUTE, ANY) for s in arguments if s.exact]
         if name == "format" and path.root is Root.UNKNOWN:
             return self._computed(*arguments)
+        if name == "get" and not dropped:
+            return self._computed(called, *arguments)
         if builtin != "print" and not (dropped and name in _LOGGERS):
             self.effects.append(self.offset)
         if dropped:
             self._change(called)
         else:
             self._use(called)
-        sink = Sink(self.offset if dropped else None, name if type(name) is str else None)
+        sink = Sink(self.offset if dropped else None, self.offset, str(name))
         for argument in arguments:
             self._emit(argument, None if builtin == "print" else sink)
         return _UNKNOWN
@@ -389,29 +401,19 @@ class _Reader:
         if name in ("vars", "type") and len(arguments) == 1:
             special = "__dict__" if name == "vars" else "__class__"
             return self._step(arguments[0], By.ATTRIBUTE, special)
+        if name in ("isinstance", "id", "callable") and arguments:
+            return self._computed(self._as(arguments[0], mode=Mode.IDENTITY), *arguments[1:])
         if name == "globals":
             return self._start(Root.GLOBAL, "")
         if name == "len" and arguments:
             return self._as(arguments[0], mode=Mode.LENGTH)
         return self._computed(*arguments) if name in _PURE_CALLS else None
 
-    def _with_resets(self) -> list[Access]:
-        """Mark the assignments and the calls of `clear` that always come before any read."""
-        marked: list[Access] = []
-        read: set[tuple[Any, ...]] = set()
-        in_order = sorted(self.found, key=lambda access: access.mode is Mode.WRITE)
-        for access in sorted(in_order, key=lambda access: access.consumer or 0):
-            steps, offset = access.steps, access.consumer or 0
-            if access.mode is not Mode.WRITE:
-                read.add((access.root, access.name, *steps))
-            elif not any(start < offset < end for _, start, end in self.branches):
-                clears = steps[-2:] == _CLEAR
-                assigns = not steps or (steps[-1].by is not By.CALL and steps[-1].key is not ANY)
-                place = (access.root, access.name, *(steps[:-2] if clears else steps))
-                if (clears or assigns) and not any(path[: len(place)] == place for path in read):
-                    access = replace(access, resets=True)
-            marked.append(access)
-        return marked
+    def _resets(self, access: Access) -> bool:
+        steps, offset = access.steps, access.consumer or 0
+        assigns = not steps or (steps[-1].by is not By.CALL and steps[-1].key is not ANY)
+        always = not any(start < offset < end for start, end in self.jumps)
+        return access.mode is Mode.WRITE and always and (assigns or steps[-2:] == _CLEAR)
 
     def _through_variables(self, accesses: list[Access]) -> tuple[Access, ...]:
         """Continue each path from a local variable with what was assigned to that variable."""
@@ -434,6 +436,17 @@ class _Reader:
                 if access.steps:
                     accesses.append(replace(access, root=Root.UNKNOWN, name=""))
         return tuple(result)
+
+
+@functools.lru_cache(1024)
+def _offsets(code: CodeType) -> list[int]:
+    return [op.offset for op in dis.get_instructions(code)]
+
+
+def offset_of(frame: FrameType) -> int:
+    """The instruction that a frame is at. Its own count may lie in that one's inline cache."""
+    offsets = _offsets(frame.f_code)
+    return offsets[bisect.bisect(offsets, frame.f_lasti) - 1]
 
 
 def parameters_of(code: CodeType) -> tuple[str, ...]:

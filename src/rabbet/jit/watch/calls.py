@@ -3,14 +3,14 @@
 import gc
 import importlib.util
 import sys
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping
 from types import CellType, CodeType, FrameType, FunctionType
 from typing import Any, NamedTuple
 
 from rabbet.jit import guards
 from rabbet.jit.guards import MISSING
-from rabbet.jit.watch.accesses import ANY, Access, Root, accesses_in
+from rabbet.jit.watch.accesses import ANY, Access, Root, accesses_in, offset_of
 from rabbet.jit.watch.authors import Authors
 from rabbet.jit.watch.explorer import ATOMS, Trail
 from rabbet.jit.watch.lookup import contents_of
@@ -18,7 +18,6 @@ from rabbet.jit.watch.objects import Objects
 from rabbet.jit.watch.places import Flows, Use
 
 Cells = dict[str, CellType]
-_CALLED_OPENLY = ("__call__", "__getitem__", "__iter__")
 
 
 class _Body(NamedTuple):
@@ -33,6 +32,7 @@ class Calls:
         self.authors, self.flows = Authors(function), Flows()
         self.explorer = Objects(self.authors, self.flows, self._register)
         # Keyed by id, since code objects compare by value. The values keep them alive.
+        self.counts: Counter[int] = Counter()  # of calls
         self._functions: dict[int, list[FunctionType]] = defaultdict(list)
         self._members: dict[int, list[tuple[type, str]]] = defaultdict(list)
         self._bodies: dict[int, tuple[CodeType, _Body]] = {}
@@ -50,33 +50,35 @@ class Calls:
         """Guard what a call of the user's code is about to read, unless an import makes it."""
         code, namespace = frame.f_code, frame.f_globals
         if id(code) not in self._bodies:
-            strict = self._strictness(frame)
-            if strict is None:
+            callers = self._callers(frame)
+            if callers is None:
                 return False
+            self.flows.stacks.setdefault(code, {f.f_code: f.f_lasti for f in reversed(callers)})
+            strict = self.authors.is_own(namespace) and _is_called_by_name(code)
+            strict &= all(self._bodies[id(f.f_code)][1].strict for f in callers[:1])
             self._enter(code, namespace, strict)
+        if (caller := frame.f_back) is not None and id(caller.f_code) in self._bodies:
+            self.flows.called[caller.f_code, offset_of(caller)].add(code)
+        self.counts[id(code)] += 1
         self._bind(code, frame.f_locals)
         self.explorer.explore()
         return True
 
-    def _strictness(self, frame: FrameType) -> bool | None:
-        """Whether code was called by name, by code that was. None if it is part of an import."""
-        name = frame.f_code.co_name
-        strict = self.authors.is_own(frame.f_globals)
-        strict &= not name.startswith("__") or name in _CALLED_OPENLY
-        caller = frame.f_back
-        while caller is not None and id(caller.f_code) not in self._bodies:
+    def _callers(self, frame: FrameType) -> list[FrameType] | None:
+        """The user's frames that wait for this one within the trace, or None during an import."""
+        found, caller = [], frame.f_back
+        while caller is not None and caller.f_globals.get("__name__") != "rabbet.jit.staging":
             if caller.f_code.co_filename.startswith("<frozen importlib"):
                 return None
-            if caller.f_globals.get("__name__") == "rabbet.jit.staging":
-                return strict
+            if id(caller.f_code) in self._bodies:
+                found.append(caller)
             caller = caller.f_back
-        return strict and (caller is None or self._bodies[id(caller.f_code)][1].strict)
+        return found
 
     def _enter(self, code: CodeType, namespace: dict[str, Any], strict: bool) -> None:
         body = _Body(strict, defaultdict(list))
         self._bodies[id(code)] = code, body
-        self.flows.ran[code.co_name].append(code)
-        self.flows.order.append(code)
+        self.flows.stacks.setdefault(code, None)
         for access in accesses_in(code):
             trail = Trail(access.name, Use(access, code), strict=strict)
             if access.root is Root.GLOBAL:
@@ -128,7 +130,7 @@ class Calls:
             cells: list[Any] = [cells[name] for cells in closures if name in cells]
             value = None if values is None else values.get(name)
             if type(value) not in ATOMS and id(value) in explorer.known:
-                self.flows.received[code.co_name].add(id(value))
+                self.flows.received[id(value)].add(code)
             else:
                 value = None
             for start in cells or [value]:
@@ -194,7 +196,7 @@ class Calls:
                 implicit = any(name.startswith("__") or name == "forward" for name in members)
                 reached = implicit or id(function) in explorer.known
                 if reached and self.authors.is_users(function.__globals__):
-                    strict = not function.__name__.startswith("__")
+                    strict = _is_called_by_name(function.__code__)
                     self._assume_ran(function.__code__, function.__globals__, strict)
             explorer.explore()
 
@@ -205,6 +207,12 @@ class Calls:
         for inner in code.co_consts:
             if type(inner) is CodeType:
                 self._assume_ran(inner, namespace, strict)
+
+
+def _is_called_by_name(code: CodeType) -> bool:
+    """Whether it is no constructor or special method, other than those of a callable or a list."""
+    name = code.co_name
+    return not name.startswith("__") or name in ("__call__", "__getitem__", "__iter__")
 
 
 def _fit(cells: Cells, values: Mapping[str, Any] | None) -> bool:

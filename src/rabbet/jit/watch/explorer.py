@@ -7,6 +7,7 @@ computed value is *loose*: it is tried on every object that has escaped.
 
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
@@ -37,12 +38,20 @@ class Trail(NamedTuple):
         return self.reason.access.mode if isinstance(self.reason, Use) else Mode.READ
 
     def to(self, by: By, key: Any) -> "Trail":
+        if self.foreign:
+            return self.named(self.foreign)
         if key is ANY:
             return self.named(f"{self.label}[...]")
         return self.named(f"{self.label}.{key}" if by is By.ATTRIBUTE else f"{self.label}[{key!r}]")
 
     def named(self, label: str) -> "Trail":
         return self._replace(label=label)
+
+    def changed(self, **fields: Any) -> "Trail":
+        """With its access read in another way."""
+        if not isinstance(use := self.reason, Use):
+            return self
+        return self._replace(reason=use._replace(access=replace(use.access, **fields)))
 
     def lenient(self) -> "Trail":
         return self._replace(strict=False)
@@ -57,7 +66,7 @@ class Explorer:
         flows: Flows,
         on_function: Callable[[FunctionType, type | None, str], None],
     ) -> None:
-        self.authors, self._flows, self._on_function = authors, flows, on_function
+        self.authors, self.flows, self._on_function = authors, flows, on_function
         self.places: dict[tuple[int, type[Guard], Any], Place] = {}
         self.known: dict[int, Any] = {}
         self._origins: dict[int, Trail] = {}
@@ -118,7 +127,7 @@ class Explorer:
             place.strict, place.guard.owner = True, place.guard.owner or trail.owner
         if last and isinstance(use := trail.reason, Use) and trail.mode is Mode.WRITE:
             place.writes.append(use)
-            self._flows.targets[use.code, use.access.consumer].append(place)
+            self.flows.targets[use.code, use.access.consumer].append(place)
         else:
             place.reasons.append(trail.reason)
         return place
@@ -142,6 +151,8 @@ class Explorer:
             self._onward.append((place, rest, trail))
         if value is not MISSING and (rest or trail.mode is not Mode.WRITE):
             self.reach(value, rest, trail)
+        elif type(value) in (list, set, dict, deque):  # as in `log += [1]`
+            self.guard(guards.Contents, value, None, trail.changed(resets=False).lenient(), True)
 
     def refuse(self, thing: Any, trail: Trail, problem: str) -> None:
         """Note a thing that cannot be checked, for a warning if the trace depends on it."""

@@ -6,7 +6,6 @@ function, once they run. A library's code is not read, so all that its object ho
 
 import collections
 import contextvars
-import dataclasses
 import enum
 import functools
 import gc
@@ -45,7 +44,8 @@ from rabbet.jit.watch.places import Place, Use
 from rabbet.jit.watch.streams import Streams, is_generator
 
 MOST_NESTED = 4096  # containers inside containers that one program checks
-MOST_FOREIGN = 256  # of those, inside libraries' objects
+MOST_CACHED = 8  # results of one `lru_cache`; more are a table, and not a program's settings
+MOST_FOREIGN = 256  # containers inside libraries' objects
 
 _CONTAINERS = (list, dict, set, collections.deque)
 _DICTS = (dict, collections.OrderedDict, collections.defaultdict, collections.Counter)
@@ -62,11 +62,16 @@ _INERT = frozenset(
 )
 
 
-def _changed(trail: Trail, **fields: Any) -> Trail:
-    """The trail, with its access read in another way."""
-    if not isinstance(use := trail.reason, Use):
-        return trail
-    return trail._replace(reason=use._replace(access=dataclasses.replace(use.access, **fields)))
+def _kept_by(cache: Any) -> list[Any]:
+    """The results that an `lru_cache` will give out again."""
+    info, parts = cache.cache_info(), gc.get_referents(cache)
+    parts = [part for part in parts if part is not vars(cache) and not callable(part)]
+    if info.currsize > MOST_CACHED:
+        return []
+    if info.maxsize is None:
+        return [value for part in parts if type(part) is dict for value in part.values()]
+    # A bounded one refers to its results directly, and then to its table.
+    return parts[: max(n for n, part in enumerate(parts) if type(part) is dict)]
 
 
 class Objects(Explorer):
@@ -76,6 +81,7 @@ class Objects(Explorer):
         self.starts_threads = False
         self._opened: set[tuple[int, bool]] = set()
         self._caches: dict[int, tuple[Any, Trail]] = {}
+        self._handed_over: list[tuple[Any, Trail]] = []  # plain objects that were arguments
         self._nested = self._foreign = 0
 
     def follow(self, thing: Any, steps: Steps, trail: Trail) -> None:
@@ -95,13 +101,14 @@ class Objects(Explorer):
             if self._has_attributes(thing):
                 self.escape(thing, self.resumed(thing, Trail(type(thing).__name__)))
 
-    def open_caches(self) -> None:
-        """What `lru_cache` keeps, such as a program's settings, is given out again next time."""
+    def finish(self) -> None:
+        """Follow what can be told only after the trace."""
+        for thing, trail in self._handed_over:
+            if id(thing) not in self.flows.received:  # So a library is what has looked at it.
+                self._every_attribute(thing, (Step(By.ITEM, ANY),), trail.lenient())
         for cache, trail in list(self._caches.values()):
-            for kept in gc.get_referents(cache):
-                values = kept.values() if type(kept) is dict else [kept]
-                objects = [v for v in values if attributes_of(v) is not None and not callable(v)]
-                self.reach_all(objects, trail.named(f"{trail.label}()").lenient())
+            results = trail._replace(label=f"{trail.label}()", strict=False, asked=False)
+            self.reach_all(_kept_by(cache), results)
         self.explore()
 
     def _is_librarys(self, kind: type, method: str) -> bool:
@@ -169,6 +176,8 @@ class Objects(Explorer):
             self.refuse(thing, trail, problem)
         elif not self._is_plain(kind) or any(self._is_librarys(kind, m) for m in _PROTOCOLS):
             self._foreign_state(thing, trail)
+        elif isinstance(use := trail.reason, Use) and use.access.sink and use.access.sink.callee:
+            self._handed_over.append((thing, trail))
         if self._has_attributes(thing):
             self.escape(thing, trail)
 
@@ -267,6 +276,8 @@ class Objects(Explorer):
             steps = Step(By.ATTRIBUTE, name), Step(By.CALL, ANY)
             if (id(method), True) not in self._opened or issubclass(type(owner), _CONTAINERS):
                 self._opened.add((id(method), True))  # An object may hold its own method.
+                if function is None and not self.streams.is_global(owner):
+                    trail = trail.lenient()
                 self.reach(owner, steps, trail.named(trail.label.removesuffix(f".{name}")))
 
     def _partial(self, partial: Any, trail: Trail) -> None:
@@ -303,11 +314,11 @@ class Objects(Explorer):
     def _container_method(self, container: Any, name: str, rest: Steps, trail: Trail) -> None:
         called = bool(rest) and rest[0].by is By.CALL
         if called and name in ("get", "setdefault") and type(rest[0].key) in (str, int):
-            self._item(container, rest[0].key, (), _changed(trail, probes=True, mode=Mode.READ))
+            self._item(container, rest[0].key, (), trail.changed(probes=True, mode=Mode.READ))
         elif container is os.environ:
             self._foreign_state(container, trail)
         elif called and name in _WRITERS:
-            self._contents(container, _changed(trail, mode=Mode.WRITE, sink=None), last=True)
+            self._contents(container, trail.changed(mode=Mode.WRITE, sink=None), last=True)
         else:
             self._contents(container, trail, last=True)
 
@@ -325,6 +336,8 @@ class Objects(Explorer):
             self._module_attribute(thing, name, rest, trail)
         elif issubclass(kind, type):
             self._class_attribute(thing, name, rest, trail)
+            if declared(thing, name)[0] is None:
+                self._class_attribute(kind, name, rest, trail)
         elif kind in (*_CONTAINERS, *_DICTS) or thing is os.environ:
             self._container_method(thing, name, rest, trail)
         elif issubclass(kind, np.ndarray):
@@ -349,7 +362,7 @@ class Objects(Explorer):
         elif issubclass(kind, Stateful):  # Its own guard has all of its attributes.
             self.reach_all(attributes.values(), trail)
         else:
-            self.reach(attributes, steps, trail.named(f"vars({trail.label})"))
+            self.reach(attributes, steps, trail.named(trail.foreign or f"vars({trail.label})"))
         for base in (thing if issubclass(kind, type) else kind).__mro__:
             for name, member in list(vars(base).items()):
                 if name.startswith(("__", "_abc")):

@@ -58,9 +58,10 @@ class Flows:
     """
 
     def __init__(self) -> None:
-        self.ran: dict[str, list[CodeType]] = defaultdict(list)  # by the function's name
-        self.order: list[CodeType] = []  # in which they first ran
-        self.received: dict[str, set[int]] = defaultdict(set)  # the ids of its arguments
+        # For each code, in the order of their first calls, where its callers were at that time.
+        self.stacks: dict[CodeType, dict[CodeType, int] | None] = {}
+        self.called: dict[tuple[CodeType, int | None], set[CodeType]] = defaultdict(set)  # by site
+        self.received: dict[int, set[CodeType]] = defaultdict(set)  # by the id of an argument
         self.targets: dict[tuple[CodeType, int | None], list[Place]] = defaultdict(list)
 
     def mattering(self, place: Place) -> list[Use | None]:
@@ -70,7 +71,10 @@ class Flows:
     def is_needed(self, place: Place) -> bool:
         """Whether it matters, or decides what is changed, as `optimizer` in `optimizer.step(g)`."""
         return any(
-            use is None or use.access.mode is Mode.WRITE or self._matters(use, {place})
+            use is None
+            or use.access.mode is Mode.WRITE
+            or (use.whole is None and self._callees(use))
+            or self._matters(use, {place})
             for use in place.uses()
         )
 
@@ -80,10 +84,25 @@ class Flows:
         return any(place in self._written(*pair) for pair in sinks if not pair[1].decides)
 
     def is_reset(self, place: Place) -> bool:
-        """Whether a function empties or replaces it, before any other has read it."""
-        order = {code: n for n, code in enumerate(self.order)}
-        first = min((order[use.code] for use in place.uses() if use), default=0)
-        return any(use.access.resets and order[use.code] <= first for use in place.writes)
+        """Whether a function empties or replaces it before anything has read it."""
+        reads = [use for use in place.uses() if use]
+        return any(
+            write.access.resets and all(self._comes_after(read, write) for read in reads)
+            for write in place.writes
+        )
+
+    def _comes_after(self, read: Use, write: Use) -> bool:
+        offset, order, stack = write.access.consumer or 0, [*self.stacks], self.stacks[read.code]
+        if read.code == write.code:
+            return read.access.start > offset
+        is_later = order.index(read.code) > order.index(write.code)
+        return is_later and stack is not None and stack.get(write.code, offset + 1) > offset
+
+    def _callees(self, use: Use) -> set[CodeType]:
+        """The user's functions that the value is given to. A callback of C's has another name."""
+        sink = use.access.sink or Sink()
+        found = self.called.get((use.code, sink.call), ())
+        return {code for code in found if code.co_name == sink.callee}
 
     def _written(self, code: CodeType, sink: Sink) -> list[Place]:
         return [place for place in self.targets.get((code, sink.written), ()) if place.changed]
@@ -95,10 +114,10 @@ class Flows:
         if sink is None or use in met:
             return False
         met.add(use)
-        if sink.callee in self.ran:
-            # What the callee does with an object that it is given are uses of its own.
-            given = use.whole in self.received[sink.callee]
-            return not given and any(self._takes(code, met) for code in self.ran[sink.callee])
+        if callees := self._callees(use):
+            # What a callee does with an object that it is given are uses of its own.
+            given = self.received.get(use.whole or 0, set())
+            return any(self._takes(code, met) for code in callees - given)
         if sink.written is None:
             return True
         if written := self._written(use.code, sink):

@@ -18,6 +18,7 @@ from typing import Any
 import numpy as np
 
 from rabbet.array.handle import Handle
+from rabbet.base import forks
 from rabbet.graph.nodes import Primitive
 from rabbet.graph.values import Value
 from rabbet.jit.gates import Gate
@@ -79,6 +80,9 @@ if sys.version_info >= (3, 12):
     _UNASSIGNED_TOOLS = (4, 3)  # the others are set aside for debuggers, coverage and profilers
     _recorders: set[Recorder] = set()
     _switching = Gate()
+
+    # A child has only the thread that forked.
+    forks.in_child(lambda: _recorders.intersection_update([_thread.recorder]))
 
     def _on_start(code: CodeType, offset: int) -> Any:
         if code.co_filename.startswith(RABBET) or is_namedtuples(sys._getframe(1).f_globals):

@@ -17,6 +17,7 @@ from rabbet.jit.watch.explorer import Trail
 from rabbet.jit.watch.places import Use
 
 _ROUTINES = (type, FunctionType, BuiltinFunctionType)
+_REFUSED = ("Random", "Generator", "RandomState")
 _MAKERS = frozenset({"default_rng", "RandomState", "Random", "SystemRandom"})
 _SAME_NUMBERS = (
     "so every call would get the same numbers. Use rb.random, or draw outside and pass the numbers "
@@ -27,8 +28,11 @@ _SAME_NUMBERS = (
 def is_generator(kind: type) -> bool:
     if issubclass(kind, random.Random):
         return not issubclass(kind, random.SystemRandom)
-    library = kind.__module__.partition(".")[0]
-    return kind.__name__ in ("Generator", "RandomState") and library in ("numpy", "torch")
+    return any(
+        base.__name__ in ("Generator", "RandomState", "BitGenerator")
+        and package_of(base) in ("numpy", "torch")
+        for base in kind.__mro__
+    )
 
 
 def _global_streams() -> Iterator[tuple[Any, str]]:
@@ -58,6 +62,9 @@ class Streams:
             self.watch(generator)
             self._global[id(generator)] = name
 
+    def is_global(self, generator: Any) -> bool:
+        return id(generator) in self._global
+
     def note_call(self, function: Any, first: Any, trail: Trail) -> str | None:
         """Note a call that may draw. Gives what is wrong with one that makes a generator."""
         is_cythons = package_of(type(function)).startswith("_cython")
@@ -85,7 +92,7 @@ class Streams:
                 continue
             name = self._global.get(key) or f"the random generator {trails[0].label}"
             strict = any(trail.strict for trail in trails) or (alone and is_global)
-            if strict and not stream.is_pytorchs:
+            if strict and stream.is_refused:
                 stream.restore()
                 refused = name
             else:
@@ -105,6 +112,8 @@ class _Stream:
 
     def __init__(self, generator: Any) -> None:
         self.is_pytorchs = type(generator).__module__.startswith("torch")
+        # A draw from any other kind, or from a subclass, gets a warning.
+        self.is_refused = type(generator).__name__ in _REFUSED and not self.is_pytorchs
         self._get: Callable[[], Any]
         if isinstance(generator, random.Random):
             self._get, self._set = generator.getstate, generator.setstate
@@ -113,7 +122,7 @@ class _Stream:
         elif hasattr(generator, "get_state"):
             self._get, self._set = lambda: generator.get_state(legacy=False), generator.set_state
         else:
-            bits = generator.bit_generator
+            bits = getattr(generator, "bit_generator", generator)
             self._get, self._set = lambda: bits.state, lambda state: setattr(bits, "state", state)
         self._state = self._get()
 

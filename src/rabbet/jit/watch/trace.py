@@ -12,11 +12,13 @@ import numpy as np
 from rabbet.array.handle import Handle
 from rabbet.array.stateful import Stateful, changed_under_trace, watching
 from rabbet.base.errors import TraceError
+from rabbet.graph.borrowed import borrowing
 from rabbet.graph.builder import Source, thread, user_line
 from rabbet.graph.interpreter import fold
 from rabbet.graph.values import Const, Var
 from rabbet.jit import guards
 from rabbet.jit.guards import MISSING, Guard, Unchecked
+from rabbet.jit.watch.buffers import Buffers
 from rabbet.jit.watch.calls import Calls
 from rabbet.jit.watch.explorer import Trail
 from rabbet.jit.watch.places import Place
@@ -29,6 +31,7 @@ class Watch:
     def __init__(self, function: Any, static_arguments: list[Any]) -> None:
         self._calls, self._recorder = Calls(function), Recorder(self._see)
         self._explorer, self._flows = self._calls.explorer, self._calls.flows
+        self._buffers = Buffers(self._calls)
         self._attributes: dict[int, guards.Attributes] = {}
         self._used: set[int] = set()
         self._kept: list[Guard] = []
@@ -42,18 +45,21 @@ class Watch:
         """Note what the block uses, and refuse what it must not change."""
         alone = threading.active_count() == 1
         before, watching.notify = watching.notify, self._notify
+        outer, borrowing.input_for = borrowing.input_for, self._buffers.input_for
         try:
             with self._recorder.recording():
                 with self._unobserved():
+                    self._explorer.streams.watch_global_ones()
                     self._explorer.explore()
                 yield
         finally:
-            watching.notify = None
+            watching.notify, borrowing.input_for = None, outer
             try:
                 self._catch_up()
                 self._calls.follow_imports()
-                self._explorer.open_caches()
-                error = self._settle()
+                self._explorer.finish()
+                with self._buffers.foldable():
+                    error = self._settle()
             finally:
                 watching.notify = before
         alone = alone and threading.active_count() == 1
@@ -88,8 +94,11 @@ class Watch:
         finally:
             watching.notify = notify
 
+    def _saw_all(self) -> bool:
+        return self._recorder.complete and not self._explorer.starts_threads
+
     def _catch_up(self) -> None:
-        if not self._recorder.complete or self._explorer.starts_threads:
+        if not self._saw_all():
             self._calls.assume_all_ran()
         self._explorer.streams.watch_global_ones()
 
@@ -130,7 +139,8 @@ class Watch:
                     guard.key = uses[0].line if uses[0] else self._caller
                     self._kept.append(guard)
             elif not place.changed:
-                self._kept += [guard] * self._flows.is_needed(place)
+                if self._flows.is_needed(place):
+                    self._kept.append((self._saw_all() and self._buffers.share(place)) or guard)
             elif refusal := self._refusal(place):
                 error = refusal
                 guard.restore()
