@@ -137,6 +137,8 @@ else:
         return True
 
     def _takes_data(frame: FrameType) -> bool:
+        if not {"check_held", "is_temporary"}.isdisjoint(frame.f_code.co_names):
+            return False  # It counts references to its argument, and `f_locals` would add one.
         values, free = frame.f_locals, frame.f_code.co_freevars
         return _is_data([values[name] for name in values if name not in free])
 
