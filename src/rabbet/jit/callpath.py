@@ -4,6 +4,7 @@ A call path takes `(args, kwargs)`, and returns MISS, with nothing changed, unle
 guards are as it expects. Nothing of the user's is ever in its text: values go in as constants.
 """
 
+import itertools
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -35,6 +36,7 @@ from rabbet.jit.taped import apply_graph
 
 Path = Callable[[tuple[Any, ...], dict[str, Any]], Any]
 MISS = object()
+_MOST_PAIRED = 8  # containers that are cheaper to compare in pairs than to make a set of
 
 
 def _children(box: Any, structure: Structure) -> list[Any]:
@@ -322,7 +324,9 @@ class Writer:
                 if structure.kind in kinds:
                     self.miss_if(f"id({box}) in {self.constant(staged.reached)}")
         for boxes in alike.values():
-            if len(boxes) > 1:
+            if 1 < len(boxes) <= _MOST_PAIRED:
+                self.miss_if(" or ".join(map(" is ".join, itertools.combinations(boxes, 2))))
+            elif len(boxes) > 1:
                 self.miss_if(f"len({{{_items(f'id({box})' for box in boxes)}}}) != {len(boxes)}")
 
     def check_aliases(self) -> None:

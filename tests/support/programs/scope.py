@@ -108,7 +108,24 @@ def _vmap(function, in_axes, out_axes):
     return mapped
 
 
+def _ruled(function):
+    """Adds a sine, whose gradient counts twice, to what a function of no arguments gives."""
+    added = rb.custom_vjp(lambda x: rb.sin(x) + function())
+    added.defvjp(lambda x: (rb.sin(x) + function(), x), lambda x, g: (2 * rb.cos(x) * g,))
+    return added
+
+
+def _python_ruled(function):
+    def added(x):
+        twice = 2 * x - rb.stop_gradient(x)
+        return rb.sin(twice) + function()
+
+    return added
+
+
 COMPILED = {"rb": rb, "F": F, "math": math, "whole": whole, "like": like, "gradients": gradients}
+COMPILED["ruled"] = _ruled
 _PYTHON = {"scan": _scan, "while_loop": _while_loop, "cond": _cond, "vmap": _vmap}
-_PYTHON["checkpoint"] = lambda function: function
+_PYTHON["checkpoint"] = _PYTHON["jit"] = lambda function: function
 EAGER = COMPILED | {"rb": SimpleNamespace(**vars(rb) | _PYTHON), "whole": _surely_whole}
+EAGER["ruled"] = _python_ruled

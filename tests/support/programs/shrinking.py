@@ -4,6 +4,7 @@ import re
 from dataclasses import replace
 
 from support.programs.program import ASSIGNMENT, names_in
+from support.programs.stateful import StatefulProgram
 from support.programs.writer import generated
 
 
@@ -56,6 +57,27 @@ def _smaller(program):
             yield replace(program, **{field: plain})
 
 
+def _smaller_stateful(program):
+    for number, line in reversed(list(enumerate(program.lines))):
+        if not line.lstrip().startswith(("def ", "return ")):
+            yield _without(program, number)
+        if (made := ASSIGNMENT.fullmatch(line)) and made[3] != "c * 1":
+            lines = [
+                *program.lines[:number],
+                f"{made[1]}{made[2]} = c * 1",
+                *program.lines[number + 1 :],
+            ]
+            yield _without(replace(program, lines=[*lines, ""]), len(lines))
+    between = program.between
+    for number, line in enumerate(between):
+        if line != "pass":
+            yield replace(program, between=[*between[:number], "pass", *between[number + 1 :]])
+    if len(between) > 1:
+        yield replace(program, between=between[:-1])
+    if program.taped:
+        yield replace(program, taped=False)
+
+
 def shrunk(program, device="cpu"):
     """A program that fails in the same way, and from which nothing more can be taken."""
 
@@ -67,13 +89,14 @@ def shrunk(program, device="cpu"):
         return fault and ("differs" if fault.endswith("differs") else fault.partition(":")[0])
 
     wanted = kind(program)
-    while smaller := next((p for p in _smaller(program) if kind(p) == wanted), None):
+    candidates = _smaller_stateful if isinstance(program, StatefulProgram) else _smaller
+    while smaller := next((p for p in candidates(program) if kind(p) == wanted), None):
         program = smaller
     return program
 
 
-def assert_compiles_rightly(seed, device="cpu"):
-    program = generated(seed)
+def assert_compiles_rightly(seed, device="cpu", generate=generated):
+    program = generate(seed)
     if program.fault(device):
         program = shrunk(program, device)
         raise AssertionError(f"seed {seed}: {program.fault(device)}\n{program}")
