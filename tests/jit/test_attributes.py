@@ -79,6 +79,35 @@ def test_state_may_start_as_none_and_be_reset_to_it():
     assert step.cache_info().misses == 2
 
 
+def test_lists_and_dicts_of_arrays_are_read_at_each_call_too():
+    m = nn.Module()
+    m.cache = {"layers": [(rb.zeros(()), rb.ones(()))]}
+
+    @rb.jit
+    def step(x):
+        m.cache = {"layers": [(k + x, v * 2) for k, v in m.cache["layers"]]}
+        return sum(rb.tree.leaves(m.cache))
+
+    assert [float(step(1.0)) for _ in range(3)] == [3, 6, 11]
+    m.cache["layers"][0] = rb.zeros(()), rb.zeros(())
+    assert step(1.0) == 1
+    assert step.cache_info().misses == 1
+    m.cache["layers"].append((rb.ones(()), rb.ones(())))
+    assert step(1.0) == 6
+    with pytest.raises(rb.TraceError, match=r"Module\.cache is changed inside jit"):
+        rb.jit(lambda: m.cache["layers"].pop())()
+    assert len(m.cache["layers"]) == 2
+
+
+def test_buffers_that_began_as_one_array_go_their_own_ways():
+    m, zeros = nn.Module(), rb.zeros(())
+    m.register_buffer("a", zeros)
+    m.register_buffer("b", zeros)
+    step = rb.jit(lambda: setattr(m, "a", m.a + m.b + 1))
+    step(), step(), step()
+    assert (m.a, m.b) == (3, 0)
+
+
 def test_a_buffer_that_was_none_becomes_live_state():
     m = nn.Module()
     m.register_buffer("mean", None)

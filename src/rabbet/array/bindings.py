@@ -76,7 +76,8 @@ def buffer_handle(binding: Binding) -> Handle | None:
     owner, name, value = binding
     old = stored(owner).get(name)
     keeps = isinstance(old, Handle) and isinstance(value, Handle) and is_buffer(owner, name)
-    return old if keeps else None
+    # Another attribute that holds the same array must keep its value.
+    return old if keeps and sum(x is old for x in stored(owner).values()) == 1 else None
 
 
 def buffer_writes(bindings: list[Binding]) -> list[tuple[Handle, Value]]:

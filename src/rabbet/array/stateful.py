@@ -26,6 +26,7 @@ class _Watching(threading.local):
 
 watching = _Watching()
 MISSING = object()
+_DEEPEST = 4  # levels of containers in an attribute, so that one which holds itself ends
 
 
 def note_change() -> None:
@@ -109,11 +110,25 @@ def is_buffer(owner: Stateful, name: str) -> bool:
     return name in type(owner)._buffer_names(stored(owner))
 
 
+def holds_arrays(value: Any, depth: int = _DEEPEST) -> bool:
+    """Whether it is a plain array, a tuple with some in it, or a list or dict of just such."""
+    kind = type(value)
+    if kind not in (tuple, list, dict) or not (value and depth):
+        return kind is Array
+    if kind is dict and not all(type(key) in (str, int) for key in value):
+        return False
+    found = (holds_arrays(item, depth - 1) for item in (value.values() if kind is dict else value))
+    return any(found) if kind is tuple else all(found)
+
+
 def outline(value: Any) -> Any:
-    """An attribute's value without the plain arrays, alone or in tuples, that each call reads."""
-    if type(value) is tuple:
-        return tuple(map(outline, value))
-    return Array if type(value) is Array else value
+    """An attribute's value without the plain arrays in it, which each call reads."""
+    if type(value) is Array:
+        return Array
+    if not holds_arrays(value):
+        return value
+    items = value.items() if type(value) is dict else value
+    return type(value), *map(outline, items)
 
 
 def may_be_replaced(value: Any, is_buffer: bool) -> bool:

@@ -1,5 +1,6 @@
 """A caller's tree with other leaves, for a transformed function, and what that does to it."""
 
+import operator
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -17,8 +18,10 @@ class Box(NamedTuple):
     names: frozenset[str]  # in its own dict
 
     def has_changed(self) -> bool:
+        if type(self.given) is tuple:
+            return False
         now, around = trees.open_node(self.given)
-        return around != self.structure or any(a is not b for a, b in zip(now, self.children))
+        return around != self.structure or not all(map(operator.is_, now, self.children))
 
 
 class Replica:
@@ -54,7 +57,7 @@ class Replica:
         new = [self._copy(below, child, leaves) for below, child in zip(structure.children, old)]
         if id(node) in self._copies:
             return self._copies[id(node)]
-        kept = all(a is b for a, b in zip(old, new)) and self._keeps(node)
+        kept = all(map(operator.is_, old, new)) and self._keeps(node)
         given = node if kept else trees.rebuild(structure, new)
         if self._ties and not isinstance(node, tuple):
             self._copies[id(node)] = given

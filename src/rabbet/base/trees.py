@@ -125,6 +125,8 @@ def open_node(container: Any) -> tuple[list[Any], Structure]:
 
 def children_of(structure: Structure, container: Any) -> list[Any]:
     """What a container has in the places of the structure that it was flattened to."""
+    if structure.kind in (tuple, list, dict):
+        return [*(container.values() if structure.kind is dict else container)]
     if _is_record(structure.kind):
         return [getattr(container, name) for name in structure.keys]
     return open_node(container)[0]

@@ -10,21 +10,32 @@ from typing import Any, NamedTuple
 
 from rabbet.array.core import Array, wrap
 from rabbet.array.handle import Handle, peek
-from rabbet.array.stateful import MISSING, Stateful, is_buffer, stored
+from rabbet.array.stateful import (
+    MISSING,
+    Stateful,
+    changed_under_trace,
+    holds_arrays,
+    is_buffer,
+    is_stateful,
+    outline,
+    stored,
+)
+from rabbet.base import trees
 from rabbet.base.errors import StateError
+from rabbet.base.replicas import Box
 from rabbet.graph.builder import level
 from rabbet.jit.guards import Guard
 
 
 class Place(Handle):
-    """Whichever array an attribute holds, at `indices` if the attribute is a tuple."""
+    """Whichever array an attribute holds, at `indices` if the attribute is a container."""
 
-    __slots__ = ("attributes", "indices", "label", "name")
+    __slots__ = ("attributes", "indices", "is_buffer", "label", "name")
 
-    def __init__(self, owner: Stateful, name: str, indices: tuple[int, ...] = ()) -> None:
+    def __init__(self, owner: Stateful, name: str, indices: tuple[Any, ...] = ()) -> None:
         # Only the dict, so that a program does not keep an argument alive.
         self.attributes, self.name, self.indices = stored(owner), name, indices
-        self.label = f"{type(owner).__name__}.{name}"
+        self.label, self.is_buffer = f"{type(owner).__name__}.{name}", is_buffer(owner, name)
 
     @property
     def key(self) -> tuple[int, str]:
@@ -53,7 +64,7 @@ class Typed(Guard):
     def current(self) -> list[Any]:
         try:
             return [str(self.place._value.type)]
-        except (StateError, LookupError, AttributeError):
+        except (StateError, LookupError, AttributeError, TypeError):
             return [None]
 
 
@@ -61,7 +72,15 @@ class Pinned(Guard):
     """That an attribute holds the very arrays that it held."""
 
     def current(self) -> list[Any]:
-        return [self.place.get(self.key)]
+        value = self.place.get(self.key)
+        return [value, *trees.leaves(value, is_stateful)]
+
+
+class Outlined(Guard):
+    """The layout of an attribute's lists and dicts of arrays, which may be changed in place."""
+
+    def current(self) -> list[Any]:
+        return [outline(self.place.get(self.key))]
 
 
 class _StandIn(NamedTuple):
@@ -77,22 +96,31 @@ class StandIns:
         self._given: dict[tuple[int, str], Any] = {}
         self._made: dict[int, _StandIn] = {}
         self._guards: list[Guard] = []
+        self._copies: list[tuple[Box, type, str]] = []  # of lists and dicts, with whose they are
 
     def __call__(self, owner: Stateful, name: str) -> Any:
         key, value = (id(stored(owner)), name), stored(owner).get(name)
         if key not in self._given:
-            if not _holds_arrays(value) or is_buffer(owner, name):
+            if not holds_arrays(value) or is_buffer(owner, name):
                 return MISSING
-            if key in self._pinned:
-                self._guards.append(Pinned(stored(owner), name, Place(owner, name).label, None))
+            label, copies = Place(owner, name).label, len(self._copies)
             self._given[key] = MISSING if key in self._pinned else self._for(value, owner, name, ())
+            if key in self._pinned:
+                self._guards.append(Pinned(stored(owner), name, label, None))
+            elif len(self._copies) > copies:
+                self._guards.append(Outlined(stored(owner), name, label, None))
         return self._given[key]
 
-    def _for(self, value: Any, owner: Stateful, name: str, indices: tuple[int, ...]) -> Any:
-        if type(value) is tuple:
-            return tuple(self._for(x, owner, name, (*indices, n)) for n, x in enumerate(value))
-        if type(value) is not Array:
+    def _for(self, value: Any, owner: Stateful, name: str, indices: tuple[Any, ...]) -> Any:
+        if not holds_arrays(value):
             return value
+        if type(value) is not Array:
+            children, around = trees.open_node(value)
+            own = [self._for(x, owner, name, (*indices, k)) for k, x in zip(around.keys, children)]
+            copy = trees.rebuild(around, own)
+            if type(value) is not tuple:
+                self._copies.append((Box(value, copy, own, around, frozenset()), type(owner), name))
+            return copy
         with level(None):
             try:
                 array = wrap(peek(value))
@@ -101,6 +129,11 @@ class StandIns:
         array._is_slice = False
         self._made[id(array)] = _StandIn(array, Place(owner, name, indices))
         return array
+
+    def refuse_changes(self) -> None:
+        for box, kind, name in self._copies:
+            if box.has_changed():
+                raise changed_under_trace(kind, name, "jit")
 
     def place_of(self, handle: Any) -> Place | None:
         return self._made[id(handle)].place if id(handle) in self._made else None
@@ -111,7 +144,3 @@ class StandIns:
         for key in self._made.keys() - set(map(id, captured)):
             place = self._made[key].place
             yield Typed(place, None, f"the type of {place.label}", None)
-
-
-def _holds_arrays(value: Any) -> bool:
-    return type(value) is Array or (type(value) is tuple and any(map(_holds_arrays, value)))

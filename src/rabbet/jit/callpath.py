@@ -135,7 +135,7 @@ class Writer:
         return self.places.setdefault(place, f"p{len(self.places)}")
 
     def held_in(self, place: Place) -> str:
-        indices = "".join(f"[{index}]" for index in place.indices)
+        indices = "".join(f"[{self.constant(index)}]" for index in place.indices)
         return f"{self.constant(place.attributes)}[{self.constant(place.name)}]{indices}"
 
     def looks(self) -> list[str]:
@@ -435,7 +435,9 @@ class Writer:
         for place, tree, origins in self.staged.stores:
             value = self.build(tree, iter(origins), self.stores)
             own, name = self.constant(place.attributes), self.constant(place.name)
-            if tree.kind is None and origins[0][0] is Origin.OUTPUT:
+            if place.is_buffer:
+                changes = "True"
+            elif tree.kind is None and origins[0][0] is Origin.OUTPUT:
                 changes = f"type({own}.get({name})) is not Array"
             else:
                 changes = f"changes_outline({self.constant(place)}, {value})"

@@ -255,6 +255,7 @@ class _Tracer:
     def _leftovers(
         self, builder: Trace, result: Any, leaves: list[Any], replica: Replica
     ) -> list[Value]:
+        self.stand_ins.refuse_changes()
         given, left = self.arguments, Leftovers(builder, self.stand_ins.place_of)
         own: dict[int, Source] = {
             id(leaf): (Origin.LEAF, n) for n, leaf in enumerate(leaves) if n not in given.donated

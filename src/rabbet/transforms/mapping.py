@@ -3,11 +3,12 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from rabbet.array.bindings import assign, buffer_handle, take_bindings
+from rabbet.array.bindings import assign, take_bindings
 from rabbet.array.convert import as_value
 from rabbet.array.core import Array, wrap
 from rabbet.array.handle import Handle, peek, read
 from rabbet.array.random import RandomState, split_rows
+from rabbet.array.stateful import is_buffer
 from rabbet.array.tracing import Traced
 from rabbet.base import trees
 from rabbet.base.arguments import as_axis, as_size
@@ -142,7 +143,7 @@ def _refuse_shared_attributes() -> None:
     bindings = take_bindings(trace)
     for binding in bindings:
         key = id(binding.owner), binding.name
-        if key in trace.looked_up or buffer_handle(binding) is not None:
+        if key in trace.looked_up or is_buffer(binding.owner, binding.name):
             raise TraceError(
                 f"vmap: the function writes to {type(binding.owner).__name__}.{binding.name}, "
                 "which is state that all rows share. Return the rows' values and combine them "
