@@ -83,6 +83,9 @@ GRADIENTS = {
     "of a jitted call": rb.grad(lambda m, t: rb.jit(with_both)(m)[t]),
     "of a checkpoint": rb.grad(lambda m, t: rb.checkpoint(with_both)(m)[t]),
     "of a cond": rb.grad(by_cond),
+    "chosen by a cond": lambda m, t: rb.cond(
+        rb.asarray(t == "b"), lambda: rb.grad(loss)(m, "b"), lambda: rb.grad(loss)(m, "a")
+    ),
     "of a dict, jitted": lambda m, t: rb.jit(rb.grad(loss))(dict(m.named_parameters()), t),
     "of a scan": rb.grad(in_scan),
     "stopped": rb.grad(lambda m, t: loss(m, t) + rb.stop_gradient(m.a + m.b + m.flat).sum()),

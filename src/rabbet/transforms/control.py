@@ -229,7 +229,8 @@ def cond(
 
     results = closure.apply(run)
     attributes.finish()
-    return arrays_in(either(structures[0], structures[-1]), weakened(results, types))
+    structure = either(structures[0], structures[-1], wrap(alias(predicate)))
+    return arrays_in(structure, weakened(results, types))
 
 
 def _length(inputs: list[Value], structure: trees.Structure, length: Any) -> Dim:

@@ -129,7 +129,7 @@ class GradientTuple(Owned, tuple[Any, ...]):
     _tree_kind = tuple
 
 
-def either(first: Structure, second: Structure, is_first: Array | None = None) -> Structure:
+def either(first: Structure, second: Structure, is_first: Array) -> Structure:
     """The structure of a tree that is one of two alike: what one did not reach, it may not have."""
     others = dict(zip(second.keys, second.children))
     if first.kind is None or others.keys() != set(first.keys):
@@ -137,7 +137,7 @@ def either(first: Structure, second: Structure, is_first: Array | None = None) -
     extra = first.extra
     if isinstance(extra, Owners) and isinstance(second.extra, Owners):
         one, other = extra.unreached, second.extra.unreached
-        flags = {} if is_first is None else {key: is_first == (key in other) for key in one ^ other}
+        flags = {key: is_first == (key in other) for key in one ^ other}
         extra = extra.marked(one | other, flags)
     pairs = zip(first.keys, first.children)
     children = tuple(either(child, others[key], is_first) for key, child in pairs)
