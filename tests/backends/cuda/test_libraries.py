@@ -89,7 +89,7 @@ def convolving(*shapes, dtype="float32", **options):
     "program",
     [
         PROGRAMS["convolution"],
-        convolving((2, 3, 9), (4, 3, 2), dtype="float64", stride=2),
+        convolving((2, 3, 9), (4, 3, 2), dtype="float16", stride=2),
         pytest.param(
             convolving((1, 2, 4, 5, 3), (3, 2, 2, 3, 1), padding=1), marks=pytest.mark.full
         ),
@@ -105,6 +105,7 @@ def test_all_three_passes_of_a_convolution_go_to_cudnn(cuda, program):
 
 def test_our_own_kernels_convolve_where_cudnn_declines(stand_in):
     assert places(convolving((1, 2, 8), (3, 2, 4), padding="same")) == ["cuda"] * 3
+    assert places(convolving((1, 2, 8), (3, 2, 3), dtype="float64")) == ["cuda"] * 3
     stand_in.cudnn.ranking = [(1, 0, 1, 1 << 30)]
     with pytest.warns(rb.RabbetWarning, match="falls back.*cuDNN has no repeatable") as notes:
         assert places(PROGRAMS["convolution"]) == ["cuda"] * 3

@@ -57,7 +57,12 @@ def offload(runtime: Any, job: Job, call: Call) -> bool:
 
 
 def _suits(x: Place, w: Place, y: Place, window: Window) -> bool:
-    """cuDNN plans for known sizes, and pads both ends of an axis alike."""
+    """cuDNN plans for known sizes, and pads both ends of an axis alike.
+
+    PyTorch gives it no float64 images with their channels last, as ours are, so neither do we.
+    """
+    if x.dtype == dtypes.float64:
+        return False
     known = all(isinstance(size, int) and size > 0 for size in x.shape + w.shape + y.shape)
     aligned = all(p.offset * p.dtype.itemsize % _ALIGNMENT == 0 for p in (x, y))
     even = window._replace(after=window.before).result(x.shape[1:-1]) == y.shape[1:-1]

@@ -71,13 +71,14 @@ class Program:
             [*_] = map(_thread.interrupt_main, interrupts[:1])
 
     def _call(self, inputs: Any, sizes: tuple[int, ...], interrupts: list[Any]) -> list[Any]:
-        frame, results = self._frame(inputs, sizes)
-        steps, replay = self.plan.steps, self._replay(frame, sizes)
-        if replay is not None:
-            with self.runtime.active(), _noting_interrupts(interrupts, bool(self.in_place)):
-                if replay.run(frame, self._queue_all, self._fill):
-                    self._raise_if_failed(frame)
-                    return results
+        with self.runtime.active():
+            frame, results = self._frame(inputs, sizes)
+            steps, replay = self.plan.steps, self._replay(frame, sizes)
+            if replay is not None:
+                with _noting_interrupts(interrupts, bool(self.in_place)):
+                    if replay.run(frame, self._queue_all, self._fill):
+                        self._raise_if_failed(frame)
+                        return results
         self._fill(frame)
         run = self._compare if self.debug else self._queue
         self._reset_status(frame)
@@ -131,14 +132,13 @@ class Program:
     def _replay(self, frame: Frame, sizes: tuple[int, ...]) -> Replay | None:
         if self.debug or not self.runtime.replays:
             return None
-        with self.runtime.lock:
-            if sizes not in self.replays and len(self.replays) < _MOST_REPLAYS:
-                count = self._launches(self.plan.steps, frame)
-                worth = 2 < count <= _MOST_RECORDED
-                self.replays[sizes] = (
-                    Replay(self.plan.inputs, self.plan.outputs, int(count)) if worth else None
-                )
-            return self.replays.get(sizes)
+        if sizes not in self.replays and len(self.replays) < _MOST_REPLAYS:
+            count = self._launches(self.plan.steps, frame)
+            worth = 2 < count <= _MOST_RECORDED
+            self.replays[sizes] = (
+                Replay(self.plan.inputs, self.plan.outputs, int(count)) if worth else None
+            )
+        return self.replays.get(sizes)
 
     def _launches(self, steps: Sequence[Step], frame: Frame) -> float:
         """Infinite where the host has a part in the work, which no recording can hold."""

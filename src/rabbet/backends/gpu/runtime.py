@@ -7,7 +7,7 @@ import warnings
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
@@ -49,6 +49,7 @@ class Runtime(ABC):
         self.hoarders: weakref.WeakSet[Hoarder] = weakref.WeakSet()
         self.entries: weakref.WeakValueDictionary[str, Entry] = weakref.WeakValueDictionary()
         self.lock, self._process = threading.RLock(), os.getpid()
+        self._holder: int | None = None  # the thread that is inside `active`
         self._warned: set[str] = set()
 
     @property
@@ -62,16 +63,23 @@ class Runtime(ABC):
             warnings.warn(message, RabbetWarning, stacklevel=2)
             self._warned.add(wanted)
 
-    @contextmanager
-    def active(self) -> Iterator[None]:
+    def active(self) -> AbstractContextManager[Any]:
         """The device, for this thread alone."""
         if os.getpid() != self._process:
             raise DeviceError(
                 f"{self.name} was opened before this process was forked, and its driver does not "
                 "survive that. Start workers with multiprocessing's 'spawn' method."
             )
+        return self.lock if self._holder == threading.get_ident() else self._taken()
+
+    @contextmanager
+    def _taken(self) -> Iterator[None]:
         with self.lock, self._driving():
-            yield
+            try:
+                self._holder = threading.get_ident()
+                yield
+            finally:
+                self._holder = None
 
     def allocate(self, nbytes: int) -> Block:
         with self.active():
