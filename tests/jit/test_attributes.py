@@ -1,5 +1,6 @@
 """A program reads and assigns a Module's plain arrays by their place, at each call."""
 
+import collections
 import gc
 import threading
 import weakref
@@ -97,6 +98,15 @@ def test_lists_and_dicts_of_arrays_are_read_at_each_call_too():
     with pytest.raises(rb.TraceError, match=r"Module\.cache is changed inside jit"):
         rb.jit(lambda: m.cache["layers"].pop())()
     assert len(m.cache["layers"]) == 2
+
+
+def test_state_may_be_a_named_tuple():
+    m, pair = nn.Module(), collections.namedtuple("Pair", "a b")
+    m.state = pair(rb.zeros(()), rb.ones(()))
+    step = rb.jit(lambda: setattr(m, "state", pair(m.state.b, m.state.a + m.state.b)))
+    for _ in range(6):
+        step()
+    assert (m.state.b, step.cache_info().misses) == (13, 1)
 
 
 def test_buffers_that_began_as_one_array_go_their_own_ways():

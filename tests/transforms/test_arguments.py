@@ -1,5 +1,6 @@
 """Parameters, containers and dataclasses are, inside a transform, what the caller passed."""
 
+import collections
 import dataclasses
 import functools
 import gc
@@ -112,6 +113,28 @@ def test_a_dataclass_keeps_what_is_no_field(through):
         return x * c.double + c.shift + c.table + len(c.name) + len(c.labels)
 
     assert_array_equal(through(f, config), [20, 21])
+
+
+@every_transform
+def test_an_ordered_dict_keeps_its_attributes(through):
+    table = collections.OrderedDict(w=X * 2)
+    table.power = 3
+    assert_array_equal(through(lambda t, x: x * t["w"] ** t.power, table), [8, 8])
+
+
+def test_a_program_follows_an_ordered_dicts_attributes():
+    table, f = collections.OrderedDict(w=X * 2), rb.jit(lambda t: t["w"] ** t.power)
+    for table.power in (2, 3, 2):
+        assert f(table)[0] == 2**table.power
+    assert f.cache_info().misses == 2
+
+
+def test_checkpoint_takes_an_argument_that_holds_itself():
+    ring = [X * 3]
+    ring.append(ring)
+    assert_array_equal(
+        rb.grad(lambda x: rb.checkpoint(lambda r: (r[0] * x).sum())(ring))(X), [3, 3]
+    )
 
 
 def test_a_dataclass_has_only_its_fields_for_leaves_and_copies_keep_the_rest():

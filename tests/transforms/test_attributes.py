@@ -277,6 +277,19 @@ def test_vmap_warns_that_an_assignment_to_a_mapped_module_is_lost():
         rb.vmap(keeps_the_old_array)(ensemble, rb.ones((2, 2)))
 
 
+@pytest.mark.parametrize("inner", [lambda f: f, rb.jit, rb.checkpoint])
+def test_a_gradient_rule_sees_what_its_forward_rule_kept(inner):
+    m = Cell()
+
+    @rb.custom_vjp
+    def square(x):
+        m.last = x * 2
+        return x * x
+
+    square.defvjp(lambda x: (square(x), None), lambda _, g: (m.last * g,))
+    assert [float(rb.grad(inner(square))(x)) for x in (3.0, 5.0)] == [6, 10]
+
+
 def test_shapes_and_gradient_checks_leave_attributes_alone():
     m = Cell()
     first = m.h

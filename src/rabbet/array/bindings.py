@@ -51,9 +51,21 @@ def _before(binding: Binding, trace: Trace) -> Any:
     return stored(owner).get(name, getattr(type(owner), name, MISSING))
 
 
+def _contents(tree: Any) -> list[Any]:
+    """The leaves of anything, even of what holds itself."""
+    seen: dict[int, Any] = {}
+
+    def is_leaf(thing: Any) -> bool:
+        again = id(thing) in seen and thing is not None
+        seen[id(thing)] = thing
+        return again or is_stateful(thing)
+
+    return trees.flatten(tree, is_leaf, lambda value: isinstance(value, Handle))[0]
+
+
 def _is_result(value: Any, trace: Trace) -> bool:
     """Whether it is a tree with arrays and no new members in it, or with no leaves, as None is."""
-    leaves = trees.leaves(value, is_stateful)
+    leaves = _contents(value)
     made = [leaf for leaf in made_in(trace, value) if leaf is not value]
     if any(map(is_stateful, leaves)) or any(map(is_parameter, made)):
         return False
@@ -61,13 +73,12 @@ def _is_result(value: Any, trace: Trace) -> bool:
 
 
 def _has_members(value: Any) -> bool:
-    return any(is_stateful(x) or is_parameter(x) for x in trees.leaves(value, is_stateful))
+    return any(is_stateful(x) or is_parameter(x) for x in _contents(value))
 
 
 def made_in(trace: Trace, tree: Any) -> list[Handle]:
     """The arrays in a tree that have no value outside the trace, each once."""
-    leaves = trees.flatten(tree, is_stateful, lambda value: isinstance(value, Handle))[0]
-    handles = {id(x): x for x in leaves if isinstance(x, Handle)}
+    handles = {id(x): x for x in _contents(tree) if isinstance(x, Handle)}
     return [x for x in handles.values() if getattr(x._value, "trace", None) is trace]
 
 

@@ -112,7 +112,7 @@ def is_buffer(owner: Stateful, name: str) -> bool:
 
 def holds_arrays(value: Any, depth: int = _DEEPEST) -> bool:
     """Whether it is a plain array, a tuple with some in it, or a list or dict of just such."""
-    kind = type(value)
+    kind = tuple if hasattr(type(value), "_fields") and isinstance(value, tuple) else type(value)
     if kind not in (tuple, list, dict) or not (value and depth):
         return kind is Array
     if kind is dict and not all(type(key) in (str, int) for key in value):

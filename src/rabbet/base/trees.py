@@ -58,6 +58,23 @@ class Attributes:
         return other is None or isinstance(other, Attributes)
 
 
+class _Pinned(Attributes):
+    """Those of an OrderedDict. They are never children, so it is they that tell two apart."""
+
+    __hash__ = Attributes.__hash__
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Pinned) and self._ids() == other._ids()
+
+    def _ids(self) -> dict[str, int]:
+        return {name: id(value) for name, value in self.values.items()}
+
+
+def _public(container: Any) -> dict[str, Any]:
+    """Not the `_metadata` of PyTorch's state_dict, which is new each time."""
+    return {name: value for name, value in vars(container).items() if not name.startswith("_")}
+
+
 def _open_dataclass(tree: Any, is_child: IsLeaf) -> Opened:
     kind = type(tree)
     children = {field.name: None for field in dataclasses.fields(kind) if hasattr(tree, field.name)}
@@ -78,7 +95,9 @@ def _open(tree: Any, is_child: IsLeaf = None) -> Opened | None:
     kind = type(tree)
     if kind is tuple or kind is list:
         return range(len(tree)), tree, None
-    if kind is dict or kind is OrderedDict or kind is defaultdict:
+    if kind is OrderedDict:
+        return tree, tree.values(), _Pinned(own) if (own := _public(tree)) else None
+    if kind is dict or kind is defaultdict:
         return tree, tree.values(), getattr(tree, "default_factory", None)
     if tree is None:
         return (), (), None
@@ -143,6 +162,8 @@ def refill(container: Any, contents: Any) -> None:
     elif isinstance(container, dict):
         container.clear()
         container.update(contents)
+        if type(container) is OrderedDict:
+            vars(container).update(vars(contents))
     elif _is_record(type(container)):
         children, around = open_node(contents)
         for name in set(open_node(container)[1].keys).difference(around.keys):
@@ -183,7 +204,10 @@ def rebuild(structure: Structure, children: list[Any]) -> Any:
         return kind._tree_unflatten(keys, children, extra)
     if issubclass(kind, dict):
         items = zip(keys, children)
-        return kind(extra, items) if kind is defaultdict else kind(items)
+        made = kind(extra, items) if kind is defaultdict else kind(items)
+        if isinstance(extra, _Pinned):
+            vars(made).update(extra.values)
+        return made
     if issubclass(kind, tuple):
         return kind(*children)
     # Not through __init__, which may check or convert what it is given.

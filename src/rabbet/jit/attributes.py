@@ -116,9 +116,10 @@ class StandIns:
             return value
         if type(value) is not Array:
             children, around = trees.open_node(value)
-            own = [self._for(x, owner, name, (*indices, k)) for k, x in zip(around.keys, children)]
+            keys = around.keys if type(value) is dict else range(len(children))
+            own = [self._for(x, owner, name, (*indices, k)) for k, x in zip(keys, children)]
             copy = trees.rebuild(around, own)
-            if type(value) is not tuple:
+            if not isinstance(value, tuple):
                 self._copies.append((Box(value, copy, own, around, frozenset()), type(owner), name))
             return copy
         with level(None):

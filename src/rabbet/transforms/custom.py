@@ -249,10 +249,18 @@ class custom_vjp:
             outputs, around, residuals, outer = found
             if around != structure or [y.type[:2] for y in outputs] != [t[:2] for t in types]:
                 raise DTypeError("fwd's result differs from the function's in tree, shape or dtype")
-            values = map(fresh, replay_quietly(traced.graph, traced.read_captured()))
+            own: Any = thread.trace
+            values = map(
+                fresh, traced.write_back(replay_quietly(traced.graph, traced.read_captured()))
+            )
+            # bwd sees what fwd did to state, but the call itself has done that already.
+            done = [(changes, dict(changes)) for changes in (own.writes, own.bindings)]
             leaves = [next(values) if isinstance(leaf, Handle) else leaf for leaf in residuals]
             given = trees.unflatten(structure, map(fresh, cotangents))
             results = self._backward(operands, nondiff, trees.unflatten(outer, leaves), given)
+            for changes, of_fwd in done:
+                for key in [key for key in of_fwd if changes.get(key) is of_fwd[key]]:
+                    del changes[key]
             return [or_zeros(results[at], operands.values[at]) for at in operands.handles]
 
         where = f"{self._name} cannot be differentiated through vmap, jit, a loop or a branch"
