@@ -30,7 +30,7 @@ from rabbet.base import forks
 from rabbet.base.errors import RabbetWarning
 from rabbet.base.memory import dense_copy
 from rabbet.base.ownership import only_in
-from rabbet.graph.builder import thread, user_line
+from rabbet.graph.builder import thread, warn
 from rabbet.graph.values import Const
 
 if TYPE_CHECKING:
@@ -51,7 +51,6 @@ live: dict["Claim", int] = {}  # each one's thread
 awaited: list["Claim"] = []  # an item for each thread that is waiting
 _paused: set["Claim"] = set()  # those whose thread is in a callback, and not yet overwriting
 _standstills: list[None] = []  # an item for each `at_standstill` that the lock's holder is in
-_warned_lines: dict[Any, Any] = {}
 
 
 def locked(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
@@ -152,13 +151,11 @@ def _lets_pass(claim: Claim, writing: bool) -> bool:
 
 
 def _warn_of_lost_write() -> None:
-    file, line, _ = user_line() or ("<unknown>", 0, False)
-    message = (
+    warn(
         "a callback or signal handler changes an array, or draws from a random stream, that the "
         "jitted call around it also writes. The call's own write will replace this one. Make the "
         "change after the call, or draw from a Generator of its own."
     )
-    warnings.warn_explicit(message, RabbetWarning, file, line, registry=_warned_lines)
 
 
 @locked
