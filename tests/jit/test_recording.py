@@ -2,8 +2,10 @@
 
 import bdb
 import cProfile
+import gc
 import pstats
 import sys
+import weakref
 from contextlib import ExitStack, contextmanager
 from types import SimpleNamespace
 
@@ -111,6 +113,21 @@ def test_a_change_is_seen_at_a_debuggers_prompt():
     (lambda: None)()
     sys.settrace(before)
     assert found == [[2, 2, 3, 2]]
+
+
+def test_nothing_that_a_trace_reached_waits_for_the_collector():
+    class Config:
+        scale = 2.0
+
+    f, config = rb.jit(lambda x, config: x * config.scale), Config()
+    reference = weakref.ref(config)
+    gc.disable()
+    try:
+        assert f(1.0, config) == 2
+        del config
+        assert reference() is None
+    finally:
+        gc.enable()
 
 
 def test_a_trace_that_raises_leaves_no_hook():

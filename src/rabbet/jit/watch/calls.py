@@ -5,6 +5,7 @@ import importlib.util
 import sys
 from collections import Counter, defaultdict
 from collections.abc import Mapping
+from itertools import chain
 from types import CellType, CodeType, FrameType, FunctionType
 from typing import Any, NamedTuple
 
@@ -30,21 +31,13 @@ class _Body(NamedTuple):
 class Calls:
     def __init__(self, function: Any) -> None:
         self.authors, self.flows = Authors(function), Flows()
-        self.explorer = Objects(self.authors, self.flows, self._register)
-        # Keyed by id, since code objects compare by value. The values keep them alive.
+        self.explorer = Objects(self.authors, self.flows)
+        # Keyed by id, since code objects compare by value.
         self.counts: Counter[int] = Counter()  # of calls
-        self._functions: dict[int, list[FunctionType]] = defaultdict(list)
-        self._members: dict[int, list[tuple[type, str]]] = defaultdict(list)
         self._bodies: dict[int, tuple[CodeType, _Body]] = {}
         self._inherited: dict[int, list[Cells]] = {}  # for code defined by a function that ran
         self._done: set[tuple[Any, ...]] = set()
         self._unimported: list[tuple[str, Access, Trail]] = []
-
-    def _register(self, function: FunctionType, owner: type | None, name: str) -> None:
-        if function not in self._functions[id(function.__code__)]:
-            self._functions[id(function.__code__)].append(function)
-        if owner is not None:
-            self._members[id(function)].append((owner, name))
 
     def see(self, frame: FrameType) -> bool:
         """Guard what a call of the user's code is about to read, unless an import makes it."""
@@ -151,7 +144,7 @@ class Calls:
 
     def _closures(self, code: CodeType, values: Mapping[str, Any] | None) -> list[Cells]:
         """The cells, older than the trace, that a call may have."""
-        functions = self._functions[id(code)]
+        functions = self.explorer.functions[id(code)]
         hidden = set(code.co_freevars) - {"__class__"} and id(code) not in self._inherited
         if hidden and not functions and self._is_new(code, gc):
             # A frame does not give its function, and no path has led to this one.
@@ -182,7 +175,7 @@ class Calls:
             explorer.guard(guards.FunctionPart, function, "__kwdefaults__", trail)
         for value in (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()):
             explorer.know(value)
-        for owner, member in self._members[id(function)]:
+        for owner, member in explorer.members[id(function)]:
             trail = trail._replace(label=f"{owner.__name__}.{member}")
             explorer.guard(guards.ClassAttribute, owner, member, trail)
 
@@ -191,8 +184,8 @@ class Calls:
         explorer, count = self.explorer, -1
         while count != (count := len(explorer.known) + len(self._bodies)):
             explorer.escape_all()
-            for function in [f for functions in self._functions.values() for f in functions]:
-                members = [name for _, name in self._members[id(function)]]
+            for function in [*chain.from_iterable(explorer.functions.values())]:
+                members = [name for _, name in explorer.members[id(function)]]
                 implicit = any(name.startswith("__") or name == "forward" for name in members)
                 reached = implicit or id(function) in explorer.known
                 if reached and self.authors.is_users(function.__globals__):

@@ -6,7 +6,7 @@ computed value is *loose*: it is tried on every object that has escaped.
 """
 
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import replace
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
@@ -58,15 +58,10 @@ class Trail(NamedTuple):
 
 
 class Explorer:
-    """`on_function` is told of each function that becomes known, and of the class that holds it."""
-
-    def __init__(
-        self,
-        authors: Authors,
-        flows: Flows,
-        on_function: Callable[[FunctionType, type | None, str], None],
-    ) -> None:
-        self.authors, self.flows, self._on_function = authors, flows, on_function
+    def __init__(self, authors: Authors, flows: Flows) -> None:
+        self.authors, self.flows = authors, flows
+        self.functions: dict[int, list[FunctionType]] = defaultdict(list)  # by their code's id
+        self.members: dict[int, list[tuple[type, str]]] = defaultdict(list)  # by a function's id
         self.places: dict[tuple[int, type[Guard], Any], Place] = {}
         self.known: dict[int, Any] = {}
         self._origins: dict[int, Trail] = {}
@@ -106,7 +101,7 @@ class Explorer:
             return
         self.known[id(thing)] = thing
         if type(thing) is FunctionType:
-            self._on_function(thing, None, "")
+            self._register(thing)
         elif not issubclass(type(thing), type):
             self.know(type(thing))
         elif self.authors.is_users_class(thing):
@@ -114,7 +109,12 @@ class Explorer:
                 self.know(base)
             for name, member in list(vars(thing).items()):
                 for function in functions_in(member):
-                    self._on_function(function, thing, name)
+                    self._register(function)
+                    self.members[id(function)].append((thing, name))
+
+    def _register(self, function: FunctionType) -> None:
+        if function not in self.functions[id(function.__code__)]:
+            self.functions[id(function.__code__)].append(function)
 
     def guard(
         self, kind: type[Guard], holder: Any, key: Any, trail: Trail, last: bool = False

@@ -31,7 +31,7 @@ from rabbet.array.stateful import Stateful
 from rabbet.jit import guards
 from rabbet.jit.guards import MISSING, MOST_BYTES, MOST_ITEMS
 from rabbet.jit.watch.accesses import ANY, By, Mode, Step, Steps
-from rabbet.jit.watch.authors import FIXED, package_of
+from rabbet.jit.watch.authors import FIXED, Authors, package_of
 from rabbet.jit.watch.explorer import Explorer, Trail
 from rabbet.jit.watch.lookup import (
     attributes_of,
@@ -40,7 +40,7 @@ from rabbet.jit.watch.lookup import (
     functions_in,
     is_descriptor,
 )
-from rabbet.jit.watch.places import Place, Use
+from rabbet.jit.watch.places import Flows, Place, Use
 from rabbet.jit.watch.streams import Streams, is_generator
 
 MOST_NESTED = 4096  # containers inside containers that one program checks
@@ -75,8 +75,8 @@ def _kept_by(cache: Any) -> list[Any]:
 
 
 class Objects(Explorer):
-    def __init__(self, *args: Any) -> None:
-        super().__init__(*args)
+    def __init__(self, authors: Authors, flows: Flows) -> None:
+        super().__init__(authors, flows)
         self.streams = Streams()
         self.starts_threads = False
         self._opened: set[tuple[int, bool]] = set()

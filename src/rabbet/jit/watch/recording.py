@@ -39,30 +39,29 @@ _thread = _Thread()
 
 
 class Recorder:
-    """Calls `on_call` with each frame outside Rabbet, before its first instruction.
-
-    `on_call` says whether the frame's code is of interest.
-    """
-
-    def __init__(self, on_call: Callable[[FrameType], bool]) -> None:
-        self.on_call = on_call
+    def __init__(self) -> None:
         self.complete = self._paused = False
+        self._on_call: Callable[[FrameType], bool] | None = None
 
     @contextmanager
-    def recording(self) -> Iterator[None]:
-        outer, _thread.recorder = _thread.recorder, self
+    def recording(self, on_call: Callable[[FrameType], bool]) -> Iterator[None]:
+        """Call `on_call` with each frame outside Rabbet, before its first instruction.
+
+        It says whether the frame's code is of interest.
+        """
+        outer, _thread.recorder, self._on_call = _thread.recorder, self, on_call
         try:
             with _hooked(self):
                 _probe()
                 yield
         finally:
-            _thread.recorder = outer
+            _thread.recorder, self._on_call = outer, None
 
     def see(self, frame: FrameType) -> bool:
         if frame.f_code is _probe.__code__:
             self.complete = True
             return False
-        return not self._paused and self.on_call(frame)
+        return not self._paused and self._on_call is not None and self._on_call(frame)
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -116,13 +115,8 @@ if sys.version_info >= (3, 12):
 else:
     # Any hook makes Python 3.11 run at under half its speed. So it is taken off for the length of
     # each operation on arrays, which is nearly all the time that a trace takes.
-    _NEVER_CALL_BACK = tuple(
-        RABBET + os.path.join(*parts)
-        for parts in [("primitives", ""), ("graph", "builder.py"), ("jit", "watch", "trace.py")]
-    )
-    _CALL_ONLY_ARGUMENTS = tuple(
-        RABBET + os.path.join(*parts, "") for parts in [("array",), ("nn", "functional")]
-    )
+    _NEVER_CALL_BACK = ("primitives/", "graph/builder.py", "jit/watch/trace.py")
+    _CALL_ONLY_ARGUMENTS = ("array/", "nn/functional/")
     _DATA = (Handle, Value, Primitive, int, float, str, type(None), slice, type(...), np.dtype)
 
     def _is_data(items: Any) -> bool:
@@ -137,10 +131,24 @@ else:
         return True
 
     def _takes_data(frame: FrameType) -> bool:
-        if not {"check_held", "is_temporary"}.isdisjoint(frame.f_code.co_names):
-            return False  # It counts references to its argument, and `f_locals` would add one.
         values, free = frame.f_locals, frame.f_code.co_freevars
         return _is_data([values[name] for name in values if name not in free])
+
+    def _is_own_optimizer(frame: FrameType) -> bool:
+        return type(frame.f_locals.get("self")).__module__ == "rabbet.optim.algorithms"
+
+    def _pause_for(code: CodeType) -> Callable[[FrameType], bool] | None:
+        """The test, if any, that one of Rabbet's frames will run none of the user's code."""
+        file = code.co_filename.removeprefix(RABBET).replace(os.sep, "/")
+        # A function that counts the references to its argument would count that of `f_locals`.
+        counts = not {"check_held", "is_temporary"}.isdisjoint(code.co_names)
+        if counts or code.co_flags & inspect.CO_GENERATOR:
+            return None
+        if file.startswith(_CALL_ONLY_ARGUMENTS):
+            return _takes_data
+        if code.co_qualname == "Optimizer.step":
+            return _is_own_optimizer
+        return bool if file.startswith(_NEVER_CALL_BACK) else None
 
     @functools.lru_cache(1024)
     def _catches(code: CodeType) -> bool:
@@ -151,22 +159,18 @@ else:
     @contextmanager
     def _hooked(recorder: Recorder) -> Iterator[None]:
         may_pause = True
+        pauses: dict[int, tuple[Any, CodeType]] = {}  # by id, since code is slow to hash
 
         def trace(frame: FrameType, event: str, arg: Any) -> Any:
             nonlocal may_pause
             code = frame.f_code
-            file = code.co_filename
-            if not file.startswith(RABBET):
+            if not code.co_filename.startswith(RABBET):
                 # A traceback keeps a frame alive, and so would keep the hook off in a handler.
                 may_pause &= not (recorder.see(frame) and _catches(code))
-            elif (
-                may_pause
-                and not code.co_flags & inspect.CO_GENERATOR
-                and (
-                    file.startswith(_NEVER_CALL_BACK)
-                    or (file.startswith(_CALL_ONLY_ARGUMENTS) and _takes_data(frame))
-                )
-            ):
+                return None
+            if (test := pauses.get(id(code))) is None:
+                test = pauses[id(code)] = _pause_for(code), code
+            if may_pause and test[0] and test[0](frame):
                 sys.settrace(None)
                 return resumer()  # The frame holds this, and drops it as it returns.
             return None

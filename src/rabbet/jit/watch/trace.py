@@ -29,7 +29,7 @@ class Watch:
     """The guards of one trace."""
 
     def __init__(self, function: Any, static_arguments: list[Any]) -> None:
-        self._calls, self._recorder = Calls(function), Recorder(self._see)
+        self._calls, self._recorder = Calls(function), Recorder()
         self._explorer, self._flows = self._calls.explorer, self._calls.flows
         self._buffers = Buffers(self._calls)
         self._attributes: dict[int, guards.Attributes] = {}
@@ -47,7 +47,7 @@ class Watch:
         before, watching.notify = watching.notify, self._notify
         outer, borrowing.input_for = borrowing.input_for, self._buffers.input_for
         try:
-            with self._recorder.recording():
+            with self._recorder.recording(self._see):
                 with self._unobserved():
                     self._explorer.streams.watch_global_ones()
                     self._explorer.explore()
