@@ -12,7 +12,7 @@ from rabbet.jit.attributes import Place
 from rabbet.jit.guards import Contents, Guard, Memo, Unchecked
 from rabbet.jit.signature import Signature
 from rabbet.jit.staging import Staged
-from rabbet.jit.watch.buffers import Buffer
+from rabbet.jit.watch import Buffer
 
 _MOST_PLACES = 4  # that one warning names
 _MOST_UNSETTLED = 128

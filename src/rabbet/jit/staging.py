@@ -23,7 +23,7 @@ from rabbet.jit.leftovers import Leftovers, Origin, Source, Store
 from rabbet.jit.operands import Slot
 from rabbet.jit.placement import call_device
 from rabbet.jit.signature import Arguments, Form, Identity, attributes_key, slot_of
-from rabbet.jit.watch import Watch
+from rabbet.jit.watch import Buffer, Watch
 
 
 @dataclass(frozen=True)
@@ -152,7 +152,7 @@ def stage(function: Callable[..., Any], arguments: Arguments, keys: list[Any], n
         state = [
             (slot.device, _follows(slot))
             for handle, slot in zip(staged.captured, staged.slots[len(leaves) :])
-            if not isinstance(handle, RandomState)
+            if not isinstance(handle, RandomState | Buffer)
         ]
         device = call_device([*places, *state, (staged.device, True)], name)
         entangled = {place.key for place in staged.entangled_places(arguments)}

@@ -8,6 +8,7 @@
    state that the function changes and depends on, which `trace` judges.
 """
 
+from rabbet.jit.watch.buffers import Buffer
 from rabbet.jit.watch.trace import Watch
 
-__all__ = ["Watch"]
+__all__ = ["Buffer", "Watch"]

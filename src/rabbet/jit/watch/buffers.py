@@ -19,7 +19,7 @@ from rabbet.array.handle import Handle, read
 from rabbet.base import dtypes
 from rabbet.base.memory import dense_copy
 from rabbet.graph.borrowed import Borrowed
-from rabbet.graph.builder import open_devices, thread
+from rabbet.graph.builder import thread
 from rabbet.graph.values import Const, Value, Var
 from rabbet.jit import guards
 from rabbet.jit.watch.accesses import offset_of
@@ -108,17 +108,17 @@ class Buffers:
 
 
 def _is_worth_sharing(array: np.ndarray) -> bool:
-    """A small array is better as a constant, and so is one that a device would need each time."""
+    """A small array is better as a constant."""
     dense = array.flags.c_contiguous and array.flags.aligned and array.dtype in dtypes.ALL
-    return dense and array.nbytes > guards.MOST_BYTES and not open_devices
+    return dense and array.nbytes > guards.MOST_BYTES
 
 
 def _under_jit() -> bool:
-    """Whether what this level captures becomes an input of the program."""
+    """Whether what this level captures becomes an input of a program that needs no upload."""
     trace = thread.trace
     while trace is not None and trace.parent is not None:
         trace = trace.parent
-    return trace is not None and trace.kind == "jit"
+    return trace is not None and trace.kind == "jit" and trace.device == "cpu"
 
 
 def _is_in_loop(code: CodeType, offset: int) -> bool:
