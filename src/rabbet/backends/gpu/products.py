@@ -10,7 +10,7 @@ from rabbet.base.dtypes import DType
 from rabbet.base.sizes import Dim, Shape, ceil_div, least, product, unravel
 from rabbet.kernels.ir import Reg
 
-_PATCH = 4  # the side of a thread's patch; in the largest tiles it has twice the rows
+_PATCH = 4  # the side of a thread's patch; in the largest tiles one side is twice that
 _LONGEST_SIDE = 128
 _MOST_SLICES = 16
 _STAGED = 8  # the elements of a slab that each thread fetches
@@ -48,7 +48,8 @@ def tiling(job: Job, dtype: DType, shape: Shape, depth: Dim) -> Tiling:
 
     while too_large() and max(rows, columns) > _PATCH:
         rows, columns = (rows // 2, columns) if rows > columns else (rows, columns // 2)
-    patch = (_PATCH * max(1, rows * columns // one_each), _PATCH)
+    longer = _PATCH * max(1, rows * columns // one_each)
+    patch = (longer, _PATCH) if rows >= columns else (_PATCH, longer)
     seats = rows * columns // product(patch)
     slices = power_of_two(ceil_div(depth, VECTOR), min(_MOST_SLICES, job.threads // seats))
     chunk = power_of_two(depth, _STAGED * seats * slices // max(rows, columns))
