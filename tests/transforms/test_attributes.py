@@ -290,6 +290,21 @@ def test_a_gradient_rule_sees_what_its_forward_rule_kept(inner):
     assert [float(rb.grad(inner(square))(x)) for x in (3.0, 5.0)] == [6, 10]
 
 
+def test_a_parameter_that_only_a_kept_result_uses_is_not_decayed():
+    m = Cell()
+    m.other = nn.Parameter([1.0])
+
+    @rb.custom_vjp
+    def keep(x):
+        m.last = m.other * 2
+        return x
+
+    keep.defvjp(lambda x: (keep(x), None), lambda _, g: (g,))
+    adam = optim.AdamW(m, weight_decay=0.5)
+    rb.jit(lambda x: adam.step(rb.grad(lambda m: (keep(x) * m.w).sum())(m)))(rb.ones(2))
+    assert m.other == 1
+
+
 def test_shapes_and_gradient_checks_leave_attributes_alone():
     m = Cell()
     first = m.h

@@ -69,8 +69,10 @@ def _operands(primitive: Primitive, step: Step | Node, wanted: list[bool]) -> It
             if more == wanted:
                 return compress(step.inputs, needed)
             wanted = more
-    if "graph" in params and "rule" not in params:  # a jitted call, or a checkpoint
-        return compress(step.inputs, _inputs(params["graph"], wanted))
+    if "graph" in params:  # a jitted call, a checkpoint, or a function with a rule of its own
+        ruled = params["ruled"] if "rule" in params and any(wanted[: params["results"]]) else ()
+        needed = _inputs(params["graph"], wanted)
+        return [x for at, x in enumerate(step.inputs) if needed[at] or at in ruled]
     return step.inputs
 
 
