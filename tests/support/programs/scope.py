@@ -111,16 +111,12 @@ def _vmap(function, in_axes, out_axes):
 def _ruled(function):
     """Adds a sine, whose gradient counts twice, to what a function of no arguments gives."""
     added = rb.custom_vjp(lambda x: rb.sin(x) + function())
-    added.defvjp(lambda x: (rb.sin(x) + function(), x), lambda x, g: (2 * rb.cos(x) * g,))
+    added.defvjp(lambda x: (added(x), x), lambda x, g: (2 * rb.cos(x) * g,))
     return added
 
 
 def _python_ruled(function):
-    def added(x):
-        twice = 2 * x - rb.stop_gradient(x)
-        return rb.sin(twice) + function()
-
-    return added
+    return lambda x: 2 * rb.sin(x) - rb.stop_gradient(rb.sin(x)) + function()
 
 
 COMPILED = {"rb": rb, "F": F, "math": math, "whole": whole, "like": like, "gradients": gradients}
