@@ -4,9 +4,7 @@ A call path takes `(args, kwargs)`, and returns MISS, with nothing changed, unle
 guards are as it expects. Nothing of the user's is ever in its text: values go in as constants.
 """
 
-import itertools
 import threading
-from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -14,36 +12,26 @@ from typing import Any
 import numpy as np
 
 from rabbet.array import claims, stateful
-from rabbet.array.core import Array
 from rabbet.array.handle import DONATED
 from rabbet.array.moments import written_together
 from rabbet.base import trees
-from rabbet.base.dtypes import complex128
 from rabbet.base.ownership import COUNTS_TRUSTED, FREE_THREADED, references, shared_test
 from rabbet.base.sizes import Size, substitute
 from rabbet.base.trees import Structure
 from rabbet.graph.values import Const
 from rabbet.jit import operands
 from rabbet.jit.attributes import Place
+from rabbet.jit.checking import Checker, listed
 from rabbet.jit.leftovers import Origin, Source
 from rabbet.jit.operands import Miss, slot_for
 from rabbet.jit.placement import move
 from rabbet.jit.programs import Shared
-from rabbet.jit.signature import Form, Identity, Signature, attributes_key, form_of, static_key
+from rabbet.jit.signature import Form, Signature, form_of
 from rabbet.jit.size_limits import size_check
-from rabbet.jit.staging import Staged, is_slice
+from rabbet.jit.staging import Staged
 from rabbet.jit.taped import apply_graph
 
 Path = Callable[[tuple[Any, ...], dict[str, Any]], Any]
-MISS = object()
-_MOST_PAIRED = 8  # containers that are cheaper to compare in pairs than to make a set of
-
-
-def _children(box: Any, structure: Structure) -> list[Any]:
-    children, around = trees.open_node(box)
-    if around.keys != structure.keys or around.extra != structure.extra:
-        raise Miss
-    return children
 
 
 def _changes_outline(place: Place, new: Any) -> bool:
@@ -58,26 +46,18 @@ def _numpy(leaf: Any) -> np.ndarray:
 
 
 _NAMES = {
-    "MISS": MISS,
-    "MISMATCH": (Miss, AttributeError, LookupError, ValueError),
     "DONATED": DONATED,
-    "Array": Array,
     "Const": Const,
     "new": object.__new__,
     "ndarray": np.ndarray,
     "number": np.array,
     "references": references,
-    "children": _children,
     "as_numpy": _numpy,
     "refill": trees.refill,
     "changes_outline": _changes_outline,
     "version": stateful.version,
-    "attributes_key": attributes_key,
     "rebuild": trees.rebuild,
     "substitute": substitute,
-    "static_key": static_key,
-    "is_slice": is_slice,
-    "is_number": operands.is_python_number,
     "foreign": operands.foreign_value,
     "copied": operands.copied,
     "move": move,
@@ -92,74 +72,21 @@ _NAMES = {
 }
 
 
-def _items(names: Any) -> str:
-    return "".join(f"{name}, " for name in names)
-
-
-class Writer:
+class Writer(Checker):
     """Writes a call path: `check`, then `run` or `run_taped`, then `finish`.
 
-    In the text, `a3` is a leaf of the arguments and `t3` a container of theirs; `v3` and `d3`
-    are an input's value and data; `r3` and `w3` are an output's data and value, and `y3`
-    its array; `p3` is the array in an attribute.
+    In the text, `v3` and `d3` are an input's value and data; `r3`, `w3` and `y3` are an output's
+    data, value and array.
     """
 
     def __init__(self, staged: Staged, signature: Signature, forms: list[Form]) -> None:
-        self.staged, self.signature, self.forms = staged, signature, forms
-        self.lines, self.indent = ["def call(t1, kwargs):"], " "
-        self.namespace: dict[str, Any] = dict(_NAMES)
-        self.constants: dict[int, str] = {}
-        self.boxes, self.leaf_count, self.built = ["(t1, kwargs)"], 0, 0
-        self.handles = {i: f"a{n}" for i, n in enumerate(staged.leaves) if forms[n] is Form.ARRAY}
-        self.kinds: list[Structure] = [signature.structure]  # of the boxes
-        self.places: dict[Place, str] = {}
-        # The inputs that the function got stand-ins for.
-        self.plain = [i for i in self.handles if staged.leaves[i] not in staged.parameters]
-        self.plain += staged.places()
-        for i, x in enumerate(staged.captured, len(staged.leaves)):
-            self.handles[i] = self.place(x) if isinstance(x, Place) else self.constant(x)
-        for place in staged.kept_places():
-            self.place(place)
+        super().__init__(staged, signature, forms)
+        self.namespace |= _NAMES
+        self.built = 0
         replaced = {store.place.key for store in staged.stores}
         self.rebound = [i for i, place in staged.places().items() if place.key in replaced]
         self.arrays: set[int] = set()  # the outputs that have an array by now
         self.stores: list[str] = []  # for the commit
-        self.writes = {o: i for o, i in staged.writes.items() if i in self.handles}
-
-    def constant(self, thing: Any) -> str:
-        name = self.constants.setdefault(id(thing), f"k{len(self.constants)}")
-        self.namespace[name] = thing
-        return name
-
-    def place(self, place: Place) -> str:
-        return self.places.setdefault(place, f"p{len(self.places)}")
-
-    def held_in(self, place: Place) -> str:
-        indices = "".join(f"[{self.constant(index)}]" for index in place.indices)
-        return f"{self.constant(place.attributes)}[{self.constant(place.name)}]{indices}"
-
-    def looks(self) -> list[str]:
-        return [f"{name} = {self.held_in(place)}" for place, name in self.places.items()]
-
-    def add(self, *lines: str) -> None:
-        self.lines += [self.indent + line for line in lines]
-
-    def miss_if(self, condition: str) -> None:
-        self.add(f"if {condition}: return MISS")
-
-    @contextmanager
-    def block(self, header: str) -> Iterator[None]:
-        self.add(header)
-        self.indent += " "
-        self.add("pass")
-        yield
-        self.indent = self.indent[:-1]
-
-    @contextmanager
-    def checking(self) -> Iterator[None]:
-        with self.block("try:"):
-            yield
-        self.add("except MISMATCH: return MISS")
 
     @contextmanager
     def locked(self, wanted: bool) -> Iterator[None]:
@@ -176,7 +103,7 @@ class Writer:
         order = [*claimed, *sorted(self.handles.keys() - set(claimed))]
         if not order and not self.places:
             return
-        values, handles = _items(f"v{i}" for i in order), _items(map(self.handles.get, order))
+        values, handles = listed(f"v{i}" for i in order), listed(map(self.handles.get, order))
         loads = [f"v{i} = {self.handles[i]}._value" for i in order]
         with self.block("if live:"), self.block("while True:"):
             self.add(*self.looks(), f"[{values}] = values_of(({handles}), {len(claimed)})")
@@ -199,8 +126,8 @@ class Writer:
         with self.block("try:"):
             with self.locked(True), self.checking():
                 self.load(claimed)
-                self.add(f"claim.handles = ({_items(handles)})")
-                self.add(f"claim.values = held = ({_items(f'v{i}' for i in claimed)})")
+                self.add(f"claim.handles = ({listed(handles)})")
+                self.add(f"claim.values = held = ({listed(f'v{i}' for i in claimed)})")
                 self.add("live[claim] = thread_id()")
                 self.add("".join(f"{handle}._value = " for handle in handles) + "claim")
             yield
@@ -209,143 +136,6 @@ class Writer:
                 undo = [f"{handle}._value = held[{n}]" for n, handle in enumerate(handles)]
                 self.add("; ".join([*undo, "del live[claim]"]))
             self.add("if claim in awaited: claim.hand_over()")
-
-    def check(self, versioned: Any, version: list[object]) -> None:
-        """Take the arguments apart, and check all but the arrays' types."""
-        positional, named = self.signature.structure.children
-        with self.checking():
-            self.kinds.append(positional)
-            self.boxes.append("t1")
-            self.unpack_children("t1", positional)
-            self.kinds.append(named)
-            self.boxes.append("kwargs")
-            self.unpack_children("kwargs", named)
-            known = self.constant(versioned)
-            self.miss_if(f"{self.constant(version)}[0] is not {known}.seen and not {known}.hold()")
-            for guard in self.staged.guards:
-                if not guard.versioned:
-                    self.add(*guard.code(self.constant))
-            self.check_containers()
-            self.check_aliases()
-
-    def unpack_children(self, box: str, structure: Structure) -> None:
-        kind, names = structure.kind, []
-        position = len(self.lines)
-        for child in structure.children:
-            names.append(self.unpack(child))
-        inside = self.lines[position:]
-        del self.lines[position:]
-        if hasattr(kind, "_tree_flatten") or (issubclass(kind, dict) and kind is not dict):
-            self.add(f"[{_items(names)}] = children({box}, {self.constant(structure)})")
-        elif not issubclass(kind, tuple | list | dict):
-            # Only a dataclass whose dict has other names than before needs the longer look.
-            own = f"getattr({box}, '__dict__', None)"
-            self.add(
-                f"if (names := {own}) and names.keys() != {self.constant({*structure.keys})}: "
-                f"children({box}, {self.constant(structure)})"
-            )
-            for name, field in zip(names, structure.keys):
-                self.add(f"{name} = getattr({box}, {self.constant(field)})")
-        elif not names:
-            self.miss_if(box)
-        elif kind is dict:
-            keys = self.constant(list(structure.keys))
-            self.miss_if(f"[*{box}] != {keys}")
-            if any(type(key) is not str for key in structure.keys):
-                self.miss_if(
-                    f"static_key((*{box},)) != {self.constant(static_key(structure.keys))}"
-                )
-            self.add(f"{_items(names)}= {box}.values()")
-        else:
-            self.miss_if(f"len({box}) != {len(names)}")
-            self.add(f"{_items(names)}= {box}")
-        self.lines += inside
-
-    def unpack(self, structure: Structure) -> str:
-        """Write the checks of a subtree, and give the name that they expect it under."""
-        if structure.kind is None:
-            self.leaf_count += 1
-            return self.check_leaf(self.leaf_count - 1)
-        if structure.kind is type(None):
-            name = f"none{len(self.lines)}_{len(self.boxes)}_{self.leaf_count}"
-            self.miss_if(f"{name} is not None")
-            return name
-        name = f"t{len(self.boxes)}"
-        self.boxes.append(name)
-        self.kinds.append(structure)
-        self.miss_if(f"type({name}) is not {self.constant(structure.kind)}")
-        self.unpack_children(name, structure)
-        return name
-
-    def check_leaf(self, n: int) -> str:
-        name, key = f"a{n}", self.signature.leaves[n]
-        if self.forms[n] is Form.NUMBER:
-            exact = "complex" if key.dtype == complex128 else "float"
-            self.miss_if(
-                f"type({name}) is not {exact} and "
-                f"not (is_number({name}) and isinstance({name}, {exact}))"
-            )
-        elif n in self.staged.parameters:
-            self.check_parameter(name, *self.staged.parameters[n])
-        elif self.forms[n] is Form.ARRAY:
-            self.miss_if(f"type({name}) is not Array")
-        elif self.forms[n] is not Form.STATIC:
-            pass
-        elif isinstance(key, Identity):
-            self.miss_if(f"{name} is not {self.constant(key.get)}() or {name} is None")
-        elif key[0] in (int, str, bool):
-            kind, value = map(self.constant, key)
-            self.miss_if(f"type({name}) is not {kind} or {name} != {value}")
-        else:
-            self.miss_if(f"static_key({name}) != {self.constant(key)}")
-        return name
-
-    def check_parameter(self, name: str, identity: Identity, attributes: tuple[Any, ...]) -> None:
-        self.miss_if(f"{name} is not {self.constant(identity.get)}()")
-        parameter = identity.get()
-        if [key for key, _ in attributes] == ["_requires_grad"] and not hasattr(
-            parameter, "__dict__"
-        ):
-            self.miss_if(f"{name}._requires_grad is not {parameter.requires_grad}")
-        else:
-            self.miss_if(f"attributes_key({name}) != {self.constant(attributes)}")
-
-    def check_containers(self) -> None:
-        """That containers are one another, or the function's own, just where they were."""
-        staged, alike = self.staged, defaultdict(list)
-        kinds = set(map(type, staged.reached.values()))
-        for n, (box, structure) in enumerate(zip(self.boxes, self.kinds)):
-            if n in staged.ties:
-                self.miss_if(f"{box} is not {self.boxes[staged.ties[n]]}")
-            elif n in staged.shared:
-                self.miss_if(f"{box} is not {self.constant(staged.reached[staged.shared[n]])}")
-            elif box != "kwargs" and not issubclass(structure.kind, tuple):
-                alike[structure].append(box)
-                if structure.kind in kinds:
-                    self.miss_if(f"id({box}) in {self.constant(staged.reached)}")
-        for boxes in alike.values():
-            if 1 < len(boxes) <= _MOST_PAIRED:
-                self.miss_if(" or ".join(map(" is ".join, itertools.combinations(boxes, 2))))
-            elif len(boxes) > 1:
-                self.miss_if(f"len({{{_items(f'id({box})' for box in boxes)}}}) != {len(boxes)}")
-
-    def check_aliases(self) -> None:
-        """The conditions of `Staged.entangled`, and that slices come where slices came."""
-        staged, plain = self.staged, [self.handles[i] for i in self.plain]
-        written, ids = [i for i in self.writes.values() if i in self.plain], staged.entangled_ids()
-        if written or ids:
-            self.add(*self.looks())
-        if plain and ids:
-            self.miss_if(" or ".join(f"id({a}) in {self.constant(ids)}" for a in plain))
-        if written:
-            names = [self.handles[i] for i in written]
-            others = sorted(set(plain).difference(names))
-            captured = self.constant(frozenset(map(id, staged.captured)))
-            self.add(f"ids = {{{_items(f'id({name})' for name in names)}}}")
-            self.miss_if(f"len(ids) != {len(names)} or not ids.isdisjoint({captured})")
-            self.miss_if(f"not ids.isdisjoint(({_items(f'id({name})' for name in others)}))")
-            for i, name in zip(written, names):
-                self.miss_if(f"is_slice({name}) != {i in staged.slices}")
 
     def fetch(self, private: set[int], claimed: list[int]) -> list[str]:
         """Check the inputs' types, and give an expression for the data of each."""
@@ -401,19 +191,19 @@ class Writer:
             for i, slot in enumerate(staged.slots):
                 if slot.device not in (staged.device, "cpu"):  # Programs upload host data.
                     data[i] = f"move({data[i]}, {self.constant(staged.device)})"
-            sizes = _items(f"sizes[{self.constant(name)}]" for name in program.size_names)
+            sizes = listed(f"sizes[{self.constant(name)}]" for name in program.size_names)
             if check := size_check(staged.graph, program.size_names):
                 self.add(f"{self.constant(check)}(({sizes}))")
             outputs = range(len(staged.graph.outputs))
-            results = _items("_" if o in kept else f"r{o}" for o in outputs)
+            results = listed("_" if o in kept else f"r{o}" for o in outputs)
             self.add(*[f"w{o} = new(Const)" for o in outputs if o not in kept])
             if claimed or self.stores:
                 # Python looks for signals after a call, but not after a step of an iterator. From
                 # here until the last write there is no call, so Ctrl-C cannot come between them.
-                given = f"(({_items(data)}),), (({sizes}),)"
+                given = f"(({listed(data)}),), (({sizes}),)"
                 self.add(f"[[{results}]] = map({self.constant(run)}, {given})")
             else:
-                self.add(f"[{results}] = {self.constant(run)}(({_items(data)}), ({sizes}))")
+                self.add(f"[{results}] = {self.constant(run)}(({listed(data)}), ({sizes}))")
             for o in outputs:
                 if o in kept:
                     self.add(f"w{o} = v{kept[o]}")
@@ -477,9 +267,9 @@ class Writer:
                     value = f"Const(move({data[i]}, {self.constant(staged.device)}))"
                 values.append(value)
             sizes = "sizes" if any(slot.named for slot in staged.slots) else "{}"
-            results = _items(f"w{o}" for o in range(len(staged.graph.outputs)))
+            results = listed(f"w{o}" for o in range(len(staged.graph.outputs)))
             graph = self.constant(staged.graph)
-            self.add(f"[{results}] = apply_graph({graph}, ({_items(values)}), {sizes})")
+            self.add(f"[{results}] = apply_graph({graph}, ({listed(values)}), {sizes})")
             for o, i in self.writes.items():
                 if (home := staged.slots[i].device) != staged.device:
                     self.add(f"w{o} = Const(move(w{o}.data, {self.constant(home)}), w{o}.weak)")
@@ -509,11 +299,11 @@ class Writer:
         parts = [self.build(child, origins, later) for child in structure.children]
         if kind is dict:
             pairs = [f"{self.constant(key)}: {part}" for key, part in zip(structure.keys, parts)]
-            made = f"{{{_items(pairs)}}}"
+            made = f"{{{listed(pairs)}}}"
         elif kind in (tuple, list):
-            made = f"({_items(parts)})" if kind is tuple else f"[{_items(parts)}]"
+            made = f"({listed(parts)})" if kind is tuple else f"[{listed(parts)}]"
         else:
-            made = f"rebuild({self.constant(structure)}, [{_items(parts)}])"
+            made = f"rebuild({self.constant(structure)}, [{listed(parts)}])"
         self.built += 1
         self.add(f"b{self.built} = {made}")
         return f"b{self.built}"

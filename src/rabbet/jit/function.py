@@ -15,7 +15,7 @@ from rabbet.base.replicas import Replica
 from rabbet.base.settings import config
 from rabbet.graph.builder import thread
 from rabbet.jit.cache import Cache, CacheInfo, Recent
-from rabbet.jit.callpath import MISS
+from rabbet.jit.checking import MISS
 from rabbet.jit.matching import check_names, conform
 from rabbet.jit.signature import Arguments, Form
 from rabbet.transforms.control import in_python
