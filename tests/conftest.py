@@ -27,6 +27,9 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    from rabbet.passes import pipeline  # Rabbet reads the settings above when it is imported.
+
+    pipeline.always_verify = True
     if config.getoption("without_torch"):
         config.pluginmanager.register(without_torch)
 

@@ -11,10 +11,17 @@ import rabbet as rb
 import rabbet.nn.functional as F
 from rabbet.graph.interpreter import interpret
 from rabbet.graph.verifier import verify
-from rabbet.passes.hoist import hoist
-from rabbet.passes.pipeline import optimize
+from rabbet.passes.pipeline import PIPELINE, optimize
 
 f32 = np.dtype("float32")
+
+
+def hoist(graph):
+    """The passes for loops alone."""
+    for each in PIPELINE:
+        if each.needs_control and each.name != "simplify":
+            graph = each.run(graph)
+    return graph
 
 
 def hoisted(function, *shapes):

@@ -10,7 +10,7 @@ from support.loops import draw, python_scan
 
 import rabbet as rb
 import rabbet.nn.functional as F
-from rabbet.passes.hoisting import pairing
+from rabbet.passes.loops import pairing
 
 STEPS, BATCH, WIDTH, SLOTS, NARROW = 6, 13, 32, 48, 5
 H = (BATCH, WIDTH)

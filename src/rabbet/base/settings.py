@@ -8,7 +8,17 @@ from typing import TYPE_CHECKING, Any
 
 from rabbet.base.errors import SettingError
 
-PASSES = ("simplify", "hoist", "blocks", "fuse", "reuse", "winograd")
+PASSES: tuple[str, ...] = (
+    "simplify",
+    "hoist",
+    "merge_scans",
+    "prune",
+    "motion",
+    "layouts",
+    "pair_scans",
+    "lookups",
+)
+PASSES += ("blocks", "fuse", "reuse", "winograd")
 _LARGEST_FILE = 2**20
 
 

@@ -54,16 +54,6 @@ def replay(
     return [values[var] for var in graph.outputs]
 
 
-def rebuilt(
-    graph: Graph,
-    apply: Callable[[Node, tuple[Any, ...]], Sequence[Any] | None] | None,
-    rewrite: Callable[..., Any] | None = None,
-) -> Graph:
-    """A new graph over inputs of the same types, made by a `replay` with `apply`."""
-    types = [var.type for var in graph.inputs]
-    return build(lambda *inputs: replay(graph, inputs, apply), types, rewrite)
-
-
 def interpret(graph: Graph, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
     """Run a graph on NumPy arrays through the references alone."""
 

@@ -9,8 +9,9 @@ from typing import Any
 
 from rabbet.base.sizes import Dim, ceil_div, estimate, greatest, named
 from rabbet.graph.builder import bind
-from rabbet.graph.interpreter import build, rebuilt, replay
+from rabbet.graph.interpreter import build, replay
 from rabbet.graph.nodes import Graph, Node
+from rabbet.graph.rewriting import map_graphs, rewrite
 from rabbet.graph.values import Type, Value, Var
 from rabbet.passes.block_primitive import Split, block_count, blocks
 from rabbet.passes.members import Device, kind_of
@@ -20,7 +21,6 @@ from rabbet.primitives import shapes
 from rabbet.primitives.indexing import gather, scatter
 from rabbet.primitives.matmul import matmul
 from rabbet.transforms.control_primitives import Loop, scan
-from rabbet.transforms.subgraphs import map_graphs
 
 _NAMES = ("#block", "#rows")
 _LEAST_WORK = 100_000  # operations in the whole scan
@@ -36,20 +36,14 @@ def in_blocks(graph: Graph, device: Device, threads: int, cache_bytes: int) -> G
 def split_scans(graph: Graph, device: Device, block_size: Callable[["Rows"], Dim | None]) -> Graph:
     """`block_size` gives the rows of a block, or None to leave a scan whole."""
 
-    def apply(node: Node, operands: tuple[Value, ...]) -> Sequence[Value] | None:
-        if not any(node.graphs()):
-            return None
-        if node.primitive is scan and _native(node, device):
-            rows = _best_rows(node)
-            size = block_size(rows) if rows else None
-            if rows and size is not None:
-                return rows.apply(operands, size)
-        params = map_graphs(node.params, lambda g: split_scans(g, device, block_size))
-        return bind(node.primitive, operands, params)
+    def visit(node: Node, operands: tuple[Value, ...]) -> Sequence[Value] | None:
+        rows = _best_rows(node) if node.primitive is scan and _native(node, device) else None
+        size = block_size(rows) if rows else None
+        return rows.apply(operands, size) if rows and size is not None else None
 
     if not any(node.primitive is scan for node in graph.walk()):
         return graph
-    return rebuilt(graph, apply)
+    return rewrite(graph, visit, bodies=lambda body: split_scans(body, device, block_size))
 
 
 def _native(loop: Node, device: Device) -> bool:

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 
 from rabbet.base import dtypes
 from rabbet.base.sizes import estimate
-from rabbet.graph.interpreter import rebuilt, replay
+from rabbet.graph.interpreter import replay
 from rabbet.graph.nodes import Graph, Node
+from rabbet.graph.rewriting import made_by, rewrite
 from rabbet.graph.values import Value, Var
-from rabbet.passes.rewriting import made_by
 from rabbet.passes.views import distinct
 from rabbet.primitives import shapes
 from rabbet.primitives.indexing import gather, scatter
@@ -38,7 +38,7 @@ def through_tables(graph: Graph) -> Graph:
     """The same function. The graph must be simplified, and needs no simplifying afterwards."""
     if not any(map(_is_lookup, graph.nodes)):
         return graph
-    return rebuilt(graph, _Rewriter(graph).apply)
+    return rewrite(graph, _Rewriter(graph).visit)
 
 
 def _is_lookup(node: Node) -> bool:
@@ -71,7 +71,7 @@ class _Rewriter:
         self.summed: dict[tuple[Value, Value, Any], Value] = {}
         self.used = cache(_used)
 
-    def apply(self, node: Node, operands: tuple[Value, ...]) -> Sequence[Value] | None:
+    def visit(self, node: Node, operands: tuple[Value, ...]) -> Sequence[Value] | None:
         primitive = node.primitive
         if _is_lookup(node):
             self.lookups[node.outputs[0]] = _Lookup(*operands)

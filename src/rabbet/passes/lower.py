@@ -5,11 +5,11 @@ from typing import Any
 
 from rabbet.base import dtypes
 from rabbet.graph.nodes import Primitive
+from rabbet.graph.rewriting import Rule
 from rabbet.graph.values import Value
-from rabbet.passes.rewriting import Rule
 from rabbet.primitives import elementwise as ew
 from rabbet.primitives import shapes
-from rabbet.primitives.composite import Composite
+from rabbet.primitives.composite import Composite, inline
 from rabbet.primitives.matmul import matmul
 from rabbet.primitives.pointwise import astype, where
 from rabbet.primitives.reductions import (
@@ -22,10 +22,6 @@ from rabbet.primitives.reductions import (
     reduce_sum,
 )
 from rabbet.primitives.shapes import broadcast_to, full, reshaped, unreduced
-
-
-def _inline(primitive: Composite, *operands: Value, **params: Any) -> Any:
-    return primitive.body(*operands, **params)
 
 
 def _unchanged(_: Primitive, x: Value, **__: Any) -> Value:
@@ -74,7 +70,7 @@ def _exact_matmul(_: Primitive, a: Value, b: Value) -> Value | None:
 @cache
 def required(primitive: Primitive) -> list[Rule]:
     if isinstance(primitive, Composite):
-        return [_inline]
+        return [inline]
     if isinstance(primitive, Reduction):
         return [_trivial_reduction]
     if isinstance(primitive, Cumulative):

@@ -1,15 +1,63 @@
-"""The passes that every back end runs before it plans a graph."""
+"""The passes from a traced graph to one that can be planned, in the order in which they run."""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
 from rabbet.base.settings import config
 from rabbet.graph.nodes import Graph
-from rabbet.passes.hoist import hoist
+from rabbet.graph.verifier import verify
 from rabbet.passes.lookups import through_tables
+from rabbet.passes.loops.layouts import lay_out_carries
+from rabbet.passes.loops.merging import merge_repeats
+from rabbet.passes.loops.motion import move_out_of_loops
+from rabbet.passes.loops.pairing import paired
+from rabbet.passes.loops.pruning import prune
 from rabbet.passes.simplify import simplify
 from rabbet.transforms.subgraphs import has_control
 
+always_verify = False  # as in debug mode; the tests set it
 
-def optimize(graph: Graph) -> Graph:
-    if has_control(graph) and "hoist" not in config.disabled_passes:
-        graph = hoist(simplify(graph, last=False))
-    graph = simplify(graph)
-    return graph if "simplify" in config.disabled_passes else through_tables(graph)
+
+class Pass(NamedTuple):
+    """`switches` are the names in `disabled_passes` that skip it. With none, planning needs it."""
+
+    name: str
+    run: Callable[[Graph], Graph] | None  # None where a back end may supply it
+    switches: tuple[str, ...]
+    needs_control: bool = False  # it is skipped for a graph without loops and branches
+
+
+def _for_loops(name: str, run: Callable[[Graph], Graph]) -> Pass:
+    return Pass(name, run, (name, "hoist"), needs_control=True)
+
+
+# The switch "simplify" leaves the two simplifying passes just the lowering that planning needs.
+PIPELINE = (
+    Pass("simplify", functools.partial(simplify, last=False), ("hoist",), needs_control=True),
+    _for_loops("merge_scans", merge_repeats),
+    _for_loops("prune", prune),
+    _for_loops("motion", move_out_of_loops),
+    _for_loops("prune", prune),
+    _for_loops("layouts", lay_out_carries),
+    _for_loops("pair_scans", paired),
+    Pass("simplify", simplify, ()),
+    Pass("lookups", through_tables, ("lookups", "simplify")),
+    Pass("convolutions", None, ()),
+    Pass("blocks", None, ("blocks",)),
+)
+
+
+def optimize(graph: Graph, supplied: Mapping[str, Callable[[Graph], Graph]] = {}) -> Graph:
+    """`supplied` has a back end's own passes, by name."""
+    checked = config.debug or always_verify
+    if checked:
+        verify(graph, "tracing")
+    for name, run, switches, needs_control in PIPELINE:
+        run = run or supplied.get(name)
+        wanted = set(switches).isdisjoint(config.disabled_passes)
+        if run and wanted and (has_control(graph) or not needs_control):
+            graph = run(graph)
+            if checked:
+                verify(graph, name)
+    return graph

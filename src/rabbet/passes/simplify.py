@@ -10,12 +10,12 @@ from rabbet.base import dtypes
 from rabbet.base.errors import RabbetError
 from rabbet.base.settings import config
 from rabbet.base.sizes import at_most, estimate, names_in
-from rabbet.graph.builder import bind, run_reference
+from rabbet.graph.builder import run_reference
 from rabbet.graph.nodes import Graph, Node, Primitive
+from rabbet.graph.rewriting import Rule, made_by, rewrite
 from rabbet.graph.values import PRIMITIVES, Const, Literal, Value
 from rabbet.passes import views
 from rabbet.passes.lower import required, sum_of_products
-from rabbet.passes.rewriting import Rule, made_by, rewritten
 from rabbet.primitives import elementwise as ew
 from rabbet.primitives import shapes
 from rabbet.primitives.indexing import check_index
@@ -23,7 +23,6 @@ from rabbet.primitives.matmul import matmul
 from rabbet.primitives.pointwise import Elementwise, cast, chain, where
 from rabbet.primitives.reductions import Reduction
 from rabbet.primitives.shapes import broadcast_to, matrix_transpose, reshaped
-from rabbet.transforms.subgraphs import map_graphs
 
 _MOST_FOLDED = 4096  # elements
 _LARGE = 1 << 16  # elements
@@ -34,34 +33,20 @@ def simplify(graph: Graph, last: bool = True) -> Graph:
     """Before the `last` run barriers stay, so that what a checkpoint recomputes is not merged."""
     optional = "simplify" not in config.disabled_passes
 
-    def apply(node: Node, operands: tuple[Value, ...]) -> Any:
+    def visit(node: Node, operands: tuple[Value, ...]) -> Any:
         if optional and node.primitive is shapes.transpose:
             return _transposed_product(node, operands[0], graph)
         return None
 
-    def nested(primitive: Primitive, *operands: Value, **params: Any) -> Any:
-        """Bodies are simplified here, since those within a Composite are only now seen."""
-        if any(isinstance(x, Graph) and x not in done for p in params.values() for x in _items(p)):
-            params = map_graphs(params, lambda body: simplify(body, last))
-            done.update(x for p in params.values() for x in _items(p) if isinstance(x, Graph))
-            return bind(primitive, operands, params)
-        return None
-
     @cache
     def rules(primitive: Primitive) -> list[Rule]:
-        chosen = required(primitive) + (_optional(primitive, last) if optional else [])
-        return [*chosen, nested] if primitive.heavy else chosen
+        return required(primitive) + (_optional(primitive, last) if optional else [])
 
-    done: set[Graph] = set()
-    result = rewritten(graph, rules, optional, apply)
+    result = rewrite(graph, visit, rules, merge=optional, bodies=lambda body: simplify(body, last))
     barrier = PRIMITIVES.get("barrier")
     if last and any(node.primitive is barrier for node in result.nodes):
-        return rewritten(result, lambda primitive: [_through] * (primitive is barrier), False)
+        return rewrite(result, rules=lambda primitive: [_through] * (primitive is barrier))
     return result
-
-
-def _items(param: Any) -> tuple[Any, ...]:
-    return param if type(param) is tuple else (param,)
 
 
 def _through(_: Primitive, *operands: Value, **__: Any) -> tuple[Value, ...]:

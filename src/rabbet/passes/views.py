@@ -4,8 +4,8 @@ from typing import Any
 
 from rabbet.base.sizes import Dim, Shape, at_most
 from rabbet.graph.nodes import Primitive
+from rabbet.graph.rewriting import Rule, made_by
 from rabbet.graph.values import Value
-from rabbet.passes.rewriting import Rule, made_by
 from rabbet.primitives.shapes import (
     broadcast,
     broadcast_to,

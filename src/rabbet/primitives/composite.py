@@ -8,7 +8,7 @@ import numpy as np
 from rabbet.graph.builder import level
 from rabbet.graph.interpreter import fold
 from rabbet.graph.nodes import Primitive
-from rabbet.graph.values import Const
+from rabbet.graph.values import Const, Value
 from rabbet.primitives.shapes import like_first
 
 
@@ -39,3 +39,8 @@ def reference_of(body: Callable[..., Any]) -> Callable[..., Any]:
         return list(map(fold, result)) if isinstance(result, list) else fold(result)
 
     return compute
+
+
+def inline(primitive: Composite, *operands: Value, **params: Any) -> Any:
+    """The rewrite rule that puts a Composite's body in its place."""
+    return primitive.body(*operands, **params)

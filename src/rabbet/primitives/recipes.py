@@ -13,11 +13,11 @@ from typing import Any
 import numpy as np
 
 from rabbet.graph.builder import IGNORED, NUMPY_ERRORS, evaluate, executors
-from rabbet.graph.interpreter import rebuilt
 from rabbet.graph.nodes import Graph, Node
+from rabbet.graph.rewriting import rewrite
 from rabbet.graph.values import Const, Var
 from rabbet.primitives import shapes
-from rabbet.primitives.composite import Composite
+from rabbet.primitives.composite import Composite, inline
 from rabbet.primitives.pointwise import Elementwise
 from rabbet.primitives.reductions import Reduction
 
@@ -27,7 +27,7 @@ MOST_ELEMENTS = 1 << 16
 
 def recipe(graph: Graph) -> Callable[..., np.ndarray] | None:
     """A function from the inputs' data to that of the one output, or None for a large graph."""
-    graph = rebuilt(graph, None, _inlined)
+    graph = rewrite(graph, rules=lambda primitive: [inline] * isinstance(primitive, Composite))
     if any(var.type.size > MOST_ELEMENTS for node in graph.nodes for var in node.outputs):
         return None
     made = (var for node in graph.nodes for var in node.outputs)
@@ -55,13 +55,6 @@ def recipe(graph: Graph) -> Callable[..., np.ndarray] | None:
     text += [f"  return {names[result]}", " finally: errors.reset(token)"]
     exec(compile("\n".join(text), f"{__file__}<recipe>", "exec"), scope)
     return scope.pop("run")
-
-
-def _inlined(primitive: Any, operands: tuple[Var, ...], params: dict[str, Any]) -> Any:
-    if not isinstance(primitive, Composite):
-        return None
-    results = primitive.body(*operands, **params)
-    return tuple(results) if isinstance(results, list) else (results,)
 
 
 def _folded(graph: Graph) -> dict[Var, Const]:

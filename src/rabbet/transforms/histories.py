@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 
 from rabbet.base.dtypes import int64
 from rabbet.base.sizes import Dim, at_most, names_in
-from rabbet.graph.interpreter import build, rebuilt, replay
+from rabbet.graph.interpreter import build, replay
 from rabbet.graph.nodes import Graph, Node
+from rabbet.graph.rewriting import rewrite
 from rabbet.graph.values import Value, Var
 from rabbet.primitives import elementwise as ew
 from rabbet.primitives.indexing import check_index, gather, scatter
@@ -180,7 +181,7 @@ def _places(graph: Graph, result: int) -> tuple[Graph, list[Axes]]:
 def _inner_places(node: Node, graphs: list[Graph], operands: list[Value]) -> list[Value]:
     """The results of graphs that stand in for a node's own."""
     if node.primitive is cond:
-        return _either(operands[0], [rebuilt(graph, _clamped) for graph in graphs], operands[1:])
+        return _either(operands[0], [rewrite(graph, _clamped) for graph in graphs], operands[1:])
     if node.primitive is recomputed:
         return replay(graphs[0], operands)
     loop, consts, start, xs = Scan.of(Loop.of(**node.params), operands)

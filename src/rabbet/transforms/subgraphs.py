@@ -1,7 +1,6 @@
 """Questions about parts of a graph, and applying just those parts."""
 
 from collections.abc import Callable, Container, Iterable, Sequence
-from typing import Any
 
 from rabbet.graph.builder import bind, thread
 from rabbet.graph.nodes import Graph, Node
@@ -68,14 +67,3 @@ def effects(graph: Graph) -> list[Node]:
 
 def has_control(graph: Graph) -> bool:
     return any(node.primitive in CONTROL for node in graph.nodes)
-
-
-def map_graphs(params: dict[str, Any], function: Callable[[Graph], Any]) -> dict[str, Any]:
-    """A node's parameters with each body or branch passed through a function."""
-
-    def visit(param: Any) -> Any:
-        if type(param) is tuple:
-            return tuple(map(visit, param))
-        return function(param) if isinstance(param, Graph) else param
-
-    return {name: visit(param) for name, param in params.items()}

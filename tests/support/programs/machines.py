@@ -12,7 +12,7 @@ from rabbet.backends.cpu.convolution import drivers, planning
 from rabbet.backends.cpu.target import TARGETS, host_targets
 from rabbet.base.settings import PASSES
 from rabbet.passes import blocks, fuse, lookups, members, simplify
-from rabbet.passes.hoisting import pairing, products
+from rabbet.passes.loops import pairing, products
 from rabbet.transforms import histories
 
 # Thresholds of cost, on which no result may depend. Those of one row are lowered together.

@@ -6,9 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from rabbet.backends.cpu import images, native
+from rabbet.backends.cpu import (
+    extensions,  # noqa: F401
+    images,
+    native,
+)
+from rabbet.backends.cpu.convolution.fusion import fuse_convolutions
 from rabbet.backends.cpu.emitter import Emitter, is_hosted, operands_of
-from rabbet.backends.cpu.extensions import PASSES
 from rabbet.backends.cpu.polling import work_of
 from rabbet.backends.cpu.program import Image, Program
 from rabbet.backends.cpu.runtime import runtime
@@ -39,11 +43,12 @@ class Compiler:
     def _emit(
         self, graph: Graph, reusable: Mapping[int, int], timed: bool = False
     ) -> tuple[Graph, Emitter]:
-        names, graph = size_names(graph), optimize(graph)
-        for rewrite in PASSES:
-            graph = rewrite(graph)
-        if not ("blocks" in config.disabled_passes or config.debug or config.guard_pages):
-            graph = in_blocks(graph, _DEVICE, self.threads, self.target.cache_bytes)
+        own = {"convolutions": fuse_convolutions}
+        if not (config.debug or config.guard_pages):  # which look at whole arrays
+            own["blocks"] = lambda graph: in_blocks(
+                graph, _DEVICE, self.threads, self.target.cache_bytes
+            )
+        names, graph = size_names(graph), optimize(graph, own)
         # Writing late unfuses updates and keeps gradients longer, so only a long program does it.
         for late in (False, True):
             made = plan(graph, reusable, _DEVICE, late)

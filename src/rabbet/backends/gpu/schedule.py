@@ -54,11 +54,11 @@ class Schedule:
     def __init__(
         self, graph: Graph, reusable: Mapping[int, int], traits: Traits, offload: Offload
     ) -> None:
-        self.graph, device = optimize(graph), Device(can_evaluate, _operands_of, traits.spare_bytes)
+        device = Device(can_evaluate, _operands_of, traits.spare_bytes)
         # Debug mode looks at the values between steps.
         self._persists = "blocks" not in config.disabled_passes and not config.debug
-        if self._persists:
-            self.graph = in_persistent_blocks(self.graph, device, traits.units)
+        own = {"blocks": lambda graph: in_persistent_blocks(graph, device, traits.units)}
+        self.graph = optimize(graph, own if self._persists else {})
         self.plan = plan(self.graph, reusable, device)
         self.steps = list(self._wholes(self.plan.steps))
         self.checks = [step for step in self.steps if isinstance(step, Loop) and step.checks]

@@ -1,6 +1,6 @@
 """The pass that turns convolutions, and the work around them, into what the CPU has kernels for."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from rabbet.backends.cpu.convolution.fused import fused_conv, fused_conv_input, fused_conv_weight
@@ -9,8 +9,8 @@ from rabbet.base import dtypes
 from rabbet.base.settings import config
 from rabbet.base.sizes import product
 from rabbet.graph.nodes import Graph, Node, Primitive
+from rabbet.graph.rewriting import Rule, made_by, rewrite
 from rabbet.graph.values import Value
-from rabbet.passes.rewriting import Rule, made_by, rewritten
 from rabbet.passes.simplify import repeated_number, simplify
 from rabbet.passes.views import distinct
 from rabbet.primitives import elementwise as ew
@@ -22,7 +22,6 @@ from rabbet.primitives.pooling import max_pool, unpool
 from rabbet.primitives.reductions import reduce_sum
 from rabbet.primitives.shapes import matrix_transpose, move_axis, reshaped
 from rabbet.primitives.windows import Window
-from rabbet.transforms.subgraphs import map_graphs
 
 _CONVOLUTIONS = (conv, conv_input, conv_weight)
 _MOST_POOLED = 9  # taps
@@ -35,16 +34,9 @@ def fuse_convolutions(graph: Graph) -> Graph:
 
 
 def _prepared(graph: Graph) -> Graph:
-    def apply(node: Node, operands: tuple[Value, ...]) -> Any:
-        return _nested(node, operands, _prepared)
-
-    return rewritten(graph, lambda primitive: _RULES.get(primitive, ()), apply=apply)
-
-
-def _nested(node: Node, operands: Sequence[Value], change: Callable[[Graph], Graph]) -> Any:
-    if next(node.graphs(), None) is None:
-        return None
-    return node.primitive.bind(*operands, **map_graphs(node.params, change))
+    return rewrite(
+        graph, rules=lambda primitive: _RULES.get(primitive, ()), merge=True, bodies=_prepared
+    )
 
 
 def _plainer(primitive: Primitive, a: Value, b: Value, **params: Any) -> Value | None:
@@ -141,7 +133,7 @@ def _results(g: Value, window: Window) -> tuple[Sequence[Value], dict[str, Any]]
 def _fused(graph: Graph) -> Graph:
     outputs, fuses = set(graph.outputs), "fuse" not in config.disabled_passes
 
-    def apply(node: Node, operands: tuple[Any, ...]) -> Any:
+    def visit(node: Node, operands: tuple[Any, ...]) -> Any:
         if node.primitive in _CONVOLUTIONS:
             return _started(node, *operands)
         for old, new in zip(node.inputs, operands):
@@ -149,9 +141,9 @@ def _fused(graph: Graph) -> Graph:
             alone = len(graph.users[old]) == 1 and old not in outputs
             if open_ and alone and (found := _extended(new, node, operands)):
                 return found
-        return _nested(node, operands, _fused)
+        return None
 
-    return rewritten(graph, lambda _: [], apply=apply)
+    return rewrite(graph, visit, merge=True, bodies=_fused)
 
 
 def _started(node: Node, a: Value, b: Value) -> Sequence[Value] | None:

@@ -4,13 +4,14 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 from rabbet.graph.builder import bind
-from rabbet.graph.interpreter import build, rebuilt, replay
+from rabbet.graph.interpreter import build, replay
 from rabbet.graph.nodes import Graph, Node
 from rabbet.graph.printer import digest
+from rabbet.graph.rewriting import map_graphs, rewrite
 from rabbet.graph.values import Value, Var
 from rabbet.primitives.shapes import identity
-from rabbet.transforms.control_primitives import CONTROL, Loop, Scan, loop_over, scan, split
-from rabbet.transforms.subgraphs import has_control, map_graphs
+from rabbet.transforms.control_primitives import Loop, Scan, loop_over, scan, split
+from rabbet.transforms.subgraphs import has_control
 
 
 def merge_repeats(graph: Graph) -> Graph:
@@ -20,17 +21,15 @@ def merge_repeats(graph: Graph) -> Graph:
     repeats = _find_repeats(graph)
     ready: dict[Node, Sequence[Value]] = {}
 
-    def apply(node: Node, operands: tuple[Value, ...]) -> Sequence[Value] | None:
+    def visit(node: Node, operands: tuple[Value, ...]) -> Sequence[Value] | None:
         if node in ready:
             return ready.pop(node)
         if repeats.get(node):
             ready.update(_run_together(node, repeats[node], operands))
             return ready.pop(node)
-        if node.primitive in CONTROL:
-            return bind(node.primitive, operands, map_graphs(node.params, merge_repeats))
         return None
 
-    return rebuilt(graph, apply)
+    return rewrite(graph, visit, bodies=merge_repeats)
 
 
 def _find_repeats(graph: Graph) -> dict[Node, dict[Node, list[int]]]:

@@ -7,19 +7,48 @@ traffic and the gain of doing the work for all steps at once.
 from collections.abc import Collection, Sequence
 
 from rabbet.graph.nodes import Graph, Node
+from rabbet.graph.rewriting import rewrite
 from rabbet.graph.values import Value, Var
-from rabbet.passes.hoisting.budget import Budget
-from rabbet.passes.hoisting.invariants import scan_without_invariants
-from rabbet.passes.hoisting.products import split_products
+from rabbet.passes.loops.budget import Budget
+from rabbet.passes.loops.invariants import scan_without_invariants, while_without_invariants
+from rabbet.passes.loops.products import split_products
 from rabbet.primitives.batching import with_batch
 from rabbet.transforms import costs
 from rabbet.transforms.batching import replay_batched
-from rabbet.transforms.control_primitives import Loop, Scan, loop_over, split
+from rabbet.transforms.control_gradients import saves_memory
+from rabbet.transforms.control_primitives import Loop, Scan, loop_over, scan, split, while_
 from rabbet.transforms.min_cut import SINK, SOURCE, UNCUT, Network
-from rabbet.transforms.subgraphs import ancestors, descendants, effects, evaluate, nodes_for
+from rabbet.transforms.subgraphs import (
+    ancestors,
+    descendants,
+    effects,
+    evaluate,
+    has_control,
+    nodes_for,
+)
 
 
-def rearranged(given: Scan, frugal: bool) -> list[Value]:
+def move_out_of_loops(graph: Graph) -> Graph:
+    """Loop-invariant code motion, and more for scans. Equal work should have been merged before."""
+    if not has_control(graph):
+        return graph
+    # Only a backward loop still shows its checkpoints, so it speaks for the forward one too.
+    loops = [node.params for node in graph.nodes if node.primitive is scan]
+    frugal = {params["length"] for params in loops if saves_memory(params["body"])}
+
+    def visit(node: Node, operands: tuple[Value, ...]) -> Sequence[Value] | None:
+        if node.primitive is while_:
+            return while_without_invariants(operands, **node.params)
+        if node.primitive is not scan:
+            return None
+        return _rearranged(
+            Scan.of(Loop.of(**node.params), operands), node.params["length"] in frugal
+        )
+
+    return rewrite(graph, visit, bodies=move_out_of_loops, bodies_first=True)
+
+
+def _rearranged(given: Scan, frugal: bool) -> list[Value]:
     """The results of a scan, from a loop that does as little as it pays to leave in it."""
     given = scan_without_invariants(given)
     budget = Budget(given, frugal)

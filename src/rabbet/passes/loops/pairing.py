@@ -9,9 +9,9 @@ from typing import Any
 
 from rabbet.graph.interpreter import build, replay
 from rabbet.graph.nodes import Graph, Node
+from rabbet.graph.rewriting import rewrite
 from rabbet.graph.values import Value, Var
 from rabbet.passes import views
-from rabbet.passes.rewriting import rewritten
 from rabbet.passes.rows import Classes
 from rabbet.primitives import shapes
 from rabbet.primitives.matmul import matmul
@@ -91,7 +91,7 @@ def _with_steps_apart(graph: Graph, pairs: list[tuple[Node, Node]]) -> Graph:
     """A product for all steps at once has steps and rows on one axis, which no block can split."""
     loops = {node: Loop.of(**pair[0].params) for pair in pairs for node in _between(graph, *pair)}
 
-    def apply(node: Node, operands: tuple[Value, ...]) -> Sequence[Value] | None:
+    def visit(node: Node, operands: tuple[Value, ...]) -> Sequence[Value] | None:
         if node not in loops or node.primitive is not matmul:
             return None
         (a, b), loop = operands, loops[node]
@@ -104,4 +104,4 @@ def _with_steps_apart(graph: Graph, pairs: list[tuple[Node, Node]]) -> Graph:
     def rules(primitive: Any) -> list[Any]:
         return [views.RULES[primitive]] if primitive in views.RULES else []
 
-    return rewritten(graph, rules, apply=apply)
+    return rewrite(graph, visit, rules, merge=True)

@@ -8,7 +8,7 @@ from rabbet.base.sizes import estimate
 from rabbet.graph.interpreter import replay
 from rabbet.graph.nodes import Graph, Node
 from rabbet.graph.values import Value, Var
-from rabbet.passes.hoisting.budget import WEIGHT_FETCH, Budget
+from rabbet.passes.loops.budget import WEIGHT_FETCH, Budget
 from rabbet.primitives import shapes
 from rabbet.primitives.matmul import matmul
 from rabbet.transforms import costs

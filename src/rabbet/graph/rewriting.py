@@ -1,0 +1,89 @@
+"""The one way to rewrite a graph: each node is made again in a new graph, unless it is replaced."""
+
+import copy
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from rabbet.graph.builder import thread, user_line
+from rabbet.graph.interpreter import build, replay
+from rabbet.graph.nodes import Graph, Node, Primitive
+from rabbet.graph.values import Value, Var
+
+# (a node of the old graph, its operands in the new one) -> the values to use for it, or None.
+Visit = Callable[[Node, tuple[Any, ...]], Sequence[Value] | None]
+# (primitive, *operands, **params) -> a value or a list of them to use in its place, or None.
+Rule = Callable[..., Any]
+Rules = Callable[[Primitive], Sequence[Rule]]
+
+
+def rewrite(
+    graph: Graph,
+    visit: Visit | None = None,
+    rules: Rules | None = None,
+    *,
+    merge: bool = False,
+    bodies: Callable[[Graph], Graph] | None = None,
+    bodies_first: bool = False,
+) -> Graph:
+    """A graph over inputs of the same types.
+
+    `visit` sees each old node, so it can use what is known of the old graph. `rules` see each node
+    that is about to be made, be it by another rule, so they apply until none does. With `merge`,
+    common subexpressions are made once.
+
+    `bodies`, which is usually the calling pass, rewrites the bodies and branches of the nodes that
+    `visit` leaves and that rules make. With `bodies_first`, `visit` sees them rewritten instead.
+    """
+    made: dict[Any, tuple[Var, ...]] = {}
+    visiting = False
+
+    def old_node(node: Node, operands: tuple[Value, ...]) -> Sequence[Value] | None:
+        nonlocal visiting
+        if bodies and bodies_first and any(node.graphs()):
+            node = copy.copy(node)
+            node.params = map_graphs(node.params, bodies)
+        visiting = True
+        found = visit(node, operands) if visit else None
+        visiting = False
+        return (
+            node.primitive.bind(*operands, **node.params)
+            if found is None and bodies_first
+            else found
+        )
+
+    def new_node(primitive: Primitive, operands: tuple[Var, ...], params: dict[str, Any]) -> Any:
+        key = (primitive, operands, *params.items())
+        if merge and key in made:
+            return made[key]
+        trace: Any = thread.trace
+        for rule in rules(primitive) if rules else ():
+            found = rule(primitive, *operands, **params)
+            if found is not None:
+                return tuple(map(trace.lift, found if isinstance(found, list | tuple) else [found]))
+        node = primitive.node(operands, params, user_line())
+        if bodies and not (visiting or bodies_first) and any(node.graphs()):
+            node = primitive.node(operands, map_graphs(params, bodies), node.source)
+        outputs = trace.append(node)
+        if merge and not node.ordered:
+            made[key] = outputs
+        return outputs
+
+    types = [var.type for var in graph.inputs]
+    return build(lambda *inputs: replay(graph, inputs, old_node), types, new_node)
+
+
+def made_by(var: Value, primitive: Primitive) -> Any:
+    """The node behind a value, if it applies that primitive."""
+    node = var.node if isinstance(var, Var) else None
+    return node if node is not None and node.primitive is primitive else None
+
+
+def map_graphs(params: dict[str, Any], function: Callable[[Graph], Any]) -> dict[str, Any]:
+    """A node's parameters with each body or branch passed through a function."""
+
+    def visit(param: Any) -> Any:
+        if type(param) is tuple:
+            return tuple(map(visit, param))
+        return function(param) if isinstance(param, Graph) else param
+
+    return {name: visit(param) for name, param in params.items()}
