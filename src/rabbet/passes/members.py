@@ -27,6 +27,9 @@ from rabbet.transforms.costs import SOURCES
 _KINDS = {shapes.concat: "concat", shapes.update_slice: "update", scatter: "scatter"}
 _KINDS |= {matmul: "matmul", check_index: "check", require: "check"}
 _CHEAP = 2  # additions that are better done again than stored and loaded
+_GATHER = 4  # additions that picking one element costs
+_ONCE = 1.01  # uses of each element; the shares of slices that tile a value may round past 1
+_FEW_READS = 1.25  # for each element: one whole operand, and small ones such as a bias
 _DEEPEST = 48  # expressions are built by recursion
 
 _LARGEST_TURNED = 32 << 20  # bytes; past the caches, memory's speed hides a transposition
@@ -81,6 +84,28 @@ class Overwrite(NamedTuple):
     result: Var
     copy: Member
     member: Member
+
+
+class _Inlined(NamedTuple):
+    """What a value takes each time that it is computed where it is read."""
+
+    cost: int  # additions for each element
+    reads: int  # elements, from memory
+    depth: int
+
+
+def _uses_per_element(graph: Graph, size: dict[Var, int]) -> dict[Var, float]:
+    """How often an element is read on average: more under a broadcast, less under a slice."""
+    uses = dict.fromkeys(graph.users, 0.0)
+    for var in graph.outputs:
+        uses[var] += 1
+    for node in reversed(graph.nodes):
+        for var in node.inputs:
+            if node.primitive in VIEWS:
+                uses[var] += uses[node.outputs[0]] * size[node.outputs[0]] / size[var]
+            else:
+                uses[var] += 1
+    return uses
 
 
 def kind_of(node: Node, device: Device) -> str:
@@ -201,45 +226,39 @@ class Members:
         return ref
 
     def _keep_shared(self, fuse: bool) -> None:
-        """Keep what would otherwise be computed more than once, unless that is cheaper."""
+        """Materialise what would otherwise be computed more than once, unless that is cheaper."""
         graph = self.graph
         size = {var: max(1, estimate(var.type.size)) for var in graph.users}
-        uses = dict.fromkeys(graph.users, 0.0)
-        for var in graph.outputs:
-            uses[var] += 1
-        for node in reversed(graph.nodes):
-            for var in node.inputs:
-                if node.primitive in VIEWS:
-                    uses[var] += uses[node.outputs[0]] * size[node.outputs[0]] / size[var]
-                else:
-                    uses[var] += 1
+        uses, outputs = _uses_per_element(graph, size), set(map(self.source_of, graph.outputs))
         updated = {
             self.source_of(node.inputs[n])
             for node in graph.nodes
             for n in ([0] if self.kinds[node] in ("update", "scatter") else carried(node))
         }
-        # For a value that is not kept: its cost, the elements that it reads, and its depth.
-        inline: dict[Var, tuple[int, float, int]] = {}
-        outputs = set(map(self.source_of, graph.outputs))
+        inlined: dict[Var, _Inlined] = {}
         for node in graph.nodes:
             if self.kinds[node] != "inline" or node.outputs[0] in self.kept:
                 continue
             var, primitive = node.outputs[0], node.primitive
-            parts = [inline.get(x, (0, size[x], 0)) for x in dict.fromkeys(node.inputs)]
-            own = 4 if primitive is gather else getattr(primitive, "cost", 0)
-            cost = own + sum(part[0] for part in parts)
-            read = sum(min(part[1], size[var]) for part in parts)
-            depth = 1 + max([part[2] for part in parts], default=0)
-            repeated = uses[var] > 1.01 and (cost > _CHEAP or read > 1.25 * size[var])
+            operands = [inlined.get(x, _Inlined(0, size[x], 0)) for x in dict.fromkeys(node.inputs)]
+            own_cost = _GATHER if primitive is gather else getattr(primitive, "cost", 0)
+            whole = _Inlined(
+                cost=own_cost + sum(x.cost for x in operands),
+                reads=sum(min(x.reads, size[var]) for x in operands),
+                depth=1 + max([x.depth for x in operands], default=0),
+            )
+            dear = whole.cost > _CHEAP or whole.reads > _FEW_READS * size[var]
+            repeated = uses[var] > _ONCE and dear
+            worth_storing = own_cost > 0 and (repeated or not fuse or var in outputs)
             # Part of an array that is about to change is read first, so it can change in place.
-            early = (
+            read_early = (
                 primitive in (gather, shapes.slice_) and self.source_of(node.inputs[0]) in updated
             )
-            keeps = early or depth > _DEEPEST or (own and (repeated or not fuse or var in outputs))
-            if keeps and var.dtype not in dtypes.COMPLEX and node.inputs:
+            storable = var.dtype not in dtypes.COMPLEX and node.inputs
+            if storable and (worth_storing or read_early or whole.depth > _DEEPEST):
                 self.kept.add(var)
             else:
-                inline[var] = cost, read, depth
+                inlined[var] = whole
 
     def make(self) -> None:
         """Make the members, once each output that can be is moved to its place."""
