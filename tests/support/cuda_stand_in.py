@@ -220,7 +220,7 @@ class Driver:
         assert symbol + b"\0" in cubin
         name = symbol.decode()
         if declared := re.search(rf"\) {name}\((.*?)\)", source):
-            letters = ["P" if "*" in part else "q" for part in declared[1].split(",")]
+            letters = ["P" if "*" in part else "q" for part in declared[1].split(",") if part]
             self.formats[name] = "".join(letters)
         return self._made("CUfunction", (int(module), name, program and cl.Kernel(program, name)))
 

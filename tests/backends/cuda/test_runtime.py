@@ -1,6 +1,7 @@
 """Launches, the pool and graphs, against a stand-in for the driver that records each call."""
 
 import gc
+import signal
 
 import numpy as np
 import pytest
@@ -162,6 +163,16 @@ def test_a_capture_that_fails_warns_and_leaves_plain_launches(stand_in):
     assert (stand_in.count("cuStreamBeginCapture"), stand_in.count("cuGraphLaunch")) == (1, 0)
 
 
+def test_ctrl_c_as_a_capture_begins_leaves_the_device_usable(stand_in):
+    x, begin = on("cuda", XS), stand_in._StreamBeginCapture
+    chain = rb.jit(lambda: x.T @ (x @ (x.T @ (x @ x.T))))
+    expected = np.asarray(chain())
+    stand_in._StreamBeginCapture = lambda *xs: begin(*xs) or signal.raise_signal(signal.SIGINT)
+    with pytest.raises(KeyboardInterrupt):
+        chain()
+    np.testing.assert_array_equal(chain(), expected)
+
+
 def test_a_program_that_needs_the_host_is_not_recorded(stand_in):
     program = PROGRAMS["loops_and_branches"]
     function = rb.jit(program.function)
@@ -197,3 +208,10 @@ def test_a_dropped_programs_graph_and_module_are_destroyed(stand_in):
 def test_a_small_product_and_what_follows_it_are_one_kernel(stand_in):
     PROGRAMS["product"].check("cuda")
     assert not stand_in.cublas.products and len(stand_in.launches) == 1
+
+
+def test_a_kernel_may_have_no_parameters(cuda):
+    def run(xs):
+        return rb.scan(lambda h, x: (h * x, h), xs[0], xs)[1]
+
+    assert rb.jit(run)(on(cuda, floats(5, 0))).shape == (5, 0)

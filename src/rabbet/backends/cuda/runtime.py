@@ -84,9 +84,8 @@ class Cuda(Runtime):
         self.garbage: list[tuple[str, Any]] = []
         self.libraries: dict[str, Any] = {}  # the handles of cuBLAS and cuDNN
         self.dlpack_device = (_DLPACK_CUDA, index)
-        self._returned: list[
-            DeviceBuffer
-        ] = []  # by other libraries, whose work may still be queued
+        # What other libraries have given back, though their work on it may still be queued.
+        self._returned: list[DeviceBuffer] = []
         self._context = call("cuDevicePrimaryCtxRetain", device)
         with self.active():
             self.stream, self._lent = new_stream(), new_event()

@@ -57,7 +57,7 @@ class Pool:
     ) -> None:
         self._reserve, self._release, self.capacity = reserve, release, capacity
         self._free: defaultdict[int, list[_Receipt]] = defaultdict(list)
-        self._receipts: dict[int, _Receipt] = {}
+        self._receipts: set[_Receipt] = set()
         self.reserved = 0
 
     @property
@@ -83,11 +83,14 @@ class Pool:
     def _lend(self, handle: Any, home: list[_Receipt]) -> Block:
         block = Block(handle)
         receipt = _Receipt(block, home.append)
-        receipt.handle, self._receipts[id(receipt)] = handle, receipt
+        receipt.handle = handle
+        self._receipts.add(receipt)
         return block
 
     def _redeem(self, home: list[_Receipt]) -> Any:
-        return self._receipts.pop(id(home.pop())).handle
+        receipt = home.pop()
+        self._receipts.remove(receipt)
+        return receipt.handle
 
     def trim(self) -> None:
         """Give every free block back to the driver."""

@@ -75,7 +75,8 @@ class Program:
             frame, results = self._frame(inputs, sizes)
             steps, replay = self.plan.steps, self._replay(frame, sizes)
             if replay is not None:
-                with _noting_interrupts(interrupts, bool(self.in_place)):
+                # Even without state: a device that was left recording would never work again.
+                with _noting_interrupts(interrupts, True):
                     if replay.run(frame, self._queue_all, self._fill):
                         self._raise_if_failed(frame)
                         return results
