@@ -82,6 +82,8 @@ def to_dlpack(x: Array, stream: Any, max_version: Any, dl_device: Any, copy: boo
     data = to_numpy(x, None, copied)
     if min(data.strides, default=0) < 0:
         raise BufferError("not every consumer takes a reversed array, so this one needs a copy")
+    # A GPU's stream has nothing to wait for: the copy on the host is complete.
+    stream = stream if home == DLPACK_CPU else None
     options = {"stream": stream, "max_version": max_version, "dl_device": dl_device}
     return capsules.exported(data, copied, **options)
 

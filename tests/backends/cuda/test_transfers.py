@@ -58,6 +58,14 @@ def test_a_consumer_with_a_stream_gets_the_devices_memory(stand_in, copy):
     assert stand_in.count("cuStreamWaitEvent") == 1 and not stand_in.count("cuMemcpyDtoHAsync")
 
 
+def test_a_consumer_that_names_a_stream_may_still_ask_for_the_host(cuda):
+    class Streamed:
+        def __dlpack__(self, **options):
+            return on(cuda, normal(2, 3)).__dlpack__(**options | {"stream": 1})
+
+    np.testing.assert_array_equal(np.from_dlpack(Streamed(), device="cpu"), normal(2, 3))
+
+
 def test_lent_memory_is_used_again_only_after_the_consumers_work(stand_in):
     x, pool = on("cuda", normal(2, 3)), runtime_for("cuda").pool
     x.__dlpack__(stream=1)
