@@ -6,8 +6,10 @@ It needs the extra `cuda`, pytest and a CUDA build of PyTorch. pytest-xdist make
 """
 
 import argparse
+import contextlib
 import importlib.util
 import os
+import re
 import runpy
 import signal
 import subprocess
@@ -21,6 +23,8 @@ from typing import NamedTuple
 ROOT = Path(__file__).parents[1]
 TESTS = ("tests/backends", "tests/train/test_devices.py")
 TESTS_END, RACE_END = 220, 470  # seconds from the start
+LAST_WORDS = 8  # seconds between Ctrl-C, on which pytest prints its failures, and the kill
+ALL_SKIPPED = re.compile(r"^\d+ skipped\b", re.MULTILINE)  # pytest counts what passed first
 MACHINE = """if True:
     import platform, torch
     from rabbet import cudnn
@@ -54,9 +58,22 @@ def run(title: str, arguments: list[str], deadline: float) -> Outcome:
         try:
             output, _ = child.communicate(timeout=deadline - time.monotonic())
         except subprocess.TimeoutExpired:
-            os.killpg(child.pid, signal.SIGKILL)
-            return Outcome(title, "ran out of time", child.communicate()[0])
-    return Outcome(title, "failed" if child.returncode else "passed", output)
+            return Outcome(title, "ran out of time", end(child))
+        except KeyboardInterrupt:
+            end(child)
+            raise
+    if child.returncode:
+        return Outcome(title, "failed", output)
+    return Outcome(title, "all skipped" if ALL_SKIPPED.search(output) else "passed", output)
+
+
+def end(child: subprocess.Popen) -> str:
+    """Stop a child and its children, and give all that they wrote."""
+    os.killpg(child.pid, signal.SIGINT)
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        return child.communicate(timeout=LAST_WORDS)[0]
+    os.killpg(child.pid, signal.SIGKILL)
+    return child.communicate()[0]
 
 
 def main() -> None:
