@@ -22,7 +22,8 @@ import workloads
 
 
 def peak_gflops() -> float:
-    from rabbet.backends.cpu import native, tiles
+    from rabbet.backends.cpu.gemm import tiles
+    from rabbet.backends.cpu.runtime import native
     from rabbet.backends.cpu.target import selected_target, thread_count
     from rabbet.base.memory import allocate
 

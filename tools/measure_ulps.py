@@ -13,8 +13,8 @@ import mpmath
 import numpy as np
 
 import rabbet as rb
-from rabbet.array.convert import as_value
-from rabbet.array.core import wrap
+from rabbet.arrays.convert import as_value
+from rabbet.arrays.core import wrap
 from rabbet.graph.values import PRIMITIVES
 
 CHUNK = 1 << 20

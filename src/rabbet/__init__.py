@@ -2,14 +2,15 @@
 
 from types import ModuleType as _ModuleType
 
-from rabbet import array as _array
+from rabbet import arrays as _array
 from rabbet import debug, fft, linalg, random, testing, tree
 from rabbet import jit as _jit
 from rabbet import transforms as _transforms
-from rabbet.array import *
-from rabbet.array.devices import finders as _finders
-from rabbet.array.elementwise import *  # again, for type checkers, which cannot add up __all__
-from rabbet.array.storage import load, save
+from rabbet._moved import keep_former_names as _keep_former_names
+from rabbet.arrays import *
+from rabbet.arrays.devices import finders as _finders
+from rabbet.arrays.functions.elementwise import *  # type checkers cannot add up __all__
+from rabbet.arrays.storage import load, save
 from rabbet.backends.gpu import discovery as _discovery
 from rabbet.backends.gpu.user_kernel import Kernel
 from rabbet.base.errors import (
@@ -68,6 +69,7 @@ __all__ += _transforms.__all__
 __all__ += _jit.__all__
 
 _finders.append(_discovery)
+_keep_former_names()
 
 
 def __getattr__(name: str) -> _ModuleType:

@@ -6,10 +6,10 @@
 
 from typing import Any
 
-from rabbet.array.convert import as_value, as_value_of, inexact
-from rabbet.array.core import Array, wrap, wrap_from
-from rabbet.array.devices import placed
-from rabbet.array.manipulation import roll
+from rabbet.arrays.convert import as_value, as_value_of, inexact
+from rabbet.arrays.core import Array, wrap, wrap_from
+from rabbet.arrays.devices import placed
+from rabbet.arrays.functions.manipulation import roll
 from rabbet.base import dtypes
 from rabbet.base.arguments import as_axes, as_axis, as_sequence, as_size
 from rabbet.base.errors import DTypeError, ShapeError

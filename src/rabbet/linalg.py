@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 
 from numpy.linalg import LinAlgError
 
-from rabbet.array import reductions
-from rabbet.array.convert import as_value, as_value_of, inexact, promoted
-from rabbet.array.core import Array, wrap, wrap_from
-from rabbet.array.datatypes import finfo
-from rabbet.array.devices import alongside
-from rabbet.array.norms import matrix_norm, vector_norm
-from rabbet.array.products import (
+from rabbet.arrays.convert import as_value, as_value_of, inexact, promoted
+from rabbet.arrays.core import Array, wrap, wrap_from
+from rabbet.arrays.devices import alongside
+from rabbet.arrays.functions import reductions
+from rabbet.arrays.functions.datatypes import finfo
+from rabbet.arrays.functions.norms import matrix_norm, vector_norm
+from rabbet.arrays.functions.products import (
     diagonals,
     matmul,
     matrix_transpose,

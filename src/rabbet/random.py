@@ -1,6 +1,6 @@
 """Random numbers with NumPy's names: counter-based, and the same stream eager and compiled."""
 
-from rabbet.array.random import (
+from rabbet.arrays.random import (
     Generator,
     choice,
     default_rng,

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rabbet.array.bindings import buffer_handle
-from rabbet.array.convert import as_value, concrete
-from rabbet.array.datatypes import finfo
-from rabbet.array.devices import alongside
-from rabbet.array.handle import Handle, read, write
-from rabbet.array.stateful import MISSING, rebind, stored
+from rabbet.arrays.bindings import buffer_handle
+from rabbet.arrays.convert import as_value, concrete
+from rabbet.arrays.devices import alongside
+from rabbet.arrays.functions.datatypes import finfo
+from rabbet.arrays.handle import Handle, read, write
+from rabbet.arrays.stateful import MISSING, rebind, stored
 from rabbet.base import dtypes
 from rabbet.base.arguments import as_int
 from rabbet.base.dtypes import INEXACT, DType
@@ -21,7 +21,7 @@ from rabbet.graph.builder import Binding, thread
 from rabbet.graph.nodes import Graph
 from rabbet.graph.values import Const, Value
 from rabbet.primitives.pointwise import astype
-from rabbet.transforms.gradients import Forward
+from rabbet.transforms.autodiff.gradients import Forward
 from rabbet.transforms.leaves import (
     Primals,
     check_callable,

@@ -6,8 +6,8 @@ from support.programs.shrinking import assert_compiles_rightly, shrunk
 from support.programs.stateful import stateful_program
 
 import rabbet as rb
-from rabbet.array import stateful
-from rabbet.array.handle import Handle, read, write
+from rabbet.arrays import stateful
+from rabbet.arrays.handle import Handle, read, write
 from rabbet.graph.builder import thread
 from rabbet.primitives.shapes import identity
 

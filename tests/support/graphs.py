@@ -3,9 +3,9 @@
 from support.loops import scalar_of
 
 import rabbet as rb
-from rabbet.array.convert import as_value
-from rabbet.array.core import wrap
-from rabbet.array.tracing import trace
+from rabbet.arrays.convert import as_value
+from rabbet.arrays.core import wrap
+from rabbet.arrays.tracing import trace
 
 
 def graph_of(function, *shapes, dtype=rb.float32):

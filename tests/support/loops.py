@@ -7,10 +7,10 @@ import numpy as np
 import rabbet as rb
 from rabbet.base.sizes import product
 from rabbet.kernels.evaluate import can_evaluate
-from rabbet.passes import steps as kinds
-from rabbet.passes.members import Device
 from rabbet.passes.pipeline import optimize
-from rabbet.passes.plan import plan
+from rabbet.schedule import steps as kinds
+from rabbet.schedule.materialization import Capabilities
+from rabbet.schedule.plan import plan
 
 
 def python_scan(f, init, xs=None, length=None, reverse=False):
@@ -45,6 +45,6 @@ def _points(step):
 def costs(graph):
     """A graph's bytes of memory, runs of innermost loops and nodes, once it is optimised."""
     graph = optimize(graph)
-    made = plan(graph, {}, Device(can_evaluate, lambda _: None))
+    made = plan(graph, {}, Capabilities(can_evaluate, lambda _: None))
     points = sum(map(_points, made.steps))
     return SimpleNamespace(nbytes=made.nbytes, points=points, nodes=len([*graph.walk()]))

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 import rabbet as rb
-from rabbet.array.assignment import Places
+from rabbet.arrays.assignment import Places
 from rabbet.jit.function import Jitted
 from rabbet.jit.inspecting import KernelTime, Profile
 from rabbet.train.runs import Result

@@ -5,7 +5,7 @@ from functools import cache
 
 import numpy as np
 
-from rabbet.backends.cpu import native
+from rabbet.backends.cpu.runtime import native
 from rabbet.backends.cpu.target import TARGETS
 from rabbet.base import dtypes
 from rabbet.kernels import scalars

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from rabbet.array.convert import as_value
+from rabbet.arrays.convert import as_value
 from rabbet.base import dtypes
 from rabbet.graph.values import PRIMITIVES
 from rabbet.primitives import elementwise, indexing, matmul, pointwise, reductions, shapes

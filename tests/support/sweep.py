@@ -10,8 +10,8 @@ import numpy as np
 from support.edges import identical
 
 import rabbet as rb
-from rabbet.array.convert import as_value
-from rabbet.array.core import wrap
+from rabbet.arrays.convert import as_value
+from rabbet.arrays.core import wrap
 from rabbet.graph.interpreter import build, fold
 from rabbet.graph.values import PRIMITIVES, Const
 

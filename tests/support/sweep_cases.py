@@ -18,8 +18,8 @@ from support.edges import combinations, edge_values, identical, ulps, widened
 from support.sweep import Case
 
 import rabbet as rb
-from rabbet.array.convert import as_value
-from rabbet.array.core import wrap
+from rabbet.arrays.convert import as_value
+from rabbet.arrays.core import wrap
 from rabbet.base import dtypes
 from rabbet.base.sizes import named
 from rabbet.graph.interpreter import build

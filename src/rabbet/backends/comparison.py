@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from rabbet.array.datatypes import finfo
+from rabbet.arrays.functions.datatypes import finfo
 from rabbet.backends.describing import info_of
 from rabbet.base import dtypes
 from rabbet.base.errors import KernelError
@@ -13,8 +13,8 @@ from rabbet.base.sizes import substitute
 from rabbet.graph.builder import run_reference
 from rabbet.graph.interpreter import specialize_params
 from rabbet.graph.values import Type, Var
-from rabbet.passes.steps import Step
 from rabbet.primitives import shapes
+from rabbet.schedule.steps import Step
 
 
 def _expected(var: Var, known: dict[Var, np.ndarray], sizes: Mapping[str, int]) -> np.ndarray:

@@ -4,9 +4,9 @@ from collections import Counter
 
 from rabbet.backends.protocol import KernelInfo
 from rabbet.base.sizes import Dim
-from rabbet.passes.places import VIEWS
-from rabbet.passes.plan import Plan
-from rabbet.passes.steps import Call, Loop, Matmul, Step, bodies, leaves
+from rabbet.schedule.buffers import VIEWS
+from rabbet.schedule.plan import Plan
+from rabbet.schedule.steps import Call, Loop, Matmul, Step, bodies, leaves
 
 
 def info_of(step: Step, number: int, place: str, flops: int) -> KernelInfo:

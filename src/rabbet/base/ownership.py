@@ -4,7 +4,7 @@ What `sys.getrefcount` adds of its own differs between versions of Python, so ev
 measured here, on the running interpreter. Where counts cannot be trusted, as on a free-threaded
 build, nothing is ever found to be alone, and callers copy.
 
-An answer holds only for as long as no other thread can reach the object: see `array/claims.py`.
+An answer holds only for as long as no other thread can reach the object: see `arrays/claims.py`.
 """
 
 import dis

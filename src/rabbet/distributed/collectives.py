@@ -3,10 +3,10 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from rabbet import array as rb
-from rabbet.array import Array
-from rabbet.array.convert import as_value
-from rabbet.array.core import wrap
+from rabbet import arrays as rb
+from rabbet.arrays import Array
+from rabbet.arrays.convert import as_value
+from rabbet.arrays.core import wrap
 from rabbet.base import dtypes, trees
 from rabbet.base.arguments import as_int
 from rabbet.base.errors import ShapeError

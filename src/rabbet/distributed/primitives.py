@@ -11,7 +11,7 @@ import numpy as np
 
 from rabbet.base import dtypes
 from rabbet.distributed.world import rank, size, world
-from rabbet.graph.nodes import Direct, Primitive, Region, Step
+from rabbet.graph.nodes import Application, Direct, Primitive, Region
 from rabbet.graph.values import Type, Value
 from rabbet.primitives import shapes
 from rabbet.primitives.pointwise import astype, where
@@ -71,7 +71,7 @@ def sent(x: Value, root: int) -> Value:
     return _rank_broadcast(x, root=root) if size() > 1 else x
 
 
-def _gather_gradient(step: Step, g: Value) -> list[Value]:
+def _gather_gradient(step: Application, g: Value) -> list[Value]:
     return [shapes.reshaped(shapes.slice_axis(summed(g), 0, rank(), 1), g.shape[1:])]
 
 
@@ -80,7 +80,7 @@ def _gather_rows(rows: Any, inputs: Any, _: Any, ranks: int) -> Value:
     return shapes.permuted(parts, [1, 0, *range(2, parts.ndim)])
 
 
-def _broadcast_gradient(step: Step, g: Value) -> list[Value]:
+def _broadcast_gradient(step: Application, g: Value) -> list[Value]:
     # The zeros still depend on the sum, so that every rank differentiates it in turn.
     is_root = shapes.full(g.shape, rank() == step.params["root"], dtypes.bool_)
     return [where(is_root, summed(g), 0)]

@@ -3,13 +3,13 @@
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
-from rabbet import array as rb
+from rabbet import arrays as rb
 from rabbet import nn
-from rabbet.array import Array, random
-from rabbet.array.convert import as_value
-from rabbet.array.core import wrap
-from rabbet.array.shard import rows_from, shard
-from rabbet.array.stateful import Stateful
+from rabbet.arrays import Array, random
+from rabbet.arrays.convert import as_value
+from rabbet.arrays.core import wrap
+from rabbet.arrays.shard import rows_from, shard
+from rabbet.arrays.stateful import Stateful
 from rabbet.base import trees
 from rabbet.base.arguments import as_int
 from rabbet.base.errors import DTypeError

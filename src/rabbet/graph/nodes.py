@@ -12,7 +12,7 @@ from rabbet.graph import builder
 from rabbet.graph.values import PRIMITIVES, Type, Value, Var
 
 
-class Step(NamedTuple):
+class Application(NamedTuple):
     """One application of a primitive, as its gradient rule sees it."""
 
     inputs: tuple[Value, ...]

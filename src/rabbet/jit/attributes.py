@@ -8,9 +8,9 @@ array by another name is then a use of something else.
 from collections.abc import Container, Iterator
 from typing import Any, NamedTuple
 
-from rabbet.array.core import Array, wrap
-from rabbet.array.handle import Handle, peek
-from rabbet.array.stateful import (
+from rabbet.arrays.core import Array, wrap
+from rabbet.arrays.handle import Handle, peek
+from rabbet.arrays.stateful import (
     MISSING,
     Stateful,
     changed_under_trace,
@@ -24,7 +24,7 @@ from rabbet.base import trees
 from rabbet.base.errors import StateError
 from rabbet.base.replicas import Box
 from rabbet.graph.builder import level
-from rabbet.jit.guards import Guard
+from rabbet.jit.guards.checks import Guard
 
 
 class Place(Handle):

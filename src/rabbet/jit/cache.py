@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 from rabbet.base.settings import config, report
 from rabbet.jit.callpath import Path
-from rabbet.jit.frozen import Frozen, is_provisional
-from rabbet.jit.gates import Gate
-from rabbet.jit.plan import Plan
+from rabbet.jit.guards.frozen import Frozen, is_provisional
+from rabbet.jit.locks import ForkSafeLock
 from rabbet.jit.recompiles import Recompiles
 from rabbet.jit.signature import Arguments, Identity, Signature
+from rabbet.jit.specialization import Specialization
 from rabbet.jit.staging import Staged, stage
 
 MOST_PLANS = 128
@@ -46,8 +46,12 @@ class Cache:
         self.function, self.name = function, name
         self.hits = self.misses = 0
         self.recents: weakref.WeakSet[Recent] = weakref.WeakSet()
-        self._plans: dict[Signature, list[Plan]] = {}
-        self._gate, self._clock, self._recompiles = Gate(), itertools.count(1), Recompiles(name)
+        self._plans: dict[Signature, list[Specialization]] = {}
+        self._gate, self._clock, self._recompiles = (
+            ForkSafeLock(),
+            itertools.count(1),
+            Recompiles(name),
+        )
         self._frozen = Frozen(name)
 
     def info(self) -> CacheInfo:
@@ -59,7 +63,7 @@ class Cache:
             self.hits = self.misses = 0
             self._frozen.forget()
 
-    def plan(self, arguments: Arguments, keys: list[Any] | None = None) -> Plan:
+    def plan(self, arguments: Arguments, keys: list[Any] | None = None) -> Specialization:
         """The plan for a call. Arrays that must be known by identity become static in it."""
         with self._gate.lock:
             misses, keys = self.misses, list(keys or arguments.keys())
@@ -76,13 +80,15 @@ class Cache:
             plan.used = next(self._clock)
             return plan
 
-    def ran(self, plan: Plan) -> None:
+    def ran(self, plan: Specialization) -> None:
         """Drop a plan that was right for one call only, as one that made state is."""
         if is_provisional(plan.staged):
             with self._gate.lock:
                 self._drop([plan])
 
-    def _traced_again(self, plan: Plan, arguments: Arguments, keys: list[Any]) -> Plan:
+    def _traced_again(
+        self, plan: Specialization, arguments: Arguments, keys: list[Any]
+    ) -> Specialization:
         """For `config.debug`: the plan, or a new one if the function now does something else."""
         if is_provisional(plan.staged):
             return plan
@@ -92,7 +98,7 @@ class Cache:
         self._drop([plan])
         return self._add(staged, plan.signature)
 
-    def _find(self, arguments: Arguments, keys: list[Any]) -> Plan:
+    def _find(self, arguments: Arguments, keys: list[Any]) -> Specialization:
         signature = Signature(
             arguments.structure,
             arguments.odd_keys(),
@@ -112,14 +118,14 @@ class Cache:
         report(2, f"traced {self.name}: {cause}")
         return self._add(staged, signature)
 
-    def _add(self, staged: Staged, signature: Signature) -> Plan:
+    def _add(self, staged: Staged, signature: Signature) -> Specialization:
         self.misses += 1
         self._frozen.review(staged, signature)
-        plan = Plan(staged, signature, self.name)
+        plan = Specialization(staged, signature, self.name)
         self._keep(plan, self._plans.get(signature, []))
         return plan
 
-    def _keep(self, plan: Plan, variants: list[Plan]) -> None:
+    def _keep(self, plan: Specialization, variants: list[Specialization]) -> None:
         for plans, most in ((variants, MOST_VARIANTS), (self._all(), MOST_PLANS)):
             if len(plans) >= most:
                 self._drop([min(plans, key=lambda old: old.used)])
@@ -127,10 +133,10 @@ class Cache:
             _when_objects_die(plan.signature, weakref.ref(self))
         self._plans.setdefault(plan.signature, []).append(plan)
 
-    def _all(self) -> list[Plan]:
+    def _all(self) -> list[Specialization]:
         return [plan for plans in list(self._plans.values()) for plan in plans]
 
-    def _drop(self, plans: list[Plan]) -> None:
+    def _drop(self, plans: list[Specialization]) -> None:
         for plan in plans:
             variants = self._plans.get(plan.signature, [])
             variants[:] = [other for other in variants if other is not plan]

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from rabbet.array.claims import paused
-from rabbet.array.convert import as_value, is_array, is_named
-from rabbet.array.stateful import is_stateful
+from rabbet.arrays.claims import paused
+from rabbet.arrays.convert import as_value, is_array, is_named
+from rabbet.arrays.stateful import is_stateful
 from rabbet.base import dtypes, trees
 from rabbet.base.errors import DTypeError
 from rabbet.base.sizes import Dim, estimate

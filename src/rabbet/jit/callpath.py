@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from rabbet.array import claims, stateful
-from rabbet.array.handle import DONATED
-from rabbet.array.moments import written_together
+from rabbet.arrays import claims, stateful
+from rabbet.arrays.handle import DONATED
+from rabbet.arrays.moments import written_together
 from rabbet.base import trees
 from rabbet.base.ownership import COUNTS_TRUSTED, FREE_THREADED, references, shared_test
 from rabbet.base.sizes import Size, substitute
@@ -114,7 +114,7 @@ class Writer(Checker):
 
     @contextmanager
     def claiming(self, claimed: list[int], overwrites: bool) -> Iterator[None]:
-        """Load the values, and claim the handles that will change, as `array/claims.py` does."""
+        """Load the values, and claim the handles that will change, as `arrays/claims.py` does."""
         if not claimed:
             with self.locked(FREE_THREADED), self.checking():
                 self.load([])

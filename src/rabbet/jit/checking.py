@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from rabbet.array.core import Array
+from rabbet.arrays.core import Array
 from rabbet.base import trees
 from rabbet.base.dtypes import complex128
 from rabbet.base.trees import Structure

@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from rabbet.array.convert import as_value
-from rabbet.array.core import wrap
+from rabbet.arrays.convert import as_value
+from rabbet.arrays.core import wrap
 from rabbet.base.errors import DTypeError
 from rabbet.base.replicas import Replica
 from rabbet.base.settings import config

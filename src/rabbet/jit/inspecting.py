@@ -3,8 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from rabbet.array.claims import at_standstill
-from rabbet.array.handle import Handle, peek
+from rabbet.arrays.claims import at_standstill
+from rabbet.arrays.handle import Handle, peek
 from rabbet.backends import backend_for
 from rabbet.backends.protocol import Report
 from rabbet.base.errors import DTypeError

@@ -5,10 +5,10 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
-from rabbet.array.bindings import buffer_handle, buffer_writes, take_bindings
-from rabbet.array.convert import as_value, is_array, is_named
-from rabbet.array.handle import Handle, write
-from rabbet.array.stateful import is_stateful
+from rabbet.arrays.bindings import buffer_handle, buffer_writes, take_bindings
+from rabbet.arrays.convert import as_value, is_array, is_named
+from rabbet.arrays.handle import Handle, write
+from rabbet.arrays.stateful import is_stateful
 from rabbet.base import trees
 from rabbet.base.errors import TraceError
 from rabbet.base.trees import Structure

@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from rabbet.array.convert import as_value_of
-from rabbet.array.core import wrap
-from rabbet.array.handle import peek
+from rabbet.arrays.convert import as_value_of
+from rabbet.arrays.core import wrap
+from rabbet.arrays.handle import peek
 from rabbet.base import dtypes, trees
 from rabbet.base.errors import DTypeError, ShapeError
 from rabbet.base.sizes import Dim, Size, names_in, substitute

@@ -9,7 +9,7 @@ from rabbet.base.dtypes import as_dtype
 from rabbet.base.memory import dense_copy, owns_memory
 from rabbet.base.sizes import Size, names_in
 from rabbet.graph.values import Const, Type
-from rabbet.jit.gates import Gate
+from rabbet.jit.locks import ForkSafeLock
 from rabbet.jit.placement import device_of, duplicate
 
 
@@ -94,7 +94,7 @@ class Slot:
 
 
 _slots: weakref.WeakValueDictionary[tuple[Type, str], Slot] = weakref.WeakValueDictionary()
-_making = Gate()
+_making = ForkSafeLock()
 
 
 def slot_for(type: Type, device: str) -> Slot:

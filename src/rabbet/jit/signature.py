@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rabbet.array.handle import Handle, peek
-from rabbet.array.stateful import Stateful, is_parameter
+from rabbet.arrays.handle import Handle, peek
+from rabbet.arrays.stateful import Stateful, is_parameter
 from rabbet.base import trees
 from rabbet.base.dtypes import as_dtype
 from rabbet.base.errors import DTypeError

@@ -5,10 +5,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, is_dataclass
 from typing import Any
 
-from rabbet.array.core import Array, wrap
-from rabbet.array.handle import Handle, peek
-from rabbet.array.random import RandomState
-from rabbet.array.tracing import trace
+from rabbet.arrays.core import Array, wrap
+from rabbet.arrays.handle import Handle, peek
+from rabbet.arrays.random import RandomState
+from rabbet.arrays.tracing import trace
 from rabbet.base.collector import collector_paused
 from rabbet.base.errors import TraceError
 from rabbet.base.replicas import Replica
@@ -18,12 +18,12 @@ from rabbet.graph.builder import Trace, level, thread
 from rabbet.graph.nodes import Graph
 from rabbet.graph.values import Value, Var
 from rabbet.jit.attributes import Place, StandIns
-from rabbet.jit.guards import Attributes, Guard
+from rabbet.jit.guards import Buffer, Watch
+from rabbet.jit.guards.checks import Attributes, Guard
 from rabbet.jit.leftovers import Leftovers, Origin, Source, Store
 from rabbet.jit.operands import Slot
 from rabbet.jit.placement import call_device
 from rabbet.jit.signature import Arguments, Form, Identity, attributes_key, slot_of
-from rabbet.jit.watch import Buffer, Watch
 
 
 @dataclass(frozen=True)

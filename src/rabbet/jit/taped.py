@@ -7,12 +7,12 @@ from typing import Any
 from rabbet.base.settings import config
 from rabbet.graph.builder import thread
 from rabbet.graph.interpreter import build, interpret, replay, specialize
-from rabbet.graph.nodes import Graph, Primitive, Step
+from rabbet.graph.nodes import Application, Graph, Primitive
 from rabbet.graph.values import Value
 from rabbet.jit import nan_guard
-from rabbet.transforms.pushforward import only_transposed
+from rabbet.transforms.autodiff.pushforward import only_transposed
+from rabbet.transforms.autodiff.tape import or_zeros, pullback
 from rabbet.transforms.replaying import output_types, replay_quietly
-from rabbet.transforms.tape import or_zeros, pullback
 
 _backwards: weakref.WeakKeyDictionary[Graph, dict[Any, Graph]] = weakref.WeakKeyDictionary()
 
@@ -28,7 +28,7 @@ def apply_graph(graph: Graph, inputs: Sequence[Any], sizes: dict[str, int]) -> S
     return outputs
 
 
-def _gradient(step: Step, *cotangents: Value | None) -> list[Value | None]:
+def _gradient(step: Application, *cotangents: Value | None) -> list[Value | None]:
     """Computes the forward pass again, without its effects, so that nothing need be saved."""
     graph, count = step.params["graph"], len(step.inputs)
     given = [cotangent for cotangent in cotangents if cotangent is not None]

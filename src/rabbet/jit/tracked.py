@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from rabbet.array.stateful import Stateful
+from rabbet.arrays.stateful import Stateful
 from rabbet.graph.builder import thread
 
 

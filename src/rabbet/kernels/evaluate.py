@@ -9,8 +9,8 @@ from rabbet.graph.nodes import Node
 from rabbet.kernels import scalars
 from rabbet.kernels.builder import Builder
 from rabbet.kernels.ir import Reg
-from rabbet.passes.places import Storage
-from rabbet.passes.steps import Expr, Store, stride_along, walk
+from rabbet.schedule.buffers import Storage
+from rabbet.schedule.steps import Expr, Store, stride_along, walk
 
 
 def can_evaluate(node: Node) -> bool:

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from rabbet.array.convert import is_array
-from rabbet.array.core import wrap
-from rabbet.array.tracing import trace
+from rabbet.arrays.convert import is_array
+from rabbet.arrays.core import wrap
+from rabbet.arrays.tracing import trace
 from rabbet.base import trees
 from rabbet.base.dtypes import as_dtype
 from rabbet.base.errors import TraceError

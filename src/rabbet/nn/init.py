@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from rabbet import array as rb
-from rabbet.array import Array, random
+from rabbet import arrays as rb
+from rabbet.arrays import Array, random
 from rabbet.base import dtypes
 from rabbet.base.arguments import as_int
 from rabbet.base.errors import DTypeError, ShapeError

@@ -9,10 +9,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from rabbet.array import asarray, copyto, zeros
-from rabbet.array.core import Array
-from rabbet.array.handle import Absent
-from rabbet.array.stateful import note_change
+from rabbet.arrays import asarray, copyto, zeros
+from rabbet.arrays.core import Array
+from rabbet.arrays.handle import Absent
+from rabbet.arrays.stateful import note_change
 from rabbet.base.arguments import as_int, as_sequence
 from rabbet.base.dtypes import DType, as_dtype
 from rabbet.base.errors import ShapeError, StateError
@@ -24,7 +24,7 @@ Initializer = Callable[[Array], Any]
 
 
 @dataclass(frozen=True)
-class Plan:
+class Deferred:
     """What is known of a missing array. `pending` runs after its layer's own initializer."""
 
     shape: tuple[int | None, ...]
@@ -50,12 +50,12 @@ def layer_dtype(dtype: Any) -> DType:
     return as_dtype(config.precision if dtype is None else dtype)
 
 
-def plan_of(array: Any) -> Plan | None:
+def plan_of(array: Any) -> Deferred | None:
     """The plan of a missing array, and None for anything else."""
     return getattr(getattr(array, "_value", None), "plan", None)
 
 
-def set_plan(array: Array, plan: Plan) -> None:
+def set_plan(array: Array, plan: Deferred) -> None:
     absent = Absent(
         f"this parameter or buffer of shape {plan.shape} has no value yet, since its layer was "
         "given None for a size. Call model.init(input_shape) or load_state_dict first."
@@ -68,7 +68,7 @@ def planned(kind: Any, shape: Any, dtype: Any, device: Any) -> Any:
     """A missing array of the class `kind`."""
     array = object.__new__(kind)
     sizes = [None if n is None else as_int(n, "each size in shape", 0) for n in as_sequence(shape)]
-    set_plan(array, Plan(tuple(sizes), layer_dtype(dtype), device))
+    set_plan(array, Deferred(tuple(sizes), layer_dtype(dtype), device))
     return array
 
 
@@ -112,3 +112,6 @@ def materialize(
 def size_of(array: Array, axis: int) -> int | None:
     """A size of an array that may be missing."""
     return (plan_of(array) or array).shape[axis]
+
+
+Plan = Deferred  # its name in the pickles of the first release

@@ -4,9 +4,9 @@ import copy
 from collections.abc import Container, Iterator, Mapping
 from typing import Any
 
-from rabbet.array.core import Array
-from rabbet.array.random import Generator
-from rabbet.array.stateful import Stateful, attributes, seen_attributes
+from rabbet.arrays.core import Array
+from rabbet.arrays.random import Generator
+from rabbet.arrays.stateful import Stateful, attributes, seen_attributes
 from rabbet.nn.parameter import Parameter
 
 _CONTAINERS = (list, tuple, dict)

@@ -5,9 +5,9 @@ A classifier's prediction is scores of shape (..., classes), or labels of the ta
 
 from typing import Any
 
-from rabbet import array as rb
-from rabbet.array import Array
-from rabbet.array.core import wrap
+from rabbet import arrays as rb
+from rabbet.arrays import Array
+from rabbet.arrays.core import wrap
 from rabbet.base import dtypes
 from rabbet.base.arguments import as_int
 from rabbet.base.errors import DTypeError, ShapeError

@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 
-from rabbet.array import asarray, random
-from rabbet.array.convert import is_array
-from rabbet.array.core import Array
-from rabbet.array.devices import CPU, as_device
-from rabbet.array.handle import peek, read, write
-from rabbet.array.stateful import attributes, note_change
+from rabbet.arrays import asarray, random
+from rabbet.arrays.convert import is_array
+from rabbet.arrays.core import Array
+from rabbet.arrays.devices import CPU, as_device
+from rabbet.arrays.handle import peek, read, write
+from rabbet.arrays.stateful import attributes, note_change
 from rabbet.base import dtypes
 from rabbet.base.dtypes import DType, as_dtype
 from rabbet.base.errors import DTypeError, RabbetError, ShapeError, StateError, TraceError
@@ -20,7 +20,7 @@ from rabbet.graph.builder import level, open_devices, thread
 from rabbet.nn import lazy, members
 from rabbet.nn.dry_run import evaluate_shapes, may_be_shape
 from rabbet.nn.parameter import Parameter, converted, store
-from rabbet.transforms.owners import Gradients, Owners
+from rabbet.transforms.autodiff.owners import Gradients, Owners
 
 
 class StateDictError(RabbetError, RuntimeError, ValueError):
@@ -221,7 +221,7 @@ class Module(members.Holder):
         for array in self._arrays().values():
             like = lazy.plan_of(array) or array
             new = dtype if dtype is not None and like.dtype in dtypes.FLOAT else like.dtype
-            if isinstance(like, lazy.Plan):
+            if isinstance(like, lazy.Deferred):
                 lazy.set_plan(array, replace(like, dtype=new, device=device or like.device))
             elif new != array.dtype or device not in (None, array.device):
                 moved.append((array, asarray(array, new, device=device)))

@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from typing import Any, Self
 
-from rabbet.array import asarray, copyto
-from rabbet.array.convert import is_array
-from rabbet.array.core import Array
-from rabbet.array.handle import read, write
-from rabbet.array.stateful import note_change
+from rabbet.arrays import asarray, copyto
+from rabbet.arrays.convert import is_array
+from rabbet.arrays.core import Array
+from rabbet.arrays.handle import read, write
+from rabbet.arrays.stateful import note_change
 from rabbet.base import dtypes
 from rabbet.base.errors import DTypeError, ShapeError, TraceError
 from rabbet.graph.builder import thread

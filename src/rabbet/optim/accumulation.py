@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
-from rabbet import array as rb
-from rabbet.array import Array
-from rabbet.array.handle import read, write
-from rabbet.array.stateful import Stateful
+from rabbet import arrays as rb
+from rabbet.arrays import Array
+from rabbet.arrays.handle import read, write
+from rabbet.arrays.stateful import Stateful
 from rabbet.base.arguments import as_int
 from rabbet.graph.builder import level
 from rabbet.nn import Parameter
@@ -18,7 +18,7 @@ from rabbet.optim.optimizer import Optimizer, State, pooled, refuse_trace
 from rabbet.optim.reach import Reached, as_vector
 from rabbet.optim.scaling import GradScaler
 from rabbet.optim.writes import all_or_none, commit, follow, widest_float
-from rabbet.transforms.owners import GradientList, Owners
+from rabbet.transforms.autodiff.owners import GradientList, Owners
 
 
 class Accumulator(Stateful):

@@ -6,8 +6,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from rabbet import array as rb
-from rabbet.array import Array
+from rabbet import arrays as rb
+from rabbet.arrays import Array
 from rabbet.base.errors import SettingError
 from rabbet.optim.groups import ParamGroup
 from rabbet.optim.optimizer import Optimizer

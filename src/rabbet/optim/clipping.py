@@ -4,8 +4,8 @@ import functools
 import math
 from typing import Any
 
-from rabbet import array as rb
-from rabbet.array import Array
+from rabbet import arrays as rb
+from rabbet.arrays import Array
 from rabbet.base import trees
 from rabbet.base.dtypes import accumulator
 from rabbet.base.errors import SettingError

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from rabbet.array import Array, asarray, stack, zeros
-from rabbet.array.devices import CPU
-from rabbet.array.handle import peek
-from rabbet.array.stateful import Stateful
+from rabbet.arrays import Array, asarray, stack, zeros
+from rabbet.arrays.devices import CPU
+from rabbet.arrays.handle import peek
+from rabbet.arrays.stateful import Stateful
 from rabbet.base.dtypes import convert, float64, int64
 from rabbet.base.errors import SettingError
 from rabbet.graph.builder import level, thread

@@ -5,15 +5,15 @@ from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
-from rabbet.array import Array, asarray
-from rabbet.array.convert import is_array
+from rabbet.arrays import Array, asarray
+from rabbet.arrays.convert import is_array
 from rabbet.base.dtypes import COMPLEX
 from rabbet.base.errors import DTypeError, RabbetError, RabbetWarning, StateError
 from rabbet.graph.builder import user_line
 from rabbet.nn import Module, Parameter
 from rabbet.nn.members import Parameters
 from rabbet.optim.reach import Reached, containers, is_reached
-from rabbet.transforms.owners import Gradients, Owned
+from rabbet.transforms.autodiff.owners import Gradients, Owned
 
 # By a parameter's id: its gradient, and whether the loss reached it, which is never plain False.
 Matched = dict[int, tuple[Array, Reached]]

@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from rabbet import array as rb
-from rabbet.array import Array
-from rabbet.array.stateful import Stateful
+from rabbet import arrays as rb
+from rabbet.arrays import Array
+from rabbet.arrays.stateful import Stateful
 from rabbet.base.dtypes import DType, accumulator, int64
 from rabbet.base.errors import DTypeError, SettingError, TraceError
 from rabbet.graph.builder import level, thread
@@ -20,8 +20,8 @@ from rabbet.optim.groups import ParamGroup
 from rabbet.optim.matching import Matched, Roster
 from rabbet.optim.reach import as_vector
 from rabbet.optim.writes import Writes, all_or_none, commit, follow, only_if
+from rabbet.transforms.autodiff.reachability import is_owner
 from rabbet.transforms.leaves import flatten
-from rabbet.transforms.reachability import is_owner
 
 
 class State(Mapping[Parameter, dict[str, Array]]):

@@ -3,14 +3,14 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
-from rabbet import array as rb
-from rabbet.array import Array
-from rabbet.array.convert import is_array
-from rabbet.array.handle import read
+from rabbet import arrays as rb
+from rabbet.arrays import Array
+from rabbet.arrays.convert import is_array
+from rabbet.arrays.handle import read
 from rabbet.base import trees
 from rabbet.graph.builder import thread
 from rabbet.graph.interpreter import fold
-from rabbet.transforms.owners import Owned, Owners
+from rabbet.transforms.autodiff.owners import Owned, Owners
 
 # An array where only the running program can tell.
 Reached: TypeAlias = bool | Array

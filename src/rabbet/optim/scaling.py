@@ -5,9 +5,9 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from rabbet import array as rb
-from rabbet.array import Array
-from rabbet.array.stateful import Stateful
+from rabbet import arrays as rb
+from rabbet.arrays import Array
+from rabbet.arrays.stateful import Stateful
 from rabbet.base import trees
 from rabbet.base.arguments import as_int
 from rabbet.base.errors import SettingError

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from contextvars import ContextVar, copy_context
 from typing import Any, ParamSpec, TypeVar
 
-from rabbet.array import Array, asarray, where
-from rabbet.array.devices import CPU, finders
-from rabbet.array.handle import peek, read, write, write_all
+from rabbet.arrays import Array, asarray, where
+from rabbet.arrays.devices import CPU, finders
+from rabbet.arrays.handle import peek, read, write, write_all
 from rabbet.base.dtypes import DType, float32, float64
 from rabbet.graph.builder import level, thread
 from rabbet.graph.values import Value

@@ -1,1 +1,1 @@
-"""From a traced graph to steps over planned memory, for any device."""
+"""From graph to graph. `pipeline` lists the passes in the order in which they run."""

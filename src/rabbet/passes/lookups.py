@@ -14,14 +14,14 @@ from rabbet.graph.interpreter import replay
 from rabbet.graph.nodes import Graph, Node
 from rabbet.graph.rewriting import made_by, rewrite
 from rabbet.graph.values import Value, Var
-from rabbet.passes.views import distinct
+from rabbet.passes.simplify.views import distinct
 from rabbet.primitives import shapes
+from rabbet.primitives.control import PendingScan, ScanBody, loop_over, scan
 from rabbet.primitives.indexing import gather, scatter
 from rabbet.primitives.matmul import matmul
 from rabbet.primitives.pointwise import Elementwise, where
 from rabbet.primitives.reductions import reduce_sum
 from rabbet.primitives.shapes import broadcast_to, full, matrix_transpose, reshaped
-from rabbet.transforms.control_primitives import Loop, Scan, loop_over, scan
 
 _BY_ID = 12  # picking a row and adding it up by id cost about as much as a product this deep
 _FEW = 16  # the guess at a named size of the ids: too high a one would multiply the work
@@ -171,9 +171,11 @@ class _Rewriter:
 
     def _scan(self, node: Node, operands: tuple[Value, ...]) -> list[Value] | None:
         """Each step looks up its own rows, so that they are never all in memory."""
-        loop = Loop.of(**node.params)
-        given = Scan.of(loop, operands)
-        found = [self._lookup(x) if x.ndim > 1 else None for x in Scan.of(loop, node.inputs).xs]
+        loop = ScanBody.of(**node.params)
+        given = PendingScan.of(loop, operands)
+        found = [
+            self._lookup(x) if x.ndim > 1 else None for x in PendingScan.of(loop, node.inputs).xs
+        ]
         if not any(found):
             return None
         xs = [reshaped(at.ids, x.shape[:-1]) if at else x for at, x in zip(found, given.xs)]

@@ -13,8 +13,8 @@ from rabbet.passes.loops.merging import merge_repeats
 from rabbet.passes.loops.motion import move_out_of_loops
 from rabbet.passes.loops.pairing import paired
 from rabbet.passes.loops.pruning import prune
-from rabbet.passes.simplify import simplify
-from rabbet.transforms.subgraphs import has_control
+from rabbet.passes.simplify.rules import simplify
+from rabbet.primitives.control import has_control
 
 always_verify = False  # as in debug mode; the tests set it
 

@@ -26,7 +26,7 @@ import numpy as np
 from rabbet.base import dtypes
 from rabbet.base.errors import ShapeError
 from rabbet.base.sizes import Dim
-from rabbet.graph.nodes import Primitive, Step
+from rabbet.graph.nodes import Application, Primitive
 from rabbet.graph.values import Type, Value
 from rabbet.primitives import elementwise as ew
 from rabbet.primitives import shapes
@@ -180,7 +180,9 @@ def _of_extras(extras: Sequence[Value], of_scores: Value | None) -> list[Value |
     return [*of_mask, *[None] * (len(extras) - len(of_mask))]
 
 
-def _gradient(step: Step, g: Value | None, _: Value | None, of_share: Value | None) -> list[Any]:
+def _gradient(
+    step: Application, g: Value | None, _: Value | None, of_share: Value | None
+) -> list[Any]:
     """Nothing depends on the choice of peaks, so they count as constants."""
     (q, k, v, *extras), (out, peak, share) = step.inputs, step.outputs
     g = shapes.full_like(out, 0) if g is None else g
@@ -193,7 +195,7 @@ def _gradient(step: Step, g: Value | None, _: Value | None, of_share: Value | No
     return [*(of_inputs or [None] * 3), *_of_extras(extras, of_scores)]
 
 
-def _second_gradient(step: Step, *cotangents: Value | None) -> list[Value | None]:
+def _second_gradient(step: Application, *cotangents: Value | None) -> list[Value | None]:
     t, scale = _Backward(step.inputs, step.params), step.params["scale"]
     cq, ck, cv = _matrices(
         *[shapes.full_like(x, 0) if c is None else c for x, c in zip(step.outputs, cotangents)]

@@ -13,7 +13,7 @@ import numpy as np
 from rabbet.base import dtypes
 from rabbet.base.errors import ShapeError
 from rabbet.base.sizes import Dim, Shape
-from rabbet.graph.nodes import Primitive, Step
+from rabbet.graph.nodes import Application, Primitive
 from rabbet.graph.values import Type, Value
 from rabbet.primitives.batching import with_batch
 from rabbet.primitives.shapes import addressable, move_axis, one_dtype, reshaped
@@ -92,7 +92,7 @@ def _compute_weight(x: np.ndarray, g: np.ndarray, window: Window, groups: int) -
     return w
 
 
-def _gradient(step: Step, g: Value) -> list[Value | None]:
+def _gradient(step: Application, g: Value) -> list[Value | None]:
     x, w = step.inputs
     return [
         conv_input(g, w, **step.params, space=x.shape[1:-1]) if step.needs[0] else None,
@@ -100,7 +100,7 @@ def _gradient(step: Step, g: Value) -> list[Value | None]:
     ]
 
 
-def _input_gradient(step: Step, x: Value) -> list[Value | None]:
+def _input_gradient(step: Application, x: Value) -> list[Value | None]:
     (g, w), params = step.inputs, {name: step.params[name] for name in ("window", "groups")}
     return [
         conv(x, w, **params) if step.needs[0] else None,
@@ -108,7 +108,7 @@ def _input_gradient(step: Step, x: Value) -> list[Value | None]:
     ]
 
 
-def _weight_gradient(step: Step, w: Value) -> list[Value | None]:
+def _weight_gradient(step: Application, w: Value) -> list[Value | None]:
     x, g = step.inputs
     return [
         conv_input(g, w, **step.params, space=x.shape[1:-1]) if step.needs[0] else None,

@@ -7,7 +7,7 @@ import numpy as np
 from rabbet.base import dtypes
 from rabbet.base.errors import DTypeError, ShapeError
 from rabbet.base.sizes import Dim, least
-from rabbet.graph.nodes import Primitive, Step
+from rabbet.graph.nodes import Application, Primitive
 from rabbet.graph.values import Type, Value
 from rabbet.primitives import elementwise as ew
 from rabbet.primitives import shapes
@@ -39,7 +39,7 @@ def fitted(x: Value, axis: int, size: Dim) -> Value:
     return shapes.concat(kept, zeros, axis=axis)
 
 
-def _gradient(step: Step, g: Value) -> list[Value]:
+def _gradient(step: Application, g: Value) -> list[Value]:
     """The matrices of the complex transforms are symmetric, so each is its own transpose."""
     params: Any = step.params
     kind, length, axis = params["kind"], params["length"], params["axis"]

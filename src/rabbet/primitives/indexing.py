@@ -15,7 +15,7 @@ from rabbet.base import dtypes
 from rabbet.base.errors import BoundsError, DTypeError, ShapeError
 from rabbet.base.memory import dense_copy
 from rabbet.base.sizes import Dim, estimate, product
-from rabbet.graph.nodes import Primitive, Step
+from rabbet.graph.nodes import Application, Primitive
 from rabbet.graph.values import PRIMITIVES, Type, Value
 from rabbet.primitives import elementwise as ew
 from rabbet.primitives.batching import shifted, with_batch
@@ -78,7 +78,7 @@ def _leading(x: np.ndarray, axes: tuple[int, ...]) -> np.ndarray:
     return np.moveaxis(x, axes, range(len(axes)))
 
 
-def _gather_gradient(step: Step, g: Value) -> list[Value | None]:
+def _gather_gradient(step: Application, g: Value) -> list[Value | None]:
     x, *indices = step.inputs
     total = scatter(full_like(x, 0), g, *indices, axes=step.params["axes"], mode="add")
     return [total, *[None] * len(indices)]
@@ -158,7 +158,7 @@ def _last_writes(x: Value, indices: Sequence[Value], axes: tuple[int, ...]) -> V
     return ew.equal(gather(last, *indices, axes=leading), order)
 
 
-def _scatter_gradient(step: Step, g: Value) -> list[Value | None]:
+def _scatter_gradient(step: Application, g: Value) -> list[Value | None]:
     x, update, *indices = step.inputs
     (y,), axes, mode = step.outputs, step.params["axes"], step.params["mode"]
 

@@ -13,7 +13,7 @@ import numpy as np
 from rabbet.base import dtypes
 from rabbet.base.errors import DTypeError, ShapeError
 from rabbet.base.sizes import Dim, least
-from rabbet.graph.nodes import Primitive, Step
+from rabbet.graph.nodes import Application, Primitive
 from rabbet.graph.values import Type, Value
 from rabbet.primitives import elementwise as ew
 from rabbet.primitives import shapes
@@ -66,7 +66,7 @@ class Factorisation(Primitive):
         results = results if isinstance(results, tuple) else [results]
         return [np.asarray(x, type.dtype) for x, type in zip(results, types, strict=True)]
 
-    def _gradient(self, step: Step, *cotangents: Value | None) -> list[Value | None]:
+    def _gradient(self, step: Application, *cotangents: Value | None) -> list[Value | None]:
         given = [g and conjugated(g) for g in cotangents]
         found = self.rule(*step.inputs, *step.outputs, *given, **step.params)
         found = found if isinstance(found, list) else [found]

@@ -5,7 +5,7 @@ import numpy as np
 from rabbet.base import dtypes
 from rabbet.base.errors import ShapeError
 from rabbet.base.sizes import Dim, product
-from rabbet.graph.nodes import Primitive, Step
+from rabbet.graph.nodes import Application, Primitive
 from rabbet.graph.values import Type, Value
 from rabbet.primitives.batching import with_batch
 from rabbet.primitives.shapes import addressable, matrix_transpose, one_dtype, reshaped
@@ -27,7 +27,7 @@ def _compute(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     return dtypes.convert(dtypes.convert(a, wide) @ dtypes.convert(b, wide), a.dtype)
 
 
-def _gradient(step: Step, g: Value) -> list[Value | None]:
+def _gradient(step: Application, g: Value) -> list[Value | None]:
     a, b = step.inputs
     return [
         matmul(g, matrix_transpose(b)) if step.needs[0] else None,

@@ -10,7 +10,7 @@ from typing import Any
 
 from rabbet.base.dtypes import DType
 from rabbet.base.sizes import Dim, product
-from rabbet.graph.nodes import Step
+from rabbet.graph.nodes import Application
 from rabbet.graph.values import Type, Value, scalar
 from rabbet.primitives import elementwise as ew
 from rabbet.primitives.batching import shifted, with_batch
@@ -66,7 +66,7 @@ def _softmax(x: Value, axis: int) -> Value:
     return weights * unreduced(1 / reduce_sum(weights, axes=(axis,)), (axis,), x.shape)
 
 
-def _softmax_gradient(step: Step, g: Value) -> list[Value]:
+def _softmax_gradient(step: Application, g: Value) -> list[Value]:
     (y,) = step.outputs
     return [chain(g - _spread_sum(chain(g, y), step.params["axis"]), y)]
 
@@ -77,7 +77,7 @@ def _log_softmax(x: Value, axis: int) -> Value:
     return lowered - unreduced(ew.log(total), (axis,), x.shape)
 
 
-def _log_softmax_gradient(step: Step, g: Value) -> list[Value]:
+def _log_softmax_gradient(step: Application, g: Value) -> list[Value]:
     axis = step.params["axis"]
     return [g - chain(_spread_sum(g, axis), softmax(*step.inputs, axis=axis))]
 
@@ -111,7 +111,7 @@ def _binary_entropy(p: Value, y: Value) -> Value:
     return (y - 1) * log_q - y * log_p
 
 
-def _binary_entropy_gradient(step: Step, g: Value) -> list[Value | None]:
+def _binary_entropy_gradient(step: Application, g: Value) -> list[Value | None]:
     """It is not zero where a logarithm is held, or a saturated unit could never recover."""
     p, y = step.inputs
     of_p = chain(g, (p - y) / ew.maximum(p * (1 - p), 1e-12))
@@ -167,7 +167,7 @@ def _standardize(x: Value, axes: Axes, eps: float, center: bool) -> list[Value]:
 
 
 def _standardize_gradient(
-    step: Step, g: Value | None, of_mean: Value | None, of_variance: Value | None
+    step: Application, g: Value | None, of_mean: Value | None, of_variance: Value | None
 ) -> list[Value]:
     (y, _, variance), axes = step.outputs, step.params["axes"]
     deviation, count = ew.sqrt(variance + step.params["eps"]), _count(y, axes)

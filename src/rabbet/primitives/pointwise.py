@@ -10,7 +10,7 @@ from rabbet.base.dtypes import DType
 from rabbet.base.errors import DTypeError, ShapeError
 from rabbet.base.sizes import Dim
 from rabbet.graph.builder import bind
-from rabbet.graph.nodes import Primitive, Step
+from rabbet.graph.nodes import Application, Primitive
 from rabbet.graph.values import Type, Value, scalar
 from rabbet.primitives.batching import with_batch
 from rabbet.primitives.shapes import broadcast_to, common_shape, one_dtype
@@ -85,7 +85,7 @@ class Elementwise(Primitive):
         wide = np.asarray(self.function(*[x.astype(np.float32) for x in arrays], **params))
         return wide.astype(dtype) if wide.dtype == np.float32 else wide
 
-    def _gradient(self, step: Step, g: Value) -> list[Value | None]:
+    def _gradient(self, step: Application, g: Value) -> list[Value | None]:
         rules = self.rules or [None] * len(step.inputs)
         return [
             rule(g, *step.inputs, *step.outputs) if rule and needed else None

@@ -11,7 +11,7 @@ import numpy as np
 from rabbet.base import dtypes
 from rabbet.base.dtypes import DType
 from rabbet.base.sizes import Dim, Shape
-from rabbet.graph.nodes import Primitive, Step
+from rabbet.graph.nodes import Application, Primitive
 from rabbet.graph.values import Type, Value
 from rabbet.primitives.batching import with_batch
 from rabbet.primitives.shapes import addressable
@@ -70,17 +70,17 @@ def _unpool(g: np.ndarray, *choice: np.ndarray, window: Window, space: Any) -> n
     return dtypes.convert(x, g.dtype)
 
 
-def _max_gradient(step: Step, g: Value | None, _: Value | None) -> list[Value | None]:
+def _max_gradient(step: Application, g: Value | None, _: Value | None) -> list[Value | None]:
     space = step.inputs[0].shape[1:-1]
     return [None if g is None else unpool(g, step.outputs[1], **step.params, space=space)]
 
 
-def _sum_gradient(step: Step, g: Value) -> list[Value | None]:
+def _sum_gradient(step: Application, g: Value) -> list[Value | None]:
     x, *choice = step.inputs
     return [unpool(g, *choice, **step.params, space=x.shape[1:-1]), *[None] * len(choice)]
 
 
-def _unpool_gradient(step: Step, x: Value) -> list[Value | None]:
+def _unpool_gradient(step: Application, x: Value) -> list[Value | None]:
     _, *choice = step.inputs
     return [sum_pool(x, *choice, window=step.params["window"]), *[None] * len(choice)]
 

@@ -9,7 +9,7 @@ from rabbet.base import dtypes
 from rabbet.base.dtypes import DType
 from rabbet.base.errors import ShapeError
 from rabbet.base.sizes import Dim, Shape, least, product, value_range
-from rabbet.graph.nodes import Primitive, Step
+from rabbet.graph.nodes import Application, Primitive
 from rabbet.graph.values import Type, Value
 from rabbet.primitives import elementwise as ew
 from rabbet.primitives import shapes
@@ -66,7 +66,7 @@ class Reduction(Primitive):
         return self(*inputs, axes=shifted(axes))
 
 
-def _extreme_gradient(step: Step, g: Value) -> list[Value]:
+def _extreme_gradient(step: Application, g: Value) -> list[Value]:
     """Equal shares for the elements that tie."""
     (x,), axes = step.inputs, step.params["axes"]
     chosen = ew.equal(x, unreduced(step.outputs[0], axes, x.shape))
@@ -84,7 +84,7 @@ def _shift(x: Value, axis: int, fill: int, backward: bool, distance: int = 1) ->
     return shapes.concat(*((rest, edge) if backward else (edge, rest)), axis=axis)
 
 
-def _product_gradient(step: Step, g: Value) -> list[Value]:
+def _product_gradient(step: Application, g: Value) -> list[Value]:
     """The product of the others, from running products: dividing would fail at zeros."""
     (x,), axes = step.inputs, step.params["axes"]
     order = [axis for axis in range(x.ndim) if axis not in axes] + list(axes)
@@ -128,7 +128,7 @@ class Cumulative(Primitive):
         return dtypes.convert(np.flip(result, turned), x.dtype)
 
 
-def _running_product_gradient(step: Step, g: Value) -> list[Value]:
+def _running_product_gradient(step: Application, g: Value) -> list[Value]:
     """With t[i] = g[i] + x[i + 1] t[i + 1], found by doubling, it is y[i - 1] t[i]."""
     (x,), axis, reverse = step.inputs, step.params["axis"], step.params["reverse"]
     if not isinstance(x.shape[axis], int):

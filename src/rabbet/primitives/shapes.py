@@ -10,7 +10,7 @@ from rabbet.base.dtypes import DType
 from rabbet.base.errors import DTypeError, ShapeError
 from rabbet.base.memory import dense_copy, too_large
 from rabbet.base.sizes import Dim, Shape, at_most, least, product, same_length
-from rabbet.graph.nodes import Primitive, Step
+from rabbet.graph.nodes import Application, Primitive
 from rabbet.graph.values import PRIMITIVES, Type, Value, Var, scalar
 from rabbet.primitives.batching import shifted, with_batch
 from rabbet.primitives.checks import require
@@ -115,7 +115,7 @@ def _infer_broadcast(x: Type, shape: Shape) -> Type:
     return addressable(x.dtype, shape)
 
 
-def _broadcast_gradient(step: Step, g: Value) -> list[Value]:
+def _broadcast_gradient(step: Application, g: Value) -> list[Value]:
     shape = step.inputs[0].shape
     padded = (1,) * (g.ndim - len(shape)) + shape
     axes = tuple(axis for axis, size in enumerate(g.shape) if size != padded[axis])
@@ -202,7 +202,7 @@ def _infer_slice(x: Type, starts: Shape, steps: tuple[int, ...], shape: Shape) -
     return Type(x.dtype, shape)
 
 
-def _slice_gradient(step: Step, g: Value) -> list[Value]:
+def _slice_gradient(step: Application, g: Value) -> list[Value]:
     starts, steps = step.params["starts"], step.params["steps"]
     return [update_slice(full_like(step.inputs[0], 0), g, starts=starts, steps=steps)]
 
@@ -229,7 +229,7 @@ def update_slice_in_place(x: np.ndarray, update: np.ndarray, starts: Any, steps:
     return x
 
 
-def _update_gradient(step: Step, g: Value) -> list[Value | None]:
+def _update_gradient(step: Application, g: Value) -> list[Value | None]:
     update = step.inputs[1]
     return [
         update_slice(g, full_like(update, 0), **step.params) if step.needs[0] else None,
@@ -260,7 +260,7 @@ def _infer_concat(*parts: Type, axis: int) -> Type:
     return addressable(one_dtype("concat", *parts), resized(first, axis, total))
 
 
-def _concat_gradient(step: Step, g: Value) -> list[Value | None]:
+def _concat_gradient(step: Application, g: Value) -> list[Value | None]:
     axis = step.params["axis"]
     start: Dim = 0
     parts = []

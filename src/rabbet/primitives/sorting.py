@@ -7,7 +7,7 @@ import numpy as np
 
 from rabbet.base import dtypes
 from rabbet.base.sizes import Dim
-from rabbet.graph.nodes import Primitive, Step
+from rabbet.graph.nodes import Application, Primitive
 from rabbet.graph.values import Type, Value
 from rabbet.primitives.batching import with_batch
 from rabbet.primitives.indexing import scatter
@@ -33,7 +33,7 @@ def _sort(x: np.ndarray, descending: bool) -> np.ndarray:
     return dtypes.convert(np.sort(comparable(x), stable=stable), x.dtype)
 
 
-def _sort_gradient(step: Step, g: Value) -> list[Value]:
+def _sort_gradient(step: Application, g: Value) -> list[Value]:
     rows = [positions(g.shape, axis) for axis in range(g.ndim - 1)]
     order = argsort(*step.inputs, **step.params)
     return [scatter(full_like(g, 0), g, *rows, order, axes=tuple(range(g.ndim)), mode="add")]

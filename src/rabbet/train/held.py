@@ -15,7 +15,7 @@ import numpy as np
 
 import rabbet as rb
 from rabbet import nn
-from rabbet.array.handle import Absent
+from rabbet.arrays.handle import Absent
 from rabbet.base import dtypes
 from rabbet.base.errors import RabbetWarning
 from rabbet.graph.values import Var

@@ -1,10 +1,10 @@
 """Gradients, batching and control flow: graph in, graph out."""
 
-from rabbet.transforms.checkpoints import checkpoint
+from rabbet.transforms.autodiff.checkpoints import checkpoint
+from rabbet.transforms.autodiff.custom import custom_vjp
+from rabbet.transforms.autodiff.gradients import grad, stop_gradient, value_and_grad, vjp
+from rabbet.transforms.autodiff.jacobians import hessian, jacobian, jvp
 from rabbet.transforms.control import cond, scan, while_loop
-from rabbet.transforms.custom import custom_vjp
-from rabbet.transforms.gradients import grad, stop_gradient, value_and_grad, vjp
-from rabbet.transforms.jacobians import hessian, jacobian, jvp
 from rabbet.transforms.mapping import vmap
 from rabbet.transforms.specs import Spec, eval_shape
 

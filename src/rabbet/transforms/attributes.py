@@ -9,11 +9,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from rabbet.array.bindings import assign, take_bindings
-from rabbet.array.convert import as_value, concrete
-from rabbet.array.core import wrap
-from rabbet.array.handle import Handle, peek, read, write
-from rabbet.array.stateful import MISSING, attributes
+from rabbet.arrays.bindings import assign, take_bindings
+from rabbet.arrays.convert import as_value, concrete
+from rabbet.arrays.core import wrap
+from rabbet.arrays.handle import Handle, peek, read, write
+from rabbet.arrays.stateful import MISSING, attributes
 from rabbet.base import trees
 from rabbet.base.dtypes import bool_
 from rabbet.base.errors import TraceError
@@ -22,9 +22,9 @@ from rabbet.graph.builder import Binding, Trace, thread, warn
 from rabbet.graph.values import Const, Value, scalar
 from rabbet.primitives import shapes
 from rabbet.primitives.checks import require
+from rabbet.transforms.autodiff.tape import alias
 from rabbet.transforms.carries import converted, joined, values_of
 from rabbet.transforms.leaves import flatten, fresh, is_numeric
-from rabbet.transforms.tape import alias
 
 Body = Callable[..., list[Value]]
 Key = tuple[int, str]

@@ -4,12 +4,12 @@ import dataclasses
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from rabbet.array.claims import exclusively
-from rabbet.array.convert import as_value, as_value_of
-from rabbet.array.core import wrap
-from rabbet.array.handle import Handle, read, write
-from rabbet.array.stateful import MISSING, is_parameter, is_stateful, same_value
-from rabbet.array.tracing import Traced, trace
+from rabbet.arrays.claims import exclusively
+from rabbet.arrays.convert import as_value, as_value_of
+from rabbet.arrays.core import wrap
+from rabbet.arrays.handle import Handle, read, write
+from rabbet.arrays.stateful import MISSING, is_parameter, is_stateful, same_value
+from rabbet.arrays.tracing import Traced, trace
 from rabbet.base import dtypes, trees
 from rabbet.base.errors import DTypeError, ShapeError, TraceError
 from rabbet.graph.builder import warn

@@ -4,10 +4,10 @@ from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from typing import Any
 
-from rabbet.array.convert import as_value, concrete, is_array, promoted
-from rabbet.array.core import wrap
-from rabbet.array.handle import Handle
-from rabbet.array.tracing import Traced, trace
+from rabbet.arrays.convert import as_value, concrete, is_array, promoted
+from rabbet.arrays.core import wrap
+from rabbet.arrays.handle import Handle
+from rabbet.arrays.tracing import Traced, trace
 from rabbet.base import dtypes, trees
 from rabbet.base.arguments import as_int, as_size
 from rabbet.base.errors import DTypeError, ShapeError, TraceError
@@ -17,11 +17,14 @@ from rabbet.graph.builder import thread
 from rabbet.graph.interpreter import build, replay
 from rabbet.graph.nodes import Graph
 from rabbet.graph.values import Type, Value
-from rabbet.primitives import shapes
+from rabbet.primitives import control as primitives
+from rabbet.primitives import control_batching, shapes
+from rabbet.primitives.control import split, strong_types
 from rabbet.primitives.pointwise import astype
-from rabbet.transforms import control_batching, control_gradients
-from rabbet.transforms import control_primitives as primitives
 from rabbet.transforms.attributes import Attributes
+from rabbet.transforms.autodiff import control_gradients
+from rabbet.transforms.autodiff.owners import either
+from rabbet.transforms.autodiff.tape import alias
 from rabbet.transforms.carries import (
     Carry,
     Closure,
@@ -36,10 +39,7 @@ from rabbet.transforms.carries import (
     warn_of_lost_attributes,
     weakened,
 )
-from rabbet.transforms.control_primitives import split, strong_types
 from rabbet.transforms.leaves import flatten, is_numeric, warn_of_lost_change
-from rabbet.transforms.owners import either
-from rabbet.transforms.tape import alias
 
 control_batching.attach()
 control_gradients.attach()

@@ -4,11 +4,11 @@ import copy
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from rabbet.array.convert import as_value, is_array, is_named
-from rabbet.array.core import Array, wrap
-from rabbet.array.devices import alongside
-from rabbet.array.handle import Handle, peek, read, write
-from rabbet.array.stateful import is_parameter, is_stateful
+from rabbet.arrays.convert import as_value, is_array, is_named
+from rabbet.arrays.core import Array, wrap
+from rabbet.arrays.devices import alongside
+from rabbet.arrays.handle import Handle, peek, read, write
+from rabbet.arrays.stateful import is_parameter, is_stateful
 from rabbet.base import trees
 from rabbet.base.arguments import as_ints
 from rabbet.base.dtypes import INEXACT, bool_
@@ -20,7 +20,7 @@ from rabbet.graph.builder import warn
 from rabbet.graph.values import Value, scalar
 from rabbet.primitives.pointwise import astype
 from rabbet.primitives.shapes import identity
-from rabbet.transforms.tape import alias, or_zeros
+from rabbet.transforms.autodiff.tape import alias, or_zeros
 
 
 def is_module(thing: Any) -> bool:

@@ -3,13 +3,13 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from rabbet.array.bindings import assign, take_bindings
-from rabbet.array.convert import as_value
-from rabbet.array.core import Array, wrap
-from rabbet.array.handle import Handle, peek, read
-from rabbet.array.random import RandomState, split_rows
-from rabbet.array.stateful import is_buffer
-from rabbet.array.tracing import Traced
+from rabbet.arrays.bindings import assign, take_bindings
+from rabbet.arrays.convert import as_value
+from rabbet.arrays.core import Array, wrap
+from rabbet.arrays.handle import Handle, peek, read
+from rabbet.arrays.random import RandomState, split_rows
+from rabbet.arrays.stateful import is_buffer
+from rabbet.arrays.tracing import Traced
 from rabbet.base import trees
 from rabbet.base.arguments import as_axis, as_size
 from rabbet.base.errors import DTypeError, ShapeError, TraceError
@@ -17,9 +17,9 @@ from rabbet.base.replicas import Replica
 from rabbet.base.sizes import Dim
 from rabbet.graph.builder import thread, warn
 from rabbet.graph.values import Type, Value
+from rabbet.primitives.batched_graphs import Flagged, replay_batched
 from rabbet.primitives.batching import with_batch
 from rabbet.primitives.shapes import move_axis
-from rabbet.transforms.batching import Flagged, replay_batched
 from rabbet.transforms.carries import is_handle
 from rabbet.transforms.leaves import (
     check_callable,

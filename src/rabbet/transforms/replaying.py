@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from rabbet.array.tracing import Traced, trace
+from rabbet.arrays.tracing import Traced, trace
 from rabbet.graph.builder import thread
 from rabbet.graph.interpreter import build, replay
 from rabbet.graph.nodes import Graph, Node

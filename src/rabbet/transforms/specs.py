@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from rabbet.array.convert import as_value
-from rabbet.array.core import wrap
-from rabbet.array.tracing import trace
+from rabbet.arrays.convert import as_value
+from rabbet.arrays.core import wrap
+from rabbet.arrays.tracing import trace
 from rabbet.base import dtypes, sizes, trees
 from rabbet.base.arguments import as_sequence, as_shape
 from rabbet.base.collector import collector_paused

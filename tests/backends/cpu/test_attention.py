@@ -8,8 +8,8 @@ from support.comparing import assert_near
 
 import rabbet as rb
 import rabbet.nn.functional as F
-from rabbet.backends.cpu import native
 from rabbet.backends.cpu.backend import Cpu
+from rabbet.backends.cpu.runtime import native
 from rabbet.backends.cpu.target import TARGETS, host_targets
 from rabbet.graph.interpreter import build
 from rabbet.graph.values import Type

@@ -10,7 +10,9 @@ from support.programs.shrinking import assert_compiles_rightly
 import rabbet as rb
 import rabbet.nn.functional as F
 from rabbet import nn, optim
-from rabbet.backends.cpu import compiler, native, polling
+from rabbet.backends.cpu import compiler
+from rabbet.backends.cpu.codegen import polling
+from rabbet.backends.cpu.runtime import native
 
 full = pytest.mark.full
 

@@ -11,7 +11,7 @@ from support.modes import sample
 
 import rabbet as rb
 import rabbet.nn.functional as F
-from rabbet.array.core import wrap
+from rabbet.arrays.core import wrap
 from rabbet.backends.cpu import target
 from rabbet.graph.values import Const
 
@@ -124,7 +124,7 @@ def test_memory_stays_flat(kind, count, most):
 
 
 def compile_and_count():
-    from rabbet.backends.cpu import native
+    from rabbet.backends.cpu.runtime import native
 
     assembled, assemble = [], native.assemble
     native.assemble = lambda *args: assembled.append(args) or assemble(*args)

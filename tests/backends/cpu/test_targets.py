@@ -7,7 +7,9 @@ import pytest
 
 import rabbet as rb
 import rabbet.nn.functional as F
-from rabbet.backends.cpu import backend, native, pool, runtime
+from rabbet.backends.cpu import backend
+from rabbet.backends.cpu.runtime import entry as runtime
+from rabbet.backends.cpu.runtime import native, pool
 from rabbet.backends.cpu.target import TARGETS, host_targets
 
 MULTIPLY_ADDS = {"avx512": r"vfmadd\w+ .*%zmm", "avx2": r"vfmadd\w+ .*%ymm", "neon": r"fmla\s+v\d"}

@@ -7,7 +7,7 @@ import pytest
 from support.devices import normal, on, require
 
 import rabbet as rb
-from rabbet.array import capsules
+from rabbet.arrays import capsules
 from rabbet.backends.gpu.discovery import runtime_for
 
 

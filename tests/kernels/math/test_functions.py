@@ -8,7 +8,7 @@ import pytest
 from support import oracles, registers, sweep_elementwise
 from support.edges import DTYPES, identical, ulps
 
-from rabbet.backends.cpu import native
+from rabbet.backends.cpu.runtime import native
 from rabbet.backends.cpu.target import TARGETS, host_targets
 from rabbet.base import dtypes
 from rabbet.base.dtypes import bfloat16, float16, float32, float64

@@ -6,14 +6,19 @@ import random
 import pytest
 
 import rabbet as rb
-from rabbet.backends.cpu import blocking, emitter, kernel, loops, matmul, totals
 from rabbet.backends.cpu.attention import blocks as attention_blocks
+from rabbet.backends.cpu.codegen import emitter, kernel, loops, totals
 from rabbet.backends.cpu.convolution import drivers, planning
+from rabbet.backends.cpu.gemm import blocking, matmul
 from rabbet.backends.cpu.target import TARGETS, host_targets
 from rabbet.base.settings import PASSES
-from rabbet.passes import blocks, fuse, lookups, members, simplify
+from rabbet.passes import lookups
 from rabbet.passes.loops import pairing, products
-from rabbet.transforms import histories
+from rabbet.passes.simplify import rules as simplify
+from rabbet.schedule import blocks
+from rabbet.schedule import fusion as fuse
+from rabbet.schedule import materialization as members
+from rabbet.transforms.autodiff import histories
 
 # Thresholds of cost, on which no result may depend. Those of one row are lowered together.
 _PASSES = [

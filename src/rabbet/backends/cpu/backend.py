@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from rabbet.backends.cpu import images, native
-from rabbet.backends.cpu.guarded import GuardedProgram
-from rabbet.backends.cpu.program import Program
-from rabbet.backends.cpu.runtime import runtime
+from rabbet.backends.cpu.runtime import images, native
+from rabbet.backends.cpu.runtime.entry import runtime
+from rabbet.backends.cpu.runtime.guarded import GuardedProgram
+from rabbet.backends.cpu.runtime.program import Program
 from rabbet.backends.cpu.target import Target, host_targets, selected_target, thread_count
 from rabbet.backends.protocol import CodeStore, KernelInfo, Report
 from rabbet.base.forks import import_whole

@@ -6,16 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from rabbet.backends.cpu import (
-    extensions,  # noqa: F401
-    images,
-    native,
-)
+from rabbet.backends.cpu import extensions  # noqa: F401
+from rabbet.backends.cpu.codegen.emitter import Emitter, is_hosted, operands_of
+from rabbet.backends.cpu.codegen.polling import work_of
 from rabbet.backends.cpu.convolution.fusion import fuse_convolutions
-from rabbet.backends.cpu.emitter import Emitter, is_hosted, operands_of
-from rabbet.backends.cpu.polling import work_of
-from rabbet.backends.cpu.program import Image, Program
-from rabbet.backends.cpu.runtime import runtime
+from rabbet.backends.cpu.runtime import images, native
+from rabbet.backends.cpu.runtime.entry import runtime
+from rabbet.backends.cpu.runtime.program import Image, Program
 from rabbet.backends.cpu.target import Target
 from rabbet.backends.describing import info_of, memory_of
 from rabbet.backends.protocol import CodeStore, KernelInfo, NoStore, Report
@@ -25,15 +22,15 @@ from rabbet.base.sizes import estimate
 from rabbet.graph.interpreter import size_names
 from rabbet.graph.nodes import Graph
 from rabbet.kernels.evaluate import can_evaluate
-from rabbet.passes.blocks import in_blocks
-from rabbet.passes.members import Device
 from rabbet.passes.pipeline import optimize
-from rabbet.passes.plan import plan
+from rabbet.schedule.blocks import in_blocks
+from rabbet.schedule.materialization import Capabilities
+from rabbet.schedule.plan import plan
 
 _BRIEF = 1 << 18  # work that ends sooner than another thread could take the GIL
 _LONGEST_COMMIT = 1 << 32  # work for each thread, about a second, that Ctrl-C may wait for
 _PROFILED_RUNS = 15
-_DEVICE = Device(can_evaluate, operands_of)
+_DEVICE = Capabilities(can_evaluate, operands_of)
 
 
 class Compiler:

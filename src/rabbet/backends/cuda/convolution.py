@@ -13,9 +13,9 @@ from rabbet.backends.gpu.kernel import Job, LibraryCall
 from rabbet.backends.gpu.windows import channels_last, copy_weights
 from rabbet.base import dtypes
 from rabbet.base.errors import DeviceError, RangeError
-from rabbet.passes.places import Place
-from rabbet.passes.steps import Call
 from rabbet.primitives.windows import Window
+from rabbet.schedule.buffers import Place
+from rabbet.schedule.steps import Call
 
 # cuDNN's name for each primitive, and what its operands and result are, in cuDNN's order.
 PASSES = {

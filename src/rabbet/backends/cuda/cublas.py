@@ -10,8 +10,8 @@ from rabbet.backends.gpu.matmul import finish, stack_shape
 from rabbet.base import dtypes, native
 from rabbet.base.errors import AllocationError, DeviceError
 from rabbet.base.sizes import Dim, at_most, product, substitute, unravel
-from rabbet.passes.places import Place
-from rabbet.passes.steps import Matmul
+from rabbet.schedule.buffers import Place
+from rabbet.schedule.steps import Matmul
 
 DATA_TYPES = {dtypes.float32: 0, dtypes.float64: 1, dtypes.float16: 2, dtypes.bfloat16: 14}
 _MOST_OURS = {2: 1 << 22, 4: 1 << 27, 8: 1 << 22}  # multiplications, by the size of an element

@@ -22,7 +22,7 @@ from rabbet.backends.gpu.runtime import Runtime, Span
 from rabbet.backends.protocol import CodeStore
 from rabbet.base import native
 from rabbet.base.errors import AllocationError, DeviceError
-from rabbet.passes.steps import Call, Matmul, Step
+from rabbet.schedule.steps import Call, Matmul, Step
 
 _OLDEST_DRIVER = 13000
 _DLPACK_CUDA = 2

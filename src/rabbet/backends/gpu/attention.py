@@ -18,9 +18,9 @@ from rabbet.base.sizes import Dim, Shape, ceil_div, greatest, least, product, un
 from rabbet.kernels import scalars
 from rabbet.kernels.ir import Reg
 from rabbet.kernels.math.exponentials import exp
-from rabbet.passes.places import Place
-from rabbet.passes.steps import Call
 from rabbet.primitives.attention import lowest_peak, noise, split_extras
+from rabbet.schedule.buffers import Place
+from rabbet.schedule.steps import Call
 
 _WARPS = 4  # of a block that uses tensor cores
 

@@ -16,8 +16,8 @@ from rabbet.graph.builder import level, run_reference
 from rabbet.graph.interpreter import specialize_params
 from rabbet.graph.nodes import Node, Region
 from rabbet.graph.values import Type
-from rabbet.passes.places import Place, Storage
-from rabbet.passes.steps import Call
+from rabbet.schedule.buffers import Place, Storage
+from rabbet.schedule.steps import Call
 
 
 class Frame:

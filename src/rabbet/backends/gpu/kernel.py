@@ -17,7 +17,7 @@ from rabbet.kernels import scalars
 from rabbet.kernels.builder import Builder
 from rabbet.kernels.evaluate import Evaluator
 from rabbet.kernels.ir import Op, Reg
-from rabbet.passes.places import Place, Storage
+from rabbet.schedule.buffers import Place, Storage
 
 VECTOR = 4  # the lanes of a register, where it has more than one
 _BUSY_PER_UNIT = 512  # threads that hide most of memory's latency

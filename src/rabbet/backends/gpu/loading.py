@@ -12,7 +12,7 @@ from rabbet.backends.gpu.printer import COMMON, kernel_text, named_kernel, param
 from rabbet.backends.gpu.runtime import Runtime
 from rabbet.backends.protocol import CodeStore
 from rabbet.base.sizes import names_in, substitute
-from rabbet.passes.places import Storage
+from rabbet.schedule.buffers import Storage
 
 _MOST_LAUNCHES = 1024  # that a kernel keeps ready, for as many values of its sizes and counters
 

@@ -11,7 +11,7 @@ from rabbet.base.sizes import Dim, ceil_div, product, unravel
 from rabbet.kernels import scalars
 from rabbet.kernels.evaluate import Evaluator
 from rabbet.kernels.ir import Reg
-from rabbet.passes.steps import Axis, Expr, Loop, stride_along
+from rabbet.schedule.steps import Axis, Expr, Loop, stride_along
 
 _NOWHERE = 2**63 - 1
 _SHORT = 64  # a running total that one thread does faster than three kernels would

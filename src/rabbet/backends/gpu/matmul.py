@@ -7,8 +7,8 @@ from rabbet.base.dtypes import accumulator
 from rabbet.base.sizes import Dim, Shape, product, unravel
 from rabbet.kernels import scalars
 from rabbet.kernels.ir import Reg
-from rabbet.passes.places import Place
-from rabbet.passes.steps import Matmul
+from rabbet.schedule.buffers import Place
+from rabbet.schedule.steps import Matmul
 
 
 def stack_shape(step: Matmul) -> Shape:

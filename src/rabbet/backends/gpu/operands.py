@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from rabbet.array.convert import as_value
-from rabbet.array.core import Array
-from rabbet.array.devices import device_of
-from rabbet.array.handle import peek, write
+from rabbet.arrays.convert import as_value
+from rabbet.arrays.core import Array
+from rabbet.arrays.devices import device_of
+from rabbet.arrays.handle import peek, write
 from rabbet.backends.gpu.memory import DeviceBuffer
 from rabbet.backends.gpu.runtime import Runtime
 from rabbet.base.errors import DeviceError, DTypeError, StateError, TraceError

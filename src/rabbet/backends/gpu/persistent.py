@@ -14,20 +14,20 @@ from rabbet.base.dtypes import DType, uint8
 from rabbet.base.sizes import Dim, ceil_div, estimate, greatest, least, substitute
 from rabbet.graph.nodes import Graph
 from rabbet.graph.values import Type
-from rabbet.passes.arena import aligned
-from rabbet.passes.block_primitive import block_count
-from rabbet.passes.blocks import Rows, split_scans
-from rabbet.passes.members import Device, kind_of
-from rabbet.passes.places import Place, Storage
-from rabbet.passes.steps import Blocks, Loop, Matmul, Scan, Step, leaves
-from rabbet.transforms.control_primitives import scan
+from rabbet.primitives.blocks import block_count
+from rabbet.primitives.control import scan
+from rabbet.schedule.arena import aligned
+from rabbet.schedule.blocks import Rows, split_scans
+from rabbet.schedule.buffers import Place, Storage
+from rabbet.schedule.materialization import Capabilities, kind_of
+from rabbet.schedule.steps import Blocks, Loop, Matmul, Scan, Step, leaves
 
 # About what one block does in the time of a launch, in elements or multiplications.
 _WORTH_A_LAUNCH = 32_768
 _FEWEST_THREADS = 32
 
 
-def in_persistent_blocks(graph: Graph, device: Device, units: int) -> Graph:
+def in_persistent_blocks(graph: Graph, device: Capabilities, units: int) -> Graph:
     """Split the scans that are better run in one kernel."""
 
     def block_size(rows: Rows) -> Dim | None:

@@ -23,7 +23,7 @@ from rabbet.backends.gpu.runtime import Runtime
 from rabbet.backends.gpu.schedule import Schedule
 from rabbet.base.errors import AllocationError
 from rabbet.base.settings import config
-from rabbet.passes.steps import Call, Cond, Scan, Step, While, bodies, leaves
+from rabbet.schedule.steps import Call, Cond, Scan, Step, While, bodies, leaves
 
 _MOST_RECORDED = 100_000  # launches
 _MOST_BRANCHED = 1000  # launches; more come from loops, whose steps wait for each other anyway

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from rabbet.backends.gpu.frame import Frame
 from rabbet.backends.gpu.memory import Block
-from rabbet.passes.places import Storage
+from rabbet.schedule.buffers import Storage
 
 _RARELY = 32  # an input stays where it is if it moves in fewer than one of this many calls
 

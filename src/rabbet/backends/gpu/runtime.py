@@ -20,7 +20,7 @@ from rabbet.base.memory import dense_copy
 
 if TYPE_CHECKING:
     from rabbet.backends.gpu.kernel import Job
-    from rabbet.passes.steps import Step
+    from rabbet.schedule.steps import Step
 
 
 class Span(NamedTuple):

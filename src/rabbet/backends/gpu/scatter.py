@@ -6,7 +6,7 @@ from rabbet.backends.gpu.sorting import count_before, sort_rows
 from rabbet.base.dtypes import int64
 from rabbet.base.sizes import Dim, at_most, names_in, unravel
 from rabbet.kernels.ir import Reg
-from rabbet.passes.steps import Axis, Expr, Loop, stride_along
+from rabbet.schedule.steps import Axis, Expr, Loop, stride_along
 
 _FEW = 16  # indices that are quicker to go through than to sort
 

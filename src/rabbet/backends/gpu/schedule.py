@@ -14,12 +14,12 @@ from rabbet.base.sizes import Dim, at_most, greatest, product
 from rabbet.graph.nodes import Graph, Node
 from rabbet.graph.values import Type
 from rabbet.kernels.evaluate import can_evaluate
-from rabbet.passes.block_primitive import block_count
-from rabbet.passes.members import Device
 from rabbet.passes.pipeline import optimize
-from rabbet.passes.places import Storage
-from rabbet.passes.plan import plan
-from rabbet.passes.steps import Blocks, Call, Loop, Matmul, Scan, Step, bodies, leaves, walk
+from rabbet.primitives.blocks import block_count
+from rabbet.schedule.buffers import Storage
+from rabbet.schedule.materialization import Capabilities
+from rabbet.schedule.plan import plan
+from rabbet.schedule.steps import Blocks, Call, Loop, Matmul, Scan, Step, bodies, leaves, walk
 
 # Gives a job to a vendor's library, and tells whether it did.
 Offload = Callable[[Job, Step], bool]
@@ -54,7 +54,7 @@ class Schedule:
     def __init__(
         self, graph: Graph, reusable: Mapping[int, int], traits: Traits, offload: Offload
     ) -> None:
-        device = Device(can_evaluate, _operands_of, traits.spare_bytes)
+        device = Capabilities(can_evaluate, _operands_of, traits.spare_bytes)
         # Debug mode looks at the values between steps.
         self._persists = "blocks" not in config.disabled_passes and not config.debug
         own = {"blocks": lambda graph: in_persistent_blocks(graph, device, traits.units)}

@@ -9,9 +9,9 @@ from rabbet.base.dtypes import int64
 from rabbet.base.sizes import Dim, at_most, ceil_div, least, product, unravel
 from rabbet.kernels.ir import Reg
 from rabbet.kernels.math import floats
-from rabbet.passes.places import Place
-from rabbet.passes.steps import Call
 from rabbet.primitives.sorting import argsort
+from rabbet.schedule.buffers import Place
+from rabbet.schedule.steps import Call
 
 _FIRST_RUN = 256  # the keys that are ranked by comparing each with all the others
 _WAYS = 32  # the sorted runs that one pass merges

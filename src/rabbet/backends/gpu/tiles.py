@@ -9,7 +9,7 @@ from rabbet.base.dtypes import DType
 from rabbet.base.sizes import Dim, Shape, at_most, ceil_div, unravel
 from rabbet.kernels import scalars
 from rabbet.kernels.ir import Reg
-from rabbet.passes.places import Storage
+from rabbet.schedule.buffers import Storage
 
 _WIDEST_ACCESS = 16  # bytes
 WARP_TILE = 16  # the rows, and the terms, that tensor cores take at a time

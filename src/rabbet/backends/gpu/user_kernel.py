@@ -4,8 +4,8 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from rabbet.array.convert import dtype_of
-from rabbet.array.devices import CPU, as_device
+from rabbet.arrays.convert import dtype_of
+from rabbet.arrays.devices import CPU, as_device
 from rabbet.backends.gpu.discovery import runtime_for
 from rabbet.backends.gpu.launch import Launch
 from rabbet.backends.gpu.operands import buffer_of, check_operand, refuse_transforms, unshare

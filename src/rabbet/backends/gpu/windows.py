@@ -11,11 +11,11 @@ from rabbet.backends.gpu.tiles import Factor
 from rabbet.base.dtypes import accumulator
 from rabbet.base.sizes import Dim, Shape, product, unravel
 from rabbet.kernels.ir import Reg
-from rabbet.passes.places import Place
-from rabbet.passes.steps import Call
 from rabbet.primitives.convolution import conv_input
 from rabbet.primitives.pooling import unpool
 from rabbet.primitives.windows import Window
+from rabbet.schedule.buffers import Place
+from rabbet.schedule.steps import Call
 
 # (kernel, window, a pixel as (image, *position), a tap, the other side's space)
 # -> the other side's pixel, and the mask that tells whether there is one

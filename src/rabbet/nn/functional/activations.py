@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from rabbet.array.convert import as_value
-from rabbet.array.core import Array, wrap
-from rabbet.array.remembering import remembered
+from rabbet.arrays.convert import as_value
+from rabbet.arrays.core import Array, wrap
+from rabbet.arrays.remembering import remembered
 from rabbet.base.arguments import as_axis
 from rabbet.base.errors import ShapeError
 from rabbet.graph.nodes import Primitive

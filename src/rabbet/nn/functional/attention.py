@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from typing import Any
 
-from rabbet.array import random
-from rabbet.array.convert import as_value, promoted
-from rabbet.array.core import Array, wrap
-from rabbet.array.devices import alongside
-from rabbet.array.remembering import remembered
+from rabbet.arrays import random
+from rabbet.arrays.convert import as_value, promoted
+from rabbet.arrays.core import Array, wrap
+from rabbet.arrays.devices import alongside
+from rabbet.arrays.remembering import remembered
 from rabbet.base import dtypes
 from rabbet.base.errors import DTypeError, ShapeError
 from rabbet.base.sizes import Dim, Shape

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from rabbet.array.convert import promoted
-from rabbet.array.core import Array
-from rabbet.array.remembering import remembered
+from rabbet.arrays.convert import promoted
+from rabbet.arrays.core import Array
+from rabbet.arrays.remembering import remembered
 from rabbet.base import dtypes
 from rabbet.base.arguments import as_int
 from rabbet.base.errors import DTypeError, ShapeError

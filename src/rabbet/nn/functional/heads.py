@@ -4,8 +4,8 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from rabbet import array as xp
-from rabbet.array import Array
+from rabbet import arrays as xp
+from rabbet.arrays import Array
 from rabbet.base.arguments import as_int
 from rabbet.base.errors import DTypeError, ShapeError
 from rabbet.nn.functional.attention import attend

@@ -6,7 +6,7 @@ compiler cancels the transpositions between one operation and the next.
 
 from typing import Any
 
-from rabbet.array.core import Array
+from rabbet.arrays.core import Array
 from rabbet.base.arguments import as_ints
 from rabbet.base.errors import RangeError, ShapeError
 from rabbet.graph.values import Value

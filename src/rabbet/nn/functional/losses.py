@@ -8,11 +8,11 @@ import inspect
 import warnings
 from typing import Any
 
-from rabbet.array.convert import as_value
-from rabbet.array.core import Array, wrap
-from rabbet.array.remembering import never_remember, remembered
-from rabbet.array.shard import shard
-from rabbet.array.shortcuts import Function
+from rabbet.arrays.convert import as_value
+from rabbet.arrays.core import Array, wrap
+from rabbet.arrays.remembering import never_remember, remembered
+from rabbet.arrays.shard import shard
+from rabbet.arrays.shortcuts import Function
 from rabbet.base import dtypes
 from rabbet.base.arguments import as_int
 from rabbet.base.errors import RabbetWarning, ShapeError

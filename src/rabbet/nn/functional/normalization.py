@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from typing import Any
 
-from rabbet.array.convert import as_value
-from rabbet.array.core import Array, wrap
-from rabbet.array.handle import read, write
-from rabbet.array.remembering import remembered
+from rabbet.arrays.convert import as_value
+from rabbet.arrays.core import Array, wrap
+from rabbet.arrays.handle import read, write
+from rabbet.arrays.remembering import remembered
 from rabbet.base import dtypes
 from rabbet.base.arguments import as_axes, as_int, as_shape
 from rabbet.base.errors import DTypeError, ShapeError

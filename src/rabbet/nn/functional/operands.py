@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-from rabbet.array.convert import as_value
-from rabbet.array.core import Array, wrap
+from rabbet.arrays.convert import as_value
+from rabbet.arrays.core import Array, wrap
 from rabbet.base import dtypes
 from rabbet.base.dtypes import DType
 from rabbet.base.errors import DTypeError, ShapeError

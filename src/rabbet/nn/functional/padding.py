@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from rabbet import array as xp
-from rabbet.array import Array
+from rabbet import arrays as xp
+from rabbet.arrays import Array
 from rabbet.base.arguments import as_shape
 from rabbet.base.errors import ShapeError
 from rabbet.nn.functional.operands import check_option

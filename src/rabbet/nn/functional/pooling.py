@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from rabbet.array.core import Array, wrap
-from rabbet.array.remembering import remembered
+from rabbet.arrays.core import Array, wrap
+from rabbet.arrays.remembering import remembered
 from rabbet.base import dtypes
 from rabbet.base.arguments import as_int, as_sequence
 from rabbet.base.errors import ShapeError

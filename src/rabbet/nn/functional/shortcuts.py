@@ -1,11 +1,11 @@
-"""The commonest eager calls, straight to NumPy. `rabbet.array.shortcuts` says what one promises."""
+"""The commonest eager calls, straight to NumPy. `arrays/shortcuts.py` says what one promises."""
 
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from rabbet.array import shortcuts
+from rabbet.arrays import shortcuts
 from rabbet.base import dtypes
 from rabbet.graph.builder import thread
 from rabbet.primitives import references

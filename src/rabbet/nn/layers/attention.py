@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from rabbet.array import Array
+from rabbet.arrays import Array
 from rabbet.base.arguments import as_int
 from rabbet.base.errors import ShapeError
 from rabbet.nn import functional as F

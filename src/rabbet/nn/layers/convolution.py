@@ -2,7 +2,7 @@
 
 from typing import Any, ClassVar
 
-from rabbet.array import Array, asarray, pad
+from rabbet.arrays import Array, asarray, pad
 from rabbet.base.arguments import as_int, as_ints
 from rabbet.base.errors import ShapeError
 from rabbet.base.sizes import product

@@ -2,7 +2,7 @@
 
 from typing import Any, Self
 
-from rabbet.array import Array, asarray
+from rabbet.arrays import Array, asarray
 from rabbet.base.arguments import as_int
 from rabbet.base.errors import ShapeError
 from rabbet.nn import functional as F

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from rabbet.array import Array
+from rabbet.arrays import Array
 from rabbet.nn import functional as F
 from rabbet.nn.layers.configured import Configured
 

@@ -6,8 +6,8 @@ Under `autocast`, their parameters and statistics stay wide and only the result 
 from collections.abc import Callable
 from typing import Any
 
-from rabbet.array import Array, asarray, maximum, ones_like, zeros
-from rabbet.array.shard import shard
+from rabbet.arrays import Array, asarray, maximum, ones_like, zeros
+from rabbet.arrays.shard import shard
 from rabbet.base import dtypes
 from rabbet.base.arguments import as_int, as_ints
 from rabbet.base.errors import ShapeError

@@ -2,7 +2,7 @@
 
 from typing import Any, ClassVar
 
-from rabbet.array import Array
+from rabbet.arrays import Array
 from rabbet.nn.functional import interpolate, pooling
 from rabbet.nn.layers.configured import Configured
 

@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from rabbet.array import Array, asarray
+from rabbet.arrays import Array, asarray
 from rabbet.base.arguments import as_axis, as_ints
 from rabbet.base.errors import ShapeError
 from rabbet.nn.layers.configured import Configured

@@ -4,7 +4,7 @@ import copy
 from collections.abc import Callable
 from typing import Any
 
-from rabbet.array import Array, asarray
+from rabbet.arrays import Array, asarray
 from rabbet.base.arguments import as_int
 from rabbet.nn import functional as F
 from rabbet.nn import init

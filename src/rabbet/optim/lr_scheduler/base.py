@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from rabbet import array as rb
-from rabbet.array.stateful import Stateful
+from rabbet import arrays as rb
+from rabbet.arrays.stateful import Stateful
 from rabbet.base.arguments import as_int
 from rabbet.base.errors import SettingError
 from rabbet.graph.builder import thread

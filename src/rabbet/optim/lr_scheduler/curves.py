@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from rabbet import array as rb
+from rabbet import arrays as rb
 from rabbet.base.arguments import as_int, as_ints
 from rabbet.base.errors import SettingError
 from rabbet.optim.lr_scheduler.base import LRScheduler, per_group, within

@@ -4,11 +4,11 @@ from rabbet.base.sizes import estimate
 from rabbet.graph.nodes import Node
 from rabbet.graph.values import Var
 from rabbet.passes.loops.invariants import invariant_values
+from rabbet.primitives import costs
+from rabbet.primitives.control import PendingScan
 from rabbet.primitives.matmul import matmul
 from rabbet.primitives.pointwise import Elementwise
 from rabbet.primitives.reductions import Reduction
-from rabbet.transforms import costs
-from rabbet.transforms.control_primitives import Scan
 
 # A new stack may be this many times the loop's own stacks, or of this many bytes in any case.
 _GROWTH, _ALWAYS_AFFORDABLE = 4, 8 << 20
@@ -20,7 +20,7 @@ _MEETING = 1 << 18  # of making threads that share out the batch wait for each o
 class Budget:
     """frugal: the user has asked to save memory, so only small stacks may be made."""
 
-    def __init__(self, given: Scan, frugal: bool) -> None:
+    def __init__(self, given: PendingScan, frugal: bool) -> None:
         self.loop = loop = given.loop
         self.invariant = invariant_values(given)
         own = sum(map(costs.row_bytes, {*loop.rows, *loop.ys}))

@@ -6,12 +6,12 @@ from typing import Any
 from rabbet.base.sizes import at_most
 from rabbet.graph.interpreter import replay
 from rabbet.graph.nodes import Graph, Node
+from rabbet.graph.subgraphs import descendants, effects, evaluate
 from rabbet.graph.values import Value, Var
 from rabbet.primitives import shapes
-from rabbet.transforms.barrier import barrier
-from rabbet.transforms.control_primitives import Scan, loop_while, split, while_
-from rabbet.transforms.costs import SOURCES, VIEWS
-from rabbet.transforms.subgraphs import descendants, effects, evaluate
+from rabbet.primitives.barrier import barrier
+from rabbet.primitives.control import PendingScan, loop_while, split, while_
+from rabbet.primitives.costs import SOURCES, VIEWS
 
 
 class _Recipes:
@@ -91,7 +91,7 @@ def _same_rows(xs: Value) -> Value | None:
     return shapes.broadcast_to(shapes.reshaped(x, x.shape[x.ndim == xs.ndim :]), xs.shape[1:])
 
 
-def scan_without_invariants(given: Scan) -> Scan:
+def scan_without_invariants(given: PendingScan) -> PendingScan:
     """The scan with its invariant work done first. Carries and rows that never change count."""
     loop = given.loop
     fixed = dict(zip(loop.consts, given.consts))
@@ -131,7 +131,7 @@ def while_without_invariants(
     )
 
 
-def invariant_values(given: Scan) -> set[Var]:
+def invariant_values(given: PendingScan) -> set[Var]:
     """The body's values that no carry, row or effect reaches."""
     body = given.loop.body
     guarded = [var for node in effects(body) for var in node.outputs]

@@ -9,12 +9,12 @@ from rabbet.graph.nodes import Graph, Node
 from rabbet.graph.rewriting import rewrite
 from rabbet.graph.values import Value
 from rabbet.primitives import shapes
+from rabbet.primitives.control import PendingScan, ScanBody, loop_over, scan
+from rabbet.primitives.costs import LANES, VIEWS
 from rabbet.primitives.matmul import matmul
 from rabbet.primitives.pointwise import Elementwise
 from rabbet.primitives.reductions import Reduction
 from rabbet.primitives.shapes import matrix_transpose
-from rabbet.transforms.control_primitives import Loop, Scan, loop_over, scan
-from rabbet.transforms.costs import LANES, VIEWS
 
 _WORTHWHILE = 0.8  # of the vectors that the matrix takes as it is
 
@@ -23,12 +23,12 @@ def lay_out_carries(graph: Graph) -> Graph:
     def visit(node: Node, operands: tuple[Value, ...]) -> Sequence[Value] | None:
         if node.primitive is not scan:
             return None
-        return _with_long_rows(Scan.of(Loop.of(**node.params), operands))
+        return _with_long_rows(PendingScan.of(ScanBody.of(**node.params), operands))
 
     return rewrite(graph, visit)
 
 
-def _with_long_rows(given: Scan) -> list[Value] | None:
+def _with_long_rows(given: PendingScan) -> list[Value] | None:
     """The results of a scan in which some stacks of matrices are transposed, if that pays.
 
     The choice goes by shape, so a gradient's two loops agree, and what passes between them is

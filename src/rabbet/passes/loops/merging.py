@@ -9,9 +9,8 @@ from rabbet.graph.nodes import Graph, Node
 from rabbet.graph.printer import digest
 from rabbet.graph.rewriting import map_graphs, rewrite
 from rabbet.graph.values import Value, Var
+from rabbet.primitives.control import PendingScan, ScanBody, has_control, loop_over, scan, split
 from rabbet.primitives.shapes import identity
-from rabbet.transforms.control_primitives import Loop, Scan, loop_over, scan, split
-from rabbet.transforms.subgraphs import has_control
 
 
 def merge_repeats(graph: Graph) -> Graph:
@@ -50,7 +49,9 @@ def _find_repeats(graph: Graph) -> dict[Node, dict[Node, list[int]]]:
 
 def _same_carries(first: Node, second: Node) -> list[int] | None:
     """For each carry of the second scan, one of the first that equals it at every step."""
-    a, b = scans = [Scan.of(Loop.of(**node.params), node.inputs) for node in (first, second)]
+    a, b = scans = [
+        PendingScan.of(ScanBody.of(**node.params), node.inputs) for node in (first, second)
+    ]
     alike = a.loop.length == b.loop.length and a.loop.reverse == b.loop.reverse
     if second.ordered or not alike or not {*b.consts} <= {*a.consts} or not {*b.xs} <= {*a.xs}:
         return None
@@ -99,8 +100,8 @@ def _value_numbers(body: Graph, inputs: Sequence[Any], table: dict[Hashable, int
 def _run_together(
     first: Node, others: dict[Node, list[int]], operands: Sequence[Value]
 ) -> dict[Node, list[Value]]:
-    loop = Loop.of(**first.params)
-    outer, given = Scan.of(loop, first.inputs), Scan.of(loop, operands)
+    loop = ScanBody.of(**first.params)
+    outer, given = PendingScan.of(loop, first.inputs), PendingScan.of(loop, operands)
     members = {first: list(range(len(loop.carries))), **others}
 
     def step(consts: list[Value], carry: list[Value], rows: list[Value]) -> list[Value]:
@@ -116,7 +117,7 @@ def _run_together(
 
         outputs: list[Value] = []
         for node, places in members.items():
-            own = Scan.of(Loop.of(**node.params), node.inputs)
+            own = PendingScan.of(ScanBody.of(**node.params), node.inputs)
             inputs = [const_of[x] for x in own.consts] + [carry[place] for place in places]
             results = replay(own.loop.body, inputs + [row_of[x] for x in own.xs], once)
             outputs += results if node is first else results[len(places) :]

@@ -6,26 +6,33 @@ traffic and the gain of doing the work for all steps at once.
 
 from collections.abc import Collection, Sequence
 
+from rabbet.base.min_cut import SINK, SOURCE, UNCUT, Network
 from rabbet.graph.nodes import Graph, Node
 from rabbet.graph.rewriting import rewrite
-from rabbet.graph.values import Value, Var
-from rabbet.passes.loops.budget import Budget
-from rabbet.passes.loops.invariants import scan_without_invariants, while_without_invariants
-from rabbet.passes.loops.products import split_products
-from rabbet.primitives.batching import with_batch
-from rabbet.transforms import costs
-from rabbet.transforms.batching import replay_batched
-from rabbet.transforms.control_gradients import saves_memory
-from rabbet.transforms.control_primitives import Loop, Scan, loop_over, scan, split, while_
-from rabbet.transforms.min_cut import SINK, SOURCE, UNCUT, Network
-from rabbet.transforms.subgraphs import (
+from rabbet.graph.subgraphs import (
     ancestors,
     descendants,
     effects,
     evaluate,
-    has_control,
     nodes_for,
 )
+from rabbet.graph.values import Value, Var
+from rabbet.passes.loops.budget import Budget
+from rabbet.passes.loops.invariants import scan_without_invariants, while_without_invariants
+from rabbet.passes.loops.products import split_products
+from rabbet.primitives import costs
+from rabbet.primitives.batched_graphs import replay_batched
+from rabbet.primitives.batching import with_batch
+from rabbet.primitives.control import (
+    PendingScan,
+    ScanBody,
+    has_control,
+    loop_over,
+    scan,
+    split,
+    while_,
+)
+from rabbet.transforms.autodiff.control_gradients import saves_memory
 
 
 def move_out_of_loops(graph: Graph) -> Graph:
@@ -42,13 +49,13 @@ def move_out_of_loops(graph: Graph) -> Graph:
         if node.primitive is not scan:
             return None
         return _rearranged(
-            Scan.of(Loop.of(**node.params), operands), node.params["length"] in frugal
+            PendingScan.of(ScanBody.of(**node.params), operands), node.params["length"] in frugal
         )
 
     return rewrite(graph, visit, bodies=move_out_of_loops, bodies_first=True)
 
 
-def _rearranged(given: Scan, frugal: bool) -> list[Value]:
+def _rearranged(given: PendingScan, frugal: bool) -> list[Value]:
     """The results of a scan, from a loop that does as little as it pays to leave in it."""
     given = scan_without_invariants(given)
     budget = Budget(given, frugal)
@@ -61,7 +68,7 @@ def _rearranged(given: Scan, frugal: bool) -> list[Value]:
 
 
 def _for_all_steps(
-    given: Scan, stacks: dict[Var, Value], wanted: Sequence[Var], also: Collection[Node] = ()
+    given: PendingScan, stacks: dict[Var, Value], wanted: Sequence[Var], also: Collection[Node] = ()
 ) -> list[Value]:
     """The stacks of `wanted`, from the scan's consts and other stacks."""
     loop = given.loop
@@ -73,7 +80,7 @@ def _for_all_steps(
     return with_batch(loop.length, [x for x, _ in results], [has for _, has in results])
 
 
-def _lift(given: Scan, budget: Budget) -> tuple[Scan, list[Value | None]]:
+def _lift(given: PendingScan, budget: Budget) -> tuple[PendingScan, list[Value | None]]:
     """The scan that is left, and its results, with None for those that it still gives."""
     loop, body = given.loop, given.loop.body
     early, movable, ys = {*budget.invariant, *loop.rows}, set(), set(loop.ys)
@@ -119,7 +126,7 @@ def _lift(given: Scan, budget: Budget) -> tuple[Scan, list[Value | None]]:
     return rest, [*(None for _ in loop.carries), *map(ready.get, loop.ys)]
 
 
-def _run_apart(given: Scan, frugal: bool) -> list[Value]:
+def _run_apart(given: PendingScan, frugal: bool) -> list[Value]:
     """Scalars that only keep count of the batch, such as a running loss, get a loop of their own
     afterwards, so that the sums over the batch which feed them can leave this one.
     """
@@ -165,12 +172,12 @@ def _run_apart(given: Scan, frugal: bool) -> list[Value]:
     return [carry[place] for place in sorted(carry)] + [stack_of[y] for y in loop.ys]
 
 
-def _others(loop: Loop, trailing: Collection[Var]) -> list[Var]:
+def _others(loop: ScanBody, trailing: Collection[Var]) -> list[Var]:
     """The updates of the carries that do not trail."""
     return [new for old, new in zip(loop.carries, loop.updates) if old not in trailing]
 
 
-def _trailing(loop: Loop) -> list[Var]:
+def _trailing(loop: ScanBody) -> list[Var]:
     """The scalar carries that no larger carry and no effect depends on."""
     trailing = [var for var in loop.carries if not var.ndim]
     guarded = [var for node in effects(loop.body) for var in node.inputs]
@@ -181,7 +188,7 @@ def _trailing(loop: Loop) -> list[Var]:
         trailing = [var for var in trailing if var not in needed]
 
 
-def _sink(given: Scan, budget: Budget) -> list[Value]:
+def _sink(given: PendingScan, budget: Budget) -> list[Value]:
     """The scan's results, with the work that only its ys need done afterwards where that pays."""
     loop, body = given.loop, given.loop.body
     core, ys = ancestors(body, loop.updates), set(loop.ys)

@@ -10,14 +10,13 @@ from typing import Any
 from rabbet.graph.interpreter import build, replay
 from rabbet.graph.nodes import Graph, Node
 from rabbet.graph.rewriting import rewrite
+from rabbet.graph.subgraphs import ancestors, descendants, effects, evaluate, nodes_for
 from rabbet.graph.values import Value, Var
-from rabbet.passes import views
-from rabbet.passes.rows import Classes
-from rabbet.primitives import shapes
+from rabbet.passes.loops.rows import Classes
+from rabbet.passes.simplify import views
+from rabbet.primitives import costs, shapes
+from rabbet.primitives.control import ScanBody, loop_over, scan
 from rabbet.primitives.matmul import matmul
-from rabbet.transforms import costs
-from rabbet.transforms.control_primitives import Loop, loop_over, scan
-from rabbet.transforms.subgraphs import ancestors, descendants, effects, evaluate, nodes_for
 
 _LEAST_SAVED = 4 << 20  # bytes; less stays in the caches anyway
 _LEAST_RATIO = 2  # of those to the bytes that leave the two loops in any case
@@ -81,7 +80,7 @@ def _joined(graph: Graph, first: Node, second: Node) -> Graph | None:
         return evaluate(graph, known, graph.outputs, checks)
 
     joined = build(function, [var.type for var in graph.inputs])
-    batch = Loop.of(**first.params).batch
+    batch = ScanBody.of(**first.params).batch
     sound = Classes(once[0].node).sound() if once and batch != 1 else []
     splits = any(all(x in axes and x.shape[axes[x]] == batch for x in once) for axes in sound)
     return joined if splits else None
@@ -89,7 +88,9 @@ def _joined(graph: Graph, first: Node, second: Node) -> Graph | None:
 
 def _with_steps_apart(graph: Graph, pairs: list[tuple[Node, Node]]) -> Graph:
     """A product for all steps at once has steps and rows on one axis, which no block can split."""
-    loops = {node: Loop.of(**pair[0].params) for pair in pairs for node in _between(graph, *pair)}
+    loops = {
+        node: ScanBody.of(**pair[0].params) for pair in pairs for node in _between(graph, *pair)
+    }
 
     def visit(node: Node, operands: tuple[Value, ...]) -> Sequence[Value] | None:
         if node not in loops or node.primitive is not matmul:

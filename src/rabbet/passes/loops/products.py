@@ -7,18 +7,17 @@ from rabbet.base.dtypes import HALF
 from rabbet.base.sizes import estimate
 from rabbet.graph.interpreter import replay
 from rabbet.graph.nodes import Graph, Node
+from rabbet.graph.subgraphs import ancestors, descendants
 from rabbet.graph.values import Value, Var
 from rabbet.passes.loops.budget import WEIGHT_FETCH, Budget
-from rabbet.primitives import shapes
+from rabbet.primitives import costs, shapes
+from rabbet.primitives.control import PendingScan
 from rabbet.primitives.matmul import matmul
-from rabbet.transforms import costs
-from rabbet.transforms.control_primitives import Scan
-from rabbet.transforms.subgraphs import ancestors, descendants
 
 _NARROWEST = 16  # columns that are worth taking out of a product
 
 
-def split_products(given: Scan, budget: Budget) -> Scan:
+def split_products(given: PendingScan, budget: Budget) -> PendingScan:
     """`concat(x, h) @ w` as a sum of two products, and `(g @ w)[:, part]` as `g @ w[:, part]`."""
     loop, body = given.loop, given.loop.body
     late, core = descendants(body, loop.carries), ancestors(body, loop.updates)

@@ -6,9 +6,9 @@ from typing import NamedTuple
 from rabbet.graph.builder import bind, thread
 from rabbet.graph.interpreter import build
 from rabbet.graph.nodes import Graph, Node
+from rabbet.graph.subgraphs import ancestors, effects
 from rabbet.graph.values import Value, Var
-from rabbet.transforms.control_primitives import Loop, Scan, cond, scan, split, while_
-from rabbet.transforms.subgraphs import ancestors, effects, has_control
+from rabbet.primitives.control import PendingScan, ScanBody, cond, has_control, scan, split, while_
 
 
 class _Smaller(NamedTuple):
@@ -72,10 +72,10 @@ def _live_carries(body: Graph, first: int, count: int, wanted: Sequence[Var]) ->
 
 
 def _shrink_scan(node: Node, live: Collection[Var]) -> _Smaller:
-    loop = Loop.of(**node.params)
+    loop = ScanBody.of(**node.params)
     first, count = len(loop.consts), len(loop.carries)
     last, stacks = split(node.outputs, count)
-    stack_of: dict[Var, Var] = dict(zip(loop.rows, Scan.of(loop, node.inputs).xs))  # type: ignore[arg-type]
+    stack_of: dict[Var, Var] = dict(zip(loop.rows, PendingScan.of(loop, node.inputs).xs))  # type: ignore[arg-type]
     wanted = {stack: y for stack, y in zip(stacks, loop.ys) if stack in live}
     same = {
         stack: stack_of[y]

@@ -3,10 +3,10 @@
 from rabbet.backends.cpu.attention.backward import backward
 from rabbet.backends.cpu.attention.decoding import decode, decode_backward, has_few_queries
 from rabbet.backends.cpu.attention.forward import forward
-from rabbet.backends.cpu.kernel import Job, generator
+from rabbet.backends.cpu.codegen.kernel import Job, generator
 from rabbet.graph.nodes import Node
-from rabbet.passes.steps import Call
 from rabbet.primitives.attention import attention, attention_backward
+from rabbet.schedule.steps import Call
 
 
 def _not_empty(node: Node) -> bool:

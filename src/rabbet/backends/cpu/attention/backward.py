@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from rabbet.backends.cpu.attention.blocks import Queries, Walk
 from rabbet.backends.cpu.attention.operands import Problem, decayed, head_of, read, write
 from rabbet.backends.cpu.attention.panels import SPARE, Panel
-from rabbet.backends.cpu.kernel import Job, runs
+from rabbet.backends.cpu.codegen.kernel import Job, runs
 from rabbet.base.sizes import Dim, ceil_div, estimate, least, product
 from rabbet.kernels.math.floats import at_most
-from rabbet.passes.places import Place
-from rabbet.passes.steps import Call
+from rabbet.schedule.buffers import Place
+from rabbet.schedule.steps import Call
 
 _RUN = 4096  # elements that one task adds up
 

@@ -19,11 +19,11 @@ from rabbet.backends.cpu.attention.operands import (
     within,
 )
 from rabbet.backends.cpu.attention.panels import Panel
-from rabbet.backends.cpu.kernel import Kernel, runs
+from rabbet.backends.cpu.codegen.kernel import Kernel, runs
 from rabbet.base import dtypes
 from rabbet.base.sizes import Dim, Shape, ceil_div, estimate, greatest, least
 from rabbet.kernels.ir import Reg
-from rabbet.passes.places import Place
+from rabbet.schedule.buffers import Place
 
 _BLOCK_BYTES = 24 << 10  # of the scores that are in the first-level cache at once
 _KEY_UNIT = 48  # a multiple of every vector's lanes, and of the usual tiles' rows

@@ -19,15 +19,15 @@ from rabbet.backends.cpu.attention.operands import (
     write,
 )
 from rabbet.backends.cpu.attention.panels import Panel
-from rabbet.backends.cpu.kernel import Job, Kernel, runs
-from rabbet.backends.cpu.tiles import across_each
+from rabbet.backends.cpu.codegen.kernel import Job, Kernel, runs
+from rabbet.backends.cpu.gemm.tiles import across_each
 from rabbet.base import dtypes, sizes
 from rabbet.base.sizes import Dim, ceil_div, estimate, least
 from rabbet.kernels.ir import Reg
 from rabbet.kernels.math.floats import at_least, at_most
-from rabbet.passes.places import Place
-from rabbet.passes.steps import Call
 from rabbet.primitives.attention import lowest_peak
+from rabbet.schedule.buffers import Place
+from rabbet.schedule.steps import Call
 
 
 def has_few_queries(job: Job, call: Call) -> bool:

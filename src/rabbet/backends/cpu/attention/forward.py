@@ -3,11 +3,11 @@
 from rabbet.backends.cpu.attention.blocks import Queries, Walk
 from rabbet.backends.cpu.attention.operands import Problem, decayed, share_of, write
 from rabbet.backends.cpu.attention.panels import Panel
-from rabbet.backends.cpu.kernel import Job
+from rabbet.backends.cpu.codegen.kernel import Job
 from rabbet.base.sizes import Dim, estimate
 from rabbet.kernels.math.floats import at_least
-from rabbet.passes.steps import Call
 from rabbet.primitives.attention import lowest_peak
+from rabbet.schedule.steps import Call
 
 _PEAK, _TOTAL, _FADING = range(3)  # the rows of the softmax's state
 

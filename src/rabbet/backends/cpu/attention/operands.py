@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from rabbet.backends.cpu.kernel import Job, Kernel, digits
+from rabbet.backends.cpu.codegen.kernel import Job, Kernel, digits
 from rabbet.base import dtypes
 from rabbet.base.dtypes import DType
 from rabbet.base.sizes import Dim, Shape, estimate, least, product
@@ -12,9 +12,9 @@ from rabbet.kernels import scalars
 from rabbet.kernels.ir import Reg
 from rabbet.kernels.math import floats
 from rabbet.kernels.math.coefficients import EXP
-from rabbet.passes.places import Place
-from rabbet.passes.steps import Call
 from rabbet.primitives.attention import noise, split_extras
+from rabbet.schedule.buffers import Place
+from rabbet.schedule.steps import Call
 
 
 class Problem:

@@ -8,13 +8,13 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from rabbet.backends.cpu.attention.operands import write
-from rabbet.backends.cpu.kernel import Kernel, runs
-from rabbet.backends.cpu.packing import layout, packer
-from rabbet.backends.cpu.tiles import Tile, tile_shape
+from rabbet.backends.cpu.codegen.kernel import Kernel, runs
+from rabbet.backends.cpu.gemm.packing import layout, packer
+from rabbet.backends.cpu.gemm.tiles import Tile, tile_shape
 from rabbet.base.dtypes import DType
 from rabbet.base.sizes import Dim, ceil_div
 from rabbet.kernels.ir import Reg
-from rabbet.passes.places import Place
+from rabbet.schedule.buffers import Place
 
 SPARE = 16  # rows: no tile has more, and no vector has more lanes
 

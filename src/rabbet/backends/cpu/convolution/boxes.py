@@ -9,13 +9,13 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+from rabbet.backends.cpu.codegen.kernel import Kernel, digits
 from rabbet.backends.cpu.convolution.method import Method, dot, loops
 from rabbet.backends.cpu.convolution.pooling import contest, inside_all, within
-from rabbet.backends.cpu.kernel import Kernel, digits
 from rabbet.base.dtypes import int32, uint8
 from rabbet.base.sizes import Dim, Shape, dense_strides, greatest, least, product
 from rabbet.kernels.ir import Reg
-from rabbet.passes.places import Place
+from rabbet.schedule.buffers import Place
 
 _MOST_UNROLLED = 8  # vectors
 Grid = tuple[list[Dim], list[int]]  # along each spatial axis, the first position and the step

@@ -12,17 +12,17 @@ from typing import Any
 
 import numpy as np
 
+from rabbet.backends.cpu.codegen.kernel import Kernel, lanes_for
 from rabbet.backends.cpu.convolution.geometry import Problem
 from rabbet.backends.cpu.convolution.method import Load, Method, Store, dot
 from rabbet.backends.cpu.convolution.products import Matrix, Multiplier, most_rows
 from rabbet.backends.cpu.convolution.streams import Streams
-from rabbet.backends.cpu.kernel import Kernel, lanes_for
-from rabbet.backends.cpu.tiles import across_each
+from rabbet.backends.cpu.gemm.tiles import across_each
 from rabbet.base.dtypes import int64
 from rabbet.base.sizes import Dim, ceil_div, dense_strides, least, product
 from rabbet.graph.values import Literal, Type
 from rabbet.kernels.ir import Reg
-from rabbet.passes.places import Storage
+from rabbet.schedule.buffers import Storage
 
 _MOST_ROWS = 10  # each takes a general register for its address
 

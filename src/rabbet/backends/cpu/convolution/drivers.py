@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+from rabbet.backends.cpu.codegen.kernel import Job, Kernel, digits, generator
 from rabbet.backends.cpu.convolution.boxes import Box, Images, Span
 from rabbet.backends.cpu.convolution.filters import RUN, Filters, as_one_group, part
 from rabbet.backends.cpu.convolution.fused import fused_conv, fused_conv_input, fused_conv_weight
@@ -17,13 +18,12 @@ from rabbet.backends.cpu.convolution.geometry import (
 )
 from rabbet.backends.cpu.convolution.planning import best_plan
 from rabbet.backends.cpu.convolution.streams import Streams
-from rabbet.backends.cpu.kernel import Job, Kernel, digits, generator
 from rabbet.base.settings import config
 from rabbet.base.sizes import Dim, ceil_div, estimate, greatest, least, product
 from rabbet.kernels.ir import Reg
-from rabbet.passes.places import Place
-from rabbet.passes.steps import Call
 from rabbet.primitives.windows import Window
+from rabbet.schedule.buffers import Place
+from rabbet.schedule.steps import Call
 
 _UNKNOWN = 32  # the guess at a named size
 

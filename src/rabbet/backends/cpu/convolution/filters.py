@@ -2,12 +2,12 @@
 
 from typing import NamedTuple
 
+from rabbet.backends.cpu.codegen.kernel import Job, Kernel, runs
 from rabbet.backends.cpu.convolution.boxes import Span
 from rabbet.backends.cpu.convolution.method import Method, loops
-from rabbet.backends.cpu.kernel import Job, Kernel, runs
 from rabbet.base.sizes import Dim, least
 from rabbet.kernels.ir import Reg
-from rabbet.passes.places import Place
+from rabbet.schedule.buffers import Place
 
 RUN = 16  # input channels that are transposed at a time
 

@@ -11,8 +11,8 @@ from rabbet.base.sizes import product
 from rabbet.graph.nodes import Graph, Node, Primitive
 from rabbet.graph.rewriting import Rule, made_by, rewrite
 from rabbet.graph.values import Value
-from rabbet.passes.simplify import repeated_number, simplify
-from rabbet.passes.views import distinct
+from rabbet.passes.simplify.rules import repeated_number, simplify
+from rabbet.passes.simplify.views import distinct
 from rabbet.primitives import elementwise as ew
 from rabbet.primitives import shapes
 from rabbet.primitives.convolution import conv, conv_input, conv_weight

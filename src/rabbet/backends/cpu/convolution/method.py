@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+from rabbet.backends.cpu.codegen.kernel import Kernel
 from rabbet.backends.cpu.convolution.geometry import Problem
 from rabbet.backends.cpu.convolution.products import Matrix
 from rabbet.backends.cpu.convolution.streams import LINE, Streams
-from rabbet.backends.cpu.kernel import Kernel
-from rabbet.backends.cpu.packing import packer
+from rabbet.backends.cpu.gemm.packing import packer
 from rabbet.base.sizes import Dim, ceil_div, dense_strides, product
 from rabbet.kernels.builder import Builder
 from rabbet.kernels.ir import Reg

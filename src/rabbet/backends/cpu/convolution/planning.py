@@ -6,13 +6,13 @@ from collections.abc import Callable, Iterator
 from functools import cache, partial
 from typing import NamedTuple
 
+from rabbet.backends.cpu.codegen.kernel import WORTH_SHARING
 from rabbet.backends.cpu.convolution.direct import Direct, Narrow
 from rabbet.backends.cpu.convolution.geometry import FEW_CHANNELS, Problem
 from rabbet.backends.cpu.convolution.method import Method
 from rabbet.backends.cpu.convolution.products import most_rows
 from rabbet.backends.cpu.convolution.winograd import Winograd, tile_shapes
-from rabbet.backends.cpu.kernel import WORTH_SHARING
-from rabbet.backends.cpu.tiles import step_cycles
+from rabbet.backends.cpu.gemm.tiles import step_cycles
 from rabbet.base.sizes import ceil_div, product
 
 _FIRST_CACHE = 32 << 10
@@ -22,7 +22,7 @@ _LARGEST_BOX = 4096  # pixels
 Maker = Callable[[Problem, tuple[int, ...], int, int], Method]
 
 
-class Plan(NamedTuple):
+class Partition(NamedTuple):
     method: Method
     panels: int  # that a task takes
     splits: int  # of the boxes, in the filters' gradient: each has sums of its own
@@ -79,7 +79,7 @@ def _row_cycles(shape: tuple[int, ...], channels: int, planar: bool) -> int:
     return product(shape[:-1]) * (12 * channels if planar else 40)
 
 
-def _options(method: Method, threads: int, gradient: bool) -> Iterator[tuple[float, Plan]]:
+def _options(method: Method, threads: int, gradient: bool) -> Iterator[tuple[float, Partition]]:
     problem, lanes = method.problem, method.lanes
     boxes = product(map(ceil_div, problem.shape, method.box))
     panels = ceil_div(problem.outputs, method.width)
@@ -107,11 +107,11 @@ def _options(method: Method, threads: int, gradient: bool) -> Iterator[tuple[flo
             size = method.filter_size * (copies * panels * sets if splits > 1 else taken)
             packing = copies * panels * sets * filters * (3 + _move_cycles(problem, size))
             cycles += packing / abreast + (WORTH_SHARING + box / 8) * (abreast > 1)
-            yield cycles, Plan(method, taken, splits, abreast > 1)
+            yield cycles, Partition(method, taken, splits, abreast > 1)
 
 
 @cache
-def best_plan(problem: Problem, threads: int, gradient: bool, winograd: bool) -> Plan:
+def best_plan(problem: Problem, threads: int, gradient: bool, winograd: bool) -> Partition:
     """For the results or, with `gradient`, for the filters' gradient."""
     makers: list[tuple[Maker, tuple[int, ...]]] = [(Direct, (1,) * len(problem.axes))]
     if Narrow.suits(problem):

@@ -7,16 +7,16 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+from rabbet.backends.cpu.codegen.kernel import Job, Kernel, digits, generator, lanes_for, runs
 from rabbet.backends.cpu.convolution.method import dot, loops
-from rabbet.backends.cpu.kernel import Job, Kernel, digits, generator, lanes_for, runs
 from rabbet.base.dtypes import accumulator, bool_, int32, uint64
 from rabbet.base.sizes import Dim, at_most, ceil_div, dense_strides, estimate, product
 from rabbet.kernels import scalars
 from rabbet.kernels.ir import Reg, Variable
-from rabbet.passes.places import Place
-from rabbet.passes.steps import Call
 from rabbet.primitives.pooling import max_pool, sum_pool, unpool
 from rabbet.primitives.windows import Window
+from rabbet.schedule.buffers import Place
+from rabbet.schedule.steps import Call
 
 _MOST_UNROLLED = 9  # taps
 _TASKS = 8  # for each thread

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 from rabbet.backends.cpu.convolution.geometry import Problem
 from rabbet.backends.cpu.convolution.streams import LINE, Streams
+from rabbet.backends.cpu.gemm.tiles import Tile, step_cycles
 from rabbet.backends.cpu.target import Target
-from rabbet.backends.cpu.tiles import Tile, step_cycles
 from rabbet.base.dtypes import DType, int64
 from rabbet.base.sizes import Dim, ceil_div, estimate, least
 from rabbet.kernels.builder import Builder

@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from rabbet.backends.cpu.codegen.kernel import Kernel
 from rabbet.backends.cpu.convolution.geometry import Problem
 from rabbet.backends.cpu.convolution.method import Load, Method, Store, dot, loops
 from rabbet.backends.cpu.convolution.products import Matrix, Multiplier, most_rows
 from rabbet.backends.cpu.convolution.streams import LINE, Streams
-from rabbet.backends.cpu.kernel import Kernel
 from rabbet.backends.cpu.target import Target
 from rabbet.base.dtypes import DType
 from rabbet.base.sizes import Dim, dense_strides, product

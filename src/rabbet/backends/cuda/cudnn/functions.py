@@ -6,8 +6,8 @@ output = alpha * result + beta * output. An array's axes are in the order that `
 
 from typing import Any
 
-from rabbet.array.convert import dtype_of
-from rabbet.array.core import Array
+from rabbet.arrays.convert import dtype_of
+from rabbet.arrays.core import Array
 from rabbet.backends.cuda.cudnn import calls
 from rabbet.backends.cuda.cudnn.descriptors import (
     ActivationDescriptor,

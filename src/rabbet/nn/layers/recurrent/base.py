@@ -2,7 +2,7 @@
 
 from typing import Any, ClassVar
 
-from rabbet.array import Array, asarray, tanh, zeros
+from rabbet.arrays import Array, asarray, tanh, zeros
 from rabbet.base.arguments import as_int
 from rabbet.base.errors import ShapeError
 from rabbet.nn import functional as F

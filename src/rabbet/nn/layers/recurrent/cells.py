@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from rabbet.array import asarray
+from rabbet.arrays import asarray
 from rabbet.base.errors import ShapeError
 from rabbet.nn.layers.recurrent.base import Elman, Gated, LongShort, Recurrent
 

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from rabbet.array import Array, arange, asarray, concat, stack, where
-from rabbet.array.convert import as_value
-from rabbet.array.core import wrap
+from rabbet.arrays import Array, arange, asarray, concat, stack, where
+from rabbet.arrays.convert import as_value
+from rabbet.arrays.core import wrap
 from rabbet.base.arguments import as_int
 from rabbet.base.errors import ShapeError
 from rabbet.nn import functional as F

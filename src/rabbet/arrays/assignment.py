@@ -1,0 +1,291 @@
+"""Changing arrays: item assignment, in-place operators, `copyto` and `.at[]`."""
+
+from typing import Any
+
+import numpy as np
+
+from rabbet.arrays import operations, shortcuts
+from rabbet.arrays.claims import exclusively, overwrite
+from rabbet.arrays.convert import as_value, as_value_of, fits, kind_of, operand, strong
+from rabbet.arrays.core import Array, wrap, wrap_from
+from rabbet.arrays.devices import created, device_of, placed
+from rabbet.arrays.functions.datatypes import can_cast
+from rabbet.arrays.handle import Absent, peek, read, write
+from rabbet.arrays.indexing import basic_view
+from rabbet.arrays.lost_writes import check_held, check_target
+from rabbet.arrays.selection import (
+    Selection,
+    axes_taken,
+    check_mask,
+    entries_of,
+    is_mask,
+    select,
+    spare_axes,
+)
+from rabbet.arrays.shortcuts import FULL_WIDTH, plain
+from rabbet.base import dtypes
+from rabbet.base.dtypes import OF_PYTHON, DType
+from rabbet.base.errors import DTypeError, ShapeError
+from rabbet.base.sizes import Shape
+from rabbet.graph.builder import thread
+from rabbet.graph.values import Const, Value
+from rabbet.primitives import pointwise, shapes
+from rabbet.primitives.indexing import COMBINE, scatter, scatter_in_place
+
+# These cannot fail once NumPy has begun to write.
+_SAFE_IN_PLACE = (operations.add, operations.subtract, operations.multiply, operations.divide)
+
+
+def _check_cast(name: str, source: DType, target: DType, casting: str) -> None:
+    if not can_cast(source, target, casting):
+        raise DTypeError(
+            f"{name}: cannot cast {source} to {target} by the rule {casting!r}. Use astype."
+        )
+
+
+def _cast(name: str, source: Any, dtype: DType, casting: str) -> Value:
+    """`source` in a dtype, if NumPy's rule allows; a Python number takes any width of its kind."""
+    item = operand(source)
+    given, weak = kind_of(item)
+    adapts = weak and given != dtypes.bool_ and casting != "equiv"
+    if not adapts or dtypes.kind_rank(given) > dtypes.kind_rank(dtype):
+        _check_cast(name, given, dtype, casting)
+    return as_value_of(item, dtype)
+
+
+def _stretched(update: Value, shape: Shape) -> Value:
+    """An update broadcast to its target; as in NumPy, it may have further leading axes of 1."""
+    sizes = update.shape
+    while len(sizes) > len(shape) and sizes[0] == 1:
+        sizes = sizes[1:]
+    pairs = zip(sizes[::-1], shape[::-1])
+    if len(sizes) > len(shape) or not all(a == b or shapes.stretches(a) for a, b in pairs):
+        raise ShapeError(
+            f"cannot assign a value of shape {update.shape} to a part of shape {shape}"
+        )
+    return shapes.broadcast_to(shapes.reshaped(update, sizes), shape)
+
+
+def _masked(x: Value, entries: list[Any], update: Value, mode: str) -> Value | None:
+    """x updated by `where`, if the key is one mask and the update is the same all along it."""
+    masks = [entry for entry in entries if is_mask(entry)]
+    plain = [e for e in entries if e is ... or (isinstance(e, slice) and e == slice(None))]
+    if len(masks) != 1 or len(plain) + 1 != len(entries):
+        return None
+    (mask,), spare = masks, spare_axes(entries, x.shape)
+    before = entries[: [entry is mask for entry in entries].index(True)]
+    axis = sum(spare if entry is ... else axes_taken(entry) for entry in before)
+    check_mask(mask, x.shape, axis)
+    after = x.shape[axis + mask.ndim :]
+    varies = update.ndim > len(after) and update.shape[-len(after) - 1] != 1
+    if varies or mask.shape != x.shape[axis : axis + mask.ndim]:
+        return None
+    update = _stretched(update, (*x.shape[:axis], 1, *after))
+    update = shapes.reshaped(update, (*x.shape[:axis], *(1,) * mask.ndim, *after))
+    chosen = shapes.reshaped(mask, (*mask.shape, *(1,) * len(after)))
+    return pointwise.where(chosen, update if mode == "set" else COMBINE[mode](x, update), x)
+
+
+def _written(x: Value, selection: Selection, update: Value, mode: str) -> Value:
+    update = selection.arranged(_stretched(update, selection.shape))
+    if selection.axes:
+        update = scatter(
+            selection.window(x), update, *selection.indices, axes=selection.axes, mode=mode
+        )
+    elif mode != "set":
+        update = COMBINE[mode](selection.window(x), update)
+    if not selection.is_whole:
+        whole = shapes.reshaped(x, selection.source)
+        update = shapes.update_slice(whole, update, starts=selection.starts, steps=selection.steps)
+    elif mode == "set" and not selection.axes:
+        # The update alone may be a broadcast, or a view of borrowed memory.
+        update = created(update, device_of(x))
+    return shapes.reshaped(update, x.shape)
+
+
+def _updated(x: Value, entries: list[Any], update: Value, mode: str) -> Value:
+    update = placed(update, device_of(x))
+    result = _masked(x, entries, update, mode)
+    result = result or _written(x, select(x.shape, entries), update, mode)
+    return shapes.identity(result) if result is update else result
+
+
+def _set_in_place(data: np.ndarray, index: tuple[Any, list[Any]], update: Const) -> bool:
+    key, entries = index
+    view = basic_view(data, key)
+    if view is not None:
+        view[...] = _data(_stretched(update, view.shape) if update.ndim else update)
+        return True
+    if any(
+        isinstance(e, Value) and (is_mask(e) or device_of(e) != device_of(update)) for e in entries
+    ):
+        return False
+    selection = select(data.shape, entries)
+    new = _data(selection.arranged(_stretched(update, selection.shape)))
+    window = _data(selection.window(Const(data)))
+    if selection.axes:
+        indices = map(_data, selection.indices)
+        scatter_in_place(window, new, *indices, axes=selection.axes, mode="set")
+    else:
+        window[...] = new
+    return True
+
+
+def _data(value: Any) -> np.ndarray:
+    return value.data
+
+
+def _assign(x: Array, key: Any, update: Value) -> None:
+    entries = entries_of(key)
+    on_host = isinstance(update, Const) and isinstance(update.data, np.ndarray)
+    if not (on_host and overwrite(x, _set_in_place, (key, entries), update)):
+        exclusively([x], lambda: write(x, _updated(read(x), entries, update, "set")))
+
+
+def _filled_in_place(data: np.ndarray, key: Any, number: float) -> bool:
+    """The shortcut for a number that the dtype takes. NumPy checks a key before it writes."""
+    if data.dtype.kind == "f":
+        if not abs(number) < 6e4:
+            return False
+    elif data.dtype.kind not in "iu" or type(number) is not int or not fits(number, data.dtype):
+        return False
+    if (view := basic_view(data, key)) is not None:
+        view.fill(number)
+    elif (index := None if type(key) is tuple else shortcuts.indices(data, key)) is None:
+        return False
+    else:
+        try:
+            data[index] = number
+        except IndexError:
+            return False
+    return True
+
+
+def _copied_in_place(data: np.ndarray, key: Any, update: np.ndarray) -> bool:
+    """The shortcut for an array of the same dtype. NumPy checks its shape before it writes."""
+    if data.dtype is not update.dtype or (view := basic_view(data, key)) is None:
+        return False
+    try:
+        view[...] = update
+    except ValueError:
+        return False
+    return True
+
+
+def set_item(x: Array, key: Any, value: Any) -> None:
+    if type(value) in (int, float):
+        done = overwrite(x, _filled_in_place, key, value)
+    else:
+        done = (update := plain(value)) is not None and overwrite(x, _copied_in_place, key, update)
+    if not done:
+        _assign(x, key, as_value_of(value, x.dtype))
+
+
+def copyto(dst: Array, src: Any, casting: str = "same_kind", where: Any = True) -> None:
+    """Give `dst` the elements of `src`, broadcast and cast as by NumPy, in the places `where`.
+
+    The result is the same for every layout, byte order, device and overlap.
+    """
+    if not isinstance(dst, Array):
+        raise DTypeError(f"copyto: dst must be a Rabbet array, not {type(dst).__name__}")
+    first = check_target(dst)
+    if casting == "no" and isinstance(src, np.ndarray) and not src.dtype.isnative:
+        raise DTypeError(f"copyto: cannot cast {src.dtype} to {dst.dtype} by the rule 'no'")
+    if type(dst._value) is Absent and dst._value.plan is not None and where is True:
+        plan = dst._value.plan
+        return plan.assign(dst, wrap(_cast("copyto", src, plan.dtype, casting)))
+    can_cast(dst, dst.dtype, casting)
+    update = _cast("copyto", src, dst.dtype, casting)
+    if where is True:
+        _assign(dst, ..., update)
+    else:
+        _assign_where(dst, _cast("copyto's where", where, dtypes.bool_, "safe"), update)
+    if first:
+        check_held(dst)
+
+
+def _assign_where(x: Array, chosen: Value, update: Value) -> None:
+    shape = peek(x).shape
+    chosen, update = _stretched(chosen, shape), _stretched(placed(update, x.device), shape)
+    exclusively([x], lambda: _assign(x, ..., pointwise.where(chosen, update, read(x))))
+
+
+def combine_in_place(x: Array, operation: operations.Operation, other: Any) -> bool:
+    """Do `x += other` or its like in x's own memory, if that cannot be told from the long way."""
+    right = other if type(other) in OF_PYTHON else plain(other)
+    if right is None or other is x or operation not in _SAFE_IN_PLACE:
+        return False
+    return overwrite(x, _combined_in_place, operation.ufunc, right)
+
+
+def _combined_in_place(data: np.ndarray, ufunc: np.ufunc, right: Any) -> bool:
+    if data.dtype not in FULL_WIDTH:
+        return False
+    try:
+        thread.quietly(ufunc, data, right, data)
+    except (TypeError, ValueError, OverflowError):
+        return False
+    return True
+
+
+def store(x: Array, result: Any, name: str) -> Array:
+    """Finish an in-place operator. A weak array is a Python number, and so is only rebound."""
+    if result is NotImplemented or peek(x).type.weak:
+        return result
+    value, shape = read(result), peek(x).shape
+    _check_cast(f"in-place {name}", value.dtype, x.dtype, "same_kind")
+    if value.shape != shape:
+        raise ShapeError(
+            f"in-place {name}: the result has shape {value.shape}, and the array has {shape}"
+        )
+    write(x, pointwise.astype(value, x.dtype))
+    return x
+
+
+class At:
+    """`x.at`, waiting for its index."""
+
+    def __init__(self, array: Array) -> None:
+        self._array = array
+
+    def __getitem__(self, key: Any) -> "Places":
+        return Places(self._array, key)
+
+
+class Places:
+    """`x.at[key]`. Each method gives an updated copy of x; repeated indices apply in turn."""
+
+    def __init__(self, array: Array, key: Any) -> None:
+        self._array, self._key = array, key
+
+    def _with(self, values: Any, mode: str) -> Array:
+        x = strong(as_value(self._array))
+        if mode == "set" or (isinstance(values, list | tuple) and x.dtype in dtypes.UNSIGNED):
+            update = as_value_of(values, x.dtype)
+        else:
+            update = _cast(f"at[].{mode}", values, x.dtype, "same_kind")
+        return wrap_from(x, _updated(x, entries_of(self._key), update, mode))
+
+    def get(self) -> Array:
+        """The elements themselves."""
+        return wrap(shapes.identity(read(self._array[self._key])))
+
+    def set(self, values: Any) -> Array:
+        """The elements replaced. Of repeated indices the last wins."""
+        return self._with(values, "set")
+
+    def add(self, values: Any) -> Array:
+        """The values added to the elements."""
+        return self._with(values, "add")
+
+    def multiply(self, values: Any) -> Array:
+        """The elements multiplied by the values."""
+        return self._with(values, "multiply")
+
+    def min(self, values: Any) -> Array:
+        """The lesser of each element and its values."""
+        return self._with(values, "min")
+
+    def max(self, values: Any) -> Array:
+        """The greater of each element and its values."""
+        return self._with(values, "max")

@@ -1,0 +1,151 @@
+"""Sorting, searching and sets. NaN sorts last, and equals nothing."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rabbet.arrays import shortcuts
+from rabbet.arrays.convert import as_value, concrete, fits, promoted
+from rabbet.arrays.core import Array, wrap
+from rabbet.arrays.devices import device_of, placed
+from rabbet.arrays.functions.manipulation import along, flat, taken
+from rabbet.arrays.indexing import take
+from rabbet.arrays.shortcuts import tried
+from rabbet.base import dtypes
+from rabbet.base.errors import ShapeError
+from rabbet.graph.values import Const, Value
+from rabbet.primitives import elementwise as ew
+from rabbet.primitives import shapes
+from rabbet.primitives import sorting as primitives
+from rabbet.primitives.pointwise import astype
+
+
+def _ordered(primitive: Any, x: Any, axis: Any, descending: bool) -> Array:
+    value, axis = along(as_value(x), axis)
+    last = value.ndim - 1
+    result = primitive(shapes.move_axis(value, axis, last), descending=bool(descending))
+    return wrap(shapes.move_axis(result, last, axis))
+
+
+@tried(shortcuts.ordered)
+def sort(x: Any, /, axis: Any = -1, *, descending: bool = False, stable: bool = True) -> Array:
+    """The elements in order along an axis. Equal ones keep their order, whatever `stable` is."""
+    return _ordered(primitives.sort, x, axis, descending)
+
+
+@tried(shortcuts.order)
+def argsort(x: Any, /, axis: Any = -1, *, descending: bool = False, stable: bool = True) -> Array:
+    """The indices that `sort` takes the elements from."""
+    return _ordered(primitives.argsort, x, axis, descending)
+
+
+def _unbounded(x: Any, other: Any) -> Any:
+    """A Python int beyond the other operand's integer dtype as a number of its own width."""
+    dtype = getattr(other, "dtype", None)
+    if type(x) is int and dtype in dtypes.INTEGER and not fits(x, dtype):
+        return np.asarray(x if -(2**63) <= x < 2**64 else float(x))
+    return x
+
+
+def searchsorted(x1: Any, x2: Any, /, side: str = "left", sorter: Any = None) -> Array:
+    """Where each of x2 belongs in the sorted vector x1: before its equals, or after for "right"."""
+    if side not in ("left", "right"):
+        raise ValueError(f'searchsorted: side must be "left" or "right", not {side!r}')
+    table, keys = promoted(x1, _unbounded(x2, x1))
+    if table.ndim != 1:
+        raise ShapeError(f"searchsorted: x1 must have one axis, not shape {table.shape}")
+    if sorter is not None:
+        if (shape := as_value(sorter).shape) != table.shape:
+            raise ShapeError(f"searchsorted: x1 has shape {table.shape}, but sorter has {shape}")
+        table = as_value(take(table, sorter))
+    return wrap(primitives.searchsorted(table, keys, side=side))
+
+
+def _among(keys: Value, table: Value) -> Value:
+    table = primitives.sort(flat(table), descending=False)
+    places = primitives.searchsorted(table, keys, side="left")
+    # A key beyond the last lands on one more element, which also serves an empty table.
+    padded = shapes.concat(table, shapes.full((1,), 0, table.dtype), axis=0)
+    return ew.equal(taken(padded, places, 0), keys) & (places < as_value(table.shape[0]))
+
+
+def isin(x1: Any, x2: Any, /, *, invert: bool = False) -> Array:
+    """Whether each element of x1 equals some element of x2."""
+    x1, x2 = _unbounded(x1, x2), _unbounded(x2, x1)
+    keys, table = promoted(x1, x2)
+    if keys.dtype == dtypes.float64 and {as_value(x).dtype for x in (x1, x2)} <= dtypes.INTEGER:
+        # Signed integers and uint64 can be equal only below 2**63, where their bits agree.
+        keys, table = (astype(as_value(x), dtypes.int64) for x in (x1, x2))
+        found = _among(keys, table) & (keys >= 0)
+    else:
+        found = _among(keys, table)
+    return wrap(~found if invert else found)
+
+
+def _beside(x: Value, indices: np.ndarray) -> Array:
+    return wrap(placed(Const(indices.astype(np.int64)), device_of(x)))
+
+
+def nonzero(x: Any, /) -> tuple[Array, ...]:
+    """For each axis, the indices of the nonzero elements. Under `jit` the shape is unknown."""
+    value = as_value(x)
+    if not value.ndim:
+        raise ShapeError("nonzero needs at least one axis. Reshape the array to (1,).")
+    remedy = (
+        "Keep the shape with rb.where(mask, x, 0), count with rb.count_nonzero, or take a fixed "
+        "number k of indices with `rb.argsort(x == 0)[:k]`."
+    )
+    mask = astype(value, dtypes.bool_)
+    data = concrete(mask, "nonzero: the result's shape depends on the values", remedy)
+    return tuple(_beside(value, indices) for indices in np.nonzero(data))
+
+
+class UniqueAllResult(NamedTuple):
+    values: Array
+    indices: Array
+    inverse_indices: Array
+    counts: Array
+
+
+class UniqueCountsResult(NamedTuple):
+    values: Array
+    counts: Array
+
+
+class UniqueInverseResult(NamedTuple):
+    values: Array
+    inverse_indices: Array
+
+
+def _unique(name: str, x: Any) -> UniqueAllResult:
+    value = as_value(x)
+    remedy = (
+        "Keep the shape: take `s = rb.sort(x)`, mark new values with `s[1:] != s[:-1]` and choose "
+        "with rb.where, or count labels with `rb.zeros(k).at[x].add(1)`."
+    )
+    data = concrete(value, f"{name}: the result's shape depends on the values", remedy)
+    _, first, inverse, counts = np.unique_all(primitives.comparable(data))
+    indices = [_beside(value, part) for part in (first, inverse.reshape(data.shape), counts)]
+    return UniqueAllResult(wrap(taken(flat(value), as_value(indices[0]), 0)), *indices)
+
+
+def unique_all(x: Any, /) -> UniqueAllResult:
+    """The distinct values in order, where each is first, which each element is, and the counts."""
+    return _unique("unique_all", x)
+
+
+def unique_counts(x: Any, /) -> UniqueCountsResult:
+    """The distinct values in order, and how often each occurs."""
+    found = _unique("unique_counts", x)
+    return UniqueCountsResult(found.values, found.counts)
+
+
+def unique_inverse(x: Any, /) -> UniqueInverseResult:
+    """The distinct values in order, and which of them each element is."""
+    found = _unique("unique_inverse", x)
+    return UniqueInverseResult(found.values, found.inverse_indices)
+
+
+def unique_values(x: Any, /) -> Array:
+    """The distinct values in order. Under `jit` the shape is unknown, as for all of `unique_*`."""
+    return _unique("unique_values", x).values

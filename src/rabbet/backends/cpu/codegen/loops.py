@@ -1,0 +1,316 @@
+"""Kernels for fused loops: the choice of a vector axis, the order of the others, and the tasks."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+from rabbet.backends.cpu.codegen.kernel import Job, Kernel, runs
+from rabbet.backends.cpu.codegen.totals import Sums
+from rabbet.backends.cpu.codegen.vectorization import LONG_BODY, Schedule, schedule
+from rabbet.backends.cpu.gemm.tiles import across_each, transposed
+from rabbet.backends.cpu.runtime import frame
+from rabbet.base import dtypes
+from rabbet.base.sizes import (
+    Dim,
+    ceil_div,
+    dense_strides,
+    estimate,
+    least,
+    named,
+    product,
+    substitute,
+)
+from rabbet.kernels.evaluate import Evaluator
+from rabbet.kernels.ir import Reg
+from rabbet.schedule.steps import Axis, Expr, Loop, Store, stride_along, walk
+
+_TASKS_PER_THREAD = 4  # so that a thread which is held up can be helped
+_LEAST_TASK = 20_000  # cycles, for any task beyond a thread's first
+_WIDEST_STRIP = 2048  # columns whose sums stay in the first-level cache
+_AHEAD = 4096  # bytes
+
+Position = dict[str, Dim]
+
+
+def generate_loop(job: Job, loop: Loop, errors: Sequence[int] = ()) -> None:
+    """`errors` has the number of each check's handler."""
+    plan = schedule(loop, job.target)
+    threads = job.threads_for(plan.cycles)
+    wanted = threads * max(1, min(_TASKS_PER_THREAD, int(plan.cycles / threads / _LEAST_TASK)))
+    job.flops = job.flops + plan.flops * product(axis.size for axis in loop.axes)
+    free = [axis for axis in loop.axes if axis.role == "free"]
+    vectors = [axis for axis in (plan.across, plan.along) if axis and axis in free]
+    rows = [axis for axis in free if axis is not plan.along]
+    # Threads that took a few columns each would all pass over every row.
+    narrow = estimate(product(axis.size for axis in rows)) < threads
+    if plan.along in free:
+        narrow = narrow and estimate(plan.along.size) < 64 * threads * plan.lanes
+    long = [a for a in loop.axes if a.role == "reduced" and estimate(a.size) >= 4 * threads]
+    if threads > 1 and narrow and long:
+        _in_parts(job, loop, plan, long[0], threads)
+        return
+    nest = _Nest(job.kernel("loop"), loop, plan, errors)
+    if threads > 1 and not loop.checks:
+        axes = [axis for axis in free if axis not in vectors]
+        # Only the axis that is cut keeps runs of points, so a square has just one of its two here.
+        axes += [max(vectors, key=lambda axis: estimate(axis.size))] if vectors else []
+        nest.share(axes, threads, wanted)
+    nest.emit()
+
+
+def _in_parts(job: Job, loop: Loop, plan: Schedule, axis: Axis, parts: int) -> None:
+    """Reduce each part of an axis as a task, and then reduce the parts."""
+    free = [other for other in loop.axes if other.role == "free"]
+    sizes = [other.size for other in free]
+    flat = sum(named(a.name) * stride for a, stride in zip(free, dense_strides(tuple(sizes))))
+    kernel = job.kernel("parts")
+    part, stores, merged = kernel.tasks(parts), [], {}
+    for total in plan.totals:
+        wide = dtypes.accumulator(total.dtype)
+        # Parts lie a cache line apart at the least, so that no two threads write to one.
+        place = job.shared(wide, parts, ceil_div(product(sizes), 16) * 16)
+        written, read = (
+            Expr("load", wide, place.storage, (), number * place.strides[0] + flat)
+            for number in (part, named("#part"))
+        )
+        stores.append(Store(written, replace(total, dtype=wide)))
+        merged[total] = replace(total, operands=(read,))
+    first = replace(loop, outer=stores)
+    nest = _Nest(kernel, first, plan._replace(totals=[store.value for store in stores]))
+    nest.cut(axis, part, parts)
+    nest.emit()
+    for expr in walk([e for store in loop.outer for e in store], into_totals=False):
+        if expr not in merged:
+            merged[expr] = replace(expr, operands=tuple(merged[x] for x in expr.operands))
+    outer = [Store(merged[target], merged[value]) for target, value in loop.outer]
+    second = replace(loop, axes=[Axis("#part", parts, "reduced"), *free], inner=[], outer=outer)
+    _Nest(job.kernel("merge"), second, schedule(second, job.target)).emit()
+
+
+class _Nest:
+    def __init__(self, k: Kernel, loop: Loop, plan: Schedule, errors: Sequence[int] = ()) -> None:
+        self.k, self.loop, self.plan, self.errors = k, loop, plan, errors
+        self.ranges: dict[str, tuple[Dim, Dim]] = {a.name: (0, a.size) for a in loop.axes}
+        self.written = {store.target.detail for store in loop.inner + loop.outer}
+        self.once = plan.operations > LONG_BODY and (
+            k.target.cheap_masks or plan.operations > 8 * LONG_BODY
+        )
+
+    def cut(self, axis: Axis, number: Dim, parts: int) -> None:
+        """Limit an axis to one of so many nearly equal parts, which may be empty."""
+        unit = self.plan.lanes if axis in (self.plan.along, self.plan.across) else 1
+        size = ceil_div(ceil_div(axis.size, unit), parts) * unit
+        if size * parts == axis.size:
+            self.ranges[axis.name] = number * size, size
+            return
+        k = self.k
+        start = k.name(k.index(least(number * size, axis.size)))
+        count = k.index(least(size, axis.size - start))
+        if axis.size % unit == 0:
+            self.ranges[axis.name] = start, k.name(k.op("div", count, unit), size // unit) * unit
+        else:
+            self.ranges[axis.name] = start, k.name(count, size)
+
+    def share(self, axes: Sequence[Axis], threads: int, wanted: int) -> None:
+        """Make a task of each point of the first few axes and each part of the next."""
+        count: Dim = 1
+        for depth, axis in enumerate(axes):
+            unit = {self.plan.along: 4, self.plan.across: 1}.get(axis, 0) * self.plan.lanes or 1
+            size, needed = estimate(ceil_div(axis.size, unit)), ceil_div(wanted, estimate(count))
+            if size >= needed or axis is axes[-1]:
+                even = [n for n in range(needed, 0, -1) if size % n == 0 and n % threads == 0]
+                parts = even[0] if even else max(1, min(size, needed))
+                task = self.k.tasks(count * parts)
+                self.cut(axis, task % parts, parts)
+                for outer in reversed(axes[:depth]):
+                    self.ranges[outer.name] = task // parts % outer.size, 1
+                    parts = parts * outer.size
+                return
+            count = count * axis.size
+
+    def points(self, axes: Sequence[Axis], position: Position) -> Iterator[Position]:
+        if not axes:
+            yield position
+            return
+        start, count = self.ranges[axes[0].name]
+        with self.k.loop(count) as done:
+            yield from self.points(axes[1:], {**position, axes[0].name: start + done})
+
+    def at(self, position: Position, axis: Axis | None, lanes: int, mask: Any = None) -> Evaluator:
+        name = axis.name if axis else None
+        return Evaluator(self.k, self.k.pointer, self.written, position, name, lanes, mask)
+
+    def vectors(self, position: Position, span: Any = None) -> Iterator[Evaluator]:
+        """Each run of points along the vector axis, or along the start and count of `span`."""
+        along, lanes = self.plan.along, self.plan.lanes
+        if along is None:
+            yield self.at(position, None, 1)
+            return
+        start, count = span or self.ranges[along.name]
+        for first, mask in runs(self.k, start, count, lanes, self.once):
+            yield self.at({**position, along.name: first}, along, lanes, mask)
+
+    def emit(self) -> None:
+        along = self.plan.along
+        free, others = (
+            [a for a in self.loop.axes if (a.role == "free") == side and a is not along]
+            for side in (True, False)
+        )
+        if along and (across := self.plan.across):
+            for position in self.points([axis for axis in free if axis is not across], {}):
+                self.squares(position, along, across)
+        elif not self.plan.totals:
+            for position in self.points(others + free, {}):
+                for point in self.vectors(position):
+                    self.check(point)
+                    point.store(self.loop.inner)
+        elif along is not None and along.role == "reduced":
+            self.rows(free, others)
+        else:
+            for position in self.points(free, {}):
+                self.columns(position, others)
+
+    def squares(self, position: Position, along: Axis, across: Axis) -> None:
+        k, lanes, turned = self.k, self.plan.lanes, self.plan.turned
+        types = [dtypes.accumulator(load.dtype) for load in turned]
+        rooms = [k.local(lanes * lanes * dtype.itemsize) for dtype in types]
+        (top, height), (left, width) = self.ranges[across.name], self.ranges[along.name]
+        with k.loop(height, step=lanes) as down, k.loop(width, step=lanes) as right:
+            rows, columns = (
+                lanes if size % lanes == 0 else least(lanes, size - done)
+                for size, done in ((height, down), (width, right))
+            )
+            corner = {**position, across.name: top + down, along.name: left + right}
+            lines = [
+                self.at(where, across, lanes, k.first_lanes(rows, lanes))
+                for n in range(lanes)
+                for where in [corner | {along.name: left + right + least(n, columns - 1)}]
+            ]
+            for load, room in zip(turned, rooms):
+                for row, vector in enumerate(transposed(k, [line(load) for line in lines])):
+                    k.store(room, row * lanes, vector)
+            with k.loop(rows, certain=True) as row:
+                where = corner | {across.name: top + down + row}
+                point = self.at(where, along, lanes, k.first_lanes(columns, lanes))
+                for load, room, dtype in zip(turned, rooms, types):
+                    point.values[load] = k.load(room, row * lanes, dtype, lanes)
+                point.store(self.loop.inner)
+
+    def check(self, point: Evaluator) -> None:
+        k = self.k
+        for check, number in zip(self.loop.checks, self.errors):
+            with k.when(point(check.fails)):
+                value, size = point(check.value), k.index(check.node.params.get("size", 0))
+                with k.when(frame.swap_if(k, k.frame, 0, number)):
+                    k.store(k.frame, frame.VALUE, value)
+                    k.store(k.frame, frame.SIZE, size)
+                k.emit("return")
+
+    def sums(self, lanes: int, others: Sequence[Axis]) -> Sums:
+        terms = product(axis.size for axis in others)
+        running = any(axis.role == "running" for axis in others)
+        return Sums(self.k, self.plan.totals, lanes, terms, running)
+
+    def columns(self, position: Position, others: Sequence[Axis]) -> None:
+        """Reduce with one result in each lane."""
+        k, along, lanes = self.k, self.plan.along, self.plan.lanes
+        start, count = self.ranges[along.name] if along else (0, 1)
+        if along is None or (isinstance(count, int) and count <= self.plan.unroll * lanes):
+            names = [along.name] if along else []
+            strips = [
+                (dict.fromkeys(names, start + n), k.first_lanes(count - n, lanes))
+                for n in range(0, count, lanes)
+            ]
+            held = [self.sums(lanes, others).in_registers() for _ in strips]
+            for inner in self.points(others, position):
+                for (where, mask), sums in zip(strips, held):
+                    self.accumulate(self.at(inner | where, along, lanes, mask), sums)
+            for (where, mask), sums in zip(strips, held):
+                self.finish(self.at(position | where, along, lanes, mask), sums.values())
+            return
+        width = max(1, estimate(count, _WIDEST_STRIP))
+        room = ceil_div(width, ceil_div(width, _WIDEST_STRIP) * lanes) * lanes
+        held_in = self.sums(lanes, others).in_memory(room)
+        with k.loop(count, step=room) as done:
+            span = start + done, least(room, count - done)
+            with k.loop(span[1], step=lanes) as column:
+                held_in(column).clear()
+            for inner in self.points(others, position):
+                for point in self.vectors(inner, span):
+                    self.fetch_below(point, others[-1], room // lanes * k.target.vector_bytes)
+                    self.accumulate(point, held_in(point.position[along.name] - span[0]))
+            for point in self.vectors(position, span):
+                self.finish(point, held_in(point.position[along.name] - span[0]).values())
+
+    def fetch_below(self, point: Evaluator, axis: Axis, row_bytes: int) -> None:
+        """Ask for a later row's part of a strip, since the processor cannot foresee the jump."""
+        k, along = self.k, self.plan.along
+        assert along
+        later = point.position[axis.name] + ceil_div(_AHEAD, row_bytes)
+        for load in walk(self.plan.totals):
+            if load.kind != "load" or load.operands or stride_along(load.address, along.name) != 1:
+                continue
+            if stride_along(load.address, axis.name) != 0:
+                address = substitute(load.address, {**point.position, axis.name: later})
+                k.emit("prefetch", (k.pointer(load.detail), k.index(address * load.dtype.itemsize)))
+
+    def rows(self, free: Sequence[Axis], others: Sequence[Axis]) -> None:
+        """Reduce along the vectors. Several rows' vectors become one vector of results."""
+        k, lanes, totals = self.k, self.plan.lanes, self.plan.totals
+        if not free or self.plan.rows == 1:
+            for position in self.points(free, {}):
+                sums = self.row(position, others)
+                results = [
+                    k.across_lanes(x, sums.combiner(t)) for t, x in zip(totals, sums.values())
+                ]
+                self.finish(self.at(position, None, 1), results)
+            return
+        last, height = free[-1], self.plan.rows
+        start, count = self.ranges[last.name]
+        held_in = self.row_sums(others).in_memory(height * lanes)
+        for row in range(height):
+            held_in(row * lanes).clear()
+        for position in self.points(free[:-1], {}):
+            with k.loop(count, step=height) as done:
+                present = height if count % height == 0 else least(height, count - done)
+                with k.loop(present, certain=True) as row:
+                    sums = self.row({**position, last.name: start + done + row}, others)
+                    held_in(row * lanes).assign(sums.values())
+                stacks = zip(*[held_in(row * lanes).values() for row in range(height)])
+                results = [across_each(k, s, sums.combiner(t)) for t, s in zip(totals, stacks)]
+                where, mask = {**position, last.name: start + done}, k.first_lanes(present, height)
+                self.finish(self.at(where, last, height, mask), results)
+
+    def row_sums(self, others: Sequence[Axis]) -> Sums:
+        along: Any = self.plan.along
+        vectors = ceil_div(self.ranges[along.name][1], self.plan.lanes * self.plan.unroll)
+        return self.sums(self.plan.lanes, [*others, along._replace(size=vectors)])
+
+    def row(self, position: Position, others: Sequence[Axis]) -> Sums:
+        along: Any = self.plan.along
+        lanes, unroll = self.plan.lanes, self.plan.unroll
+        held = [self.row_sums(others).in_registers() for _ in range(unroll)]
+        start, count = self.ranges[along.name]
+        rest = count % (unroll * lanes) if unroll > 1 else count
+        for inner in self.points(others, position):
+            if count - rest != 0:
+                with self.k.loop(count - rest, step=unroll * lanes) as done:
+                    for n, sums in enumerate(held):
+                        where = {**inner, along.name: start + done + n * lanes}
+                        self.accumulate(self.at(where, along, lanes), sums)
+            for point in self.vectors(inner, (start + (count - rest), rest)) if rest != 0 else ():
+                self.accumulate(point, held[0], point.mask)
+        for other in held[1:]:
+            held[0].absorb(other)
+        return held[0]
+
+    def accumulate(self, point: Evaluator, sums: Sums, mask: Reg | None = None) -> None:
+        sums.add(point, mask)
+        if sums.running:
+            point.values.update(zip(sums.totals, sums.narrowed(sums.values())))
+        point.store(self.loop.inner)
+
+    def finish(self, point: Evaluator, results: Sequence[Reg]) -> None:
+        if self.loop.outer:
+            point.values.update(zip(self.plan.totals, self.sums(1, ()).narrowed(results)))
+            point.store(self.loop.outer)

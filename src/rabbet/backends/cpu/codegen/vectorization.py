@@ -1,0 +1,114 @@
+"""Which axis of a fused loop runs in vectors, from a rough count of cycles."""
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from rabbet.backends.cpu.codegen.kernel import lanes_for
+from rabbet.backends.cpu.target import Target
+from rabbet.base import dtypes
+from rabbet.base.sizes import ceil_div, estimate, product
+from rabbet.schedule.steps import Axis, Expr, Loop, stride_along, walk
+
+UNKNOWN = 256  # the guess at a named size
+_ACROSS_LANES = 6  # cycles to turn a row's vector into its result
+_MOST_TURNED = 4  # each adds a square of shuffles to the code
+LONG_BODY = 24  # operations; past this a second copy for the tail costs more than masks do
+_SHORT_BODY = 12  # operations; a longer one hides the latency of its sums without unrolling
+
+
+class Schedule(NamedTuple):
+    along: Axis | None
+    lanes: int
+    unroll: int  # vectors in flight, each with accumulators of its own
+    rows: int  # of a reduction along the vectors, whose results are finished together
+    totals: list[Expr]
+    cycles: float
+    operations: int  # in the body
+    flops: int  # at each point
+    across: Axis | None  # a second axis, along which the loads in `turned` are consecutive
+    turned: list[Expr]
+
+
+def widest_lanes(exprs: Iterable[Expr], target: Target) -> int:
+    """Lanes for the widest float. Indices and random bits may take two registers."""
+    types = {expr.dtype for expr in exprs}
+    return min(map(target.lanes, types & dtypes.FLOAT or types))
+
+
+def operations(exprs: Iterable[Expr]) -> int:
+    costs = {"number": 0, "product": 0}
+    return sum(e.detail.cost if e.kind == "apply" else costs.get(e.kind, 1) for e in exprs)
+
+
+def _turned(
+    loop: Loop, loads: list[Expr], along: Axis, lanes: int
+) -> tuple[Axis | None, list[Expr]]:
+    """The loads that are best read along another axis, a square at a time, and transposed."""
+    if lanes < 4 or any(axis.role != "free" for axis in loop.axes):
+        return None, []
+    apart = [e for e in loads if stride_along(e.address, along.name) not in (0, 1, None)]
+    options = [
+        (axis, [e for e in apart if stride_along(e.address, axis.name) == 1])
+        for axis in loop.axes
+        if axis is not along and estimate(axis.size) > max(2, lanes // 4)
+    ]
+    across, turned = max(options, key=lambda option: len(option[1]), default=(None, []))
+    return (across, turned) if 0 < len(turned) <= _MOST_TURNED else (None, [])
+
+
+def _step_cycles(
+    exprs: Sequence[Expr],
+    stored: set[Expr],
+    along: Axis | None,
+    lanes: int,
+    turned: Sequence[Expr] = (),
+) -> float:
+    """One run of the body. What does not change along the axis moves out of its loop."""
+    cycles = 1.0 + len(turned) * lanes / 4
+    varying: set[Expr] = set()
+    for expr in exprs:
+        stride = stride_along(expr.address, along.name) if along else 1
+        picked = not varying.isdisjoint(expr.operands)
+        if picked or (stride != 0 and expr.kind in ("load", "index")):
+            varying.add(expr)
+            apart = along and expr.kind == "load" and (picked or stride != 1) and expr not in turned
+            cycles += lanes * (3 if expr in stored else 1.5) if apart else operations([expr]) / 2
+        elif expr.kind == "total":
+            cycles += 1
+    return cycles
+
+
+def schedule(loop: Loop, target: Target) -> Schedule:
+    exprs = loop.expressions()
+    totals = [expr for expr in exprs if expr.kind == "total"]
+    body = list(walk([*(e for store in loop.inner for e in store), *totals]))
+    stored = {store.target for store in loop.inner}
+    plain = [e for e in body if e.kind == "load" and not e.operands and e not in stored]
+    loads = [expr for expr in plain if expr.dtype != dtypes.bool_]
+    sizes = {axis: max(1, estimate(axis.size, UNKNOWN)) for axis in loop.axes}
+    points, most = product(sizes.values()), widest_lanes(exprs, target)
+
+    def cycles(along: Axis | None) -> float:
+        if along is None:
+            return points * _step_cycles(body, stored, None, 1)
+        lanes = lanes_for(along.size, most)
+        turned = _turned(loop, loads, along, lanes)[1]
+        run = ceil_div(sizes[along], lanes) * _step_cycles(body, stored, along, lanes, turned)
+        ends = product(size for axis, size in sizes.items() if axis.role == "free")
+        return points // sizes[along] * run + ends * _ACROSS_LANES * (along.role == "reduced")
+
+    choices = [axis for axis in reversed(loop.axes) if axis.role in ("free", "reduced")]
+    along = min([*choices, None], key=cycles)
+    lanes, length = lanes_for(along.size, most) if along else 1, operations(body)
+    unroll = max(1, min(4, 4 * _SHORT_BODY // max(1, length)))
+    rows = 1
+    if along and along.role == "reduced":
+        unroll = unroll if sizes[along] >= 16 * lanes else 1
+        free = [axis for axis in loop.axes if axis.role == "free"]
+        rows = lanes_for(free[-1].size, lanes) if free and sizes[free[-1]] > 2 else 1
+    flops = sum(e.kind in ("apply", "total") and e.dtype in dtypes.FLOAT for e in body)
+    # Whatever does not fit the cache moves at a few bytes a cycle.
+    moved = sum(e.dtype.itemsize for e in body if e.kind == "load" and e.address != 0) * points
+    total = max(cycles(along), moved / (32 if moved < target.cache_bytes else 16))
+    squares = _turned(loop, loads, along, lanes) if along else (None, [])
+    return Schedule(along, lanes, unroll, rows, totals, total, length, flops, *squares)

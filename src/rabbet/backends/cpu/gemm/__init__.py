@@ -1,0 +1,1 @@
+"""Matrix products, in the manner of BLIS."""
