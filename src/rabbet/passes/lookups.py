@@ -152,10 +152,10 @@ class _Rewriter:
 
     def _contractions(self, node: Node) -> list[tuple[Value, _Lookup]]:
         """For `a.T @ b` where one side is a lookup: the other side, and that lookup."""
-        turned = node.primitive is matmul and made_by(node.inputs[0], shapes.transpose)
-        if not turned or node.inputs[0].ndim != 2:
+        transposed = node.primitive is matmul and made_by(node.inputs[0], shapes.transpose)
+        if not transposed or node.inputs[0].ndim != 2:
             return []
-        a, b = turned.inputs[0], node.inputs[1]
+        a, b = transposed.inputs[0], node.inputs[1]
         return [(x, lookup) for x, y in ((a, b), (b, a)) if (lookup := self._lookup(y))]
 
     def _by_id(self, x: Value, table: Value, ids: Value) -> Value:

@@ -1,4 +1,4 @@
-"""Where values live: blocks of memory, and strided windows on them."""
+"""Where values live: blocks of memory, and strided views of them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -29,8 +29,8 @@ class Storage:
     base: "Storage | None" = None
     offset: Dim = 0
 
-    def whole(self) -> "Place":
-        return Place(self, self.type.shape, dense_strides(self.type.shape), 0)
+    def whole(self) -> "StridedView":
+        return StridedView(self, self.type.shape, dense_strides(self.type.shape), 0)
 
     def located(self) -> tuple["Storage", Dim]:
         """The outermost block that holds this one, and the distance into it in bytes."""
@@ -40,7 +40,7 @@ class Storage:
         return storage, offset
 
 
-class Place(NamedTuple):
+class StridedView(NamedTuple):
     """Element i is at offset + strides . i, counted in elements."""
 
     storage: Storage
@@ -64,27 +64,29 @@ class Place(NamedTuple):
                 total = total + position * stride
         return total
 
-    def window(self, starts: Shape, steps: Shape, shape: Shape) -> "Place":
+    def window(self, starts: Shape, steps: Shape, shape: Shape) -> "StridedView":
         strides = tuple([stride * step for stride, step in zip(self.strides, steps)])
-        return Place(self.storage, shape, strides, self.address(starts))
+        return StridedView(self.storage, shape, strides, self.address(starts))
 
-    def part(self, axis: int, start: Dim, count: Dim) -> "Place":
+    def part(self, axis: int, start: Dim, count: Dim) -> "StridedView":
         offset = self.offset + start * self.strides[axis]
-        return Place(self.storage, shapes.resized(self.shape, axis, count), self.strides, offset)
+        return StridedView(
+            self.storage, shapes.resized(self.shape, axis, count), self.strides, offset
+        )
 
-    def row(self, number: Dim) -> "Place":
-        return Place(self.storage, self.shape[1:], self.strides[1:], self.address((number,)))
+    def row(self, number: Dim) -> "StridedView":
+        return StridedView(self.storage, self.shape[1:], self.strides[1:], self.address((number,)))
 
-    def permuted(self, axes: Sequence[int]) -> "Place":
+    def permuted(self, axes: Sequence[int]) -> "StridedView":
         shape, strides = (tuple([sizes[axis] for axis in axes]) for sizes in self[1:3])
-        return Place(self.storage, shape, strides, self.offset)
+        return StridedView(self.storage, shape, strides, self.offset)
 
-    def reshaped(self, shape: Shape) -> "Place | None":
+    def reshaped(self, shape: Shape) -> "StridedView | None":
         """The same elements in another shape, if strides can express that."""
         if shape == self.shape:
             return self
         if self.dense:
-            return Place(self.storage, shape, dense_strides(shape), self.offset)
+            return StridedView(self.storage, shape, dense_strides(shape), self.offset)
         runs: list[tuple[Dim, Dim]] = []
         for size, stride in zip(self.shape, self.strides):
             if size != 1:
@@ -101,10 +103,10 @@ class Place(NamedTuple):
             strides.append(stride)
             if left != size:
                 runs.append((left // size, stride * size))
-        return Place(self.storage, shape, tuple(reversed(strides)), self.offset)
+        return StridedView(self.storage, shape, tuple(reversed(strides)), self.offset)
 
-    def viewed(self, view: Node) -> "Place | None":
-        """The place of a view's result, given that of its operand."""
+    def viewed(self, view: Node) -> "StridedView | None":
+        """A view primitive's result, given its operand."""
         primitive, shape = view.primitive, view.outputs[0].shape
         if primitive is shapes.transpose:
             return self.permuted(view.params["axes"])
@@ -112,7 +114,9 @@ class Place(NamedTuple):
             return self.window(**view.params)
         if primitive is shapes.broadcast:
             kept = [0 if size == 1 else stride for size, stride in zip(self.shape, self.strides)]
-            return Place(self.storage, shape, (*[0] * (len(shape) - len(kept)), *kept), self.offset)
+            return StridedView(
+                self.storage, shape, (*[0] * (len(shape) - len(kept)), *kept), self.offset
+            )
         return self.reshaped(shape)
 
 

@@ -12,7 +12,7 @@ from rabbet.primitives import elementwise as ew
 from rabbet.primitives import shapes
 from rabbet.primitives.indexing import COMBINE, check_index, gather
 from rabbet.primitives.pointwise import Elementwise, cast, where
-from rabbet.schedule.buffers import Place
+from rabbet.schedule.buffers import StridedView
 from rabbet.schedule.fusion import Group
 from rabbet.schedule.materialization import Member, Members
 from rabbet.schedule.steps import Axis, Check, Expr, Loop, Matmul, Store, stride_along
@@ -44,7 +44,7 @@ class Point(NamedTuple):
                 first = last
         return tuple([0 if size == 1 else position for size, position in zip(shape, index)])
 
-    def address(self, place: Place) -> Dim:
+    def address(self, place: StridedView) -> Dim:
         fitted = place.reshaped(self.shape)
         return fitted.address(self.position) if fitted else place.address(self.within(place.shape))
 
@@ -57,7 +57,7 @@ def _point(axes: Sequence[Axis]) -> Point:
 class _Expressions:
     """The expressions of one loop, each made once."""
 
-    def __init__(self, members: Members, place: Callable[[Var], Place]) -> None:
+    def __init__(self, members: Members, place: Callable[[Var], StridedView]) -> None:
         self.members, self.place = members, place
         self.made: dict[Any, Expr] = {}
         self.values: dict[tuple[Var, Point], Expr] = {}
@@ -72,10 +72,10 @@ class _Expressions:
     def apply(self, primitive: Elementwise, dtype: DType, *operands: Expr) -> Expr:
         return self.make("apply", dtype, primitive, operands)
 
-    def element(self, place: Place, point: Point) -> Expr:
+    def element(self, place: StridedView, point: Point) -> Expr:
         return self.make("load", place.dtype, place.storage, (), point.address(place))
 
-    def picked(self, place: Place, node: Node, indices: Sequence[Var], index: Shape) -> Expr:
+    def picked(self, place: StridedView, node: Node, indices: Sequence[Var], index: Shape) -> Expr:
         """The element of `place` that a gather or a scatter names at a position."""
         axes, shape = node.params["axes"], indices[0].shape
         picks = tuple([self.at(var, Point(shape, index[: len(shape)])) for var in indices])
@@ -126,7 +126,7 @@ def _wide(number: Any) -> DType:
     return dtypes.accumulator(number.dtype)
 
 
-def target_of(member: Member, place: Callable[[Var], Place]) -> Place:
+def target_of(member: Member, place: Callable[[Var], StridedView]) -> StridedView:
     whole = place(member.targets[0])
     return whole.window(*member.window, member.value.shape) if member.window else whole
 
@@ -136,7 +136,10 @@ def _axes(sizes: Sequence[Dim], roles: Sequence[str]) -> list[Axis]:
 
 
 def loop_of(
-    group: Group, members: Members, place: Callable[[Var], Place], stored: Callable[[Var], bool]
+    group: Group,
+    members: Members,
+    place: Callable[[Var], StridedView],
+    stored: Callable[[Var], bool],
 ) -> Loop:
     """`stored` tells the values that must reach memory from those that only this group reads."""
     first = group.members[0]

@@ -21,7 +21,7 @@ from rabbet.primitives.indexing import check_index, gather, scatter
 from rabbet.primitives.matmul import matmul
 from rabbet.primitives.pointwise import Elementwise
 from rabbet.primitives.reductions import Cumulative, Reduction
-from rabbet.schedule.buffers import VIEWS, Place, Storage
+from rabbet.schedule.buffers import VIEWS, Storage, StridedView
 from rabbet.schedule.carries import carried
 
 _KINDS = {shapes.concat: "concat", shapes.update_slice: "update", scatter: "scatter"}
@@ -51,7 +51,7 @@ class Ref(NamedTuple):
     root: Var
     views: tuple[Node, ...]
 
-    def place(self, of_root: Place) -> Any:
+    def place(self, of_root: StridedView) -> Any:
         place: Any = of_root
         for view in self.views:
             place = place and place.viewed(view)
@@ -129,11 +129,11 @@ class Members:
     """A graph's members, in an order that they can run in."""
 
     def __init__(
-        self, graph: Graph, inputs: Sequence[Place], device: Capabilities, fuse: bool
+        self, graph: Graph, inputs: Sequence[StridedView], device: Capabilities, fuse: bool
     ) -> None:
         self.graph, self.device = graph, device
-        self.fixed: dict[Var, Place] = dict(zip(graph.inputs, inputs))
-        self.inside: dict[Var, tuple[Var, Callable[[Place], Any]]] = {}
+        self.fixed: dict[Var, StridedView] = dict(zip(graph.inputs, inputs))
+        self.inside: dict[Var, tuple[Var, Callable[[StridedView], Any]]] = {}
         self.contents: dict[Var, list[Var]] = {}
         self.rigid: set[Var] = set()  # values that something needs to be dense
         self.kinds = {node: kind_of(node, device) for node in graph.nodes}
@@ -147,7 +147,7 @@ class Members:
         self._keep_operands()
         self._keep_shared(fuse)
 
-    def provisional(self, var: Var) -> Place:
+    def provisional(self, var: Var) -> StridedView:
         """The shape and strides of a kept value, as far as they are decided."""
         if var in self.inside:
             outer, window = self.inside[var]
@@ -167,14 +167,16 @@ class Members:
             var = var.node.inputs[0]
         return var
 
-    def can_move(self, var: Var, place: Place) -> bool:
+    def can_move(self, var: Var, place: StridedView) -> bool:
         """Whether a value, perhaps reshaped, can be made directly in `place`."""
         source = self.source_of(var)
         if source not in self.kept or source in self.fixed or source in self.inside:
             return False
         return place.dense or (source is var and self.rigid.isdisjoint(self.family(var)))
 
-    def move_inside(self, var: Var, outer: Var, window: Callable[[Place], Place]) -> None:
+    def move_inside(
+        self, var: Var, outer: Var, window: Callable[[StridedView], StridedView]
+    ) -> None:
         source = self.source_of(var)
         if source is not var:
             self.rigid.add(source)
@@ -281,7 +283,9 @@ class Members:
         start: Dim = 0
         for part in node.inputs:
 
-            def window(place: Place, start: Dim = start, count: Dim = part.shape[axis]) -> Place:
+            def window(
+                place: StridedView, start: Dim = start, count: Dim = part.shape[axis]
+            ) -> StridedView:
                 return place.part(axis, start, count)
 
             alone = node.inputs.count(part) == 1 and self.source_of(part) not in self.graph.outputs

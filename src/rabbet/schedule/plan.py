@@ -11,7 +11,7 @@ from rabbet.graph.values import Type, Var
 from rabbet.primitives.control import FLAG, cond, scan, split, while_
 from rabbet.schedule import arena
 from rabbet.schedule.aliasing import Sharing
-from rabbet.schedule.buffers import Place, Storage
+from rabbet.schedule.buffers import Storage, StridedView
 from rabbet.schedule.carries import carried
 from rabbet.schedule.expressions import loop_of
 from rabbet.schedule.fusion import Group
@@ -63,17 +63,17 @@ class _Scope(NamedTuple):
 class _Planner:
     """One graph: the program, a body or a branch."""
 
-    def __init__(self, graph: Graph, inputs: Sequence[Place], scope: _Scope) -> None:
+    def __init__(self, graph: Graph, inputs: Sequence[StridedView], scope: _Scope) -> None:
         self.graph, self.scope = graph, scope
         self.fuses, self.reuses = (name not in config.disabled_passes for name in ("fuse", "reuse"))
         self.members = Members(graph, inputs, scope.device, self.fuses)
-        self.places: dict[Var, Place] = {}
+        self.places: dict[Var, StridedView] = {}
         self.temporaries: set[Storage] = set()
         self.used: list[Storage] = []  # by the step being made
 
     def run(
         self,
-        outputs: Sequence[Place],
+        outputs: Sequence[StridedView],
         reusable: Mapping[int, int],
         base: Storage,
         late: bool = False,
@@ -100,7 +100,7 @@ class _Planner:
         spare = 0 if self.scope.depth else self.scope.device.spare_bytes
         return steps, arena.assign(uses, base, self.scope.largest, self.reuses, spare)
 
-    def _make(self, outputs: Sequence[tuple[Var, Place]]) -> list[Var]:
+    def _make(self, outputs: Sequence[tuple[Var, StridedView]]) -> list[Var]:
         """Make the members, and give the values that are made in the outputs' places."""
         members, results, copied = self.members, [], []
 
@@ -123,7 +123,7 @@ class _Planner:
         self.temporaries.add(self.used[-1])
         return self.used[-1]
 
-    def place(self, var: Var) -> Place:
+    def place(self, var: Var) -> StridedView:
         members, chain = self.members, []
         while var not in self.places and var in members.inside:
             chain.append(var)
@@ -165,7 +165,7 @@ class _Planner:
         empty = any(axis.size == 0 and axis.role != "reduced" for axis in step.axes)
         return [] if empty or not step.writes else [step]
 
-    def _control(self, node: Node, operands: list[Place], results: list[Place]) -> Step:
+    def _control(self, node: Node, operands: list[StridedView], results: list[StridedView]) -> Step:
         params, depth = node.params, self.scope.depth
         frame = self._temporary(Type(dtypes.uint8, (0,)))
         starts = {result: operand for operand, result in carried(node).items()}
@@ -197,11 +197,11 @@ class _Planner:
             return Cond([node], {}, [], operands[0], branches)
         return self._blocks(node, operands, results)
 
-    def _blocks(self, node: Node, operands: list[Place], results: list[Place]) -> Step:
+    def _blocks(self, node: Node, operands: list[StridedView], results: list[StridedView]) -> Step:
         size, total, (number, rows) = (node.params[name] for name in ("size", "total", "names"))
         body: Graph = node.params["body"]
 
-        def part(place: Place, var: Var, split: tuple[int, int]) -> Place:
+        def part(place: StridedView, var: Var, split: tuple[int, int]) -> StridedView:
             axis, unit = split
             return place.part(axis, named(number) * size * unit, var.shape[axis])
 

@@ -11,7 +11,7 @@ from rabbet.base.dtypes import DType
 from rabbet.base.sizes import Dim, from_terms, names_in, terms_of
 from rabbet.graph.nodes import Direct, Node
 from rabbet.graph.values import Var
-from rabbet.schedule.buffers import Place, Storage
+from rabbet.schedule.buffers import Storage, StridedView
 
 
 @dataclass(eq=False, slots=True)
@@ -61,8 +61,8 @@ class Axis(NamedTuple):
 @dataclass(eq=False)
 class Step:
     nodes: list[Node]  # the work that it does
-    reads: dict[Var, Place]  # the values that it starts from
-    writes: list[tuple[Var, Place]]  # and those that it leaves in memory
+    reads: dict[Var, StridedView]  # the values that it starts from
+    writes: list[tuple[Var, StridedView]]  # and those that it leaves in memory
 
 
 @dataclass(eq=False)
@@ -86,8 +86,8 @@ class Loop(Step):
 class Matmul(Loop):
     """A loop over a product's (..., m, n) axes, every one of them listed, that reads "product"."""
 
-    a: Place = field(kw_only=True)
-    b: Place = field(kw_only=True)
+    a: StridedView = field(kw_only=True)
+    b: StridedView = field(kw_only=True)
 
 
 @dataclass(eq=False)
@@ -95,8 +95,8 @@ class Call(Step):
     """A node with a kernel of its own, or else one that the host runs through its reference."""
 
     node: Node
-    operands: list[Place]
-    results: list[Place]
+    operands: list[StridedView]
+    results: list[StridedView]
 
     @property
     def direct(self) -> Direct | None:
@@ -117,13 +117,13 @@ class Scan(Step):
 @dataclass(eq=False)
 class While(Step):
     test: list[Step]  # which sets `flag`
-    flag: Place
+    flag: StridedView
     body: list[Step]
 
 
 @dataclass(eq=False)
 class Cond(Step):
-    flag: Place
+    flag: StridedView
     branches: list[list[Step]]  # for false, then for true
 
 

@@ -43,8 +43,8 @@ def multiplied(a: Value, b: Value) -> Value:
         return primitives.stacked_times_matrix(a, b)
     if a.ndim <= 2:
         # One product with the matrix on the right, so that its gradient is one product too.
-        turned = multiplied(shapes.matrix_transpose(b), shapes.permuted(a, range(a.ndim)[::-1]))
-        return turned if a.ndim == 1 else shapes.matrix_transpose(turned)
+        transposed = multiplied(shapes.matrix_transpose(b), shapes.permuted(a, range(a.ndim)[::-1]))
+        return transposed if a.ndim == 1 else shapes.matrix_transpose(transposed)
     stack = shapes.common_shape("matmul (the stacks of matrices)", a.shape[:-2], b.shape[:-2])
     return primitives.matmul(*[shapes.broadcast_to(x, (*stack, *x.shape[-2:])) for x in (a, b)])
 

@@ -14,7 +14,7 @@ from rabbet.backends.gpu.windows import channels_last, copy_weights
 from rabbet.base import dtypes
 from rabbet.base.errors import DeviceError, RangeError
 from rabbet.primitives.windows import Window
-from rabbet.schedule.buffers import Place
+from rabbet.schedule.buffers import StridedView
 from rabbet.schedule.steps import Call
 
 # cuDNN's name for each primitive, and what its operands and result are, in cuDNN's order.
@@ -29,19 +29,19 @@ _ALIGNMENT = 16  # bytes, which cuDNN asks of every tensor
 def offload(runtime: Any, job: Job, call: Call) -> bool:
     name, roles = PASSES[call.node.primitive.name]
     operands = call.operands[::-1] if name == "BackwardData" else call.operands
-    places = dict(zip(roles, operands + call.results))
-    x, w, y = (places[role] for role in "xwy")
+    views = dict(zip(roles, operands + call.results))
+    x, w, y = (views[role] for role in "xwy")
     window, groups = call.node.params["window"], call.node.params["groups"]
     if not _suits(x, w, y, window) or not job.library_may_write(call.results[0]):
         return False
     try:
-        chosen = _choose(runtime, name, roles, places, window, groups)
+        chosen = _choose(runtime, name, roles, views, window, groups)
     except (DeviceError, RangeError) as error:
         runtime.fall_back("cuDNN", "runs such convolutions in its own kernels", error)
         return False
     # cuDNN's quick kernels for channels-last images want channels-last weights.
     stored = channels_last(w)
-    places["w"] = turned = job.scratch(w.dtype, *stored.shape)
+    views["w"] = transposed = job.scratch(w.dtype, *stored.shape)
     workspace = job.scratch(dtypes.uint8, chosen.algorithm.workspace)
 
     def run(spans: Sequence[Any], _: Any) -> None:
@@ -49,14 +49,14 @@ def offload(runtime: Any, job: Job, call: Call) -> bool:
         chosen(tensors, room)
 
     if name != "BackwardFilter":
-        copy_weights(job, turned, stored)
-    job.parts.append(LibraryCall("cuDNN", [*map(places.__getitem__, roles), workspace], run))
+        copy_weights(job, transposed, stored)
+    job.parts.append(LibraryCall("cuDNN", [*map(views.__getitem__, roles), workspace], run))
     if name == "BackwardFilter":
-        copy_weights(job, stored, turned)
+        copy_weights(job, stored, transposed)
     return True
 
 
-def _suits(x: Place, w: Place, y: Place, window: Window) -> bool:
+def _suits(x: StridedView, w: StridedView, y: StridedView, window: Window) -> bool:
     """cuDNN plans for known sizes, and pads both ends of an axis alike.
 
     PyTorch gives it no float64 images with their channels last, as ours are, so neither do we.
@@ -70,12 +70,12 @@ def _suits(x: Place, w: Place, y: Place, window: Window) -> bool:
 
 
 def _choose(
-    runtime: Any, name: str, roles: str, places: dict[str, Place], window: Window, groups: int
+    runtime: Any, name: str, roles: str, views: dict[str, StridedView], window: Window, groups: int
 ) -> calls.Convolution:
     ones = (1,) * (len(window.size) == 1)  # it has no convolution over one axis
-    dtype, descriptors = places["x"].dtype, list[Any]()
+    dtype, descriptors = views["x"].dtype, list[Any]()
     for role in roles:
-        first, *rest = places[role].shape
+        first, *rest = views[role].shape
         channels, space = (rest[0], rest[1:]) if role == "w" else (rest[-1], rest[:-1])
         kind = FilterDescriptor if role == "w" else TensorDescriptor
         descriptors.append(kind((first, channels, *ones, *space), dtype, "NHWC"))

@@ -10,7 +10,7 @@ from rabbet.backends.gpu.matmul import finish, stack_shape
 from rabbet.base import dtypes, native
 from rabbet.base.errors import AllocationError, DeviceError
 from rabbet.base.sizes import Dim, at_most, product, substitute, unravel
-from rabbet.schedule.buffers import Place
+from rabbet.schedule.buffers import StridedView
 from rabbet.schedule.steps import Matmul
 
 DATA_TYPES = {dtypes.float32: 0, dtypes.float64: 1, dtypes.float16: 2, dtypes.bfloat16: 14}
@@ -19,23 +19,23 @@ _WORKSPACE = 32 << 20  # what NVIDIA advises for its newest GPUs
 
 
 class _Stack(NamedTuple):
-    """Matrices whose rows are dense and `leading` apart, or with `turned`, whose columns are."""
+    """Matrices whose rows are dense and `leading` apart, or if `transposed`, whose columns are."""
 
-    turned: bool
+    transposed: bool
     leading: Dim
     stride: Dim
 
 
-def _stack(place: Place) -> _Stack | None:
-    flat = place.reshaped((product(place.shape[:-2]), *place.shape[-2:]))
+def _stack(view: StridedView) -> _Stack | None:
+    flat = view.reshaped((product(view.shape[:-2]), *view.shape[-2:]))
     if flat is None or not at_most(0, flat.strides[0]):
         return None
-    for turned, (outer, inner) in ((False, (1, 2)), (True, (2, 1))):
+    for transposed, (outer, inner) in ((False, (1, 2)), (True, (2, 1))):
         width = flat.shape[inner]
         leading = width if flat.shape[outer] == 1 else flat.strides[outer]
         fits = guess(leading) < 2**31 and max(map(guess, flat.shape)) < 2**31
         if fits and (width == 1 or flat.strides[inner] == 1) and at_most(width, leading):
-            return _Stack(turned, leading, flat.strides[0])
+            return _Stack(transposed, leading, flat.strides[0])
     return None
 
 
@@ -66,13 +66,13 @@ def _handle(runtime: Any) -> int:
         return runtime.libraries["cublas"][0]
 
 
-def _direct(job: Job, step: Matmul) -> Place | None:
-    """The place of the result, if nothing follows the product and cuBLAS can write there."""
+def _direct(job: Job, step: Matmul) -> StridedView | None:
+    """The view of the result, if nothing follows the product and cuBLAS can write there."""
     if len(step.inner) > 1 or step.inner[0].value.kind != "product":
         return None
-    place = step.writes[0][1].reshaped(tuple(axis.size for axis in step.axes))
-    stack = place and _stack(place)
-    return place if place and stack and not stack.turned and job.library_may_write(place) else None
+    view = step.writes[0][1].reshaped(tuple(axis.size for axis in step.axes))
+    stack = view and _stack(view)
+    return view if view and stack and not stack.transposed and job.library_may_write(view) else None
 
 
 def _ours_is_faster(step: Matmul) -> bool:
@@ -99,7 +99,7 @@ def offload(runtime: Any, job: Job, step: Matmul) -> bool:
     wide = scalar_dtype(dtype) == dtypes.float64
     compute = cublas.ComputeType.COMPUTE_64F if wide else cublas.ComputeType.COMPUTE_32F
     alpha, beta = scaling_factor(1, dtype, "alpha"), scaling_factor(0, dtype, "beta")
-    turns = [cublas.Operation.T if side.turned else cublas.Operation.N for side in (b, a)]
+    operations = [cublas.Operation.T if side.transposed else cublas.Operation.N for side in (b, a)]
 
     def run(spans: Sequence[Any], sizes: Mapping[str, int]) -> None:
         def c_int(size: Dim, least: int = 0) -> int:
@@ -114,7 +114,17 @@ def offload(runtime: Any, job: Job, step: Matmul) -> bool:
         ]
         count, m, n, k = map(c_int, (*shape, depth))
         if count and m and n and k:
-            problem = (*turns, n, m, k, alpha.ctypes.data, *right, *left, beta.ctypes.data, *target)
+            problem = (
+                *operations,
+                n,
+                m,
+                k,
+                alpha.ctypes.data,
+                *right,
+                *left,
+                beta.ctypes.data,
+                *target,
+            )
             with runtime.active():
                 _call(
                     "gemm_strided_batched_ex",

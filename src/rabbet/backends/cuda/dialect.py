@@ -25,12 +25,12 @@ rb_function u16 rb_narrow(f32 x) {
   u16 bits; asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(x)); return bits;
 }
 #define rb_exchange(type, result, x, distance) type result = __shfl_xor_sync(~0u, x, distance)
-template <bool turned> rb_function void rb_fragments(u32 (&x)[4], const char *row) {
+template <bool transposed> rb_function void rb_fragments(u32 (&x)[4], const char *row) {
   u32 at = (u32)__cvta_generic_to_shared(row);
 #define rb_ldmatrix(how) asm volatile( \\
     "ldmatrix.sync.aligned.m8n8.x4" how ".shared.b16 {%0, %1, %2, %3}, [%4];" \\
     : "=r"(x[0]), "=r"(x[1]), "=r"(x[2]), "=r"(x[3]) : "r"(at) : "memory")
-  if (turned) rb_ldmatrix(".trans"); else rb_ldmatrix("");
+  if (transposed) rb_ldmatrix(".trans"); else rb_ldmatrix("");
 }
 template <bool bfloat> rb_function void rb_mma(f32 *up, f32 *down, u32 (&a)[4], u32 b0, u32 b1) {
 #define rb_mma_of(type) asm volatile( \\

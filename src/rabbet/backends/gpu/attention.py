@@ -19,7 +19,7 @@ from rabbet.kernels import scalars
 from rabbet.kernels.ir import Reg
 from rabbet.kernels.math.exponentials import exp
 from rabbet.primitives.attention import lowest_peak, noise, split_extras
-from rabbet.schedule.buffers import Place
+from rabbet.schedule.buffers import StridedView
 from rabbet.schedule.steps import Call
 
 _WARPS = 4  # of a block that uses tensor cores
@@ -33,7 +33,7 @@ class _Tiling(NamedTuple):
     side: int | None  # the threads along a row, or None on tensor cores
 
 
-def _tiling(job: Job, q: Place) -> _Tiling:
+def _tiling(job: Job, q: StridedView) -> _Tiling:
     if q.dtype in dtypes.HALF and job.traits.tensor_cores and job.threads >= 32 * _WARPS:
         return _Tiling(32 * _WARPS, WARP_TILE * _WARPS, 64, range(WARP_TILE, 129), None)
     side = 1 << (job.threads.bit_length() - 1) // 2
@@ -56,7 +56,13 @@ class _Block:
     """A kernel whose block works on a tile of rows of `results`, from `first` and `left` on."""
 
     def __init__(
-        self, k: Kernel, cut: _Tiling, call: Call, extras: Sequence[Place], tiles: Shape, width: int
+        self,
+        k: Kernel,
+        cut: _Tiling,
+        call: Call,
+        extras: Sequence[StridedView],
+        tiles: Shape,
+        width: int,
     ) -> None:
         self.k, self.cut, self.width = k, cut, width
         self.scale, self.causal = call.node.params["scale"], call.node.params["causal"]
@@ -74,18 +80,18 @@ class _Block:
             return WarpTile(self.k, self.stored, shape)
         return PatchTile(self.k, self.dtype, shape, (VECTOR, columns // side), (True, dense_terms))
 
-    def matrix(self, place: Place, dense_terms: bool) -> Factor:
+    def matrix(self, view: StridedView, dense_terms: bool) -> Factor:
         """Its batch is a head of queries, which reads its group's keys."""
 
         def locate(k: Kernel, head: Dim, outer: Dim, term: Dim) -> tuple[Dim, None]:
-            own = head if place.shape[-2] == self.heads else head // (self.heads // self.groups)
+            own = head if view.shape[-2] == self.heads else head // (self.heads // self.groups)
             row, column = (outer, term) if dense_terms else (term, outer)
-            return place.address((*unravel(self.outer, self.batch), row, own, column)), None
+            return view.address((*unravel(self.outer, self.batch), row, own, column)), None
 
-        run = place.shape[-1] if place.strides[-1] == 1 else 1
-        return Factor(place.storage, locate, dense_terms, run)
+        run = view.shape[-1] if view.strides[-1] == 1 else 1
+        return Factor(view.storage, locate, dense_terms, run)
 
-    def dots(self, a: Place, b: Place, head: Dim, start: Dim) -> Tile:
+    def dots(self, a: StridedView, b: StridedView, head: Dim, start: Dim) -> Tile:
         """The dot products of the block's rows of `a` with those of `b` from `start` on."""
         tile, depth = self.tile(self.cut.span, True), a.shape[-1]
         factors, sizes = (self.matrix(a, True), self.matrix(b, True)), (a.shape[-3], b.shape[-3])
@@ -138,16 +144,16 @@ class _Block:
         if self.dropout is None:
             return value
         k = self.k
-        seed, limit = (k.gather(place, at.row, at.has_query) for place in self.dropout)
+        seed, limit = (k.gather(view, at.row, at.has_query) for view in self.dropout)
         drawn = noise(seed, k.index(at.key).convert(dtypes.uint32), lambda x, n: x >> n)
         return k.select(drawn < limit, 0, value)
 
-    def weight(self, at: _Entries, dot: Reg, peak: Place, share: Place) -> Reg:
-        peaks, shares = (self.k.gather(place, at.row, at.has_query) for place in (peak, share))
+    def weight(self, at: _Entries, dot: Reg, peak: StridedView, share: StridedView) -> Reg:
+        peaks, shares = (self.k.gather(view, at.row, at.has_query) for view in (peak, share))
         return exp(self.score(at, dot) - peaks) * shares
 
     def add_table(
-        self, total: Tile, like: Tile, table: Sequence[Reg], x: Place, head: Dim, start: Dim
+        self, total: Tile, like: Tile, table: Sequence[Reg], x: StridedView, head: Dim, start: Dim
     ) -> None:
         """total += table @ x, for a table that lies in the threads as the sums of `like` do."""
         k, dtype, span = self.k, total.operand_dtype, self.cut.span
@@ -168,7 +174,7 @@ class _Block:
             total.add(left, right)
             k.barrier()
 
-    def write(self, result: Place, tile: Tile) -> None:
+    def write(self, result: StridedView, tile: Tile) -> None:
         k, (length, _, width) = self.k, result.shape[-3:]
         for row, variable in zip(tile.rows, tile.sums):
             with k.below(self.first + row, length) as position:
@@ -179,7 +185,9 @@ class _Block:
 
 
 @contextmanager
-def _block(job: Job, call: Call, extras: Sequence[Place], *results: Place) -> Iterator[_Block]:
+def _block(
+    job: Job, call: Call, extras: Sequence[StridedView], *results: StridedView
+) -> Iterator[_Block]:
     cut, (*batch, length, heads, _) = _tiling(job, call.operands[0]), results[0].shape
     widest = greatest(greatest(results[0].shape[-1], results[-1].shape[-1]), 1)
     width = max(cut.widths[0], power_of_two(widest, cut.widths[-1]))

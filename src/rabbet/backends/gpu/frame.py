@@ -16,7 +16,7 @@ from rabbet.graph.builder import level, run_reference
 from rabbet.graph.interpreter import specialize_params
 from rabbet.graph.nodes import Node, Region
 from rabbet.graph.values import Type
-from rabbet.schedule.buffers import Place, Storage
+from rabbet.schedule.buffers import Storage, StridedView
 from rabbet.schedule.steps import Call
 
 
@@ -32,10 +32,10 @@ class Frame:
     def value(self, size: Any) -> Any:
         return substitute(size, self.sizes)
 
-    def span(self, place: Place) -> Span:
-        """Where a place's first element is."""
-        root, offset = place.storage.located()
-        return Span(self.blocks[root], self.value(offset + place.offset * place.dtype.itemsize))
+    def span(self, view: StridedView) -> Span:
+        """Where a view's first element is."""
+        root, offset = view.storage.located()
+        return Span(self.blocks[root], self.value(offset + view.offset * view.dtype.itemsize))
 
     def access(self, storage: Storage, writes: bool) -> Access:
         """A use of a storage. A loop's temporaries count as one."""
@@ -45,30 +45,30 @@ class Frame:
         stop = start + self.value(storage.type.nbytes) if storage.base else sys.maxsize
         return Access(block, writes, start, stop)
 
-    def _mirror(self, place: Place) -> tuple[np.ndarray, np.ndarray, Span]:
-        """Room on the host for the bytes that a place spans, its window on them, and their home."""
-        (shape, strides), (block, first) = self.value(place[1:3]), self.span(place)
-        strides = [stride * place.dtype.itemsize for stride in strides]
+    def _mirror(self, view: StridedView) -> tuple[np.ndarray, np.ndarray, Span]:
+        """Room on the host for the bytes that a view spans, its window on them, and their home."""
+        (shape, strides), (block, first) = self.value(view[1:3]), self.span(view)
+        strides = [stride * view.dtype.itemsize for stride in strides]
         reaches = [(size - 1) * stride for size, stride in zip(shape, strides)]
         before, nbytes = -sum(r for r in reaches if r < 0), sum(map(abs, reaches))
-        room = allocate((nbytes + place.dtype.itemsize,), np.dtype(np.uint8))
+        room = allocate((nbytes + view.dtype.itemsize,), np.dtype(np.uint8))
         return (
             room,
-            np.ndarray(shape, place.dtype, room, before, strides),
+            np.ndarray(shape, view.dtype, room, before, strides),
             Span(block, first - before),
         )
 
-    def fetch(self, place: Place) -> np.ndarray:
+    def fetch(self, view: StridedView) -> np.ndarray:
         """A copy on the host, once all earlier work is done."""
-        if 0 in (shape := self.value(place.shape)):
-            return np.empty(shape, place.dtype)
-        room, window, home = self._mirror(place)
+        if 0 in (shape := self.value(view.shape)):
+            return np.empty(shape, view.dtype)
+        room, window, home = self._mirror(view)
         self.runtime.read(room, *home)
         return window
 
-    def deposit(self, place: Place, data: np.ndarray) -> None:
+    def deposit(self, view: StridedView, data: np.ndarray) -> None:
         if data.size:
-            room, window, home = self._mirror(place)
+            room, window, home = self._mirror(view)
             if room.nbytes != window.nbytes:
                 self.runtime.read(room, *home)
             window[...] = data
@@ -80,9 +80,9 @@ class Frame:
         with level(None):
             return run_reference(node.primitive, list(operands), params, types)
 
-    def _region(self, place: Place) -> Region:
-        length = math.prod(self.value(place.shape))
-        return Region(self.runtime.address(self.span(place)), place.dtype, length)
+    def _region(self, view: StridedView) -> Region:
+        length = math.prod(self.value(view.shape))
+        return Region(self.runtime.address(self.span(view)), view.dtype, length)
 
     def run_on_host(self, call: Call) -> None:
         if (direct := call.direct) and direct.reaches(self.runtime.name):
@@ -91,5 +91,5 @@ class Frame:
                 direct.run(*map(self._region, call.operands + call.results), **call.node.params)
             return
         results = self.reference(call.node, map(self.fetch, call.operands))
-        for place, data in zip(call.results, results):
-            self.deposit(place, data)
+        for view, data in zip(call.results, results):
+            self.deposit(view, data)

@@ -17,7 +17,7 @@ from rabbet.kernels import scalars
 from rabbet.kernels.builder import Builder
 from rabbet.kernels.evaluate import Evaluator
 from rabbet.kernels.ir import Op, Reg
-from rabbet.schedule.buffers import Place, Storage
+from rabbet.schedule.buffers import Storage, StridedView
 
 VECTOR = 4  # the lanes of a register, where it has more than one
 _BUSY_PER_UNIT = 512  # threads that hide most of memory's latency
@@ -122,26 +122,26 @@ class Kernel(Builder):
         super().store(pointer, self._unless_aligned(index, value.lanes, mask), value, mask)
 
     def read(
-        self, place: Place, index: Sequence[Dim], mask: Reg | None = None, lanes: int = 1
+        self, view: StridedView, index: Sequence[Dim], mask: Reg | None = None, lanes: int = 1
     ) -> Reg:
         """An element and those after it in memory, or zero where the mask is false."""
-        pointer, stored = self.pointer(place.storage), scalars.stored_as(place.dtype)
-        bits = self.load(pointer, place.address(index), stored, lanes, mask)
-        return scalars.after_load(bits, place.dtype)
+        pointer, stored = self.pointer(view.storage), scalars.stored_as(view.dtype)
+        bits = self.load(pointer, view.address(index), stored, lanes, mask)
+        return scalars.after_load(bits, view.dtype)
 
-    def gather(self, place: Place, index: Sequence[Dim], mask: Reg | None) -> Reg:
+    def gather(self, view: StridedView, index: Sequence[Dim], mask: Reg | None) -> Reg:
         """`read`, where the index or the mask may differ from lane to lane."""
-        position = self.index(place.address(index))
-        lanes, stored = max(position.lanes, mask.lanes if mask is not None else 1), place.dtype
-        pointer, position = self.pointer(place.storage), self.splat(position, lanes)
+        position = self.index(view.address(index))
+        lanes, stored = max(position.lanes, mask.lanes if mask is not None else 1), view.dtype
+        pointer, position = self.pointer(view.storage), self.splat(position, lanes)
         bits = self.load(pointer, position, scalars.stored_as(stored), lanes, mask)
         return scalars.after_load(bits, stored)
 
     def write(
-        self, place: Place, index: Sequence[Dim], value: Reg, mask: Reg | None = None
+        self, view: StridedView, index: Sequence[Dim], value: Reg, mask: Reg | None = None
     ) -> None:
-        bits = scalars.before_store(value, place.dtype)
-        self.store(self.pointer(place.storage), place.address(index), bits, mask)
+        bits = scalars.before_store(value, view.dtype)
+        self.store(self.pointer(view.storage), view.address(index), bits, mask)
 
     def at(
         self,
@@ -210,10 +210,10 @@ class Kernel(Builder):
 
 
 class LibraryCall(NamedTuple):
-    """`run(spans, sizes)` queues a vendor's kernel on the places' memory."""
+    """`run(spans, sizes)` queues a vendor's kernel on the views' memory."""
 
     library: str
-    places: Sequence[Place]
+    views: Sequence[StridedView]
     run: Callable[..., None]
 
 
@@ -231,7 +231,7 @@ class Job:
         traits: Traits,
         arena: Storage,
         start: Dim,
-        status: Place | None,
+        status: StridedView | None,
         written: Collection[Storage],
     ) -> None:
         self.traits, self.arena, self.end = traits, arena, start
@@ -269,10 +269,10 @@ class Job:
         self.written.add(storage)
         return storage
 
-    def scratch(self, dtype: DType, *shape: Dim) -> Place:
+    def scratch(self, dtype: DType, *shape: Dim) -> StridedView:
         """Memory through which the job's kernels pass values."""
         return self.temporary(Type(dtype, shape)).whole()
 
-    def library_may_write(self, place: Place) -> bool:
+    def library_may_write(self, view: StridedView) -> bool:
         """A library does not look at the status word, so it must not be the one to change state."""
-        return self.status is None or place.storage.role != "input"
+        return self.status is None or view.storage.role != "input"

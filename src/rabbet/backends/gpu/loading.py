@@ -49,7 +49,7 @@ def actions_of(runtime: Runtime, job: Job, entries: dict[Kernel, Entry]) -> list
     written = {storage.located()[0] for storage in job.written}
     for part in job.parts:
         if isinstance(part, LibraryCall):
-            uses = {place.storage: place.storage in job.written for place in part.places}
+            uses = {view.storage: view.storage in job.written for view in part.views}
             actions.append(Action(functools.partial(_call_library, part), uses, part.library))
             continue
         pairs = part.stand_ins.items()
@@ -61,7 +61,7 @@ def actions_of(runtime: Runtime, job: Job, entries: dict[Kernel, Entry]) -> list
 
 
 def _call_library(call: LibraryCall, frame: Frame) -> None:
-    call.run([frame.span(place) for place in call.places], frame.sizes)
+    call.run([frame.span(view) for view in call.views], frame.sizes)
 
 
 def _copying(target: Storage, source: Storage) -> Action:

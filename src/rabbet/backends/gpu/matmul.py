@@ -7,7 +7,7 @@ from rabbet.base.dtypes import accumulator
 from rabbet.base.sizes import Dim, Shape, product, unravel
 from rabbet.kernels import scalars
 from rabbet.kernels.ir import Reg
-from rabbet.schedule.buffers import Place
+from rabbet.schedule.buffers import StridedView
 from rabbet.schedule.steps import Matmul
 
 
@@ -28,14 +28,14 @@ def finish(k: Kernel, step: Matmul, index: Shape, value: Reg, mask: Reg | None =
     point.store(step.inner)
 
 
-def _factor(place: Place) -> Factor:
+def _factor(view: StridedView) -> Factor:
     def locate(k: Kernel, batch: Dim, outer: Dim, term: Dim) -> tuple[Dim, None]:
-        return place.address((*unravel(batch, place.shape[:-2]), outer, term)), None
+        return view.address((*unravel(batch, view.shape[:-2]), outer, term)), None
 
-    dense_terms = place.strides[-1] == 1 and place.shape[-1] != 1
+    dense_terms = view.strides[-1] == 1 and view.shape[-1] != 1
     axis = -1 if dense_terms else -2
-    run = place.shape[axis] if place.strides[axis] == 1 else 1
-    return Factor(place.storage, locate, dense_terms, run)
+    run = view.shape[axis] if view.strides[axis] == 1 else 1
+    return Factor(view.storage, locate, dense_terms, run)
 
 
 def matmul(job: Job, step: Matmul) -> None:

@@ -18,7 +18,7 @@ from rabbet.primitives.blocks import block_count
 from rabbet.primitives.control import scan
 from rabbet.schedule.arena import aligned
 from rabbet.schedule.blocks import Rows, split_scans
-from rabbet.schedule.buffers import Place, Storage
+from rabbet.schedule.buffers import Storage, StridedView
 from rabbet.schedule.materialization import Capabilities, kind_of
 from rabbet.schedule.steps import Blocks, Loop, Matmul, Scan, Step, leaves
 
@@ -71,7 +71,7 @@ class PersistentJob(Job):
         traits: Traits,
         arena: Storage,
         start: Dim,
-        status: Place | None,
+        status: StridedView | None,
         written: Collection[Storage],
         step: Step,
     ) -> None:
@@ -102,7 +102,7 @@ class PersistentJob(Job):
             yield k
         k.barrier()
 
-    def scratch(self, dtype: DType, *shape: Dim) -> Place:
+    def scratch(self, dtype: DType, *shape: Dim) -> StridedView:
         room = super().scratch(dtype, self._whole.blocks, *substitute(shape, self._largest))
         return room.row(self._number)._replace(shape=shape)
 

@@ -47,7 +47,7 @@ class Program:
         self.host_checks = HostChecks(schedule.graph, size_names) if self.checks else None
         self.numbers = {step: number for number, step in enumerate(schedule.steps)}
         self.actions = {s: actions_of(runtime, job, entries) for s, job in schedule.jobs.items()}
-        roots = {place.storage for step in self.plan.steps for place in _places(step)}
+        roots = {view.storage for step in self.plan.steps for view in _views(step)}
         self.constants = {
             s: runtime.upload(s.key.data).block for s in roots if s.role == "constant"
         }
@@ -203,11 +203,11 @@ class Program:
             frame.run_on_host(step)
 
     def _compare(self, step: Step, frame: Frame) -> None:
-        reads = {var: frame.fetch(place) for var, place in step.reads.items()}
+        reads = {var: frame.fetch(view) for var, view in step.reads.items()}
         self._queue(step, frame)
         self._raise_if_failed(frame)
         if step in self.actions:
-            written = [frame.fetch(place) for _, place in step.writes]
+            written = [frame.fetch(view) for _, view in step.writes]
             compare_step(step, self.numbers[step], reads, written, frame.sizes)
 
     def _reset_status(self, frame: Frame) -> None:
@@ -223,14 +223,14 @@ class Program:
                 frame.reference(node, [np.array([value]).astype(node.inputs[0].dtype)])
 
 
-def _places(step: Step) -> Iterator[Any]:
-    """Every place that a step, or one within it, starts from."""
+def _views(step: Step) -> Iterator[Any]:
+    """Every view that a step, or one within it, starts from."""
     yield from step.reads.values()
     if isinstance(step, Cond):
         yield step.flag
     for body in bodies(step):
         for inner in body:
-            yield from _places(inner)
+            yield from _views(inner)
 
 
 def _changes_state(step: Step) -> bool:

@@ -67,11 +67,11 @@ def reduce(
     partials = [job.scratch(total.dtype, outputs, parts) for total in totals]
 
     def keep(k: Kernel, output: Dim, part: Dim, values: Sequence[Reg]) -> None:
-        for place, value in zip(partials, values):
-            k.write(place, (output, part), value)
+        for view, value in zip(partials, values):
+            k.write(view, (output, part), value)
 
     def kept(k: Kernel, output: Dim, part: Dim) -> list[Reg]:
-        return [k.read(place, (output, part)) for place in partials]
+        return [k.read(view, (output, part)) for view in partials]
 
     _pass(job, outputs, count, parts, totals, terms, keep, across)
     _pass(job, outputs, parts, 1, totals, kept, lambda k, i, _, xs: finish(k, i, xs), False)

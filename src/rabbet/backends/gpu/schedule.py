@@ -81,7 +81,7 @@ class Schedule:
 
     def _job(self, step: Step, traits: Traits, offload: Offload) -> Job:
         inner = list(leaves([step]))
-        written = [place.storage for leaf in inner for _, place in leaf.writes]
+        written = [view.storage for leaf in inner for _, view in leaf.writes]
         status = self.status if any(map(_must_heed_checks, inner)) else None
         start = self.nbytes if at_most(self.nbytes, 2 * traits.spare_bytes) else self.plan.nbytes
         settings = traits, self.plan.arena, start, status, written
@@ -90,7 +90,7 @@ class Schedule:
             persistent.run([step], self._generate)
             return persistent
         job = Job(*settings)
-        if any(0 not in place.shape for _, place in step.writes) and not offload(job, step):
+        if any(0 not in view.shape for _, view in step.writes) and not offload(job, step):
             self._generate(job, step)
         return job
 
@@ -116,7 +116,7 @@ class Schedule:
 
 def _must_heed_checks(step: Step) -> bool:
     """After a failed check, any other step only makes values that nothing will look at."""
-    if any(place.storage.role == "input" for _, place in step.writes):
+    if any(view.storage.role == "input" for _, view in step.writes):
         return True
     indexes = isinstance(step, Loop) and any(
         e.kind == "load" and e.operands for e in step.expressions()

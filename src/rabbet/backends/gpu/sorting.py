@@ -10,7 +10,7 @@ from rabbet.base.sizes import Dim, at_most, ceil_div, least, product, unravel
 from rabbet.kernels.ir import Reg
 from rabbet.kernels.math import floats
 from rabbet.primitives.sorting import argsort
-from rabbet.schedule.buffers import Place
+from rabbet.schedule.buffers import StridedView
 from rabbet.schedule.steps import Call
 
 _FIRST_RUN = 256  # the keys that are ranked by comparing each with all the others
@@ -33,7 +33,7 @@ def count_before(k: Kernel, count: Dim, is_before: Callable[[Dim], Reg]) -> Reg:
 
 def sort_rows(
     job: Job, rows: Dim, length: Dim, key_of: Callable[[Kernel, Dim, Dim], Reg]
-) -> tuple[Place, Place]:
+) -> tuple[StridedView, StridedView]:
     """Each row's int64 keys in rising order, and the position that each came from."""
     shape = (rows, length)
     source, target = ((job.scratch(int64, *shape), job.scratch(int64, *shape)) for _ in range(2))
@@ -69,9 +69,9 @@ def _merge(job: Job, source: Any, target: Any, width: int, ways: int) -> None:
                 size = least(width, length - start)
                 before = count_before(k, size, lambda n: precedes(start + n))
             k.set(rank, k.get(rank) + before)
-        place = (row, k.name(k.get(rank)))
-        k.write(target[0], place, key)
-        k.write(target[1], place, k.read(source[1], index))
+        target_index = (row, k.name(k.get(rank)))
+        k.write(target[0], target_index, key)
+        k.write(target[1], target_index, k.read(source[1], index))
 
 
 def _ordinal(x: Reg) -> Reg:
@@ -84,12 +84,12 @@ def _ordinal(x: Reg) -> Reg:
     return x.builder.select(x.ne(x), 2**63 - 1, x.builder.select(x < 0, -size, size))
 
 
-def _as_rows(place: Place, leading: int) -> Any:
-    return place.reshaped((product(place.shape[:leading]), product(place.shape[leading:])))
+def _as_rows(view: StridedView, leading: int) -> Any:
+    return view.reshaped((product(view.shape[:leading]), product(view.shape[leading:])))
 
 
 def sort(job: Job, call: Call) -> None:
-    x, y = (_as_rows(place, -1) for place in call.operands + call.results)
+    x, y = (_as_rows(view, -1) for view in call.operands + call.results)
 
     def key_of(k: Kernel, row: Dim, column: Dim) -> Reg:
         key = _ordinal(k.read(x, (row, column)))
@@ -105,7 +105,7 @@ def sort(job: Job, call: Call) -> None:
 
 def search(job: Job, call: Call) -> None:
     leading = len(call.operands[0].shape) - 1
-    table, keys, places = (_as_rows(place, leading) for place in call.operands + call.results)
+    table, keys, positions = (_as_rows(view, leading) for view in call.operands + call.results)
     with job.each("search", product(keys.shape)) as (k, flat):
         index = unravel(flat, keys.shape)
         key = _ordinal(k.read(keys, index))
@@ -114,4 +114,4 @@ def search(job: Job, call: Call) -> None:
             entry = _ordinal(k.read(table, (index[0], position)))
             return entry < key if call.node.params["side"] == "left" else entry <= key
 
-        k.write(places, index, count_before(k, table.shape[1], is_before))
+        k.write(positions, index, count_before(k, table.shape[1], is_before))

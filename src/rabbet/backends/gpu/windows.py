@@ -14,7 +14,7 @@ from rabbet.kernels.ir import Reg
 from rabbet.primitives.convolution import conv_input
 from rabbet.primitives.pooling import unpool
 from rabbet.primitives.windows import Window
-from rabbet.schedule.buffers import Place
+from rabbet.schedule.buffers import StridedView
 from rabbet.schedule.steps import Call
 
 # (kernel, window, a pixel as (image, *position), a tap, the other side's space)
@@ -38,7 +38,9 @@ def _reader_of(k: Kernel, window: Window, pixel: Shape, tap: Dim, space: Shape) 
     return (pixel[0], *position), both(k.within(position, space), k.within(rests, [1] * len(rests)))
 
 
-def _patches(images: Place, pixels: Shape, channels: Dim, window: Window, link: Link) -> Factor:
+def _patches(
+    images: StridedView, pixels: Shape, channels: Dim, window: Window, link: Link
+) -> Factor:
     """Images as a matrix for each group: a row for each of `pixels`, of (tap, channel) terms."""
 
     def locate(k: Kernel, group: Dim, pixel: Dim, term: Dim) -> tuple[Dim, Reg | None]:
@@ -49,11 +51,11 @@ def _patches(images: Place, pixels: Shape, channels: Dim, window: Window, link: 
     return Factor(images.storage, locate, True, channels)
 
 
-def channels_last(w: Place) -> Place:
+def channels_last(w: StridedView) -> StridedView:
     return w.permuted([0, *range(2, len(w.shape)), 1])
 
 
-def copy_weights(job: Job, target: Place, source: Place) -> None:
+def copy_weights(job: Job, target: StridedView, source: StridedView) -> None:
     with job.each("weights", product(target.shape)) as (k, flat):
         index = unravel(flat, target.shape)
         k.write(target, index, k.read(source, index))
@@ -66,8 +68,8 @@ def convolve(job: Job, call: Call) -> None:
     transposed = call.node.primitive is conv_input
     pixels, taken, made = y.shape[:-1], x.shape[-1] // groups, y.shape[-1] // groups
     if not (w := channels_last(w)).dense:
-        copy_weights(job, turned := job.scratch(w.dtype, *w.shape), w)
-        w = turned
+        copy_weights(job, reordered := job.scratch(w.dtype, *w.shape), w)
+        w = reordered
 
     def weight(k: Kernel, group: Dim, column: Dim, term: Dim) -> tuple[Dim, None]:
         tap, channel = unravel(term, (window.taps, taken))
@@ -112,7 +114,7 @@ def weight_gradient(job: Job, call: Call) -> None:
 def _each_pixel(job: Job, call: Call) -> Iterator[tuple[Kernel, Shape, int]]:
     """A thread for each index of the result, and the channels that it takes from there on."""
     shape = call.results[0].shape
-    dense = all(place.strides[-1] == 1 for place in call.operands)
+    dense = all(view.strides[-1] == 1 for view in call.operands)
     lanes = job.lanes_for(shape[-1], product(shape)) if dense else 1
     with job.each(call.node.primitive.name, product(shape) // lanes) as (k, flat):
         yield k, unravel(flat * lanes, shape), lanes
@@ -146,8 +148,8 @@ def sum_windows(job: Job, call: Call) -> None:
             pixel, mask = link(k, window, index[:-1], tap, x.shape[1:-1])
             other = (*pixel, index[-1])
             value = k.read(x, other, mask, lanes)
-            for place in choices:
-                choice = k.read(place, other if transposed else index, mask, lanes)
-                value = k.select(choice.eq(k.index(tap).convert(place.dtype)), value, 0)
+            for view in choices:
+                choice = k.read(view, other if transposed else index, mask, lanes)
+                value = k.select(choice.eq(k.index(tap).convert(view.dtype)), value, 0)
             k.set(total, k.get(total) + value)
         k.write(y, index, k.get(total))

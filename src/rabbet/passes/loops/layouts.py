@@ -35,14 +35,16 @@ def _with_long_rows(given: PendingScan) -> list[Value] | None:
     never transposed back.
     """
     loop = given.loop
-    chosen = {var.shape[-2:] for var in loop.carries if var.ndim > 2 and _better_turned(var.shape)}
+    chosen = {
+        var.shape[-2:] for var in loop.carries if var.ndim > 2 and _better_transposed(var.shape)
+    }
     for node in loop.body.nodes:
         if not _takes_any_layout(node):
             chosen -= {var.shape[-2:] for var in node.inputs + node.outputs}
     if not chosen:
         return None
 
-    def turned(values: Sequence[Value], like: Sequence[Value]) -> list[Value]:
+    def transposed(values: Sequence[Value], like: Sequence[Value]) -> list[Value]:
         return [
             matrix_transpose(x) if _among(var, chosen) else x
             for x, var in zip(values, like, strict=True)
@@ -61,19 +63,19 @@ def _with_long_rows(given: PendingScan) -> list[Value] | None:
         return [matrix_transpose(node.primitive(*map(matrix_transpose, operands), **params))]
 
     def step(consts: list[Value], carry: list[Value], rows: list[Value]) -> list[Value]:
-        inputs = turned(consts + carry + rows, loop.body.inputs)
-        return turned(replay(loop.body, inputs, apply), loop.body.outputs)
+        inputs = transposed(consts + carry + rows, loop.body.inputs)
+        return transposed(replay(loop.body, inputs, apply), loop.body.outputs)
 
-    consts, carry, rows = map(turned, given[1:], (loop.consts, loop.carries, loop.rows))
+    consts, carry, rows = map(transposed, given[1:], (loop.consts, loop.carries, loop.rows))
     last, ys = loop_over(step, consts, carry, rows, loop.length, loop.reverse)
-    return turned(last + ys, loop.body.outputs)
+    return transposed(last + ys, loop.body.outputs)
 
 
 def _among(value: Value, chosen: Collection[Shape]) -> bool:
     return value.ndim > 2 and value.shape[-2:] in chosen
 
 
-def _better_turned(shape: Any) -> bool:
+def _better_transposed(shape: Any) -> bool:
     """Each row costs a vector more than it fills, for starting its loop or ending its sum."""
     rows, columns = shape[-2:]
     if not isinstance(rows, int) or not isinstance(columns, int):

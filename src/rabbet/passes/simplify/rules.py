@@ -173,11 +173,11 @@ def _thin_matmul(_: Primitive, a: Value, b: Value) -> Value | None:
             for i in range(k)
         ]
         return sum(terms[1:], terms[0] + 0)
-    a_turned, b_turned = (made_by(x, shapes.transpose) is not None for x in (a, b))
+    a_transposed, b_transposed = (made_by(x, shapes.transpose) is not None for x in (a, b))
     if k * max(m, n) > _LARGE:
         # The matmul kernel is the faster way down the columns of a large matrix.
-        if n == 1 < m and a_turned:
+        if n == 1 < m and a_transposed:
             return matrix_transpose(matmul(matrix_transpose(b), matrix_transpose(a)))
-        if m == 1 < n and not b_turned:
+        if m == 1 < n and not b_transposed:
             return None
-    return sum_of_products(a, b) if 1 in (m, n) or (b_turned and m <= _SHORT) else None
+    return sum_of_products(a, b) if 1 in (m, n) or (b_transposed and m <= _SHORT) else None

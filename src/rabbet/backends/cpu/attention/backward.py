@@ -8,7 +8,7 @@ from rabbet.backends.cpu.attention.panels import SPARE, Panel
 from rabbet.backends.cpu.codegen.kernel import Job, runs
 from rabbet.base.sizes import Dim, ceil_div, estimate, least, product
 from rabbet.kernels.math.floats import at_most
-from rabbet.schedule.buffers import Place
+from rabbet.schedule.buffers import StridedView
 from rabbet.schedule.steps import Call
 
 _RUN = 4096  # elements that one task adds up
@@ -55,7 +55,12 @@ def backward(job: Job, call: Call) -> None:
 
 
 def _through_softmax(
-    walk: Walk, table: Panel, statistics: Sequence[Place], queries: Queries, first: Dim, count: Dim
+    walk: Walk,
+    table: Panel,
+    statistics: Sequence[StridedView],
+    queries: Queries,
+    first: Dim,
+    count: Dim,
 ) -> None:
     """Turn the scores into weights, and `table` from the weights' cotangent into the scores'."""
     k, scores = walk.k, walk.scores
@@ -70,7 +75,7 @@ def _through_softmax(
             scores.put(key, column, walk.kept(weight, dropout, first + key))
 
 
-def _add_up(job: Job, parts: Place, total: Place) -> None:
+def _add_up(job: Job, parts: StridedView, total: StridedView) -> None:
     k, size, lanes = (
         job.kernel("attention_parts"),
         product(total.shape),

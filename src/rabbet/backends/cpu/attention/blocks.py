@@ -23,7 +23,7 @@ from rabbet.backends.cpu.codegen.kernel import Kernel, runs
 from rabbet.base import dtypes
 from rabbet.base.sizes import Dim, Shape, ceil_div, estimate, greatest, least
 from rabbet.kernels.ir import Reg
-from rabbet.schedule.buffers import Place
+from rabbet.schedule.buffers import StridedView
 
 _BLOCK_BYTES = 24 << 10  # of the scores that are in the first-level cache at once
 _KEY_UNIT = 48  # a multiple of every vector's lanes, and of the usual tiles' rows
@@ -37,11 +37,11 @@ class Queries(NamedTuple):
     first: Dim
     size: Dim
 
-    def matrix(self, place: Place) -> Place:
+    def matrix(self, place: StridedView) -> StridedView:
         """Their part of an array like q."""
         return head_of(place, self.batch, self.head).part(0, self.first, self.size)
 
-    def rows(self, place: Place) -> Place:
+    def rows(self, place: StridedView) -> StridedView:
         """Their part of an array whose axes start with heads and queries."""
         return within(place, *self.batch, self.head).part(0, self.first, self.size)
 
@@ -126,7 +126,7 @@ class Walk:
                 self._hide_later(queries.first - first, count)
             yield first, count
 
-    def _bias(self, mask: Place) -> tuple[Panel, Reg]:
+    def _bias(self, mask: StridedView) -> tuple[Panel, Reg]:
         """A block of the mask, with its rows as they are, and whether it shows any key."""
         k, p, bias = self.k, self.p, self.panel(self.width, self.height)
         seen = k.variable(k.literal(0, dtypes.bool_, p.lanes))
@@ -137,7 +137,7 @@ class Walk:
                 k.set(seen, k.get(seen) | value.ne(-math.inf))
         return bias, k.any(k.get(seen))
 
-    def _add_bias(self, bias: Panel, mask: Place) -> None:
+    def _add_bias(self, bias: Panel, mask: StridedView) -> None:
         turned = None if mask.strides[0] == 0 else self.panel(self.height)
         if turned:
             turned.fill_turned(bias, *mask.shape)
@@ -156,7 +156,7 @@ class Walk:
                 score = self.scores.get(key, column)
                 self.scores.put(key, column, k.select(query < lead, -math.inf, score))
 
-    def lanes_of(self, place: Place, queries: Queries, column: Dim) -> Reg:
+    def lanes_of(self, place: StridedView, queries: Queries, column: Dim) -> Reg:
         """A vector of an array that has one number for each query; zeros past the last."""
         mask = self.k.first_lanes(queries.size - column, self.p.lanes)
         return read(self.k, queries.rows(place), column, self.p.lanes, mask)

@@ -26,7 +26,7 @@ from rabbet.base.sizes import Dim, ceil_div, estimate, least
 from rabbet.kernels.ir import Reg
 from rabbet.kernels.math.floats import at_least, at_most
 from rabbet.primitives.attention import lowest_peak
-from rabbet.schedule.buffers import Place
+from rabbet.schedule.buffers import StridedView
 from rabbet.schedule.steps import Call
 
 
@@ -83,7 +83,7 @@ def decode_backward(job: Job, call: Call) -> None:
             _spread(k, table, rows, head_of(target, batch, group))
 
 
-def _spread(k: Kernel, table: Panel, rows: Place, out: Place) -> None:
+def _spread(k: Kernel, table: Panel, rows: StridedView, out: StridedView) -> None:
     """Give each key the sum of `rows`, by query and head, weighted by its column of `table`."""
     (queries, heads, depth), lanes = rows.shape, table.lanes
     with k.loop(out.shape[0]) as key:
@@ -103,7 +103,13 @@ def _kept(k: Kernel, value: Reg, dropout: list[Reg], first: Dim) -> Reg:
 
 
 def _score(
-    k: Kernel, p: Problem, scores: Panel, q: Place, scale: float, keys: Place, mask: Place | None
+    k: Kernel,
+    p: Problem,
+    scores: Panel,
+    q: StridedView,
+    scale: float,
+    keys: StridedView,
+    mask: StridedView | None,
 ) -> Reg:
     """Set the scores, and give their peak."""
     lanes, count = p.lanes, keys.shape[0]
@@ -139,7 +145,7 @@ def _weigh(k: Kernel, scores: Panel, count: Dim, peak: Reg, dropout: list[Reg]) 
     return share_of(k.across_lanes(k.get(total), Reg.__add__))
 
 
-def _mix(k: Kernel, weights: Panel, values: Place, share: Reg, out: Place) -> None:
+def _mix(k: Kernel, weights: Panel, values: StridedView, share: Reg, out: StridedView) -> None:
     lanes, (count, depth) = weights.lanes, values.shape
     vectors = ceil_div(estimate(depth), lanes)
     width = ceil_div(vectors, ceil_div(vectors, 8)) * lanes

@@ -13,7 +13,7 @@ from rabbet.kernels.ir import Reg
 from rabbet.kernels.math import floats
 from rabbet.kernels.math.coefficients import EXP
 from rabbet.primitives.attention import noise, split_extras
-from rabbet.schedule.buffers import Place
+from rabbet.schedule.buffers import StridedView
 from rabbet.schedule.steps import Call
 
 
@@ -50,18 +50,18 @@ class Problem:
             yield tuple(index[: len(self.batch)]), tuple(index[len(self.batch) :])
 
 
-def within(place: Place, *index: Dim) -> Place:
+def within(place: StridedView, *index: Dim) -> StridedView:
     for number in index:
         place = place.row(number)
     return place
 
 
-def head_of(place: Place, batch: Shape, head: Dim) -> Place:
+def head_of(place: StridedView, batch: Shape, head: Dim) -> StridedView:
     """One head's matrix, with a row for each position."""
     return within(place, *batch).permuted((1, 0, 2)).row(head)
 
 
-def read(k: Kernel, line: Place, start: Dim, lanes: int, mask: Reg | None) -> Reg:
+def read(k: Kernel, line: StridedView, start: Dim, lanes: int, mask: Reg | None) -> Reg:
     """Neighbours along a place's one axis, however far apart. Half types are widened."""
     (stride,), pointer, stored = line.strides, k.at(line), scalars.stored_as(line.dtype)
     if stride == 1 or line.shape == (1,):
@@ -74,12 +74,14 @@ def read(k: Kernel, line: Place, start: Dim, lanes: int, mask: Reg | None) -> Re
     return scalars.after_load(loaded, line.dtype)
 
 
-def write(k: Kernel, line: Place, start: Dim, value: Reg, mask: Reg | None) -> None:
+def write(k: Kernel, line: StridedView, start: Dim, value: Reg, mask: Reg | None) -> None:
     """Into a place whose one axis is dense."""
     k.store(k.at(line), start, scalars.before_store(value, line.dtype), mask)
 
 
-def bias_of(k: Kernel, line: Place, start: Dim, lanes: int, mask: Reg | None, dtype: DType) -> Reg:
+def bias_of(
+    k: Kernel, line: StridedView, start: Dim, lanes: int, mask: Reg | None, dtype: DType
+) -> Reg:
     """What an attention mask adds to the scores. Lanes outside `mask` are hidden."""
     given = read(k, line, start, lanes, mask)
     if line.dtype == dtypes.bool_:
@@ -87,7 +89,7 @@ def bias_of(k: Kernel, line: Place, start: Dim, lanes: int, mask: Reg | None, dt
     return given.convert(dtype) if mask is None else k.select(mask, given.convert(dtype), -math.inf)
 
 
-def biased(score: Reg, bias: Reg, mask: Place) -> Reg:
+def biased(score: Reg, bias: Reg, mask: StridedView) -> Reg:
     """A bool mask hides even a score that is NaN."""
     return floats.select(bias < 0, bias, score) if mask.dtype == dtypes.bool_ else score + bias
 

@@ -14,7 +14,7 @@ from rabbet.backends.cpu.gemm.tiles import Tile, tile_shape
 from rabbet.base.dtypes import DType
 from rabbet.base.sizes import Dim, ceil_div
 from rabbet.kernels.ir import Reg
-from rabbet.schedule.buffers import Place
+from rabbet.schedule.buffers import StridedView
 
 SPARE = 16  # rows: no tile has more, and no vector has more lanes
 
@@ -68,7 +68,7 @@ class Panel:
             for column in self.vectors():
                 self.put(first + row, column, self.k.literal(0, self.dtype, self.lanes))
 
-    def fill(self, source: Place) -> None:
+    def fill(self, source: StridedView) -> None:
         """Copy a matrix of any strides, and widen it."""
         function = packer(self.k.target, source.dtype, layout(source))
         sizes = (*source.strides, *source.shape)
@@ -80,7 +80,7 @@ class Panel:
         sizes = (1, source.width, columns, rows)
         self.k.call(function, source.pointer, *sizes, self.pointer, self.width, 0)
 
-    def drain(self, target: Place, factor: Callable[[Dim], Reg | float]) -> None:
+    def drain(self, target: StridedView, factor: Callable[[Dim], Reg | float]) -> None:
         """Write out each row, times `factor(row)`."""
         with self.k.loop(target.shape[0]) as row:
             scale = factor(row)

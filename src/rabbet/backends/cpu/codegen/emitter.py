@@ -195,7 +195,7 @@ class Emitter:
 
     def _count(self, step: Loop | Call, work: Dim) -> bool:
         """Add a step's work to the program's, and say whether its kernels should poll."""
-        commits = any(place.storage.role == "input" for _, place in step.writes)
+        commits = any(view.storage.role == "input" for _, view in step.writes)
         self.committed |= commits
         plain = type(step) is Loop and all(axis.role != "reduced" for axis in step.axes)
         if self.committed and not (commits and plain):

@@ -23,7 +23,7 @@ from rabbet.graph.values import Type
 from rabbet.kernels.builder import Builder
 from rabbet.kernels.ir import Op, Reg
 from rabbet.schedule.arena import aligned
-from rabbet.schedule.buffers import Place, Storage
+from rabbet.schedule.buffers import Storage, StridedView
 from rabbet.schedule.steps import Call
 
 # Handing out tasks and moving their data between cores costs about this many cycles.
@@ -61,9 +61,9 @@ class Kernel(Builder):
     def pointer(self, storage: Storage) -> Reg:
         return self._argument(storage, None)
 
-    def at(self, place: Place, *index: Dim) -> Reg:
-        """A pointer to a place's first element, or to the one at `index` along its first axes."""
-        return self.offset(self.pointer(place.storage), place.address(index) * place.dtype.itemsize)
+    def at(self, view: StridedView, *index: Dim) -> Reg:
+        """A pointer to a view's first element, or to the one at `index` along its first axes."""
+        return self.offset(self.pointer(view.storage), view.address(index) * view.dtype.itemsize)
 
     def tasks(self, count: Dim) -> Dim:
         """Ask for this many tasks, and get this one's number. Each thread starts with an equal
@@ -95,7 +95,7 @@ class Job:
         self.kernels.append(Kernel(name, self.target))
         return self.kernels[-1]
 
-    def shared(self, dtype: DType, *shape: Dim) -> Place:
+    def shared(self, dtype: DType, *shape: Dim) -> StridedView:
         """Aligned memory through which the job's kernels pass values."""
         storage = Storage(Type(dtype, shape), "temporary", base=self.base, offset=self.end)
         self.end = self.end + aligned(storage.type.nbytes)

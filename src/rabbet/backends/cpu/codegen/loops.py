@@ -68,9 +68,9 @@ def _in_parts(job: Job, loop: Loop, plan: Schedule, axis: Axis, parts: int) -> N
     for total in plan.totals:
         wide = dtypes.accumulator(total.dtype)
         # Parts lie a cache line apart at the least, so that no two threads write to one.
-        place = job.shared(wide, parts, ceil_div(product(sizes), 16) * 16)
+        view = job.shared(wide, parts, ceil_div(product(sizes), 16) * 16)
         written, read = (
-            Expr("load", wide, place.storage, (), number * place.strides[0] + flat)
+            Expr("load", wide, view.storage, (), number * view.strides[0] + flat)
             for number in (part, named("#part"))
         )
         stores.append(Store(written, replace(total, dtype=wide)))
@@ -171,8 +171,8 @@ class _Nest:
                 self.columns(position, others)
 
     def squares(self, position: Position, along: Axis, across: Axis) -> None:
-        k, lanes, turned = self.k, self.plan.lanes, self.plan.turned
-        types = [dtypes.accumulator(load.dtype) for load in turned]
+        k, lanes, loads = self.k, self.plan.lanes, self.plan.transposed
+        types = [dtypes.accumulator(load.dtype) for load in loads]
         rooms = [k.local(lanes * lanes * dtype.itemsize) for dtype in types]
         (top, height), (left, width) = self.ranges[across.name], self.ranges[along.name]
         with k.loop(height, step=lanes) as down, k.loop(width, step=lanes) as right:
@@ -186,13 +186,13 @@ class _Nest:
                 for n in range(lanes)
                 for where in [corner | {along.name: left + right + least(n, columns - 1)}]
             ]
-            for load, room in zip(turned, rooms):
+            for load, room in zip(loads, rooms):
                 for row, vector in enumerate(transposed(k, [line(load) for line in lines])):
                     k.store(room, row * lanes, vector)
             with k.loop(rows, certain=True) as row:
                 where = corner | {across.name: top + down + row}
                 point = self.at(where, along, lanes, k.first_lanes(columns, lanes))
-                for load, room, dtype in zip(turned, rooms, types):
+                for load, room, dtype in zip(loads, rooms, types):
                     point.values[load] = k.load(room, row * lanes, dtype, lanes)
                 point.store(self.loop.inner)
 

@@ -26,7 +26,7 @@ _TURNS = 256  # the guess at a loop whose bound is not known
 def work_in(step: Loop | Call, flops: Dim = 0) -> Dim:
     """The work of a step that holds no others. A call's generator knows its `flops`."""
     if isinstance(step, Call):
-        return flops // 64 + sum(product(place.shape) for place in step.operands + step.results)
+        return flops // 64 + sum(product(view.shape) for view in step.operands + step.results)
     points = product(axis.size for axis in step.axes)
     if isinstance(step, Matmul):
         return step.a.shape[-1] * points // 16

@@ -11,7 +11,7 @@ from rabbet.schedule.steps import Axis, Expr, Loop, stride_along, walk
 
 UNKNOWN = 256  # the guess at a named size
 _ACROSS_LANES = 6  # cycles to turn a row's vector into its result
-_MOST_TURNED = 4  # each adds a square of shuffles to the code
+_MOST_TRANSPOSED = 4  # each adds a square of shuffles to the code
 LONG_BODY = 24  # operations; past this a second copy for the tail costs more than masks do
 _SHORT_BODY = 12  # operations; a longer one hides the latency of its sums without unrolling
 
@@ -25,8 +25,8 @@ class Schedule(NamedTuple):
     cycles: float
     operations: int  # in the body
     flops: int  # at each point
-    across: Axis | None  # a second axis, along which the loads in `turned` are consecutive
-    turned: list[Expr]
+    across: Axis | None  # a second axis, along which the loads in `transposed` are consecutive
+    transposed: list[Expr]
 
 
 def widest_lanes(exprs: Iterable[Expr], target: Target) -> int:
@@ -40,7 +40,7 @@ def operations(exprs: Iterable[Expr]) -> int:
     return sum(e.detail.cost if e.kind == "apply" else costs.get(e.kind, 1) for e in exprs)
 
 
-def _turned(
+def _transposed(
     loop: Loop, loads: list[Expr], along: Axis, lanes: int
 ) -> tuple[Axis | None, list[Expr]]:
     """The loads that are best read along another axis, a square at a time, and transposed."""
@@ -52,8 +52,8 @@ def _turned(
         for axis in loop.axes
         if axis is not along and estimate(axis.size) > max(2, lanes // 4)
     ]
-    across, turned = max(options, key=lambda option: len(option[1]), default=(None, []))
-    return (across, turned) if 0 < len(turned) <= _MOST_TURNED else (None, [])
+    across, transposed = max(options, key=lambda option: len(option[1]), default=(None, []))
+    return (across, transposed) if 0 < len(transposed) <= _MOST_TRANSPOSED else (None, [])
 
 
 def _step_cycles(
@@ -61,17 +61,19 @@ def _step_cycles(
     stored: set[Expr],
     along: Axis | None,
     lanes: int,
-    turned: Sequence[Expr] = (),
+    transposed: Sequence[Expr] = (),
 ) -> float:
     """One run of the body. What does not change along the axis moves out of its loop."""
-    cycles = 1.0 + len(turned) * lanes / 4
+    cycles = 1.0 + len(transposed) * lanes / 4
     varying: set[Expr] = set()
     for expr in exprs:
         stride = stride_along(expr.address, along.name) if along else 1
         picked = not varying.isdisjoint(expr.operands)
         if picked or (stride != 0 and expr.kind in ("load", "index")):
             varying.add(expr)
-            apart = along and expr.kind == "load" and (picked or stride != 1) and expr not in turned
+            apart = (
+                along and expr.kind == "load" and (picked or stride != 1) and expr not in transposed
+            )
             cycles += lanes * (3 if expr in stored else 1.5) if apart else operations([expr]) / 2
         elif expr.kind == "total":
             cycles += 1
@@ -92,8 +94,8 @@ def schedule(loop: Loop, target: Target) -> Schedule:
         if along is None:
             return points * _step_cycles(body, stored, None, 1)
         lanes = lanes_for(along.size, most)
-        turned = _turned(loop, loads, along, lanes)[1]
-        run = ceil_div(sizes[along], lanes) * _step_cycles(body, stored, along, lanes, turned)
+        transposed = _transposed(loop, loads, along, lanes)[1]
+        run = ceil_div(sizes[along], lanes) * _step_cycles(body, stored, along, lanes, transposed)
         ends = product(size for axis, size in sizes.items() if axis.role == "free")
         return points // sizes[along] * run + ends * _ACROSS_LANES * (along.role == "reduced")
 
@@ -110,5 +112,5 @@ def schedule(loop: Loop, target: Target) -> Schedule:
     # Whatever does not fit the cache moves at a few bytes a cycle.
     moved = sum(e.dtype.itemsize for e in body if e.kind == "load" and e.address != 0) * points
     total = max(cycles(along), moved / (32 if moved < target.cache_bytes else 16))
-    squares = _turned(loop, loads, along, lanes) if along else (None, [])
+    squares = _transposed(loop, loads, along, lanes) if along else (None, [])
     return Schedule(along, lanes, unroll, rows, totals, total, length, flops, *squares)

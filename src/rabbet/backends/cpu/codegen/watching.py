@@ -23,4 +23,4 @@ class Watch:
             compare_step(step, number, vars(kept).pop("reads"), arrays, sizes)
 
         self.before = Windows(step.reads.values(), (), keep)
-        self.after = Windows([place for _, place in step.writes], step.nodes, judge)
+        self.after = Windows([view for _, view in step.writes], step.nodes, judge)

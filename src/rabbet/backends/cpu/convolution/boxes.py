@@ -15,7 +15,7 @@ from rabbet.backends.cpu.convolution.pooling import contest, inside_all, within
 from rabbet.base.dtypes import int32, uint8
 from rabbet.base.sizes import Dim, Shape, dense_strides, greatest, least, product
 from rabbet.kernels.ir import Reg
-from rabbet.schedule.buffers import Place
+from rabbet.schedule.buffers import StridedView
 
 _MOST_UNROLLED = 8  # vectors
 Grid = tuple[list[Dim], list[int]]  # along each spatial axis, the first position and the step
@@ -32,9 +32,9 @@ def _runs(k: Kernel, count: int, lanes: int) -> Iterator[Dim]:
 class Images(NamedTuple):
     """Channels-last images. With a `choice` they are pooled, over tiles of the shape `pool`."""
 
-    place: Place
+    place: StridedView
     pool: tuple[int, ...]
-    choice: Place | None = None
+    choice: StridedView | None = None
     planar: bool = False  # consecutive in memory along the last spatial axis
 
     @property
@@ -133,7 +133,7 @@ class Box(NamedTuple):
         return target
 
     def _lines(
-        self, place: Place, span: Span, shape: Any, grid: Grid
+        self, place: StridedView, span: Span, shape: Any, grid: Grid
     ) -> Iterator[tuple[Dim, Dim, Reg, Reg]]:
         """Loops over vectors along the last spatial axis. They give the channel, the index in a
         dense copy that has its channels first, a pointer into the images, and the lanes in them.
@@ -157,7 +157,7 @@ class Box(NamedTuple):
                     within(k, columns, stop) & inside,
                 )
 
-    def _planes(self, place: Place, span: Span, shape: Any, grid: Grid) -> Reg:
+    def _planes(self, place: StridedView, span: Span, shape: Any, grid: Grid) -> Reg:
         k, method = self.k, self.method
         planes = method.memory(k, product(shape) + method.lanes)
         for _, index, line, mask in self._lines(place, span, shape, grid):
@@ -165,7 +165,7 @@ class Box(NamedTuple):
         return planes
 
     def _store_planes(
-        self, results: Reg, span: Span, place: Place, bias: Place | None, relu: bool
+        self, results: Reg, span: Span, place: StridedView, bias: StridedView | None, relu: bool
     ) -> None:
         k, method, grid = self.k, self.method, self._result_grid([1] * len(self.origin))
         lanes, plane = method.lanes, method.pitch(method.pixels)
@@ -185,7 +185,7 @@ class Box(NamedTuple):
                 k.store(line, 0, k.select(value <= 0, 0, value) if relu else value, mask)
 
     def store_results(
-        self, results: Reg, span: Span, target: Images, bias: Place | None, relu: bool
+        self, results: Reg, span: Span, target: Images, bias: StridedView | None, relu: bool
     ) -> None:
         """Store max_pool(relu(results + bias)), or the parts of that which are asked for."""
         if target.planar:

@@ -22,7 +22,7 @@ from rabbet.base.settings import config
 from rabbet.base.sizes import Dim, ceil_div, estimate, greatest, least, product
 from rabbet.kernels.ir import Reg
 from rabbet.primitives.windows import Window
-from rabbet.schedule.buffers import Place
+from rabbet.schedule.buffers import StridedView
 from rabbet.schedule.steps import Call
 
 _UNKNOWN = 32  # the guess at a named size
@@ -34,7 +34,12 @@ class _Driver:
     gradient = False
 
     def __init__(
-        self, job: Job, axes: tuple[Axis, ...], source: Images, weights: Place, results: Images
+        self,
+        job: Job,
+        axes: tuple[Axis, ...],
+        source: Images,
+        weights: StridedView,
+        results: Images,
     ) -> None:
         self.job, self.source, self.results = job, source, results
         groups, outputs, inputs, _ = weights.shape
@@ -120,7 +125,7 @@ class _Driver:
 
 
 class _Results(_Driver):
-    def emit(self, bias: Place | None = None, relu: bool = False) -> None:
+    def emit(self, bias: StridedView | None = None, relu: bool = False) -> None:
         job, method, taken = self.job, self.method, self.plan.panels
         packed = None if self.boxes == 1 else self.pack()
         k = job.kernel("conv", self.flops)
@@ -145,7 +150,7 @@ class _Results(_Driver):
         inputs = part(run, RUN, self.inputs)
         Filters(k, self.method, self.weights).pack(group, self.columns(panel), inputs, filters)
 
-    def pack(self) -> Place:
+    def pack(self) -> StridedView:
         method, k = self.method, self.job.kernel("pack_filters")
         packed = self.job.shared(method.dtype, self.groups, self.panels, method.filter_size)
         with self.tasks(k, self.groups, self.panels, ceil_div(self.inputs, RUN)) as task:
@@ -201,12 +206,14 @@ class _WeightGradient(_Driver):
         filters.unpack(group, self.columns(panel), Span(start, length), sums, others)
 
 
-def _grouped(weights: Place, groups: int) -> Any:
+def _grouped(weights: StridedView, groups: int) -> Any:
     outputs, inputs, *size = weights.shape
     return weights.reshaped((groups, outputs // groups, inputs, product(size)))
 
 
-def _images(place: Place, planar: bool, pool: Any = None, choice: Place | None = None) -> Images:
+def _images(
+    place: StridedView, planar: bool, pool: Any = None, choice: StridedView | None = None
+) -> Images:
     rank = len(place.shape) - 2
     place = place.permuted([0, *range(2, rank + 2), 1]) if planar else place
     return Images(place, pool or (1,) * rank, choice, planar)

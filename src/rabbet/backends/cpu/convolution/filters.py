@@ -7,7 +7,7 @@ from rabbet.backends.cpu.convolution.boxes import Span
 from rabbet.backends.cpu.convolution.method import Method, loops
 from rabbet.base.sizes import Dim, least
 from rabbet.kernels.ir import Reg
-from rabbet.schedule.buffers import Place
+from rabbet.schedule.buffers import StridedView
 
 RUN = 16  # input channels that are transposed at a time
 
@@ -18,7 +18,7 @@ def part(number: Dim, length: int, total: int) -> Span:
     return Span(start, length if total % length == 0 else least(length, total - start))
 
 
-def as_one_group(job: Job, weights: Place) -> Place:
+def as_one_group(job: Job, weights: StridedView) -> StridedView:
     """All groups' outputs along one axis, in a copy if strides cannot express that."""
     groups, outputs, inputs, taps = weights.shape
     shape = 1, groups * outputs, inputs, taps
@@ -38,7 +38,7 @@ class Filters(NamedTuple):
 
     k: Kernel
     method: Method
-    weights: Place
+    weights: StridedView
 
     def pack(self, group: Dim, outputs: Span, inputs: Span, panel: Reg) -> None:
         """Fill a panel's rows for a run of input channels."""

@@ -15,7 +15,7 @@ from rabbet.kernels import scalars
 from rabbet.kernels.ir import Reg, Variable
 from rabbet.primitives.pooling import max_pool, sum_pool, unpool
 from rabbet.primitives.windows import Window
-from rabbet.schedule.buffers import Place
+from rabbet.schedule.buffers import StridedView
 from rabbet.schedule.steps import Call
 
 _MOST_UNROLLED = 9  # taps
@@ -73,12 +73,12 @@ class _Vectors:
             with loops(self.k, counts) as index:
                 yield index
 
-    def load(self, place: Place, start: Reg) -> Reg:
+    def load(self, place: StridedView, start: Reg) -> Reg:
         k, stored = self.k, scalars.stored_as(place.dtype)
         value = k.load(start, self.channel, stored, self.lanes, self.mask)
         return scalars.after_load(value, place.dtype)
 
-    def store(self, place: Place, pixel: Sequence[Dim], value: Reg) -> None:
+    def store(self, place: StridedView, pixel: Sequence[Dim], value: Reg) -> None:
         stored = scalars.before_store(value, place.dtype)
         self.k.store(self.k.at(place, *pixel), self.channel, stored, self.mask)
 

@@ -28,7 +28,7 @@ from rabbet.base.sizes import (
 from rabbet.kernels import scalars
 from rabbet.kernels.evaluate import Evaluator
 from rabbet.kernels.ir import Reg
-from rabbet.schedule.buffers import Place
+from rabbet.schedule.buffers import StridedView
 from rabbet.schedule.steps import Matmul, stride_along, walk
 
 
@@ -128,7 +128,7 @@ class _Product:
                 else:
                     self.epilogue(strip, top + row, present)
 
-    def pack(self, source: Reg, place: Place, rows: Dim, columns: Dim, *panels: Any) -> None:
+    def pack(self, source: Reg, place: StridedView, rows: Dim, columns: Dim, *panels: Any) -> None:
         function = packer(self.target, place.dtype, layout(place))
         self.k.call(function, source, *place.strides[-2:], rows, columns, *panels)
 

@@ -10,12 +10,12 @@ from rabbet.base.sizes import Dim, least
 from rabbet.kernels import scalars
 from rabbet.kernels.builder import Builder
 from rabbet.kernels.ir import Function, Reg
-from rabbet.schedule.buffers import Place
+from rabbet.schedule.buffers import StridedView
 
 _AHEAD = 8  # rows
 
 
-def layout(place: Place) -> str:
+def layout(place: StridedView) -> str:
     """Which of a matrix's "rows" or "columns" are consecutive in memory, or else "neither"."""
     rows, columns = (n == 1 or s == 1 for n, s in zip(place.shape[:-3:-1], place.strides[:-3:-1]))
     return "rows" if rows else "columns" if columns else "neither"

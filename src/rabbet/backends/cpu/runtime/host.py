@@ -15,7 +15,7 @@ from rabbet.graph.nodes import Node, Region
 from rabbet.graph.values import Type
 from rabbet.primitives.checks import require, unmet
 from rabbet.primitives.indexing import out_of_range
-from rabbet.schedule.buffers import Place, Storage
+from rabbet.schedule.buffers import Storage, StridedView
 from rabbet.schedule.steps import Call
 
 
@@ -57,38 +57,38 @@ class Failure(NamedTuple):
 
 
 class Windows:
-    """A handler that is given places as NumPy arrays, with the values of the names in play."""
+    """A handler that is given views as NumPy arrays, with the values of the names in play."""
 
-    def __init__(self, places: Iterable[Place], nodes: Iterable[Node], act: Any) -> None:
-        self.places, self.act = list(places), act
-        sizes = [place[1:] for place in self.places]
+    def __init__(self, views: Iterable[StridedView], nodes: Iterable[Node], act: Any) -> None:
+        self.views, self.act = list(views), act
+        sizes = [view[1:] for view in self.views]
         for node in nodes:
             sizes += [tuple(node.params.values()), *[var.shape for var in node.outputs]]
         self.names = sorted(names_in(tuple(sizes)))
-        self.arguments: list[str | Storage] = [*self.names, *[p.storage for p in self.places]]
+        self.arguments: list[str | Storage] = [*self.names, *[p.storage for p in self.views]]
 
     def __call__(self, address: int) -> None:
         words = _words(address, len(self.arguments))
         sizes = dict(zip(self.names, words))
         starts = words[len(self.names) :]
-        self.act([_window(place, start, sizes) for place, start in zip(self.places, starts)], sizes)
+        self.act([_window(view, start, sizes) for view, start in zip(self.views, starts)], sizes)
 
 
-def _window(place: Place, start: int, sizes: dict[str, int]) -> np.ndarray:
-    shape, strides, offset = substitute(place[1:], sizes)
+def _window(view: StridedView, start: int, sizes: dict[str, int]) -> np.ndarray:
+    shape, strides, offset = substitute(view[1:], sizes)
     if 0 in shape:
-        return np.empty(shape, place.dtype)
-    item = place.dtype.itemsize
+        return np.empty(shape, view.dtype)
+    item = view.dtype.itemsize
     end = offset + 1 + sum((n - 1) * stride for n, stride in zip(shape, strides) if stride > 0)
     memory = (ctypes.c_char * (end * item)).from_address(start)
-    return np.ndarray(shape, place.dtype, memory, offset * item, [s * item for s in strides])
+    return np.ndarray(shape, view.dtype, memory, offset * item, [s * item for s in strides])
 
 
-def _regions(places: list[Place], names: list[str], *words: int) -> list[Region]:
+def _regions(views: list[StridedView], names: list[str], *words: int) -> list[Region]:
     sizes, regions = dict(zip(names, words)), []
-    for place, start in zip(places, words[len(names) :]):
-        shape, _, offset = substitute(place[1:], sizes)
-        regions.append(Region(start + offset * place.dtype.itemsize, place.dtype, math.prod(shape)))
+    for view, start in zip(views, words[len(names) :]):
+        shape, _, offset = substitute(view[1:], sizes)
+        regions.append(Region(start + offset * view.dtype.itemsize, view.dtype, math.prod(shape)))
     return regions
 
 
@@ -96,7 +96,7 @@ class HostCall(Windows):
     def __init__(self, call: Call) -> None:
         super().__init__(call.operands + call.results, [call.node], self._run)
         self.node, self.direct = call.node, call.direct
-        self._regions = functools.lru_cache(8)(functools.partial(_regions, self.places, self.names))
+        self._regions = functools.lru_cache(8)(functools.partial(_regions, self.views, self.names))
 
     def __call__(self, address: int) -> None:
         if self.direct is None:
