@@ -42,4 +42,6 @@ def test_released_generators_lazy_layers_specs_and_jitted_functions_work(held):
 def test_each_released_function_and_class_is_found_under_its_former_module(held):
     assert len(held["functions"]) > 200
     for name, thing in held["functions"].items():
-        assert thing is operator.attrgetter(name.removeprefix("rabbet."))(rb), name
+        today = operator.attrgetter(name.removeprefix("rabbet."))(rb)
+        # The draws of `rb.random` are methods, and each was pickled with a copy of its generator.
+        assert getattr(thing, "__func__", thing) is getattr(today, "__func__", today), name

@@ -8,10 +8,8 @@ from rabbet import jit as _jit
 from rabbet import transforms as _transforms
 from rabbet._moved import keep_former_names as _keep_former_names
 from rabbet.arrays import *
-from rabbet.arrays.devices import finders as _finders
 from rabbet.arrays.functions.elementwise import *  # type checkers cannot add up __all__
 from rabbet.arrays.storage import load, save
-from rabbet.backends.gpu import discovery as _discovery
 from rabbet.backends.gpu.user_kernel import Kernel
 from rabbet.base.errors import (
     AllocationError,
@@ -68,7 +66,6 @@ __all__ += _array.__all__
 __all__ += _transforms.__all__
 __all__ += _jit.__all__
 
-_finders.append(_discovery)
 _keep_former_names()
 
 

@@ -13,6 +13,7 @@ from rabbet.arrays.devices import alongside
 from rabbet.arrays.functions.datatypes import finfo
 from rabbet.arrays.handle import Handle, read, write
 from rabbet.arrays.stateful import MISSING, rebind, stored
+from rabbet.arrays.tracing import trace_call
 from rabbet.base import dtypes
 from rabbet.base.arguments import as_int
 from rabbet.base.dtypes import INEXACT, DType
@@ -30,7 +31,6 @@ from rabbet.transforms.leaves import (
     is_numeric,
     result_values,
 )
-from rabbet.transforms.replaying import trace_call
 
 __all__ = ["check_grad"]
 

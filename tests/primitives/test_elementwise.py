@@ -8,7 +8,8 @@ from support.edges import identical, ulps
 
 import rabbet as rb
 from rabbet.base import dtypes
-from rabbet.graph.values import PRIMITIVES, Const
+from rabbet.graph.nodes import PRIMITIVES
+from rabbet.graph.values import Const
 
 COMPLEX_FUNCTIONS = ["sqrt", "exp", "expm1", "log", "log1p", "log10", "power"]
 COMPLEX_FUNCTIONS += [

@@ -10,7 +10,7 @@ from support.edges import DTYPES, edge_values
 import rabbet as rb
 from rabbet.backends.cpu.target import host_targets
 from rabbet.base import dtypes
-from rabbet.graph.values import PRIMITIVES
+from rabbet.graph.nodes import PRIMITIVES
 from rabbet.kernels import scalars
 from rabbet.primitives.pointwise import Elementwise
 

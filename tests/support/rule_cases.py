@@ -4,7 +4,7 @@ import numpy as np
 
 from rabbet.arrays.convert import as_value
 from rabbet.base import dtypes
-from rabbet.graph.values import PRIMITIVES
+from rabbet.graph.nodes import PRIMITIVES
 from rabbet.primitives import elementwise, indexing, matmul, pointwise, reductions, shapes
 from rabbet.transforms.leaves import fresh
 

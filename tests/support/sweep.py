@@ -13,7 +13,8 @@ import rabbet as rb
 from rabbet.arrays.convert import as_value
 from rabbet.arrays.core import wrap
 from rabbet.graph.interpreter import build, fold
-from rabbet.graph.values import PRIMITIVES, Const
+from rabbet.graph.nodes import PRIMITIVES
+from rabbet.graph.values import Const
 
 
 class Case(NamedTuple):

@@ -23,7 +23,8 @@ from rabbet.arrays.core import wrap
 from rabbet.base import dtypes
 from rabbet.base.sizes import named
 from rabbet.graph.interpreter import build
-from rabbet.graph.values import PRIMITIVES, Literal, Type
+from rabbet.graph.nodes import PRIMITIVES
+from rabbet.graph.values import Literal, Type
 
 # A primitive's name, and its test file under tests/.
 TESTED_ELSEWHERE = {"callback": "jit/test_callbacks.py"}

@@ -8,7 +8,7 @@ from support.edges import DTYPES, combinations, edge_values, identical, ulps
 from support.sweep import Case
 
 from rabbet.base import dtypes
-from rabbet.graph.values import PRIMITIVES
+from rabbet.graph.nodes import PRIMITIVES
 from rabbet.primitives.pointwise import Elementwise
 
 # Which of two zeros is NumPy's maximum depends on the processor.

@@ -1,10 +1,11 @@
 """Where arrays live: every `device=`, `x.device` and `to_device` comes through here."""
 
 from collections.abc import Iterator
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
+from rabbet.base import upward
 from rabbet.base.errors import DeviceError
 from rabbet.graph.builder import Trace, leaked, thread
 from rabbet.graph.nodes import Application, Primitive
@@ -16,40 +17,16 @@ CPU = "cpu"
 _WORTH_FILLING = 1 << 16
 
 
-class Device(Protocol):
-    @property
-    def name(self) -> str: ...
-
-    @property
-    def has_float64(self) -> bool: ...
-
-    @property
-    def dlpack_device(self) -> tuple[int, int] | None: ...
-
-    def upload(self, data: np.ndarray) -> Buffer: ...
-
-    def lend(self, buffer: Any, stream: int, borrower: object) -> int: ...
-
-
-class Finder(Protocol):
-    def device_names(self) -> tuple[str, ...]: ...
-
-    def runtime_for(self, device: str) -> Device: ...
-
-
-finders: list[Finder] = []  # `rabbet/__init__.py` supplies it
-
-
 def devices() -> tuple[str, ...]:
     """The names of the devices that arrays can live on, the CPU first."""
-    return (CPU, *finders[0].device_names())
+    return (CPU, *upward.discovery.device_names())
 
 
 def as_device(device: Any) -> str:
     """The full name of a device that a user gave; None is the CPU."""
     if not isinstance(device, str | None):
         raise DeviceError(f"a device is a name such as 'cpu', 'cuda' or 'opencl', not {device!r}")
-    return CPU if device is None or device == CPU else finders[0].runtime_for(device).name
+    return CPU if device is None or device == CPU else upward.discovery.runtime_for(device).name
 
 
 def device_of(value: Value) -> str:
@@ -93,7 +70,7 @@ def created(value: Value, device: Any) -> Value:
 
 
 def _sent(data: np.ndarray, device: str) -> Buffer:
-    upload = finders[0].runtime_for(device).upload
+    upload = upward.discovery.runtime_for(device).upload
     if data.size < _WORTH_FILLING or any(data.strides):
         return upload(data)
     filled: Any = shapes.broadcast(Const(upload(np.asarray(data.flat[0]))), shape=data.shape)

@@ -10,10 +10,10 @@ import numpy as np
 from rabbet.arrays import capsules
 from rabbet.arrays.convert import as_value, concrete
 from rabbet.arrays.core import Array, wrap
-from rabbet.arrays.devices import CPU, device_of, finders
+from rabbet.arrays.devices import CPU, device_of
 from rabbet.arrays.functions.creation import asarray
 from rabbet.arrays.handle import peek
-from rabbet.base import dtypes
+from rabbet.base import dtypes, upward
 from rabbet.base.errors import RabbetWarning, StateError
 from rabbet.base.memory import dense_copy
 from rabbet.graph.builder import thread, user_line
@@ -62,7 +62,7 @@ def to_numpy(x: Array, dtype: Any, copy: bool | None) -> np.ndarray:
 
 def dlpack_device(x: Array) -> tuple[int, int]:
     """Where DLPack offers the array: on its own device, if that can lend memory."""
-    return (x.device != CPU and finders[0].runtime_for(x.device).dlpack_device) or DLPACK_CPU
+    return (x.device != CPU and upward.discovery.runtime_for(x.device).dlpack_device) or DLPACK_CPU
 
 
 def to_dlpack(x: Array, stream: Any, max_version: Any, dl_device: Any, copy: bool | None) -> Any:
@@ -93,7 +93,7 @@ def _lent(x: Array, stream: int, copied: bool) -> np.ndarray:
     value = as_value(x)
     assert isinstance(value, Const) and not isinstance(value.data, np.ndarray)
     buffer = value.data.copy() if copied else value.data
-    lend = functools.partial(finders[0].runtime_for(buffer.device).lend, buffer, stream)
+    lend = functools.partial(upward.discovery.runtime_for(buffer.device).lend, buffer, stream)
     return capsules.disguised(buffer, lend, writable=copied)
 
 

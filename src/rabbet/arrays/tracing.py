@@ -6,7 +6,7 @@ from typing import Any
 
 from rabbet.arrays.bindings import assign, made_in, take_bindings
 from rabbet.arrays.handle import Handle, read, write
-from rabbet.graph.builder import Binding, Trace, level
+from rabbet.graph.builder import Binding, Trace, level, thread
 from rabbet.graph.nodes import Graph
 from rabbet.graph.values import Type, Value, Var
 from rabbet.primitives.shapes import identity
@@ -63,3 +63,16 @@ def trace(
     builder.stand_in = None
     captured, written = (tuple(thing for thing, _ in pairs) for pairs in (captures, writes))
     return Traced(graph.pruned(), captured, written, bindings, kept)
+
+
+def trace_call(
+    kind: str, function: Callable[..., Iterable[Value]], types: Iterable[Type], arguments: Any = ()
+) -> Traced:
+    """Trace a function whose graph will run once, at once. Eagerly it can see captured data."""
+
+    def body(*inputs: Value) -> Iterable[Value]:
+        assert thread.trace is not None
+        thread.trace.immediate = thread.trace.parent is None
+        return function(*inputs)
+
+    return trace(kind, body, types, arguments)

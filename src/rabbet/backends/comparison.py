@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from ml_dtypes import finfo
 
-from rabbet.arrays.functions.datatypes import finfo
 from rabbet.backends.describing import info_of
 from rabbet.base import dtypes
 from rabbet.base.errors import KernelError
@@ -40,7 +40,8 @@ def _differences(found: np.ndarray, expected: np.ndarray, scale: float) -> np.nd
         return found != expected
     a, b = (dtypes.convert(x, dtypes.float64) for x in (found, expected))
     # Half the digits: a kernel may reorder its sums, and later operations may magnify that.
-    bound = finfo(found.dtype).eps ** 0.5 * max(scale, _largest(b))
+    eps = float(finfo(found.dtype).eps)  # type: ignore[no-untyped-call]
+    bound = eps**0.5 * max(scale, _largest(b))
     return ~((a == b) | (np.isnan(a) & np.isnan(b)) | (np.abs(a - b) <= bound))
 
 

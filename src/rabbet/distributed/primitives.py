@@ -61,6 +61,10 @@ def summed(x: Value) -> Value:
     return astype(_rank_sum(wide), x.dtype) if size() > 1 else x
 
 
+def on_any_rank(flag: bool) -> bool:
+    return bool(_rank_sum.reference(np.array(flag, np.int32)))
+
+
 def gathered(x: Value) -> Value:
     """Every rank's value, along a new first axis."""
     return _rank_gather(x, ranks=size()) if size() > 1 else shapes.reshaped(x, (1, *x.shape))

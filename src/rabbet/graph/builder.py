@@ -16,9 +16,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
 
+from rabbet.base import upward
 from rabbet.base.errors import RabbetError, RabbetWarning, TraceError
 from rabbet.base.memory import too_large
-from rabbet.graph.values import PRIMITIVES, Const, Literal, Type, Value, Var, on_host
+from rabbet.graph import nodes
+from rabbet.graph.values import Const, Literal, Type, Value, Var, on_host
 
 if TYPE_CHECKING:
     from rabbet.graph.nodes import Node, Primitive
@@ -59,14 +61,6 @@ class Tape(Protocol):
     ) -> None: ...
 
 
-class Executor(Protocol):
-    """Eager work that a reference cannot do: heavy primitives, and anything on a device."""
-
-    def __call__(
-        self, primitive: "Primitive", inputs: Sequence[Const], params: dict[str, Any]
-    ) -> Sequence[Any]: ...
-
-
 def _quiet_context() -> contextvars.Context:
     with np.errstate(all="ignore"):
         return contextvars.copy_context()
@@ -85,7 +79,6 @@ class _Thread(threading.local):
 
 
 thread = _Thread()
-executors: list[Executor] = []  # `rabbet/__init__.py` supplies it
 open_devices: list[str] = []  # until it has one, nothing keeps track of `Const.resident`
 
 
@@ -140,8 +133,8 @@ def evaluate(
     except AttributeError:
         raise leaked(next(value for value in inputs if not isinstance(value, Const))) from None
     types = primitive.types(inputs, params)
-    if (primitive.heavy or not _ON_HOST.issuperset(map(type, arrays))) and executors:
-        results = executors[0](primitive, inputs, params)
+    if primitive.heavy or not _ON_HOST.issuperset(map(type, arrays)):
+        results = upward.executor.execute(primitive, inputs, params)
     else:
         results = run_reference(primitive, arrays, params, types)
     if len(types) == 1:
@@ -226,7 +219,7 @@ class Trace:
         """`value` as a Var of this trace. Data becomes a constant."""
         if isinstance(value, Const):
             params = {"value": Literal(on_host(value.data)), "weak": value.weak}
-            return self.record(PRIMITIVES["constant"], (), params)[0]
+            return self.record(nodes.constant, (), params)[0]
         assert isinstance(value, Var)
         if value.trace is self:
             return value

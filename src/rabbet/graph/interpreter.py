@@ -54,6 +54,31 @@ def replay(
     return [values[var] for var in graph.outputs]
 
 
+def replay_quietly(graph: Graph, inputs: Sequence[Value]) -> list[Value]:
+    """A graph's results again, without the prints and callbacks that have already happened."""
+    return replay(graph, inputs, _apply_quietly if graph.ordered else None)
+
+
+def without_effects(graph: Graph) -> Graph:
+    """The graph that `replay_quietly` applies."""
+    return build(lambda *inputs: replay_quietly(graph, inputs), [var.type for var in graph.inputs])
+
+
+def _apply_quietly(node: Node, operands: tuple[Value, ...]) -> Sequence[Value] | None:
+    if not node.ordered:
+        return None
+    if not node.outputs:
+        return []
+    params = {name: _quiet(param) for name, param in node.params.items()}
+    return node.primitive.bind(*operands, **params)
+
+
+def _quiet(param: Any) -> Any:
+    if type(param) is tuple:
+        return tuple(map(_quiet, param))
+    return without_effects(param) if isinstance(param, Graph) else param
+
+
 def interpret(graph: Graph, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
     """Run a graph on NumPy arrays through the references alone."""
 

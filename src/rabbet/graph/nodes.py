@@ -9,7 +9,9 @@ from rabbet.base.dtypes import DType
 from rabbet.base.errors import ShapeError
 from rabbet.base.forks import cached_property
 from rabbet.graph import builder
-from rabbet.graph.values import PRIMITIVES, Type, Value, Var
+from rabbet.graph.values import Type, Value, Var
+
+PRIMITIVES: dict[str, "Primitive"] = {}  # all of them, so that the tests can miss none
 
 
 class Application(NamedTuple):
@@ -95,6 +97,14 @@ class Primitive:
 
     def node(self, inputs: tuple[Var, ...], params: dict[str, Any], source: Any) -> "Node":
         return Node(self, inputs, params, self.types(inputs, params), source)
+
+
+# Data inside a graph. It is here, and not in `primitives/`, since every trace makes these.
+constant = Primitive(
+    "constant",
+    lambda value, weak: Type(value.data.dtype, value.data.shape, weak),
+    lambda value, weak: value.data,
+)
 
 
 class Node:

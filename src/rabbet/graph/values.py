@@ -6,16 +6,15 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
 
-from rabbet.base import dtypes
+from rabbet.base import dtypes, upward
 from rabbet.base.dtypes import DType
 from rabbet.base.memory import owns_memory
 from rabbet.base.ownership import holds_alone
 from rabbet.base.sizes import Shape, product
 
 if TYPE_CHECKING:
-    from rabbet.graph.nodes import Node, Primitive
+    from rabbet.graph.nodes import Node
 
-PRIMITIVES: dict[str, "Primitive"] = {}
 _new_tuple = tuple.__new__  # half the cost of calling a NamedTuple
 
 
@@ -56,7 +55,8 @@ def on_host(data: "np.ndarray | Buffer") -> np.ndarray:
 
 def _operator(name: str, swapped: bool = False) -> Any:
     def apply(self: "Value", other: Any) -> "Value":
-        return PRIMITIVES[name](other, self) if swapped else PRIMITIVES[name](self, other)
+        primitive = getattr(upward.elementwise, name)
+        return primitive(other, self) if swapped else primitive(self, other)
 
     return apply
 
@@ -98,10 +98,10 @@ class Value:
     __le__, __ge__ = _operator("less_equal"), _operator("less_equal", True)
 
     def __neg__(self) -> "Value":
-        return PRIMITIVES["negative"](self)
+        return upward.elementwise.negative(self)
 
     def __invert__(self) -> "Value":
-        return PRIMITIVES["bitwise_invert"](self)
+        return upward.elementwise.bitwise_invert(self)
 
 
 class Const(Value):

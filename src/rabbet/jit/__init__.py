@@ -1,10 +1,6 @@
 """Signatures, the call path and the disk cache."""
 
-from rabbet.graph.builder import executors
-from rabbet.jit.executor import execute
 from rabbet.jit.function import disable_jit, jit
 from rabbet.jit.inspecting import explain, profile
 
 __all__ = ["disable_jit", "explain", "jit", "profile"]
-
-executors[:] = [execute]

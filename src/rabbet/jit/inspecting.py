@@ -9,7 +9,7 @@ from rabbet.backends import backend_for
 from rabbet.backends.protocol import Report
 from rabbet.base.errors import DTypeError
 from rabbet.graph.builder import level
-from rabbet.graph.interpreter import build
+from rabbet.graph.interpreter import build, replay_quietly
 from rabbet.graph.printer import format_graph
 from rabbet.jit.drawing import as_dot
 from rabbet.jit.function import Bound, Compiled, Jitted, jit
@@ -17,7 +17,6 @@ from rabbet.jit.operands import dense, foreign_value
 from rabbet.jit.placement import device_of, move
 from rabbet.jit.signature import Arguments, Form, Verbatim
 from rabbet.jit.staging import Staged, stage
-from rabbet.transforms.replaying import replay_quietly
 
 
 class KernelTime(NamedTuple):

@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 
 from rabbet.backends.protocol import Program
-from rabbet.base import dtypes
+from rabbet.base import dtypes, upward
 from rabbet.base.errors import NanError
 from rabbet.graph.builder import level, run_reference
 from rabbet.graph.interpreter import build, replay, specialize
 from rabbet.graph.nodes import Graph, Node, Primitive
-from rabbet.graph.values import PRIMITIVES, Type, on_host
+from rabbet.graph.values import Type, on_host
 from rabbet.primitives.pointwise import Elementwise, where
 
 # Data, and where it holds a NaN made in this call, the maker's number; 0 elsewhere.
@@ -61,7 +61,7 @@ def check(
 def _on_any_rank(graph: Graph, found: bool) -> bool:
     """The search makes the graph's exchanges again, so all ranks search if one must."""
     if graph.ordered and any(node.primitive.name in _EXCHANGES for node in graph.walk()):
-        return bool(PRIMITIVES["all_reduce"].reference(np.array(found, np.int32)))
+        return upward.primitives.on_any_rank(found)
     return found
 
 

@@ -6,13 +6,12 @@ from typing import Any
 
 from rabbet.base.settings import config
 from rabbet.graph.builder import thread
-from rabbet.graph.interpreter import build, interpret, replay, specialize
+from rabbet.graph.interpreter import build, interpret, replay, replay_quietly, specialize
 from rabbet.graph.nodes import Application, Graph, Primitive
 from rabbet.graph.values import Value
 from rabbet.jit import nan_guard
-from rabbet.transforms.autodiff.pushforward import only_transposed
-from rabbet.transforms.autodiff.tape import or_zeros, pullback
-from rabbet.transforms.replaying import output_types, replay_quietly
+from rabbet.primitives.calls import output_types
+from rabbet.primitives.tape import only_transposed, or_zeros, pullback
 
 _backwards: weakref.WeakKeyDictionary[Graph, dict[Any, Graph]] = weakref.WeakKeyDictionary()
 

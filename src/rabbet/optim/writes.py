@@ -6,8 +6,9 @@ from contextvars import ContextVar, copy_context
 from typing import Any, ParamSpec, TypeVar
 
 from rabbet.arrays import Array, asarray, where
-from rabbet.arrays.devices import CPU, finders
+from rabbet.arrays.devices import CPU
 from rabbet.arrays.handle import peek, read, write, write_all
+from rabbet.base import upward
 from rabbet.base.dtypes import DType, float32, float64
 from rabbet.graph.builder import level, thread
 from rabbet.graph.values import Value
@@ -55,7 +56,7 @@ def all_or_none(step: Callable[Arguments, Result]) -> Callable[Arguments, Result
 
 def widest_float(device: str) -> DType:
     """float64, or float32 on a device that lacks it."""
-    return float64 if device == CPU or finders[0].runtime_for(device).has_float64 else float32
+    return float64 if device == CPU or upward.discovery.runtime_for(device).has_float64 else float32
 
 
 def follow(array: Array, dtype: DType, device: str) -> None:

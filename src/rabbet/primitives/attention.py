@@ -30,12 +30,18 @@ from rabbet.graph.nodes import Application, Primitive
 from rabbet.graph.values import Type, Value
 from rabbet.primitives import elementwise as ew
 from rabbet.primitives import shapes
-from rabbet.primitives.batching import with_batch
 from rabbet.primitives.composite import reference_of
 from rabbet.primitives.matmul import matmul
 from rabbet.primitives.pointwise import astype, where, widened
 from rabbet.primitives.reductions import reduce_max, reduce_sum
-from rabbet.primitives.shapes import matrix_transpose, move_axis, one_dtype, reshaped, unreduced
+from rabbet.primitives.shapes import (
+    matrix_transpose,
+    move_axis,
+    one_dtype,
+    reshaped,
+    unreduced,
+    with_batch,
+)
 
 T = TypeVar("T")
 

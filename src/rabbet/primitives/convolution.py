@@ -15,8 +15,7 @@ from rabbet.base.errors import ShapeError
 from rabbet.base.sizes import Dim, Shape
 from rabbet.graph.nodes import Application, Primitive
 from rabbet.graph.values import Type, Value
-from rabbet.primitives.batching import with_batch
-from rabbet.primitives.shapes import addressable, move_axis, one_dtype, reshaped
+from rabbet.primitives.shapes import addressable, move_axis, one_dtype, reshaped, with_batch
 from rabbet.primitives.windows import Window, check_results, rows_joined, rows_split, slid
 
 

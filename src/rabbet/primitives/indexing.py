@@ -16,10 +16,10 @@ from rabbet.base.errors import BoundsError, DTypeError, ShapeError
 from rabbet.base.memory import dense_copy
 from rabbet.base.sizes import Dim, estimate, product
 from rabbet.graph.nodes import Application, Primitive
-from rabbet.graph.values import PRIMITIVES, Type, Value
+from rabbet.graph.values import Type, Value
 from rabbet.primitives import elementwise as ew
-from rabbet.primitives.batching import shifted, with_batch
 from rabbet.primitives.pointwise import astype, chain, where
+from rabbet.primitives.reductions import reduce_sum
 from rabbet.primitives.shapes import (
     addressable,
     broadcast_to,
@@ -31,7 +31,9 @@ from rabbet.primitives.shapes import (
     positions,
     reshaped,
     resized,
+    shifted,
     unreduced,
+    with_batch,
 )
 
 COMBINE = {"add": ew.add, "multiply": ew.multiply, "min": ew.minimum, "max": ew.maximum}
@@ -152,7 +154,7 @@ def _last_writes(x: Value, indices: Sequence[Value], axes: tuple[int, ...]) -> V
         beaten = iota(size=count) > reshaped(order, (count, 1))
         for index in indices:
             beaten &= ew.equal(reshaped(index, (count,)), reshaped(index, (count, 1)))
-        rivals = PRIMITIVES["reduce_sum"](astype(beaten, dtypes.int32), axes=(1,))
+        rivals = reduce_sum(astype(beaten, dtypes.int32), axes=(1,))
         return reshaped(ew.equal(rivals, 0), shape)
     last = scatter(full(places, -1, dtypes.int64), order, *indices, axes=leading, mode="set")
     return ew.equal(gather(last, *indices, axes=leading), order)

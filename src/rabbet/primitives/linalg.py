@@ -17,10 +17,10 @@ from rabbet.graph.nodes import Application, Primitive
 from rabbet.graph.values import Type, Value
 from rabbet.primitives import elementwise as ew
 from rabbet.primitives import shapes
-from rabbet.primitives.batching import with_batch
 from rabbet.primitives.matmul import matmul
 from rabbet.primitives.pointwise import astype, chain, where
 from rabbet.primitives.reductions import reduce_sum
+from rabbet.primitives.shapes import with_batch
 
 
 class Factorisation(Primitive):

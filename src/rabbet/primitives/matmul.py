@@ -7,8 +7,7 @@ from rabbet.base.errors import ShapeError
 from rabbet.base.sizes import Dim, product
 from rabbet.graph.nodes import Application, Primitive
 from rabbet.graph.values import Type, Value
-from rabbet.primitives.batching import with_batch
-from rabbet.primitives.shapes import addressable, matrix_transpose, one_dtype, reshaped
+from rabbet.primitives.shapes import addressable, matrix_transpose, one_dtype, reshaped, with_batch
 
 
 def _infer(a: Type, b: Type) -> Type:

@@ -13,11 +13,10 @@ from rabbet.base.sizes import Dim, product
 from rabbet.graph.nodes import Application
 from rabbet.graph.values import Type, Value, scalar
 from rabbet.primitives import elementwise as ew
-from rabbet.primitives.batching import shifted, with_batch
 from rabbet.primitives.composite import Composite
 from rabbet.primitives.pointwise import astype, chain, where
 from rabbet.primitives.reductions import reduce_max, reduce_sum
-from rabbet.primitives.shapes import full_like, size_value, unreduced
+from rabbet.primitives.shapes import full_like, shifted, size_value, unreduced, with_batch
 
 Axes = tuple[int, ...]
 

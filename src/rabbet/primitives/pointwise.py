@@ -12,8 +12,7 @@ from rabbet.base.sizes import Dim
 from rabbet.graph.builder import bind
 from rabbet.graph.nodes import Application, Primitive
 from rabbet.graph.values import Type, Value, scalar
-from rabbet.primitives.batching import with_batch
-from rabbet.primitives.shapes import broadcast_to, common_shape, one_dtype
+from rabbet.primitives.shapes import broadcast_to, common_shape, one_dtype, with_batch
 
 Rule = Callable[..., Any]
 

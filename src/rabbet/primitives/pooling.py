@@ -13,8 +13,7 @@ from rabbet.base.dtypes import DType
 from rabbet.base.sizes import Dim, Shape
 from rabbet.graph.nodes import Application, Primitive
 from rabbet.graph.values import Type, Value
-from rabbet.primitives.batching import with_batch
-from rabbet.primitives.shapes import addressable
+from rabbet.primitives.shapes import addressable, with_batch
 from rabbet.primitives.windows import Window, check_results, rows_joined, rows_split, slid
 
 

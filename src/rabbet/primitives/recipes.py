@@ -12,7 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from rabbet.graph.builder import IGNORED, NUMPY_ERRORS, evaluate, executors
+from rabbet.base import upward
+from rabbet.graph.builder import IGNORED, NUMPY_ERRORS, evaluate
 from rabbet.graph.nodes import Graph, Node
 from rabbet.graph.rewriting import rewrite
 from rabbet.graph.values import Const, Var
@@ -91,4 +92,4 @@ def _unbroadcast(var: Var) -> Var:
 
 
 def _executed(node: Node, *arrays: np.ndarray) -> Any:
-    return executors[0](node.primitive, list(map(Const, arrays)), node.params)
+    return upward.executor.execute(node.primitive, list(map(Const, arrays)), node.params)

@@ -13,9 +13,8 @@ from rabbet.graph.nodes import Application, Primitive
 from rabbet.graph.values import Type, Value
 from rabbet.primitives import elementwise as ew
 from rabbet.primitives import shapes
-from rabbet.primitives.batching import shifted
 from rabbet.primitives.pointwise import Elementwise, astype, chain, where
-from rabbet.primitives.shapes import unreduced
+from rabbet.primitives.shapes import shifted, unreduced
 
 SMALL = 4096  # sums of more elements may accumulate in a wider dtype
 

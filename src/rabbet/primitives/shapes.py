@@ -11,8 +11,8 @@ from rabbet.base.errors import DTypeError, ShapeError
 from rabbet.base.memory import dense_copy, too_large
 from rabbet.base.sizes import Dim, Shape, at_most, least, product, same_length
 from rabbet.graph.nodes import Application, Primitive
-from rabbet.graph.values import PRIMITIVES, Type, Value, Var, scalar
-from rabbet.primitives.batching import shifted, with_batch
+from rabbet.graph.nodes import constant as constant
+from rabbet.graph.values import Type, Value, Var, scalar
 from rabbet.primitives.checks import require
 
 
@@ -25,6 +25,19 @@ def addressable(dtype: DType, shape: Any) -> Type:
     if size >= 2**63:
         raise too_large(tuple(n for n in shape if isinstance(n, int)), dtype)
     return Type(dtype, shape)
+
+
+def with_batch(size: Dim, inputs: Sequence[Value], batched: Sequence[bool]) -> list[Value]:
+    """Every input with the batch axis; those without it are repeated."""
+    return [
+        value if has else broadcast(value, shape=(size, *value.shape))
+        for value, has in zip(inputs, batched)
+    ]
+
+
+def shifted(axes: Sequence[int]) -> tuple[int, ...]:
+    """The same axes, behind the batch axis."""
+    return tuple(axis + 1 for axis in axes)
 
 
 def one_dtype(name: str, *types: Type) -> DType:
@@ -40,11 +53,6 @@ def like_first(x: Type, *_: Type, **__: Any) -> Type:
     return Type(x.dtype, x.shape)
 
 
-constant = Primitive(
-    "constant",
-    lambda value, weak: Type(value.data.dtype, value.data.shape, weak),
-    lambda value, weak: value.data,
-)
 iota = Primitive(
     "iota",
     lambda size: addressable(dtypes.int64, (size,)),
@@ -116,10 +124,12 @@ def _infer_broadcast(x: Type, shape: Shape) -> Type:
 
 
 def _broadcast_gradient(step: Application, g: Value) -> list[Value]:
+    from rabbet.primitives.reductions import reduce_sum  # whose own gradient is a broadcast
+
     shape = step.inputs[0].shape
     padded = (1,) * (g.ndim - len(shape)) + shape
     axes = tuple(axis for axis, size in enumerate(g.shape) if size != padded[axis])
-    return [reshaped(PRIMITIVES["reduce_sum"](g, axes=axes) if axes else g, shape)]
+    return [reshaped(reduce_sum(g, axes=axes) if axes else g, shape)]
 
 
 def _batch_broadcast(size: Dim, inputs: Sequence[Value], _: Any, shape: Shape) -> Value:

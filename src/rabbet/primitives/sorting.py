@@ -9,9 +9,8 @@ from rabbet.base import dtypes
 from rabbet.base.sizes import Dim
 from rabbet.graph.nodes import Application, Primitive
 from rabbet.graph.values import Type, Value
-from rabbet.primitives.batching import with_batch
 from rabbet.primitives.indexing import scatter
-from rabbet.primitives.shapes import full_like, one_dtype, positions
+from rabbet.primitives.shapes import full_like, one_dtype, positions, with_batch
 
 
 def comparable(x: np.ndarray) -> np.ndarray:

@@ -22,7 +22,7 @@ from rabbet.graph.builder import Binding, Trace, thread, warn
 from rabbet.graph.values import Const, Value, scalar
 from rabbet.primitives import shapes
 from rabbet.primitives.checks import require
-from rabbet.transforms.autodiff.tape import alias
+from rabbet.primitives.tape import alias
 from rabbet.transforms.carries import converted, joined, values_of
 from rabbet.transforms.leaves import flatten, fresh, is_numeric
 

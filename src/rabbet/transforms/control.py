@@ -18,13 +18,12 @@ from rabbet.graph.interpreter import build, replay
 from rabbet.graph.nodes import Graph
 from rabbet.graph.values import Type, Value
 from rabbet.primitives import control as primitives
-from rabbet.primitives import control_batching, shapes
+from rabbet.primitives import shapes
 from rabbet.primitives.control import split, strong_types
 from rabbet.primitives.pointwise import astype
+from rabbet.primitives.tape import alias
 from rabbet.transforms.attributes import Attributes
-from rabbet.transforms.autodiff import control_gradients
 from rabbet.transforms.autodiff.owners import either
-from rabbet.transforms.autodiff.tape import alias
 from rabbet.transforms.carries import (
     Carry,
     Closure,
@@ -40,9 +39,6 @@ from rabbet.transforms.carries import (
     weakened,
 )
 from rabbet.transforms.leaves import flatten, is_numeric, warn_of_lost_change
-
-control_batching.attach()
-control_gradients.attach()
 
 # Set by `disable_jit`: outside any trace, bodies then run step by step on arrays with values.
 in_python: ContextVar[bool] = ContextVar("in_python", default=False)

@@ -20,7 +20,7 @@ from rabbet.graph.builder import warn
 from rabbet.graph.values import Value, scalar
 from rabbet.primitives.pointwise import astype
 from rabbet.primitives.shapes import identity
-from rabbet.transforms.autodiff.tape import alias, or_zeros
+from rabbet.primitives.tape import alias, or_zeros
 
 
 def is_module(thing: Any) -> bool:

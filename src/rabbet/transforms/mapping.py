@@ -9,7 +9,7 @@ from rabbet.arrays.core import Array, wrap
 from rabbet.arrays.handle import Handle, peek, read
 from rabbet.arrays.random import RandomState, split_rows
 from rabbet.arrays.stateful import is_buffer
-from rabbet.arrays.tracing import Traced
+from rabbet.arrays.tracing import Traced, trace_call
 from rabbet.base import trees
 from rabbet.base.arguments import as_axis, as_size
 from rabbet.base.errors import DTypeError, ShapeError, TraceError
@@ -17,9 +17,8 @@ from rabbet.base.replicas import Replica
 from rabbet.base.sizes import Dim
 from rabbet.graph.builder import thread, warn
 from rabbet.graph.values import Type, Value
-from rabbet.primitives.batched_graphs import Flagged, replay_batched
-from rabbet.primitives.batching import with_batch
-from rabbet.primitives.shapes import move_axis
+from rabbet.primitives.batching import Flagged, replay_batched
+from rabbet.primitives.shapes import move_axis, with_batch
 from rabbet.transforms.carries import is_handle
 from rabbet.transforms.leaves import (
     check_callable,
@@ -30,7 +29,6 @@ from rabbet.transforms.leaves import (
     named_like,
     spread,
 )
-from rabbet.transforms.replaying import trace_call
 
 
 def _is_axis(thing: Any) -> bool:

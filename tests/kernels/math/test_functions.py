@@ -12,7 +12,7 @@ from rabbet.backends.cpu.runtime import native
 from rabbet.backends.cpu.target import TARGETS, host_targets
 from rabbet.base import dtypes
 from rabbet.base.dtypes import bfloat16, float16, float32, float64
-from rabbet.graph.values import PRIMITIVES
+from rabbet.graph.nodes import PRIMITIVES
 from rabbet.kernels import scalars
 
 FUNCTIONS = sorted(

@@ -15,10 +15,10 @@ from rabbet.base.settings import PASSES
 from rabbet.passes import lookups
 from rabbet.passes.loops import pairing, products
 from rabbet.passes.simplify import rules as simplify
+from rabbet.primitives.control import histories
 from rabbet.schedule import blocks
 from rabbet.schedule import fusion as fuse
 from rabbet.schedule import materialization as members
-from rabbet.transforms.autodiff import histories
 
 # Thresholds of cost, on which no result may depend. Those of one row are lowered together.
 _PASSES = [

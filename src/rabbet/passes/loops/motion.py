@@ -21,8 +21,8 @@ from rabbet.passes.loops.budget import Budget
 from rabbet.passes.loops.invariants import scan_without_invariants, while_without_invariants
 from rabbet.passes.loops.products import split_products
 from rabbet.primitives import costs
-from rabbet.primitives.batched_graphs import replay_batched
-from rabbet.primitives.batching import with_batch
+from rabbet.primitives.batching import replay_batched
+from rabbet.primitives.calls import saves_memory
 from rabbet.primitives.control import (
     PendingScan,
     ScanBody,
@@ -32,7 +32,7 @@ from rabbet.primitives.control import (
     split,
     while_,
 )
-from rabbet.transforms.autodiff.control_gradients import saves_memory
+from rabbet.primitives.shapes import with_batch
 
 
 def move_out_of_loops(graph: Graph) -> Graph:

@@ -13,11 +13,12 @@ from rabbet.base.sizes import at_most, estimate, names_in
 from rabbet.graph.builder import run_reference
 from rabbet.graph.nodes import Graph, Node, Primitive
 from rabbet.graph.rewriting import Rule, made_by, rewrite
-from rabbet.graph.values import PRIMITIVES, Const, Literal, Value
+from rabbet.graph.values import Const, Literal, Value
 from rabbet.passes.simplify import views
 from rabbet.passes.simplify.lower import required, sum_of_products
 from rabbet.primitives import elementwise as ew
 from rabbet.primitives import shapes
+from rabbet.primitives.barrier import barrier
 from rabbet.primitives.indexing import check_index
 from rabbet.primitives.matmul import matmul
 from rabbet.primitives.pointwise import Elementwise, cast, chain, where
@@ -43,7 +44,6 @@ def simplify(graph: Graph, last: bool = True) -> Graph:
         return required(primitive) + (_optional(primitive, last) if optional else [])
 
     result = rewrite(graph, visit, rules, merge=optional, bodies=lambda body: simplify(body, last))
-    barrier = PRIMITIVES.get("barrier")
     if last and any(node.primitive is barrier for node in result.nodes):
         return rewrite(result, rules=lambda primitive: [_through] * (primitive is barrier))
     return result

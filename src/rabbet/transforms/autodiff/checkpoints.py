@@ -5,40 +5,13 @@ from typing import Any
 
 from rabbet.arrays.claims import exclusively
 from rabbet.arrays.handle import Handle, read
+from rabbet.arrays.tracing import trace_call
 from rabbet.base import trees
 from rabbet.base.arguments import as_ints
-from rabbet.base.sizes import Dim
 from rabbet.graph.builder import thread
-from rabbet.graph.nodes import Application, Graph
 from rabbet.graph.values import Value
-from rabbet.primitives.barrier import barrier
-from rabbet.primitives.batched_graphs import Flagged, batch_graph
-from rabbet.primitives.composite import Composite
-from rabbet.transforms.autodiff.tape import pullback
+from rabbet.primitives.calls import recomputed
 from rabbet.transforms.leaves import check_callable, flatten_whole, fresh, named_like
-from rabbet.transforms.replaying import call_graph, output_types, replay_quietly, trace_call
-
-
-def _gradient(step: Application, *cotangents: Value | None) -> list[Value | None]:
-    # With the cotangents behind the barrier too, the recomputation cannot be moved earlier.
-    held = barrier.bind(*step.inputs, *filter(None, cotangents))
-    inputs, rest = held[: len(step.inputs)], iter(held[len(step.inputs) :])
-    graph = step.params["graph"]
-    wanted = [var for var, cotangent in zip(graph.outputs, cotangents) if cotangent]
-    graph = graph.pruned(wanted, effects=False)
-    _, pull = pullback(lambda *values: replay_quietly(graph, values), inputs, step.needs)
-    return pull(list(rest))
-
-
-def _batch(
-    size: Dim, inputs: Sequence[Value], batched: Sequence[bool], graph: Graph
-) -> list[Flagged]:
-    graph, flags = batch_graph(graph, size, batched)
-    return list(zip(recomputed.bind(*inputs, graph=graph), flags))
-
-
-# The results of `graph`. Random state is among the operands, so a second run draws the same.
-recomputed = Composite("checkpoint", call_graph, _gradient, _batch, output_types)
 
 
 def checkpoint(fun: Callable[..., Any], *, static_argnums: Any = ()) -> Callable[..., Any]:

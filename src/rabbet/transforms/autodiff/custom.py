@@ -18,17 +18,13 @@ from rabbet.arrays.tracing import Traced, trace
 from rabbet.base import trees
 from rabbet.base.arguments import as_ints
 from rabbet.base.errors import DTypeError, TraceError
-from rabbet.base.sizes import Dim
 from rabbet.base.trees import Structure
 from rabbet.graph.builder import level, thread
-from rabbet.graph.interpreter import build, replay
+from rabbet.graph.interpreter import replay_quietly
 from rabbet.graph.nodes import Application, Graph
 from rabbet.graph.values import Type, Value, Var
-from rabbet.primitives.batched_graphs import Flagged, batch_graph
-from rabbet.primitives.composite import Composite
-from rabbet.primitives.reductions import reduce_sum
-from rabbet.transforms.autodiff.pushforward import transposing
-from rabbet.transforms.autodiff.tape import Tape, alias, or_zeros, pullback
+from rabbet.primitives.calls import custom_call
+from rabbet.primitives.tape import Tape, alias, or_zeros, transposing
 from rabbet.transforms.leaves import (
     Operands,
     check_callable,
@@ -38,65 +34,10 @@ from rabbet.transforms.leaves import (
     positions,
     result_values,
 )
-from rabbet.transforms.replaying import call_graph, output_types, replay_quietly
 
 # Rules usually call their own function, so tracing them ahead of need has to stop somewhere.
 HIGHEST_ORDER = 3
 _order = contextvars.ContextVar("order", default=0)
-
-
-def _plus(a: Value | None, b: Value | None) -> Value | None:
-    return a + b if a and b else a or b
-
-
-def _gradient(step: Application, *cotangents: Value | None) -> list[Value | None]:
-    graph, rule, ruled, results = (step.params[k] for k in ("graph", "rule", "ruled", "results"))
-
-    def usual(given: Sequence[Value | None], needs: list[bool]) -> list[Value | None]:
-        if not (any(given) and any(needs)):
-            return [None] * len(needs)
-        return pullback(lambda *xs: replay_quietly(graph, xs), step.inputs, needs)[1](given)
-
-    # The rule says nothing of what the function takes from a closure, or of what it writes.
-    captured = [needed and at not in ruled for at, needed in enumerate(step.needs)]
-    totals = usual([*cotangents[:results], *[None] * len(cotangents[results:])], captured)
-    of_writes = usual([*[None] * results, *cotangents[results:]], list(step.needs))
-    totals = list(map(_plus, totals, of_writes))
-    if any(cotangents[:results]) and any(step.needs[at] for at in ruled):
-        if isinstance(rule, str):
-            raise TraceError(rule)
-        given = map(or_zeros, cotangents[:results], step.outputs)
-        for at, cotangent in zip(ruled, replay(rule, [*given, *step.inputs])):
-            totals[at] = _plus(totals[at], cotangent)
-    return totals
-
-
-def _batch(
-    size: Dim,
-    inputs: Sequence[Value],
-    batched: Sequence[bool],
-    graph: Graph,
-    rule: Graph | str,
-    ruled: tuple[int, ...],
-    results: int,
-) -> list[Flagged]:
-    graph, flags = batch_graph(graph, size, batched, [True] * len(graph.outputs))
-    if isinstance(rule, Graph):
-        rows, _ = batch_graph(rule, size, [True] * results + list(batched), [True] * len(ruled))
-
-        def summed(*values: Value) -> list[Value]:
-            pairs = zip(ruled, replay(rows, values))
-            return [g if batched[at] else reduce_sum(g, axes=(0,)) for at, g in pairs]
-
-        rule = build(summed, [var.type for var in rows.inputs])
-    outputs = custom_call.bind(*inputs, graph=graph, rule=rule, ruled=ruled, results=results)
-    return list(zip(outputs, flags))
-
-
-# The outputs of `graph`, of which the first `results` are the function's and the rest are writes.
-# `rule` goes from (*their cotangents, *operands) to the cotangents of the operands at `ruled`, or
-# is the reason that it could not be traced.
-custom_call = Composite("custom_vjp", call_graph, _gradient, _batch, output_types)
 
 
 def _over(things: dict[int, Any], operands: Sequence[Value], traced: Traced) -> Graph:

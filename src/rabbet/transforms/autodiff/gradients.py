@@ -11,8 +11,8 @@ from rabbet.base.arguments import as_ints
 from rabbet.base.errors import DTypeError, ShapeError
 from rabbet.graph.values import Value
 from rabbet.primitives import shapes
+from rabbet.transforms.autodiff.lasting_tape import LastingTape
 from rabbet.transforms.autodiff.reachability import is_owner, reach, with_owners
-from rabbet.transforms.autodiff.tape import Tape
 from rabbet.transforms.leaves import (
     Primals,
     check_callable,
@@ -36,7 +36,7 @@ class Forward:
         self, name: str, fun: Callable[..., Any], primals: Primals, has_aux: bool, kwargs: Any = ()
     ) -> None:
         self._primals = primals
-        self.tape = Tape(primals.sources)
+        self.tape = LastingTape(primals.sources)
         with self.tape.watching():
             result = fun(*primals.args, **dict(kwargs))
             if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):

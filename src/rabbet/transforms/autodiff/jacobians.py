@@ -9,13 +9,13 @@ from rabbet.base.arguments import as_ints
 from rabbet.base.errors import DTypeError
 from rabbet.graph.values import Value
 from rabbet.primitives import shapes
-from rabbet.primitives.batched_graphs import replay_batched
-from rabbet.primitives.batching import with_batch
+from rabbet.primitives.batching import replay_batched
 from rabbet.primitives.elementwise import equal
 from rabbet.primitives.pointwise import astype
+from rabbet.primitives.shapes import with_batch
+from rabbet.primitives.tape import Tape
 from rabbet.transforms.autodiff.gradients import Forward, check_differentiable, selected
 from rabbet.transforms.autodiff.pushforward import backward_graph, pushforward
-from rabbet.transforms.autodiff.tape import Tape
 from rabbet.transforms.leaves import Primals, check_callable, finished, named_like, positions
 
 

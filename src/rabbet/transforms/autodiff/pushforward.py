@@ -1,29 +1,15 @@
 """Forward mode, as the transpose of the backward pass, which is linear."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Sequence
 
+from rabbet.arrays.tracing import trace_call
 from rabbet.base.dtypes import INEXACT
 from rabbet.base.errors import TraceError
+from rabbet.graph.interpreter import replay_quietly
 from rabbet.graph.nodes import Graph
 from rabbet.graph.values import Type, Value
 from rabbet.primitives.shapes import full_like
-from rabbet.transforms.autodiff.tape import Tape, or_zeros, pullback
-from rabbet.transforms.replaying import replay_quietly, trace_call
-
-# Whether gradient rules are building a graph that is wanted only for its transpose. Such a graph
-# is given only zeros, so a rule need not be able to compute its cotangents.
-only_transposed: ContextVar[bool] = ContextVar("only_transposed", default=False)
-
-
-@contextmanager
-def transposing(only: bool) -> Iterator[None]:
-    token = only_transposed.set(only)
-    try:
-        yield
-    finally:
-        only_transposed.reset(token)
+from rabbet.primitives.tape import Tape, or_zeros, pullback, transposing
 
 
 def backward_graph(

@@ -11,12 +11,13 @@ from typing import Any, NamedTuple
 
 from rabbet.base.dtypes import int64
 from rabbet.base.sizes import Dim, at_most, names_in
-from rabbet.graph.interpreter import build, replay
+from rabbet.graph.interpreter import build, replay, without_effects
 from rabbet.graph.nodes import Graph, Node
 from rabbet.graph.rewriting import rewrite
 from rabbet.graph.subgraphs import evaluate
 from rabbet.graph.values import Value, Var
 from rabbet.primitives import elementwise as ew
+from rabbet.primitives.calls import recomputed
 from rabbet.primitives.control import (
     PendingScan,
     ScanBody,
@@ -28,13 +29,11 @@ from rabbet.primitives.control import (
     strong_types,
 )
 from rabbet.primitives.costs import elements, row_bytes
+from rabbet.primitives.cotangents import parts_of
 from rabbet.primitives.indexing import check_index, gather, scatter
 from rabbet.primitives.neural import counted
 from rabbet.primitives.pointwise import astype, where
 from rabbet.primitives.shapes import full_like, identity
-from rabbet.transforms.autodiff.checkpoints import recomputed
-from rabbet.transforms.autodiff.cotangents import parts_of
-from rabbet.transforms.replaying import without_effects
 
 Axes = tuple[int, ...]
 _LEAST_BYTES = 2048  # a smaller array is copied as quickly as its rows are looked up

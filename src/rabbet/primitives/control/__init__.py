@@ -1,7 +1,6 @@
 """The primitives that hold graphs: `scan`, `while` and `cond`.
 
-Their gradient and batching rules are written in these same primitives, so the modules that hold
-the rules attach them. No result is weak, and an operand's weak flag is ignored.
+No result is weak, and an operand's weak flag is ignored.
 """
 
 from collections.abc import Callable, Sequence
@@ -68,7 +67,14 @@ def _run_scan(
 
 # (*consts, *carry, *xs) -> (*carry, *ys), through a body from (*consts, *carry, *rows of xs) to
 # (*carry, *rows of ys). With `reverse` the last rows come first; row i of ys is still of row i.
-scan = Primitive("scan", _infer_scan, _run_scan, heavy=True)
+scan: Primitive = Primitive(
+    "scan",
+    _infer_scan,
+    _run_scan,
+    lambda *args: gradients.of_scan(*args),
+    lambda *args, **params: batching.of_scan(*args, **params),
+    heavy=True,
+)
 
 
 def _infer_while(*operands: Type, test: Graph, body: Graph, consts: int) -> list[Type]:
@@ -88,7 +94,14 @@ def _run_while(*operands: np.ndarray, test: Graph, body: Graph, consts: int) -> 
 
 
 # (*consts, *carry) -> carry. Both graphs take the operands; `test` gives one bool.
-while_ = Primitive("while", _infer_while, _run_while, heavy=True)
+while_: Primitive = Primitive(
+    "while",
+    _infer_while,
+    _run_while,
+    lambda *args: gradients.of_while(*args),
+    lambda *args, **params: batching.of_while(*args, **params),
+    heavy=True,
+)
 
 
 def _infer_cond(*operands: Type, branches: tuple[Graph, Graph]) -> list[Type]:
@@ -100,10 +113,12 @@ def _infer_cond(*operands: Type, branches: tuple[Graph, Graph]) -> list[Type]:
 
 
 # (predicate, *operands) -> the results of branches[predicate].
-cond = Primitive(
+cond: Primitive = Primitive(
     "cond",
     _infer_cond,
     lambda predicate, *operands, branches: interpret(branches[bool(predicate)], operands),
+    lambda *args: gradients.of_cond(*args),
+    lambda *args, **params: batching.of_cond(*args, **params),
     heavy=True,
 )
 CONTROL = frozenset({scan, while_, cond})
@@ -214,3 +229,7 @@ def choose(
     """The results of one of two functions of the operands."""
     branches = tuple(build(branch, strong_types(operands)) for branch in (if_false, if_true))
     return list(cond.bind(predicate, *operands, branches=branches))
+
+
+# The rules are written in these same primitives, so they can be imported only now.
+from rabbet.primitives.control import batching, gradients  # noqa: E402

@@ -7,41 +7,25 @@ from typing import Any
 from rabbet.base.dtypes import INEXACT
 from rabbet.base.errors import TraceError
 from rabbet.graph.builder import thread
-from rabbet.graph.interpreter import build, replay
+from rabbet.graph.interpreter import build, replay, replay_quietly
 from rabbet.graph.nodes import Application, Graph
 from rabbet.graph.subgraphs import ancestors, descendants, effects, evaluate, nodes_for
 from rabbet.graph.values import Type, Value, Var
-from rabbet.primitives.barrier import barrier
+from rabbet.primitives.calls import custom_call, saves_memory
 from rabbet.primitives.control import (
     ScanBody,
-    cond,
     loop_over,
     loop_while,
-    scan,
     split,
     strong_types,
-    while_,
 )
+from rabbet.primitives.control.histories import History, chosen_cotangents, history
+from rabbet.primitives.control.residuals import to_save
+from rabbet.primitives.control.step_sums import StepSums
 from rabbet.primitives.shapes import full, full_like, stop_gradient
-from rabbet.transforms.autodiff.checkpoints import recomputed
-from rabbet.transforms.autodiff.custom import custom_call
-from rabbet.transforms.autodiff.histories import History, chosen_cotangents, history
-from rabbet.transforms.autodiff.pushforward import only_transposed, pushforward
-from rabbet.transforms.autodiff.residuals import to_save
-from rabbet.transforms.autodiff.step_sums import StepSums
-from rabbet.transforms.autodiff.tape import Tape, or_zeros, pullback
-from rabbet.transforms.replaying import replay_quietly
+from rabbet.primitives.tape import only_transposed, or_zeros, pullback, transposing
 
 Cotangent = Value | None
-
-
-def attach() -> None:
-    scan.gradient, while_.gradient, cond.gradient = _scan_gradient, _while_gradient, _cond_gradient
-
-
-def saves_memory(body: Graph) -> bool:
-    """Whether the user has put `checkpoint` in a body, so that its values must not be stacked."""
-    return any(node.primitive in (recomputed, barrier) for node in body.walk())
 
 
 def _passes_gradient(var: Var) -> bool:
@@ -74,7 +58,7 @@ def _spread(values: Sequence[Any], places: Sequence[Any]) -> list[Any]:
     return [next(remaining) if place else None for place in places]
 
 
-def _while_gradient(step: Application, *cotangents: Cotangent) -> list[Cotangent]:
+def of_while(step: Application, *cotangents: Cotangent) -> list[Cotangent]:
     """No loop gives these cotangents, but one gives their transpose, which is all `jvp` needs."""
     body, consts = step.params["body"], step.params["consts"]
     active = _active(body, consts, len(body.outputs), step.needs, cotangents)
@@ -116,24 +100,24 @@ def _last_tangents(
     """A `while` run again, with a tangent beside each active operand: those of its carry."""
     fixed, start = split(operands, consts)
     of_fixed, of_start = split(tangents, sum(active[:consts]))
+    joint = _there_and_back(body, active, active[consts:])
 
     def goes_on(outer: list[Value], carry: list[Value]) -> Value:
         return replay_quietly(test, outer[:consts] + carry[: len(start)])[0]
 
     def advance(outer: list[Value], carry: list[Value]) -> list[Value]:
         inputs = outer[:consts] + carry[: len(start)]
-        sources = list(compress(inputs, active))
-        tape = Tape(sources)
-        with tape.watching():
-            updated = replay_quietly(body, inputs)
-        varied = list(compress(updated, active[consts:]))
-        found = pushforward(tape, varied, sources, outer[consts:] + carry[len(start) :])
-        return [*updated, *map(or_zeros, found, varied)]
+        zeros = [full_like(x, 0) for x in compress(inputs[consts:], active[consts:])]
+        # The backward pass is linear, so its own gradient, taken anywhere, is the tangent.
+        outputs, push = pullback(lambda *seeds: replay_quietly(joint, [*inputs, *seeds]), zeros)
+        found = push([*[None] * len(start), *outer[consts:], *carry[len(start) :]])
+        return [*outputs[: len(start)], *map(or_zeros, found, zeros)]
 
-    return loop_while(goes_on, advance, fixed + of_fixed, start + of_start)[len(start) :]
+    with transposing(False):
+        return loop_while(goes_on, advance, fixed + of_fixed, start + of_start)[len(start) :]
 
 
-def _cond_gradient(step: Application, *cotangents: Cotangent) -> list[Cotangent]:
+def of_cond(step: Application, *cotangents: Cotangent) -> list[Cotangent]:
     """The chosen branch runs again, so the other leaves nothing to save."""
     (predicate, *operands), needs = step.inputs, step.needs[1:]
 
@@ -151,7 +135,7 @@ def _cond_gradient(step: Application, *cotangents: Cotangent) -> list[Cotangent]
     return [None, *_spread(chosen_cotangents(predicate, branches, given), needs)]
 
 
-def _scan_gradient(step: Application, *cotangents: Cotangent) -> list[Cotangent]:
+def of_scan(step: Application, *cotangents: Cotangent) -> list[Cotangent]:
     params = step.params
     active = _active(params["body"], params["consts"], params["carries"], step.needs, cotangents)
     if not any(active):

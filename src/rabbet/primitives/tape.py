@@ -2,19 +2,32 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
-from rabbet.arrays.handle import Handle, read
 from rabbet.base.dtypes import INEXACT
 from rabbet.base.errors import TraceError
 from rabbet.graph.builder import Source, level, thread, user_line
 from rabbet.graph.nodes import Application, Primitive
-from rabbet.graph.values import Const, Value
+from rabbet.graph.values import Value
 from rabbet.primitives.barrier import barrier
+from rabbet.primitives.cotangents import READS, Cotangents, Part
 from rabbet.primitives.shapes import full_like, identity, stop_gradient
-from rabbet.transforms.autodiff.cotangents import READS, Cotangents, Part
 
 Backward = Callable[[Sequence[Value | None]], list[Value | None]]
+
+# Whether gradient rules are building a graph that is wanted only for its transpose. Such a graph
+# is given only zeros, so a rule need not be able to compute its cotangents.
+only_transposed: ContextVar[bool] = ContextVar("only_transposed", default=False)
+
+
+@contextmanager
+def transposing(only: bool) -> Iterator[None]:
+    token = only_transposed.set(only)
+    try:
+        yield
+    finally:
+        only_transposed.reset(token)
 
 
 class Tape:
@@ -24,8 +37,6 @@ class Tape:
         self.sources = list(sources)
         self.tracked = {x for x in self.sources if x is not None and x.dtype in INEXACT}
         self.entries: list[tuple[Primitive, Application, Source | None]] = []
-        self._trace = thread.trace
-        self._handles: dict[Value, Handle] = {}
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -85,9 +96,7 @@ class Tape:
                 "operands through rb.stop_gradient, or give it one with rb.custom_vjp."
             )
         thread.source = source = source and Source(source.file, source.line, True)
-        inputs = step.inputs
-        if self._trace is None and thread.trace is not None:
-            step = step._replace(inputs=self._here(inputs), outputs=self._here(step.outputs))
+        inputs, step = step.inputs, self._saved(step)
         if primitive in READS and cotangents[0]:
             part = Part(primitive, cotangents[0], step.inputs[1:], step.params, source)
             totals.add_part(inputs[0], part)
@@ -97,15 +106,9 @@ class Tape:
             if needed and result is not None:
                 totals.add(value, result)
 
-    def _here(self, values: tuple[Value, ...]) -> tuple[Value, ...]:
-        """Saved values in a later trace, which captures them: as constants, they would be copied
-        into its graph and hidden from any tape outside it.
-        """
-        for value in values:
-            if isinstance(value, Const) and value not in self._handles:
-                self._handles[value] = Handle()
-                self._handles[value]._value = value
-        return tuple([read(self._handles[x]) if x in self._handles else x for x in values])
+    def _saved(self, step: Application) -> Application:
+        """An application as its gradient rule is to see it."""
+        return step
 
 
 def alias(value: Value) -> Value:

@@ -7,8 +7,7 @@ from rabbet.base import dtypes
 from rabbet.base.sizes import Dim, at_most
 from rabbet.graph.nodes import Graph
 from rabbet.graph.values import Value
-from rabbet.primitives.batched_graphs import Flagged, batch_graph, replay_batched
-from rabbet.primitives.batching import with_batch
+from rabbet.primitives.batching import Flagged, batch_graph, replay_batched
 from rabbet.primitives.control import (
     choose,
     cond,
@@ -29,11 +28,8 @@ from rabbet.primitives.shapes import (
     move_axis,
     reshape,
     unreduced,
+    with_batch,
 )
-
-
-def attach() -> None:
-    scan.batch, while_.batch, cond.batch = _batch_scan, _batch_while, _batch_cond
 
 
 def _settled(
@@ -55,7 +51,7 @@ def _widened(
     return with_batch(size, values, [has or not wants for has, wants in zip(batched, wanted)])
 
 
-def _batch_scan(
+def of_scan(
     size: Dim,
     inputs: Sequence[Value],
     batched: Sequence[bool],
@@ -84,7 +80,7 @@ def _batch_scan(
     ]
 
 
-def _batch_while(
+def of_while(
     size: Dim,
     inputs: Sequence[Value],
     batched: Sequence[bool],
@@ -121,7 +117,7 @@ def _batch_while(
     return [(result, True) for result in last[1:]]
 
 
-def _batch_cond(
+def of_cond(
     size: Dim, inputs: Sequence[Value], batched: Sequence[bool], branches: tuple[Graph, Graph]
 ) -> list[Flagged]:
     (predicate, *operands), flags = inputs, batched[1:]
