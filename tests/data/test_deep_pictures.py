@@ -8,6 +8,7 @@ import pytest
 from PIL import Image
 from support.runs import quiet_run, small_recipe
 
+import rabbet as rb
 from rabbet import data, train
 from rabbet.data.pictures import Decoding, Pictures
 
@@ -37,16 +38,24 @@ def save_ppm(path, levels):
     path.write_bytes(b"P6 2 2 65535\n" + levels.astype(">u2").tobytes())
 
 
-def save_tiff(path, levels, deflate=False):
-    """Nor does it write unsigned levels of 32 bits."""
-    height, width, channels = np.atleast_3d(levels).shape
-    body = zlib.compress(levels.tobytes()) if deflate else levels.tobytes()
+def save_tiff(path, levels, deflate=False, planar=False, order="<"):
+    """Nor does it write unsigned levels of 32 bits, separate planes, or every byte order."""
+    levels = np.atleast_3d(levels).astype(levels.dtype.newbyteorder(order))
+    height, width, channels = levels.shape
+    strips = [part.tobytes() for part in np.split(levels, channels if planar else 1, axis=2)]
+    strips = [zlib.compress(strip) if deflate else strip for strip in strips]
+    sizes, body, entries = list(map(len, strips)), b"".join(strips), b""
     body += b"\0" * (len(body) % 2)
     tags = {256: width, 257: height, 258: 8 * levels.itemsize, 259: 8 if deflate else 1}
-    tags |= {262: 1 + (channels > 1), 273: 8, 277: channels, 278: height, 279: len(body)}
-    entries = b"".join(struct.pack("<HHIHH", tag, 3, 1, value, 0) for tag, value in tags.items())
-    head = struct.pack("<2sHI", b"II", 42, 8 + len(body))
-    path.write_bytes(head + body + struct.pack("<H", len(tags)) + entries + bytes(4))
+    tags |= {262: 1 + (channels > 1), 273: np.cumsum([8, *sizes[:-1]]), 277: channels, 278: height}
+    tags |= {279: sizes, 284: 1 + planar, 339: 1 + "uif".index(levels.dtype.kind)}
+    for tag, values in tags.items():
+        field = np.array(values, f"{order}u2").tobytes()
+        if len(field) > 4:
+            field, body = struct.pack(f"{order}I", 8 + len(body)), body + field
+        entries += struct.pack(f"{order}HHI4s", tag, 3, np.size(values), field)
+    head = struct.pack(f"{order}2sHI", b"II" if order == "<" else b"MM", 42, 8 + len(body))
+    path.write_bytes(head + body + struct.pack(f"{order}H", len(tags)) + entries + bytes(4))
 
 
 def folder_of(folder, levels, suffix="tif", write=save):
@@ -88,6 +97,26 @@ def test_all_pictures_keep_their_levels_by_one_stored_scale(tmp_path, levels, su
     stored = data.Encoder.from_json(encoder.to_json())
     darker = stored.encode(tmp_path / "a" / f"0.{suffix}").dataset.take([0])[0][0]
     np.testing.assert_array_equal(darker, inputs[labels == 0][0])
+
+
+@pytest.mark.parametrize("order", "<>")
+@pytest.mark.parametrize("form", [{}, {"deflate": True}, {"planar": True}], ids=str)
+@pytest.mark.parametrize(
+    "levels", [COLOUR, *(COLOUR[..., 2:].astype(dtype) for dtype in ("u2", "i2", "i4", "f4"))]
+)
+def test_a_tiff_has_the_same_levels_however_it_is_stored(tmp_path, levels, form, order):
+    save_tiff(tmp_path / "one.tif", levels, order=order, **form)
+    pictures = Pictures([tmp_path / "one.tif"])
+    (row,) = pictures.decode(pictures.usual_decoding())
+    np.testing.assert_allclose(row.transpose(1, 2, 0), levels * (255 / 1023), 1e-6)
+
+
+def test_colour_whose_low_bytes_cannot_be_read_says_so(tmp_path):
+    save_tiff(tmp_path / "planes.tif", COLOUR, deflate=True, planar=True)
+    (tmp_path / "text.ppm").write_text("P3 1 1 65535 10 300 1000")
+    for path in tmp_path.iterdir():
+        with pytest.warns(rb.RabbetWarning, match=f"{path.name}: only 8 of its 16 bits"):
+            Pictures([path]).usual_decoding()
 
 
 def test_the_scale_comes_from_the_training_pictures_alone(tmp_path):

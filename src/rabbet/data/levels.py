@@ -9,8 +9,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-_DEEP_COLOUR = re.compile(r"(RGB[AX]?|LA);16([BLN])")
-_BITS_PER_SAMPLE, _SAMPLE_FORMAT, _UNSIGNED = 258, 339, 1  # of TIFF
+_DEEP_COLOUR = re.compile(r"(RGB[AX]?|LA|[RGBA]);16([BLN])")
+_BITS_PER_SAMPLE, _PLANAR_CONFIGURATION, _SAMPLE_FORMAT = 258, 284, 339  # TIFF's tags
+_UNSIGNED, _SIGNED, _FLOAT, _IN_PLANES = 1, 2, 3, 2  # and their values
+_GREY_LAYOUTS = {
+    (16, _UNSIGNED): "I;16{}",
+    (16, _SIGNED): "I;16{}S",
+    (32, _SIGNED): "I;32{}S",
+    (32, _FLOAT): "F;32{}F",
+}
 
 
 def is_deep_grey(image: Any) -> bool:
@@ -22,12 +29,44 @@ def _arguments(tile: Any) -> tuple[Any, ...]:
     return tile[3] if isinstance(tile[3], tuple) else (tile[3],)
 
 
-def _byte_layouts(image: Any) -> tuple[str, ...]:
+def _sample_type(tags: Any) -> tuple[int, int]:
+    return tags.get(_BITS_PER_SAMPLE, (1,))[0], tags.get(_SAMPLE_FORMAT, (_UNSIGNED,))[0]
+
+
+def _is_planar(image: Any) -> bool:
+    return image.format == "TIFF" and image.tag_v2.get(_PLANAR_CONFIGURATION) == _IN_PLANES
+
+
+def correct_layouts(image: Any) -> None:
+    """Pillow takes a TIFF's separate planes for bytes, and swaps what libtiff has swapped."""
+    if image.format != "TIFF" or not image.tile:
+        return
+    sample, is_big = _sample_type(image.tag_v2), image.tag_v2.prefix == b"MM"
+    by_libtiff = image.tile[0][0] == "libtiff"
+    if is_deep_grey(image) and sample in _GREY_LAYOUTS:
+        if by_libtiff and sample[1] != _UNSIGNED:
+            image.tile = [_read_as(image.tile[0], _GREY_LAYOUTS[sample].format("N"))]
+        elif not by_libtiff and _is_planar(image):
+            layout = _GREY_LAYOUTS[sample].format("B" * is_big)
+            image.tile = [_read_as(tile, layout) for tile in image.tile]
+    elif sample[0] == 16 and not by_libtiff and _is_planar(image):
+        ending = ";16B" if is_big else ";16L"
+        image.tile = [_read_as(tile, _arguments(tile)[0][0] + ending) for tile in image.tile]
+
+
+def hides_low_bytes(image: Any) -> bool:
+    """Whether it has 16-bit colour of which Pillow can give only the high bytes."""
+    if is_deep_grey(image) or not image.tile:
+        return False
+    if image.tile[0][0] == "ppm_plain":
+        return image.mode == "RGB" and _arguments(image.tile[0])[-1] > 255
+    return image.tile[0][0] == "libtiff" and _is_planar(image) and is_deep(image)
+
+
+def _byte_layouts(tile: Any) -> tuple[str, ...]:
     """The layouts under which Pillow gives the high and the low bytes of 16-bit colour, if any."""
-    if not image.tile:
-        return ()
-    layout, *others = _arguments(image.tile[0])
-    if image.tile[0][0] == "ppm" and layout == "RGB" and others[-1] > 255:
+    layout, *others = _arguments(tile)
+    if tile[0] == "ppm" and layout == "RGB" and others[-1] > 255:
         layout = "RGB;16B"
     if not (found := _DEEP_COLOUR.fullmatch(str(layout))):
         return ()
@@ -39,7 +78,7 @@ def _byte_layouts(image: Any) -> tuple[str, ...]:
 
 def is_deep(image: Any) -> bool:
     """Whether a picture, opened and not yet decoded, has more than 8 bits to a sample."""
-    return is_deep_grey(image) or bool(_byte_layouts(image))
+    return is_deep_grey(image) or bool(image.tile and _byte_layouts(image.tile[0]))
 
 
 def read_levels(
@@ -48,15 +87,14 @@ def read_levels(
     """A deep picture as (H, W, C): grey, or colour with perhaps an alpha last."""
     with reopen() as image:
         if is_deep_grey(image):
-            tags = getattr(image, "tag_v2", {})
-            form = tags.get(_BITS_PER_SAMPLE), tags.get(_SAMPLE_FORMAT, (_UNSIGNED,))
+            sample = _sample_type(getattr(image, "tag_v2", {}))
             levels = np.asarray(upright(image))[..., None]
-            return levels.view(np.uint32) if form == ((32,), (_UNSIGNED,)) else levels
-        layouts = _byte_layouts(image)
+            return levels.view(np.uint32) if sample == (32, _UNSIGNED) else levels
+        count = len(_byte_layouts(image.tile[0]))
     halves = []
-    for layout in layouts:
+    for half in range(count):
         with reopen() as image:
-            image.tile = [_read_as(tile, layout) for tile in image.tile]
+            image.tile = [_read_as(tile, _byte_layouts(tile)[half]) for tile in image.tile]
             halves.append(np.asarray(upright(image)).astype(np.uint16))
     if len(halves) == 1:
         halves = [halves[0][..., [0, 0, 0, 2]], halves[0][..., [1, 1, 1, 3]]]

@@ -15,8 +15,16 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from rabbet.base.errors import RabbetWarning
 from rabbet.data.errors import DataError
-from rabbet.data.levels import is_deep, is_deep_grey, read_levels, to_bytes
+from rabbet.data.levels import (
+    correct_layouts,
+    hides_low_bytes,
+    is_deep,
+    is_deep_grey,
+    read_levels,
+    to_bytes,
+)
 
 T = TypeVar("T")
 
@@ -85,14 +93,21 @@ class Pictures:
 
     def usual_decoding(self, side: int | None = None) -> Decoding:
         """Colour if any has it, and `side` or else the median upright size, at most 64."""
-        sizes, deep, channels = [], [], 1
+        sizes, deep, cut, channels = [], [], [], 1
         with _quietly():
             for path in self.paths:
                 with _opened(path) as image:
                     sizes.append(_upright_size(path, image)[::-1])
                     deep += [path] * is_deep(image)
+                    cut += [path] * hides_low_bytes(image)
                     if image.mode.partition(";")[0] not in _GREY_MODES:
                         channels = 3
+        if cut:
+            message = (
+                f"{cut[0]}: only 8 of its 16 bits can be read, as of any compressed TIFF with "
+                "separate planes or PPM in text. Save such pictures as PNG, or as interleaved TIFF."
+            )
+            warnings.warn(message, RabbetWarning, stacklevel=2)
         white = _white_of(deep, len(deep) < len(self.paths)) if deep else None
         if side is not None:
             return Decoding((channels, side, side), white)
@@ -140,6 +155,7 @@ def _opened(path: Path) -> Iterator[Any]:
     faults = (OSError, ValueError, TypeError, SyntaxError, EOFError, struct.error)
     try:
         with images.open(path, formats=_FORMATS) as image:
+            correct_layouts(image)
             yield image
     except (*faults, images.DecompressionBombError) as error:
         cause = "unknown format" if isinstance(error, images.UnidentifiedImageError) else error
