@@ -12,8 +12,23 @@ from typing import Any
 
 from rabbet.base import trees
 from rabbet.base.trees import IsLeaf, Structure
+from rabbet.transforms.autodiff.owners import marked_like, unmarked
+from rabbet.transforms.autodiff.reachability import is_owner
 
 __all__ = ["flatten", "leaves", "map", "unflatten"]
+
+
+class _OfGradients(Structure):
+    """It equals the structure of what was differentiated, though it rebuilds other containers."""
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Structure) and unmarked(self) == unmarked(other)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    def __hash__(self) -> int:
+        return hash(unmarked(self))
 
 
 def _order(structure: Structure, places: Iterator[int]) -> list[int]:
@@ -30,7 +45,8 @@ def _order(structure: Structure, places: Iterator[int]) -> list[int]:
 def flatten(tree: Any, is_leaf: IsLeaf = None) -> tuple[list[Any], Structure]:
     """The leaves, depth first and a dict's by sorted key, and the structure around them."""
     found, structure = trees.flatten(tree, is_leaf)
-    return [found[place] for place in _order(structure, count())], structure
+    shown = structure if unmarked(structure) == structure else _OfGradients(*structure)
+    return [found[place] for place in _order(structure, count())], shown
 
 
 def unflatten(structure: Structure, leaves: Iterable[Any]) -> Any:
@@ -43,7 +59,8 @@ def unflatten(structure: Structure, leaves: Iterable[Any]) -> Any:
 
 def leaves(tree: Any, is_leaf: IsLeaf = None) -> list[Any]:
     """The leaves of a tree, in the order of `flatten`."""
-    return flatten(tree, is_leaf)[0]
+    found, structure = trees.flatten(tree, is_leaf)
+    return [found[place] for place in _order(structure, count())]
 
 
 def map(function: Callable[..., Any], tree: Any, *rest: Any, is_leaf: IsLeaf = None) -> Any:
@@ -53,4 +70,8 @@ def map(function: Callable[..., Any], tree: Any, *rest: Any, is_leaf: IsLeaf = N
     results = list(zip(first, *others))
     for place in _order(structure, count()):
         results[place] = function(*results[place])
+    # Parameters less their gradients are no gradients.
+    adopts = bool(rest) and not any(is_owner(leaf) for leaf in first)
+    for other in rest:
+        structure = marked_like(structure, other, adopts)
     return trees.unflatten(structure, results)

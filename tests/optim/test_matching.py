@@ -2,6 +2,8 @@
 
 import copy
 import pickle
+from collections import OrderedDict, namedtuple
+from dataclasses import make_dataclass
 
 import numpy as np
 import pytest
@@ -136,3 +138,32 @@ def test_a_layer_that_was_added_after_the_optimizer_is_refused():
     model.append(nn.Linear(1, 1))
     with pytest.raises(ValueError, match=r"'2\.weight'.*add_param_group"):
         sgd.step(rb.grad(output)(model))
+
+
+Pair = namedtuple("Pair", "w b")
+KINDS = [dict, OrderedDict, lambda w, b: [w, b], lambda w, b: (w, b), Pair]
+
+
+@pytest.mark.parametrize("make", KINDS)
+def test_a_gradient_passes_for_the_container_that_was_differentiated(make):
+    params = make(w=nn.Parameter([1.0]), b=nn.Parameter([2.0]))
+    grads = rb.jit(rb.grad(lambda p: rb.tree.leaves(p)[0].sum()))(params)
+    own, theirs = (rb.tree.flatten(tree)[1] for tree in (grads, params))
+    assert isinstance(grads, type(params)) and len({own, theirs}) == 1
+    assert own == theirs and theirs == own and own != rb.tree.flatten([params])[1]
+    assert type(pickle.loads(pickle.dumps(grads))) is type(params)
+    assert type(rb.tree.map(rb.subtract, params, grads)) is type(params)
+    assert rb.tree.leaves(copy.deepcopy(grads)) == [1, 0]
+
+
+def test_the_gradients_of_several_parameters_take_a_list_of_out_axes():
+    w, b = nn.Parameter([1.0]), nn.Parameter([2.0])
+    slopes = rb.grad(lambda w, b, x: (w * b * x).sum(), (0, 1))
+    rows = rb.vmap(slopes, (None, None, 0), [0, 1])(w, b, rb.arange(2, dtype=rb.float32))
+    assert [row.tolist() for row in rows] == [[[0], [2]], [[0, 1]]]
+
+
+def test_a_dataclass_of_parameters_is_not_matched_by_guesswork():
+    params = make_dataclass("Weights", ["w"])(nn.Parameter([1.0]))
+    with pytest.raises(rb.DTypeError, match=r"whose gradient Weights\.w is"):
+        optim.SGD([params.w]).step(rb.grad(lambda p: p.w.sum())(params))

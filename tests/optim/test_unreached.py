@@ -1,5 +1,8 @@
 """Parameters that the loss does not reach, against PyTorch, where their gradient is None."""
 
+from collections import OrderedDict, namedtuple
+from dataclasses import make_dataclass
+
 import numpy as np
 import pytest
 import torch
@@ -78,6 +81,16 @@ def with_both(model):
     return {"a": loss(model, "a"), "b": loss(model, "b")}
 
 
+def added_to(zeros, model, turn):
+    return rb.tree.map(rb.add, rb.tree.map(rb.zeros_like, zeros), rb.grad(loss)(model, turn))
+
+
+def carried(model, turn):
+    zeros = {name: rb.zeros_like(p) for name, p in model.named_parameters()}
+    return rb.scan(lambda total, _: (added_to(total, model, turn), None), zeros, length=2)[0]
+
+
+Named, Record = namedtuple("Named", "flat b a"), make_dataclass("Record", ["model"])
 GRADIENTS = {
     "jitted apart": rb.jit(rb.grad(loss)),
     "of a jitted call": rb.grad(lambda m, t: rb.jit(with_both)(m)[t]),
@@ -92,6 +105,11 @@ GRADIENTS = {
     "by vjp": lambda m, t: rb.vjp(lambda m: loss(m, t), m)[1](1.0)[0],
     "mapped": lambda m, t: rb.tree.map(lambda g: g * 2 / 2, rb.grad(loss)(m, t)),
     "of a dict": lambda m, t: rb.grad(loss)(dict(m.named_parameters()), t),
+    "added to plain zeros": lambda m, t: added_to(m.state_dict(), m, t),
+    "summed in a carry": carried,
+    "of a named tuple": lambda m, t: rb.grad(lambda _: loss(m, t))(Named(m.flat, m.b, m.a)),
+    "of an OrderedDict": lambda m, t: rb.grad(loss)(OrderedDict(m.named_parameters()), t),
+    "of a dataclass": lambda m, t: rb.grad(lambda r: loss(r.model, t))(Record(m)),
     "of a list": lambda m, t: rb.grad(lambda _: loss(m, t))([m.flat, m.b, m.a]),
     "of arguments": lambda m, t: rb.grad(lambda *_: loss(m, t), (0, 1, 2))(m.b, m.a, m.flat),
 }
@@ -137,6 +155,14 @@ def test_what_is_added_to_an_unreached_gradient_is_not_lost(mode):
 
     mode(step)()
     assert [p.tolist() for p in model.parameters()] == [[-1, 2], [-0.5, -3], [1, 1]]
+
+
+@MODES
+def test_a_sum_that_began_as_another_gradients_zeros_leaves_them_alone(mode):
+    model = Heads()
+    sgd = optim.SGD(model, 0.25, weight_decay=1)
+    mode(lambda: sgd.step(added_to(rb.grad(loss)(model, "a"), model, "b")))()
+    assert [p.tolist() for p in model.parameters()] == [START["a"], [0.125, 0.75], START["flat"]]
 
 
 @MODES

@@ -1,5 +1,6 @@
 """Which parameters an optimizer was given, and which gradient belongs to which."""
 
+import dataclasses
 import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
@@ -164,6 +165,8 @@ class Roster:
                 pairs = [_Pair(repr(k), owners[k], g, grads, k) for k, g in items if k in owners]
                 below = [child for k, child in items if k not in owners and child is not None]
                 return pairs + [pair for child in below for pair in self._paired(child, True)]
+        if dataclasses.is_dataclass(grads):
+            return self._paired(_fields_of(grads), by_identity)
         parts = list(grads.values()) if isinstance(grads, Mapping) else grads
         if is_array(parts):
             parts = [parts]
@@ -215,6 +218,16 @@ class Roster:
                 f"there are {len(grads)} gradients for {len(parameters)} parameters"
             )
         return [_Pair(f"at position {n}", *pair) for n, pair in enumerate(zip(parameters, grads))]
+
+
+def _fields_of(grads: Any) -> list[Any]:
+    fields = {field.name: getattr(grads, field.name) for field in dataclasses.fields(grads)}
+    if loose := [name for name, value in fields.items() if is_array(value)]:
+        raise DTypeError(
+            f"step cannot tell whose gradient {type(grads).__name__}.{loose[0]} is. Keep the "
+            "Parameters in a Module, a dict or a named tuple, and differentiate that."
+        )
+    return list(fields.values())
 
 
 def _collected(given: Any, sources: list[Any]) -> list[Parameter]:

@@ -8,7 +8,6 @@ from rabbet.arrays import Array
 from rabbet.arrays.convert import is_array
 from rabbet.arrays.handle import read
 from rabbet.base import trees
-from rabbet.graph.builder import thread
 from rabbet.graph.interpreter import fold
 from rabbet.transforms.autodiff.owners import Owned, Owners
 
@@ -21,18 +20,10 @@ def is_reached(owners: Owners, key: Any, gradient: Any) -> Reached:
     if key not in owners.unreached:
         return True
     reached = (rb.asarray(gradient) != 0).any()
-    if key in owners.flags and not _has_left_its_trace(owners.flags[key]):
-        reached = reached | owners.flags[key]
+    if (flag := owners.flag(key)) is not None:
+        reached = reached | flag
     known = fold(read(reached))
     return reached if known is None else bool(known)
-
-
-def _has_left_its_trace(flag: Array) -> bool:
-    """Flags are no leaves, so a jitted function does not return them with the gradients."""
-    trace, own = thread.trace, getattr(flag._value, "trace", None)
-    while trace is not None and trace is not own:
-        trace = trace.parent
-    return trace is not own
 
 
 def as_vector(flags: Sequence[Reached], device: str) -> Array:

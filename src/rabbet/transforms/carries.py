@@ -16,6 +16,7 @@ from rabbet.graph.builder import warn
 from rabbet.graph.interpreter import replay
 from rabbet.graph.values import Type, Value, Var
 from rabbet.primitives.shapes import identity
+from rabbet.transforms.autodiff.owners import marked_like
 from rabbet.transforms.leaves import is_numeric
 
 Outcome = tuple[Sequence[Value], Sequence[Value]]  # results, and the state after them
@@ -150,6 +151,7 @@ class Carry:
             raise _Replaced(replaced)
         values = self._values(self._leaves(tree), f"{self.kind}: the returned carry")
         warn_of_lost_attributes(f"{self.kind}: carry", self.structure, tree)
+        self.structure = marked_like(self.structure, tree)
         return values
 
     def settle(self, body: Callable[..., list[Value]], rest: Sequence[Type] = ()) -> Traced:

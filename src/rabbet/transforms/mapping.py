@@ -215,8 +215,9 @@ def vmap(
         types = [Type(value.dtype, value.shape[1:]) for value in rows.values.values()]
         traced = trace_call("vmap", body, types)
         leaves, structure = found[0]
-        same = structure.kind in (tuple, list) and type(out_axes) in (tuple, list)
-        given = structure.kind(out_axes) if same else out_axes
+        kind = trees.plain(structure.kind)
+        same = kind in (tuple, list) and type(out_axes) in (tuple, list)
+        given = kind(out_axes) if same else out_axes
         axes = spread(structure, given, _is_axis, "vmap: out_axes")
         operands = [(value, True) for value in rows.values.values()] + _captured(traced, size)
         values, flags = [value for value, _ in operands], [flag for _, flag in operands]

@@ -5,10 +5,13 @@ Both are part of a tree's structure, so they pass through `rb.tree.map` and `jit
 
 import copy
 import weakref
+from collections import OrderedDict
 from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
 from rabbet.arrays.core import Array
+from rabbet.arrays.stateful import is_stateful
+from rabbet.base import trees
 from rabbet.base.trees import Structure
 from rabbet.graph.builder import thread
 
@@ -41,6 +44,23 @@ class Owners:
         twin._references, twin._key = self._references, self._key
         return twin
 
+    def flag(self, key: Any) -> Array | None:
+        """Flags are no leaves, so a jitted function does not return them with the gradients."""
+        if (flag := self.flags.get(key)) is None:
+            return None
+        trace, own = thread.trace, getattr(flag._value, "trace", None)
+        while trace is not None and trace is not own:
+            trace = trace.parent
+        return flag if trace is own else None
+
+    def joined(self, other: "Owners") -> Self:
+        """Those of a sum. Either term may be an accumulator's zeros, whose marks mean nothing."""
+        unreached, flags = self.unreached | other.unreached, {}
+        for key in unreached:
+            if found := [x for x in (self.flag(key), other.flag(key)) if x is not None]:
+                flags[key] = found[0] | found[-1]
+        return self.marked(unreached, flags)
+
     def parameters(self) -> list[Any]:
         """The Parameters, with None for any that has died."""
         return [reference() for reference in self._references.values()]
@@ -72,13 +92,13 @@ class Owned:
 
     @classmethod
     def _tree_unflatten(cls, keys: Iterable[Any], children: Iterable[Any], owners: Owners) -> Self:
-        items = zip(keys, children) if cls._tree_kind is dict else children
+        items = zip(keys, children) if issubclass(cls, dict) else children
         self = cls(items)  # type: ignore[call-arg]
         self._owners = owners
         return self
 
     def _tree_flatten(self: Any) -> tuple[Iterable[Any], Iterable[Any], Owners]:
-        if self._tree_kind is dict:
+        if issubclass(self._tree_kind, dict):
             return self, self.values(), self._owners
         return range(len(self)), self, self._owners
 
@@ -106,6 +126,13 @@ class GradientDict(Gradients):
     _sorts_keys = True
 
 
+class GradientOrderedDict(Owned, OrderedDict[Any, Any]):
+    """The gradient of an OrderedDict of Parameters."""
+
+    _tree_kind = OrderedDict
+    copy = Owned.__copy__
+
+
 def _disowning(method: Any) -> Any:
     def changed(self: "GradientList", *args: Any, **kwargs: Any) -> Any:
         self._owners = Owners({})
@@ -127,6 +154,67 @@ class GradientTuple(Owned, tuple[Any, ...]):
     """The gradient of a tuple of Parameters, or of several that are arguments."""
 
     _tree_kind = tuple
+
+
+class _Fields(Owned):
+    """What the gradient of a named tuple of Parameters has besides that tuple's class."""
+
+    @classmethod
+    def _tree_unflatten(cls, keys: Iterable[Any], children: Iterable[Any], owners: Owners) -> Self:
+        self = cls(*children)
+        self._owners = owners
+        return self
+
+    def _tree_flatten(self: Any) -> tuple[Iterable[Any], Iterable[Any], Owners]:
+        return self._fields, self, self._owners
+
+    def __reduce__(self: Any) -> tuple[Any, ...]:
+        return self._tree_kind, tuple(self)
+
+
+_OWNED: dict[type, type[Owned]] = {
+    dict: GradientDict,
+    OrderedDict: GradientOrderedDict,
+    list: GradientList,
+    tuple: GradientTuple,
+}
+
+
+def owned_kind(kind: type) -> type[Owned] | None:
+    """The container for the gradients of Parameters that are in one of this kind, if it has any."""
+    if kind not in _OWNED and hasattr(kind, "_fields") and not hasattr(kind, "_tree_flatten"):
+        _OWNED.setdefault(kind, type(kind.__name__, (_Fields, kind), {"_tree_kind": kind}))
+    return _OWNED.get(kind)
+
+
+def marked_like(structure: Structure, tree: Any, adopts: bool = True) -> Structure:
+    """The structure of what is computed from a tree of it and from `tree`, as a running sum is.
+
+    What `tree` did not reach, the result may not have. With `adopts`, plain containers learn it.
+    """
+    if structure.kind is None or is_stateful(tree):
+        return structure
+    if isinstance(tree, Owned) and tree._owners.unreached:
+        if isinstance(structure.extra, Owners):
+            structure = structure._replace(extra=structure.extra.joined(tree._owners))
+        elif adopts and structure.extra is None and (kind := owned_kind(structure.kind)):
+            structure = structure._replace(kind=kind, extra=tree._owners)
+    if all(child.kind is None for child in structure.children):
+        return structure
+    children, around = trees.open_node(tree)
+    given, pairs = dict(zip(around.keys, children)), zip(structure.keys, structure.children)
+    below = tuple(marked_like(child, given.get(key), adopts) for key, child in pairs)
+    return structure._replace(children=below)
+
+
+def unmarked(structure: Structure) -> Structure:
+    """The structure as users compare it, in which a gradient is like what it is the gradient of."""
+    kind, keys, children, extra = structure
+    if kind is Gradients:
+        extra = extra.marked(())
+    elif isinstance(extra, Owners):
+        kind, extra = kind._tree_kind, None
+    return Structure(kind, keys, tuple(map(unmarked, children)), extra) if keys else structure
 
 
 def either(first: Structure, second: Structure, is_first: Array) -> Structure:

@@ -3,7 +3,6 @@
 As in PyTorch, it is the path that counts and not the slope: `0 * w` reaches `w`.
 """
 
-from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import compress
 from typing import Any
@@ -16,22 +15,8 @@ from rabbet.graph.nodes import Application, Graph, Node, Primitive
 from rabbet.graph.values import Value
 from rabbet.primitives.control import cond, scan
 from rabbet.primitives.shapes import stop_gradient
-from rabbet.transforms.autodiff.owners import (
-    GradientDict,
-    GradientList,
-    Gradients,
-    GradientTuple,
-    Owners,
-)
+from rabbet.transforms.autodiff.owners import Owners, owned_kind
 from rabbet.transforms.leaves import fresh, is_module
-
-_OWNED: dict[Any, Any] = {
-    dict: GradientDict,
-    OrderedDict: Gradients,
-    list: GradientList,
-    tuple: GradientTuple,
-}
-
 
 Steps = Sequence[tuple[Primitive, Application | Node, Any]]
 
@@ -119,9 +104,9 @@ def with_owners(
         parts = [rebuilt(child, pairs) for child in node.children]
         children = [gradient for _, gradient in parts]
         named = {key: leaf for key, (leaf, _) in zip(node.keys, parts) if is_owner(leaf)}
-        if not named or node.kind not in _OWNED:
+        if not named or (kind := owned_kind(node.kind)) is None:
             return None, trees.rebuild(node, children)
         owners = marked(Owners(named), named)
-        return None, _OWNED[node.kind]._tree_unflatten(node.keys, children, owners)
+        return None, kind._tree_unflatten(node.keys, children, owners)
 
     return rebuilt(structure, zip(leaves, trees.flatten_like(structure, gradients)))[1]
