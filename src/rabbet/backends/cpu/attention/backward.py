@@ -32,20 +32,20 @@ def backward(job: Job, call: Call) -> None:
             size = queries.size
             q_rows.fill(queries.matrix(p.q))
             g_rows.fill(queries.matrix(g))
-            g_columns.fill_turned(g_rows, size, value_depth)
+            g_columns.fill_transposed(g_rows, size, value_depth)
             of_queries.clear(depth)
             with walk.key_blocks(queries) as (first, count):
-                of_scores.multiply(walk.values.rows(first), g_columns, count, value_depth, usual)
+                of_scores.multiply(walk.values.as_left(first), g_columns, count, value_depth, usual)
                 _through_softmax(walk, of_scores, statistics, queries, first, count)
                 for sums, table, rows in (
                     (of_values, walk.scores, g_rows),
                     (of_keys, of_scores, q_rows),
                 ):
                     table.clear(SPARE, count)  # the last tile overshoots, into other keys' sums
-                    sums.multiply(table.rows(), rows, count, size, usual, sums.get, first)
-                keys = walk.keys.columns(first)
-                of_queries.multiply(keys, of_scores, depth, count, estimate(depth), of_queries.get)
-            q_rows.fill_turned(of_queries, depth, size)
+                    sums.below(first).multiply(table.as_left(), rows, count, size, usual, adds=True)
+                keys = walk.keys.as_left_transposed(first)
+                of_queries.multiply(keys, of_scores, depth, count, estimate(depth), adds=True)
+            q_rows.fill_transposed(of_queries, depth, size)
             q_rows.drain(queries.matrix(dq), lambda _: p.scale)
         dk, dv = (head_of(x.row(part) if split else x, batch, group) for x in partial)
         of_keys.drain(dk, lambda _: p.scale)

@@ -118,7 +118,7 @@ class Walk:
                 bias, seen = self._bias(mask)
                 stack.enter_context(k.when(seen))
             self.scores.multiply(
-                self.keys.rows(first), self.queries, count, p.depth, self.usual_keys
+                self.keys.as_left(first), self.queries, count, p.depth, self.usual_keys
             )
             if bias:
                 self._add_bias(bias, mask)
@@ -138,12 +138,12 @@ class Walk:
         return bias, k.any(k.get(seen))
 
     def _add_bias(self, bias: Panel, mask: StridedView) -> None:
-        turned = None if mask.strides[0] == 0 else self.panel(self.height)
-        if turned:
-            turned.fill_turned(bias, *mask.shape)
+        transposed = None if mask.strides[0] == 0 else self.panel(self.height)
+        if transposed:
+            transposed.fill_transposed(bias, *mask.shape)
         with self.k.loop(mask.shape[1]) as key:
             for column in self.scores.vectors():
-                value = turned.get(key, column) if turned else bias.get(0, key, 1)
+                value = transposed.get(key, column) if transposed else bias.get(0, key, 1)
                 self.scores.put(key, column, biased(self.scores.get(key, column), value, mask))
 
     def _hide_later(self, diagonal: Dim, count: Dim) -> None:

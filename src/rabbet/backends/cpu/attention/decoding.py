@@ -20,7 +20,7 @@ from rabbet.backends.cpu.attention.operands import (
 )
 from rabbet.backends.cpu.attention.panels import Panel
 from rabbet.backends.cpu.codegen.kernel import Job, Kernel, runs
-from rabbet.backends.cpu.gemm.tiles import across_each
+from rabbet.backends.cpu.codegen.shuffles import across_each
 from rabbet.base import dtypes, sizes
 from rabbet.base.sizes import Dim, ceil_div, estimate, least
 from rabbet.kernels.ir import Reg

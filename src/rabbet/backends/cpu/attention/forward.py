@@ -25,21 +25,15 @@ def forward(job: Job, call: Call) -> None:
         with walk.key_blocks(queries) as (first, count):
             _raise_peaks(walk, state, count)
             _weigh(walk, state, queries, first, count)
-            sums.multiply(
-                walk.values.columns(first),
-                walk.scores,
-                depth,
-                count,
-                estimate(depth),
-                lambda row, column: sums.get(row, column) * state.get(_FADING, column),
-            )
+            values, fading = walk.values.as_left_transposed(first), state.below(_FADING)
+            sums.multiply(values, walk.scores, depth, count, estimate(depth), True, fading)
         with k.loop(queries.size, step=p.lanes) as column:
             share = share_of(state.get(_TOTAL, column))
             mask = k.first_lanes(queries.size - column, p.lanes)
             state.put(_TOTAL, column, share)
             write(k, queries.rows(peaks), column, state.get(_PEAK, column), mask)
             write(k, queries.rows(shares), column, share, mask)
-        rows.fill_turned(sums, depth, queries.size)
+        rows.fill_transposed(sums, depth, queries.size)
         rows.drain(queries.matrix(out), lambda row: state.get(_TOTAL, row, 1))
 
 

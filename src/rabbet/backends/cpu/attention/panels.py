@@ -5,26 +5,17 @@ A panel has spare rows and columns, so no product has an edge. What they hold is
 
 import copy
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
 
 from rabbet.backends.cpu.attention.operands import write
 from rabbet.backends.cpu.codegen.kernel import Kernel, runs
-from rabbet.backends.cpu.gemm.packing import layout, packer
-from rabbet.backends.cpu.gemm.tiles import Tile, tile_shape
+from rabbet.backends.cpu.gemm.microkernel import Matrix, MicroKernel, Tile, at_run_time, best_tile
+from rabbet.backends.cpu.gemm.packing import Panels, pack, pack_transposed
 from rabbet.base.dtypes import DType
 from rabbet.base.sizes import Dim, ceil_div
 from rabbet.kernels.ir import Reg
 from rabbet.schedule.buffers import StridedView
 
 SPARE = 16  # rows: no tile has more, and no vector has more lanes
-
-
-class Strided(NamedTuple):
-    """The left operand of a product, whose elements are read one by one."""
-
-    pointer: Reg
-    row: Dim
-    step: Dim
 
 
 class Panel:
@@ -45,15 +36,18 @@ class Panel:
     def below(self, first: Dim) -> "Panel":
         """The same memory, from a row on."""
         part = copy.copy(self)
-        part.pointer = self.rows(first).pointer
+        part.pointer = self.at(first)
         return part
 
-    def rows(self, first: Dim = 0) -> Strided:
-        start = self.k.offset(self.pointer, first * self.width * self.dtype.itemsize)
-        return Strided(start, self.width, 1)
+    def at(self, row: Dim, column: Dim = 0) -> Reg:
+        return self.k.offset(self.pointer, (row * self.width + column) * self.dtype.itemsize)
 
-    def columns(self, first_row: Dim = 0) -> Strided:
-        return Strided(self.rows(first_row).pointer, 1, self.width)
+    def as_left(self, first_row: Dim = 0) -> Matrix:
+        """As the A of a product, from a row on."""
+        return Matrix(self.at(first_row), self.width, 1)
+
+    def as_left_transposed(self, first_row: Dim) -> Matrix:
+        return Matrix(self.at(first_row), 1, self.width)
 
     def vectors(self) -> Iterator[Dim]:
         """The first column of each vector of a row: unrolled, if there are few."""
@@ -70,15 +64,12 @@ class Panel:
 
     def fill(self, source: StridedView) -> None:
         """Copy a matrix of any strides, and widen it."""
-        function = packer(self.k.target, source.dtype, layout(source))
-        sizes = (*source.strides, *source.shape)
-        self.k.call(function, self.k.at(source), *sizes, self.pointer, self.width, 0)
+        pack(self.k, source, self.k.at(source), source.shape, Panels(self.pointer, self.width))
 
-    def fill_turned(self, source: "Panel", rows: Dim, columns: Dim) -> None:
+    def fill_transposed(self, source: "Panel", rows: Dim, columns: Dim) -> None:
         """Become the transpose of so many rows and columns of another."""
-        function = packer(self.k.target, self.dtype, "columns")
-        sizes = (1, source.width, columns, rows)
-        self.k.call(function, source.pointer, *sizes, self.pointer, self.width, 0)
+        panels = Panels(self.pointer, self.width)
+        pack_transposed(self.k, self.dtype, source.pointer, source.width, (columns, rows), panels)
 
     def drain(self, target: StridedView, factor: Callable[[Dim], Reg | float]) -> None:
         """Write out each row, times `factor(row)`."""
@@ -89,46 +80,36 @@ class Panel:
 
     def multiply(
         self,
-        a: Strided,
+        a: Matrix,
         b: "Panel",
         rows: Dim,
         steps: Dim,
         usual: int,
-        start: Callable[[Dim, Dim], Reg] | None = None,
-        first: Dim = 0,
+        adds: bool = False,
+        scales: "Panel | None" = None,
     ) -> None:
-        """Set `rows` rows, from `first` on, to a b + start(row, column).
-
-        The tile is chosen for a multiple of `usual` rows, and the last one overshoots.
+        """Set the first `rows` rows to a b. With `adds` they keep what they held, times any first
+        row of `scales`. The tile is chosen for a multiple of `usual` rows; the last overshoots.
         """
         k, lanes = self.k, self.lanes
         vectors = self.width // lanes if isinstance(self.width, int) else 2
-        height, most = tile_shape(k.target, usual, vectors)
+        tile = best_tile(k.target, usual, vectors)
 
-        def tile(top: Dim, left: Dim, count: int) -> None:
-            sums, columns = (
-                Tile(k, self.dtype, height, count, lanes),
-                range(0, count * lanes, lanes),
-            )
-            cells = [
-                (first + top + row, left + column, total)
-                for row, totals in enumerate(sums.sums)
-                for column, total in zip(columns, totals)
-            ]
-            for row, column, total in cells if start else ():
-                k.set(total, start(row, column))  # type: ignore[misc]
-            corner = k.offset(a.pointer, top * a.row * self.dtype.itemsize)
-            with k.loop(steps) as step:
-                loaded = [b.get(step, left + column) for column in columns]
-                sums.add(
-                    lambda row: k.load(corner, row * a.row + step * a.step, self.dtype), loaded
-                )
-            for row, column, total in cells:
-                self.put(row, column, k.get(total))
+        def column_of(tile: Tile, left: Dim) -> None:
+            MicroKernel(
+                self.dtype,
+                tile,
+                a,
+                Matrix.of_vectors(b.at(0, left), lanes, by_step=b.width),
+                Matrix.of_vectors(self.at(0, left), lanes, by_row=self.width),
+                at_run_time(k, steps),
+                at_run_time(k, rows),
+                adds=adds,
+                scales=scales.at(0, left) if scales else None,
+            ).call(k)
 
-        rest = vectors % most
-        with k.loop(rows, step=height) as top:
-            with k.loop(self.width - rest * lanes, step=most * lanes) as left:
-                tile(top, left, most)
-            if rest:
-                tile(top, self.width - rest * lanes, rest)
+        rest = vectors % tile.vectors
+        with k.loop(self.width - rest * lanes, step=tile.vectors * lanes) as left:
+            column_of(tile, left)
+        if rest:
+            column_of(Tile(tile.rows, rest), self.width - rest * lanes)

@@ -5,9 +5,9 @@ from dataclasses import replace
 from typing import Any
 
 from rabbet.backends.cpu.codegen.kernel import Job, Kernel, runs
+from rabbet.backends.cpu.codegen.shuffles import across_each, transposed
 from rabbet.backends.cpu.codegen.totals import Sums
 from rabbet.backends.cpu.codegen.vectorization import LONG_BODY, Schedule, schedule
-from rabbet.backends.cpu.gemm.tiles import across_each, transposed
 from rabbet.backends.cpu.runtime import frame
 from rabbet.base import dtypes
 from rabbet.base.sizes import (

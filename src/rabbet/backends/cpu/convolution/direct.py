@@ -13,18 +13,15 @@ from typing import Any
 import numpy as np
 
 from rabbet.backends.cpu.codegen.kernel import Kernel, lanes_for
+from rabbet.backends.cpu.codegen.shuffles import across_each
 from rabbet.backends.cpu.convolution.geometry import Problem
-from rabbet.backends.cpu.convolution.method import Load, Method, Store, dot
-from rabbet.backends.cpu.convolution.products import Matrix, Multiplier, most_rows
-from rabbet.backends.cpu.convolution.streams import Streams
-from rabbet.backends.cpu.gemm.tiles import across_each
+from rabbet.backends.cpu.convolution.method import Load, Method, Operands, Store, Work, dot
+from rabbet.backends.cpu.gemm.microkernel import MOST_ROWS, Matrix, Tile, most_rows
 from rabbet.base.dtypes import int64
 from rabbet.base.sizes import Dim, ceil_div, dense_strides, least, product
 from rabbet.graph.values import Literal, Type
 from rabbet.kernels.ir import Reg
 from rabbet.schedule.buffers import Storage
-
-_MOST_ROWS = 10  # each takes a general register for its address
 
 
 def _table(k: Kernel, numbers: Any, first: Dim = 0) -> Reg:
@@ -48,8 +45,8 @@ class Direct(Method):
     def __init__(self, problem: Problem, box: tuple[int, ...], depth: int, vectors: int) -> None:
         super().__init__(problem, box, depth, vectors)
         self.run, self.columns = self._step_shape()
-        rows = min(_MOST_ROWS, most_rows(problem.target, self.columns))
-        self.points, self.multiplier = problem.taps, Multiplier(problem, rows, self.columns)
+        rows = min(MOST_ROWS, most_rows(problem.target, self.columns))
+        self.points, self.tile = problem.taps, Tile(rows, self.columns)
         self.copies = depth if problem.depthwise and depth > 1 else 0
         self.phases = (1, *(len(axis.phases) for axis in problem.axes))
         self.counts = [n // phases for n, phases in zip(box, self.phases)]
@@ -62,11 +59,11 @@ class Direct(Method):
         narrow = count < self.lanes and not self.problem.depthwise
         return lanes_for(count, self.lanes) if narrow else super().pitch(count)
 
-    def cycles(self, gradient: bool) -> tuple[float, float, float, int]:
+    def work(self, gradient: bool) -> Work:
         steps, phases = self.points * self.depth // self.run, product(self.phases)
-        shape = (steps, self.pixels) if gradient else (self.pixels // phases, steps / phases)
+        rows, depth = (steps, self.pixels) if gradient else (self.pixels // phases, steps / phases)
         copied = self.copies * self.patch_size
-        return copied / self.lanes, phases * self.multiplier.cycles(*shape), 0, copied
+        return Work(phases, rows, depth, prepared=copied / self.lanes, moved=0, memory=copied)
 
     def _taps(self) -> list[list[tuple[int, int]]]:
         """For each phase, its taps' numbers and their offsets in the patch."""
@@ -87,11 +84,11 @@ class Direct(Method):
 
     def _patch(self, start: Reg, rows: Reg, steps: Reg) -> Matrix:
         if self.problem.depthwise:
-            return self.vector_rows(start, rows, steps)
-        return Matrix(start, rows, steps, self.run, 0)
+            return Matrix(start, rows, steps, by_vector=self.lanes, lanes=self.lanes)
+        return Matrix(start, rows, steps, lanes=self.run)
 
     def _gradients(self, results: Reg) -> Matrix:
-        return self.vector_rows(results, 0, self.width)
+        return Matrix.of_vectors(results, self.lanes, by_step=self.width)
 
     def prepare(self, k: Kernel, patch: Reg) -> Reg:
         """Small groups get a copy for each of their inputs, which fills that group's lanes."""
@@ -106,9 +103,8 @@ class Direct(Method):
                 k.store(copies, index + n * apart, k.shuffle(vector, vector, picks))
         return copies
 
-    def apply(
-        self, k: Kernel, source: Reg, filters: Reg, results: Reg, far: bool, streams: Streams
-    ) -> None:
+    def apply(self, k: Kernel, operands: Operands, far: bool) -> None:
+        source, filters, results, queue = operands
         pixels, terms = self._offsets()
         lengths = [len(phase) * self.depth // self.run for phase in self._taps()]
         length, spacing = self.run * self.width, self.columns * self.lanes
@@ -121,30 +117,24 @@ class Direct(Method):
         with k.loop(len(lengths)) as phase, k.loop(parts) as part:
             start = _entry(k, bounds, phase) + part * most
             corner = self.at(k, results, _entry(k, list(_grid(self.phases, strides).flat), phase))
-            self.multiplier.emit(
+            by_row = _table(k, cells) if len(lengths) > 1 else spacing
+            self.multiply(
                 k,
-                (pixels.size, least(most, _entry(k, bounds, phase + 1) - start)),
                 self._patch(source, _table(k, pixels), _table(k, terms, start)),
-                self.vector_rows(self.at(k, filters, start * length), 0, length),
-                self.vector_rows(corner, _table(k, cells) if len(lengths) > 1 else spacing, 0),
-                streams=streams.part(k, phase * parts + part, len(lengths) * parts),
-                adds=part if parts > 1 else None,
-                coming=self.at(k, filters, (start + most) * length) if far else None,
+                Matrix.of_vectors(self.at(k, filters, start * length), self.lanes, by_step=length),
+                Matrix.of_vectors(corner, self.lanes, by_row),
+                (pixels.size, least(most, _entry(k, bounds, phase + 1) - start)),
+                queue,
+                adds=part,
+                next_b=self.at(k, filters, (start + most) * length) if far else None,
             )
 
-    def accumulate(
-        self, k: Kernel, source: Reg, results: Reg, sums: Reg, adds: Dim | None, streams: Streams
-    ) -> None:
+    def accumulate(self, k: Kernel, operands: Operands, adds: Dim) -> None:
+        source, sums, results, queue = operands
         pixels, terms = self._offsets()
-        self.multiplier.emit(
-            k,
-            (terms.size, self.pixels),
-            self._patch(source, _table(k, terms), _table(k, pixels)),
-            self._gradients(results),
-            self.vector_rows(sums, self.run * self.width, 0),
-            streams=streams,
-            adds=adds,
-        )
+        a = self._patch(source, _table(k, terms), _table(k, pixels))
+        c = Matrix.of_vectors(sums, self.lanes, by_row=self.run * self.width)
+        self.multiply(k, a, self._gradients(results), c, (terms.size, self.pixels), queue, adds)
 
     def to_points(self, k: Kernel, load: Load, store: Store) -> None:
         order = [tap for phase in self._taps() for tap, _ in phase]
@@ -170,26 +160,24 @@ class Narrow(Direct):
         few = 2 * problem.outputs <= problem.lanes and not (problem.depthwise or problem.planar)
         return few and problem.inputs % problem.lanes == 0
 
-    def cycles(self, gradient: bool) -> tuple[float, float, float, int]:
+    def work(self, gradient: bool) -> Work:
         moved = self.pixels * self.columns * (not gradient)
-        return 0, super().cycles(gradient)[1], 2 * moved, moved * self.lanes
+        return super().work(gradient)._replace(moved=2 * moved, memory=moved * self.lanes)
 
     def filter_index(self, k: Kernel, point: Dim, channel: Dim, column: Dim) -> Dim | Reg:
         square, lane = channel // self.lanes * self.lanes * self.width, channel % self.lanes
         return k.index(point * self.plane + square + lane) + k.lane_numbers(self.lanes) * self.lanes
 
     def _gradients(self, results: Reg) -> Matrix:
-        return Matrix(results, 0, self.width, 1, 1)
+        return Matrix.of_vectors(results, 1, by_step=self.width)
 
-    def apply(
-        self, k: Kernel, source: Reg, filters: Reg, results: Reg, far: bool, streams: Streams
-    ) -> None:
+    def apply(self, k: Kernel, operands: Operands, far: bool) -> None:
         spacing = self.columns * self.lanes
         sums = self.memory(k, self.pixels * spacing)
-        super().apply(k, source, filters, sums, False, streams)
+        super().apply(k, operands._replace(results=sums), far=False)
         with k.loop(self.pixels) as pixel:
             starts = range(0, spacing, self.lanes)
             vectors = [k.load(sums, pixel * spacing + n, self.dtype, self.lanes) for n in starts]
             vectors += vectors[-1:] * ((1 << (self.columns - 1).bit_length()) - self.columns)
             totals = across_each(k, vectors, operator.add)
-            k.store(results, pixel * self.width, totals)
+            k.store(operands.results, pixel * self.width, totals)

@@ -16,8 +16,9 @@ from rabbet.backends.cpu.convolution.geometry import (
     forward_axes,
     transposed_axes,
 )
+from rabbet.backends.cpu.convolution.method import Operands
 from rabbet.backends.cpu.convolution.planning import best_plan
-from rabbet.backends.cpu.convolution.streams import Streams
+from rabbet.backends.cpu.gemm.prefetch import PrefetchQueue, Region
 from rabbet.base.settings import config
 from rabbet.base.sizes import Dim, ceil_div, estimate, greatest, least, product
 from rabbet.kernels.ir import Reg
@@ -91,12 +92,12 @@ class _Driver:
         index = digits(k, number, [self.counts[0] + spare, *self.counts[1:]])
         return Box(k, self.method, [n * size for n, size in zip(index, self.method.box)])
 
-    def streams(self, k: Kernel, number: Dim, *leads: float) -> Streams:
+    def queue(self, k: Kernel, number: Dim, *leads: float) -> PrefetchQueue | None:
         """Boxes go through channels-last images in the order of memory, a band at a time.
 
-        So a box fetches its share of the source and of the results, so many bands ahead.
+        So a box prefetches its share of the source and of the results, so many bands ahead.
         """
-        runs, method = [], self.method
+        regions, method = [], self.method
         entire = method.depth >= self.inputs, self.plan.panels == self.panels
         for images, lead, whole in zip((self.source, self.results), leads, entire):
             if images.planar or not whole or self.groups > 1 or self.problem.depthwise:
@@ -107,8 +108,9 @@ class _Driver:
                     share = ceil_div(nbytes, self.boxes)
                     ahead = int(lead * product(self.counts[2:]) * share)
                     if share < self.job.target.cache_bytes // 4:
-                        runs.append((k.offset(k.at(place), number * share + ahead), share))
-        return Streams(tuple(runs))
+                        regions.append(Region(k.offset(k.at(place), number * share + ahead), share))
+        periods = self.plan.panels * method.periods(method.work(self.gradient))
+        return PrefetchQueue.of(k, regions, periods) if regions else None
 
     def columns(self, panel: Dim) -> Span:
         return part(panel, self.method.width, self.outputs)
@@ -134,6 +136,7 @@ class _Results(_Driver):
             (number, group, block), results = task, method.memory(k, method.pixels * method.width)
             box, (first, count) = self.box(k, number), part(block, taken, self.panels)
             source = self.patch(box, group, Span(0, self.inputs), first)
+            queue = self.queue(k, number, 1.5, 0.5)
             with k.loop(count) as offset:
                 panel = first + offset
                 if packed is None:
@@ -142,8 +145,7 @@ class _Results(_Driver):
                         self.pack_run(k, group, panel, run, filters)
                 else:
                     filters = k.at(packed, group, panel)
-                streams = self.streams(k, number, 1.5, 0.5).part(k, offset, taken)
-                method.apply(k, source, filters, results, far, streams)
+                method.apply(k, Operands(source, filters, results, queue), far)
                 box.store_results(results, self.channels(group, panel), self.results, bias, relu)
 
     def pack_run(self, k: Kernel, group: Dim, panel: Dim, run: Dim, filters: Reg) -> None:
@@ -181,12 +183,12 @@ class _WeightGradient(_Driver):
             with k.loop(stop - start, certain=True) as done:
                 box = self.box(k, start + done)
                 source = self.patch(box, group, part(chunk, method.depth, self.inputs), first)
+                queue = self.queue(k, start + done, 1.5, 1)
                 with k.loop(count) as n:
                     results = box.load_results(self.results, self.channels(group, first + n))
-                    adds = None if boxes == splits else done
+                    adds = 0 if boxes == splits else done
                     panel = method.at(k, sums, n * method.filter_size)
-                    streams = self.streams(k, start + done, 1.5, 1).part(k, n, taken)
-                    method.accumulate(k, source, results, panel, adds, streams)
+                    method.accumulate(k, Operands(source, panel, results, queue), adds)
             if partial is None:
                 with k.loop(count) as n, k.loop(runs) as run:
                     panel = method.at(k, sums, n * method.filter_size)

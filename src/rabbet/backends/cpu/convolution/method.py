@@ -1,18 +1,22 @@
 """What the ways of multiplying a patch by filters have in common."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from functools import cache
+from typing import Any, NamedTuple
 
 from rabbet.backends.cpu.codegen.kernel import Kernel
 from rabbet.backends.cpu.convolution.geometry import Problem
-from rabbet.backends.cpu.convolution.products import Matrix
-from rabbet.backends.cpu.convolution.streams import LINE, Streams
-from rabbet.backends.cpu.gemm.packing import packer
-from rabbet.base.sizes import Dim, ceil_div, dense_strides, product
+from rabbet.backends.cpu.gemm.microkernel import Matrix, MicroKernel, Tile, at_run_time
+from rabbet.backends.cpu.gemm.packing import Panels, pack_transposed
+from rabbet.backends.cpu.gemm.prefetch import LINE, PERIOD, PrefetchQueue
+from rabbet.base.sizes import Dim, ceil_div, dense_strides, estimate, least, product
 from rabbet.kernels.builder import Builder
 from rabbet.kernels.ir import Reg
+
+_LONGEST_CALL = 1 << 22  # rows times steps, since Ctrl-C is seen only between calls
 
 Load = Callable[[Dim], Reg]
 Store = Callable[[Dim, Reg], None]
@@ -28,6 +32,34 @@ def dot(index: Sequence[Any], strides: Sequence[Any]) -> Any:
     return sum(i * stride for i, stride in zip(index, strides))
 
 
+@cache
+def _strips(rows: int, most: int) -> tuple[tuple[int, int], ...]:
+    """The fewest strips, nearly equal, that cover the rows: (how many, their height)."""
+    number = ceil_div(rows, most)
+    height, taller = divmod(rows, number)
+    return tuple(pair for pair in ((taller, height + 1), (number - taller, height)) if pair[0])
+
+
+class Work(NamedTuple):
+    """What a method does for one box."""
+
+    products: int  # for each panel, of an A with so many rows and steps
+    rows: int
+    steps: float
+    prepared: float  # vectors that `prepare` moves
+    moved: float  # vectors that are moved for each panel
+    memory: int  # elements of scratch
+
+
+class Operands(NamedTuple):
+    """Where a box's data is for one panel. In the filters' gradient two of them are gradients."""
+
+    source: Reg  # as `prepare` gave it
+    filters: Reg
+    results: Reg
+    queue: PrefetchQueue | None
+
+
 class Method(ABC):
     """Code for one box of results, `depth` input channels and one panel of output channels.
 
@@ -36,6 +68,7 @@ class Method(ABC):
     """
 
     points: int
+    tile: Tile  # the micro-kernel's, at its tallest
 
     def __init__(self, problem: Problem, box: tuple[int, ...], depth: int, vectors: int) -> None:
         self.problem, self.box, self.depth, self.vectors = problem, box, depth, vectors
@@ -82,8 +115,7 @@ class Method(ABC):
 
         Both of its sizes are rounded up to whole vectors in the target.
         """
-        function = packer(self.problem.target, self.dtype, "columns")
-        k.call(function, source, 1, stride, *shape, target, width, 0)
+        pack_transposed(k, self.dtype, source, stride, shape, Panels(target, width))
 
     def at(self, k: Kernel, pointer: Reg, elements: Dim) -> Reg:
         return k.offset(pointer, elements * self.itemsize)
@@ -92,29 +124,66 @@ class Method(ABC):
         """Where a panel has a vector of output channels."""
         return point * self.plane + channel * self.width + column
 
-    def vector_rows(self, start: Reg, by_row: int | Reg, by_step: int | Reg) -> Matrix:
-        return Matrix(start, by_row, by_step, self.lanes, self.lanes)
+    def multiply(
+        self,
+        k: Kernel,
+        a: Matrix,
+        b: Matrix,
+        c: Matrix,
+        shape: tuple[int, Dim],
+        queue: PrefetchQueue | None,
+        adds: Dim = 0,
+        next_b: Reg | None = None,
+    ) -> None:
+        """C = A B, or C += A B where `adds` is not 0, for an A of this shape."""
+        (rows, steps), (tallest, vectors), top = shape, self.tile, 0
+        calls = max(1, rows * estimate(steps) // _LONGEST_CALL)
+        lines = ceil_div(vectors * k.target.vector_bytes, LINE * ceil_div(rows, tallest))
+        for count, height in _strips(rows, tallest):
+            bottom, length = top + count * height, max(1, rows // calls // height) * height
+            with k.loop(bottom, top, length) as first:
+                MicroKernel(
+                    self.dtype,
+                    Tile(height, vectors),
+                    a,
+                    b,
+                    c,
+                    at_run_time(k, steps),
+                    bottom=at_run_time(k, least(first + length, bottom)),
+                    top=at_run_time(k, first),
+                    adds=adds,
+                    queue=queue,
+                    next_b=next_b,
+                    next_lines=0 if next_b is None else lines,
+                ).call(k)
+            top = bottom
+
+    def cycles(self, work: Work) -> float:
+        """Of a panel's arithmetic."""
+        vectors = self.tile.vectors
+        return work.products * sum(
+            count * (work.steps * Tile(height, vectors).cycles / 2 + height * vectors + 10)
+            for count, height in _strips(work.rows, self.tile.rows)
+        )
+
+    def periods(self, work: Work) -> int:
+        """How often a panel's arithmetic turns to the prefetch queue."""
+        return work.products * ceil_div(work.rows, self.tile.rows) * math.ceil(work.steps / PERIOD)
 
     @abstractmethod
-    def cycles(self, gradient: bool) -> tuple[float, float, float, int]:
-        """The vectors that `prepare` moves; for each panel, the cycles of arithmetic and the
-        vectors moved; and the elements of scratch memory that all this takes.
-        """
+    def work(self, gradient: bool) -> Work:
+        """For the results or, with `gradient`, for the filters' gradient."""
 
     @abstractmethod
     def prepare(self, k: Kernel, patch: Reg) -> Reg:
         """The patch in the form that all panels share."""
 
     @abstractmethod
-    def apply(
-        self, k: Kernel, source: Reg, filters: Reg, results: Reg, far: bool, streams: Streams
-    ) -> None:
+    def apply(self, k: Kernel, operands: Operands, far: bool) -> None:
         """Compute a panel's results. Filters that are `far` are not in the cache."""
 
     @abstractmethod
-    def accumulate(
-        self, k: Kernel, source: Reg, results: Reg, sums: Reg, adds: Dim | None, streams: Streams
-    ) -> None:
+    def accumulate(self, k: Kernel, operands: Operands, adds: Dim) -> None:
         """Compute the gradient of a panel's filters from that of its results."""
 
     @abstractmethod

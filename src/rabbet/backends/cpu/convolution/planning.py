@@ -10,9 +10,8 @@ from rabbet.backends.cpu.codegen.kernel import WORTH_SHARING
 from rabbet.backends.cpu.convolution.direct import Direct, Narrow
 from rabbet.backends.cpu.convolution.geometry import FEW_CHANNELS, Problem
 from rabbet.backends.cpu.convolution.method import Method
-from rabbet.backends.cpu.convolution.products import most_rows
 from rabbet.backends.cpu.convolution.winograd import Winograd, tile_shapes
-from rabbet.backends.cpu.gemm.tiles import step_cycles
+from rabbet.backends.cpu.gemm.microkernel import MOST_ROWS, Tile, most_rows
 from rabbet.base.sizes import ceil_div, product
 
 _FIRST_CACHE = 32 << 10
@@ -36,8 +35,8 @@ def _vectors(problem: Problem) -> int:
     count, target = ceil_div(problem.outputs, problem.lanes), problem.target
 
     def cycles(vectors: int) -> float:
-        rows = min(10, most_rows(target, vectors))
-        return ceil_div(count, vectors) * step_cycles(rows, vectors) / rows
+        rows = min(MOST_ROWS, most_rows(target, vectors))
+        return ceil_div(count, vectors) * Tile(rows, vectors).cycles / rows
 
     return min(range(1, min(count, target.registers // 5) + 1), key=cycles)
 
@@ -84,19 +83,19 @@ def _options(method: Method, threads: int, gradient: bool) -> Iterator[tuple[flo
     boxes = product(map(ceil_div, problem.shape, method.box))
     panels = ceil_div(problem.outputs, method.width)
     copies = problem.groups * ceil_div(problem.inputs, method.depth)
-    prepared, arithmetic, moved, memory = method.cycles(gradient)
-    memory += method.patch_size + method.pixels * method.width
+    work = method.work(gradient)
+    memory = work.memory + method.patch_size + method.pixels * method.width
     filters = method.filter_size / lanes
     start = 300 + _row_cycles(method.extents, method.channels, problem.planar_source)
-    arithmetic += _row_cycles(
+    arithmetic = method.cycles(work) + _row_cycles(
         method.box, min(method.width, problem.outputs), problem.planar_results
     )
     for taken in [1] if problem.depthwise else _parts(panels, 1):
         held = method.filter_size * (taken if gradient else panels)
         move = _move_cycles(problem, memory + min(held, problem.target.cache_bytes // 16))
         fetch = _move_cycles(problem, memory + held) - 1.5
-        once = start + (prepared + 1.5 * method.patch_size / lanes) * move
-        each = arithmetic + (moved + method.pixels * method.vectors) * move
+        once = start + (work.prepared + 1.5 * method.patch_size / lanes) * move
+        each = arithmetic + (work.moved + method.pixels * method.vectors) * move
         box = once + taken * (each + filters * fetch * (0.5 if gradient else 0.4))
         blocks = copies * ceil_div(panels, taken)
         for abreast in {1, threads}:

@@ -14,9 +14,9 @@ import numpy as np
 
 from rabbet.backends.cpu.codegen.kernel import Kernel
 from rabbet.backends.cpu.convolution.geometry import Problem
-from rabbet.backends.cpu.convolution.method import Load, Method, Store, dot, loops
-from rabbet.backends.cpu.convolution.products import Matrix, Multiplier, most_rows
-from rabbet.backends.cpu.convolution.streams import LINE, Streams
+from rabbet.backends.cpu.convolution.method import Load, Method, Operands, Store, Work, dot, loops
+from rabbet.backends.cpu.gemm.microkernel import Matrix, Tile, most_rows
+from rabbet.backends.cpu.gemm.prefetch import LINE
 from rabbet.backends.cpu.target import Target
 from rabbet.base.dtypes import DType
 from rabbet.base.sizes import Dim, dense_strides, product
@@ -158,28 +158,30 @@ class Winograd(Method):
         vectors: int,
     ) -> None:
         super().__init__(problem, box, depth, vectors)
-        self.tile, self.counts = (1, *tile), [n // m for n, m in zip(box, (1, *tile))]
+        self.tile_shape, self.counts = (1, *tile), [n // m for n, m in zip(box, (1, *tile))]
         self.shape = tuple(m + axis.size - 1 for m, axis in zip(tile, problem.axes))
         self.points, self.tiles = product(self.shape), product(self.counts)
-        self.multiplier = Multiplier(problem, most_rows(problem.target, vectors), vectors)
+        self.tile = Tile(most_rows(problem.target, vectors), vectors)
         # An odd number of lines from one point to the next spreads a tile over the cache's sets.
         line, self.row = LINE // self.itemsize, self.pitch(depth)
         self.plane = (-(-self.plane // line) | 1) * line
         self.data_plane = (-(-self.tiles * self.row // line) | 1) * line
         self.result_plane = (-(-self.tiles * self.width // line) | 1) * line
 
-    def cycles(self, gradient: bool) -> tuple[float, float, float, int]:
-        shape = (self.depth, self.tiles) if gradient else (self.tiles, self.depth)
+    def work(self, gradient: bool) -> Work:
+        rows, steps = (self.depth, self.tiles) if gradient else (self.tiles, self.depth)
         moved = 1.5 * self.points * self.tiles
-        return (
-            moved * self.whole(self.depth) / self.lanes,
-            self.points * self.multiplier.cycles(*shape),
-            moved * self.vectors,
-            self.points * (self.data_plane + self.result_plane),
+        return Work(
+            self.points,
+            rows,
+            steps,
+            prepared=moved * self.whole(self.depth) / self.lanes,
+            moved=moved * self.vectors,
+            memory=self.points * (self.data_plane + self.result_plane),
         )
 
     def _matrices(self, which: str) -> tuple[Factors, ...]:
-        pairs = zip(self.tile[1:], self.problem.axes)
+        pairs = zip(self.tile_shape[1:], self.problem.axes)
         return tuple(getattr(matrices(m, axis.size), which) for m, axis in pairs)
 
     def _tiles(self, k: Kernel, which: str, source: Reg, target: Reg, back: bool = False) -> None:
@@ -187,7 +189,7 @@ class Winograd(Method):
         strides, count, row, plane = self.cells, self.width, self.width, self.result_plane
         if which == "data":
             strides, count, row, plane = self.strides[:-1], self.depth, self.row, self.data_plane
-        corners = tuple(m * stride for m, stride in zip(self.tile, strides))
+        corners = tuple(m * stride for m, stride in zip(self.tile_shape, strides))
         pixels = _Tiles(corners, strides[1:])
         points = _Tiles(
             dense_strides((*self.counts, row))[:-1], dense_strides((*self.shape, plane))
@@ -203,37 +205,28 @@ class Winograd(Method):
         self._tiles(k, "data", patch, data)
         return data
 
-    def apply(
-        self, k: Kernel, source: Reg, filters: Reg, results: Reg, far: bool, streams: Streams
-    ) -> None:
+    def apply(self, k: Kernel, operands: Operands, far: bool) -> None:
+        source, filters, results, queue = operands
         products = self.memory(k, self.points * self.result_plane)
+        lanes, width = self.lanes, self.width
         with k.loop(self.points) as point:
-            self.multiplier.emit(
-                k,
-                (self.tiles, self.depth),
-                Matrix(self.at(k, source, point * self.data_plane), self.row, 1, 1, 0),
-                self.vector_rows(self.at(k, filters, point * self.plane), 0, self.width),
-                self.vector_rows(self.at(k, products, point * self.result_plane), self.width, 0),
-                streams=streams.part(k, point, self.points),
-                coming=self.at(k, filters, (point + 1) * self.plane) if far else None,
-            )
+            a = Matrix(self.at(k, source, point * self.data_plane), self.row, 1)
+            b = Matrix.of_vectors(self.at(k, filters, point * self.plane), lanes, by_step=width)
+            c = Matrix.of_vectors(self.at(k, products, point * self.result_plane), lanes, width)
+            next_b = self.at(k, filters, (point + 1) * self.plane) if far else None
+            self.multiply(k, a, b, c, (self.tiles, self.depth), queue, next_b=next_b)
         self._tiles(k, "results", products, results, back=True)
 
-    def accumulate(
-        self, k: Kernel, source: Reg, results: Reg, sums: Reg, adds: Dim | None, streams: Streams
-    ) -> None:
+    def accumulate(self, k: Kernel, operands: Operands, adds: Dim) -> None:
+        source, sums, results, queue = operands
         products = self.memory(k, self.points * self.result_plane)
+        lanes, width = self.lanes, self.width
         self._tiles(k, "results", results, products)
         with k.loop(self.points) as point:
-            self.multiplier.emit(
-                k,
-                (self.depth, self.tiles),
-                Matrix(self.at(k, source, point * self.data_plane), 1, self.row, 1, 0),
-                self.vector_rows(self.at(k, products, point * self.result_plane), 0, self.width),
-                self.vector_rows(self.at(k, sums, point * self.plane), self.width, 0),
-                streams=streams.part(k, point, self.points),
-                adds=adds,
-            )
+            a = Matrix(self.at(k, source, point * self.data_plane), 1, self.row)
+            b = Matrix.of_vectors(self.at(k, products, point * self.result_plane), lanes, 0, width)
+            c = Matrix.of_vectors(self.at(k, sums, point * self.plane), lanes, by_row=width)
+            self.multiply(k, a, b, c, (self.depth, self.tiles), queue, adds)
 
     def _tap(self, index: tuple[int, ...]) -> Dim:
         """The number of the tap at an offset."""

@@ -4,7 +4,7 @@ from functools import cache
 from typing import NamedTuple
 
 from rabbet.backends.cpu.codegen.kernel import EACH_THREAD, WORTH_SHARING
-from rabbet.backends.cpu.gemm.tiles import step_cycles, tile_shape
+from rabbet.backends.cpu.gemm.microkernel import Tile, best_tile
 from rabbet.backends.cpu.target import Target
 from rabbet.base.sizes import ceil_div
 
@@ -29,8 +29,7 @@ class Problem(NamedTuple):
 
 
 class Blocking(NamedTuple):
-    rows: int  # of the tile
-    vectors: int
+    tile: Tile
     row_blocks: int  # tasks for each matrix
     column_blocks: int
     depth: int  # steps of the inner dimension taken at a time
@@ -53,14 +52,13 @@ class _Grid(NamedTuple):
 class _Share(NamedTuple):
     """One thread's part of a matrix: strips of A, a tile high, by panels of B, a tile wide."""
 
-    tile_rows: int
-    tile_vectors: int
+    tile: Tile
     strips: int
     panels: int
     matrices: int
 
     def panel_cost(self, k: int) -> float:
-        return self.strips * step_cycles(self.tile_rows, self.tile_vectors) * k
+        return self.strips * self.tile.cycles * k
 
 
 class _Tasks(NamedTuple):
@@ -92,21 +90,21 @@ def _factors(number: int) -> list[int]:
 
 def _on_grid(target: Target, p: Problem, grid: _Grid) -> tuple[float, Blocking]:
     vectors = ceil_div(p.n, target.vector_bytes // p.itemsize)
-    tile = tile_shape(target, ceil_div(p.m, grid.rows), ceil_div(vectors, grid.columns))
-    strips, panels = ceil_div(p.m, tile[0]), ceil_div(vectors, tile[1])
+    tile = best_tile(target, ceil_div(p.m, grid.rows), ceil_div(vectors, grid.columns))
+    strips, panels = ceil_div(p.m, tile.rows), ceil_div(vectors, tile.vectors)
     share = _Share(
-        *tile, *map(ceil_div, (strips, panels, p.batch), (grid.rows, grid.columns, grid.batch))
+        tile, *map(ceil_div, (strips, panels, p.batch), (grid.rows, grid.columns, grid.batch))
     )
     shared = grid.threads > 1
     tasks = _tasks(target, p, share, _packs_b(target, p, share, panels), shared)
-    cost = _cost(target, p, share, tasks, min(vectors, share.panels * share.tile_vectors))
+    cost = _cost(target, p, share, tasks, min(vectors, share.panels * share.tile.vectors))
     blocks = (
         min(strips, grid.rows * tasks.row_blocks),
         min(panels, grid.columns * tasks.column_blocks),
     )
     return (
         cost * share.matrices + shared * (WORTH_SHARING + 2 * EACH_THREAD * grid.threads),
-        Blocking(*tile, *blocks, tasks.depth, tasks.packs_b, shared),
+        Blocking(tile, *blocks, tasks.depth, tasks.packs_b, shared),
     )
 
 
@@ -124,14 +122,14 @@ def _packs_b(target: Target, p: Problem, share: _Share, panels: int) -> bool:
 
 
 def _tasks(target: Target, p: Problem, share: _Share, packs_b: bool, shared: bool) -> _Tasks:
-    room, rows = _room(target), share.strips * share.tile_rows
+    room, rows = _room(target), share.strips * share.tile.rows
     # A that stays in the cache can pass over B a little at a time. Any other is best read once.
     a_is_cached = rows * p.k * p.itemsize <= 1.5 * room and not p.packs_a
     deepest = _DEEPEST // p.itemsize
     whole = p.k <= (deepest if a_is_cached else deepest // 2)
     depth = p.k if whole else ceil_div(p.k, ceil_div(p.k, deepest // 4))
 
-    panel_bytes, panel_cost = share.tile_vectors * target.vector_bytes, share.panel_cost(p.k)
+    panel_bytes, panel_cost = share.tile.vectors * target.vector_bytes, share.panel_cost(p.k)
     most_panels = max(1, room // (depth * panel_bytes))
     if a_is_cached and packs_b and not p.streams:
         most_panels = min(most_panels, ceil_div(_LEAST_TASK, int(panel_cost)))
@@ -149,13 +147,13 @@ def _tasks(target: Target, p: Problem, share: _Share, packs_b: bool, shared: boo
 
 def _cost(target: Target, p: Problem, share: _Share, tasks: _Tasks, vectors: int) -> float:
     """Of one thread's share of one matrix, which is `vectors` wide."""
-    vectors_of_a = share.strips * share.tile_rows / (target.vector_bytes // p.itemsize)
+    vectors_of_a = share.strips * share.tile.rows / (target.vector_bytes // p.itemsize)
     moving_a = vectors_of_a * (
         _PACKING / 2 if tasks.a_is_cached else tasks.column_blocks * _PACKING
     )
     b_from_memory = p.k * p.n * p.itemsize > target.cache_bytes  # each thread pays for that again
     reading_b = tasks.row_blocks * _PACKING if tasks.packs_b else 1
     moving_b = vectors * (reading_b + b_from_memory * 2 * _PACKING)
-    arithmetic = share.panel_cost(p.k) * vectors / share.tile_vectors
+    arithmetic = share.panel_cost(p.k) * vectors / share.tile.vectors
     starts = _STARTING * tasks.column_blocks * tasks.row_blocks
     return arithmetic + p.k * (moving_a + moving_b) + starts

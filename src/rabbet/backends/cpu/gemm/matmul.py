@@ -1,76 +1,74 @@
-"""Matrix products: a driver over the register tile, with the fused work as its epilogue.
+"""The outer loops of a matmul.
 
 A task takes a block of the result. It packs its columns of B, to stay in the second-level cache,
 and passes strips of A over them. Each finished strip goes through the epilogue while it is hot.
 """
 
 from collections.abc import Iterator
-from typing import Any, cast
+from contextlib import nullcontext
+from functools import partial
+from typing import NamedTuple
 
-from rabbet.backends.cpu.codegen.kernel import Job, digits, runs
-from rabbet.backends.cpu.codegen.vectorization import LONG_BODY, UNKNOWN, operations, widest_lanes
+from rabbet.backends.cpu.codegen.kernel import Job, digits
+from rabbet.backends.cpu.codegen.vectorization import UNKNOWN
 from rabbet.backends.cpu.gemm.blocking import Problem, blocking
-from rabbet.backends.cpu.gemm.packing import layout, packer
-from rabbet.backends.cpu.gemm.prefetch import LINE, PERIOD, Wants
-from rabbet.backends.cpu.gemm.tiles import micro_kernel
+from rabbet.backends.cpu.gemm.epilogue import Epilogue
+from rabbet.backends.cpu.gemm.microkernel import Matrix, MicroKernel, at_run_time
+from rabbet.backends.cpu.gemm.packing import Panels, layout, pack
+from rabbet.backends.cpu.gemm.prefetch import LINE, PERIOD, PrefetchQueue, Region
 from rabbet.base import dtypes
-from rabbet.base.sizes import (
-    Dim,
-    at_most,
-    ceil_div,
-    estimate,
-    greatest,
-    least,
-    product,
-    substitute,
-    unravel,
-)
-from rabbet.kernels import scalars
-from rabbet.kernels.evaluate import Evaluator
+from rabbet.base.sizes import Dim, at_most, ceil_div, estimate, greatest, least, product, unravel
 from rabbet.kernels.ir import Reg
-from rabbet.schedule.buffers import StridedView
-from rabbet.schedule.steps import Matmul, stride_along, walk
+from rabbet.schedule.steps import Matmul
 
 
 def generate_matmul(job: Job, step: Matmul) -> None:
-    _Product(job, step).emit()
+    _Matmul(job, step).emit()
 
 
-class _Product:
+class _Strip(NamedTuple):
+    """Rows of A, a tile high."""
+
+    row: Dim  # the first, within the task's block
+    start: Reg
+    by_row: Dim
+    by_step: Dim
+    following: list[Region]  # the part of A to prefetch meanwhile
+
+
+class _BlockOfB(NamedTuple):
+    start: Reg
+    by_step: Dim
+    by_column: Dim  # for the first column of a panel
+
+
+class _Matmul:
     def __init__(self, job: Job, step: Matmul) -> None:
-        self.step, self.target, a, b = step, job.target, step.a, step.b
+        self.step, a, b = step, step.a, step.b
         *self.batch, self.m, self.inner = a.shape
         self.n, self.wide = b.shape[-1], dtypes.accumulator(a.dtype)
-        self.lanes = self.target.lanes(self.wide)
+        self.lanes, size = job.target.lanes(self.wide), self.wide.itemsize
         sizes = [product(self.batch), self.m, self.inner, self.n]
         self.k = job.kernel("matmul", 2 * product(sizes))
-        self.exprs, size = step.expressions(), self.wide.itemsize
-        self.written = {store.target.detail for store in step.inner}
-        down, across = step.axes[-2:]
-        self.streams = [
-            expr
-            for expr in self.exprs
-            if expr.kind == "load" and not expr.operands
-            if stride_along(expr.address, across.name) == 1
-            if stride_along(expr.address, down.name) not in (0, None)
-        ]
-        read = set(walk(store.value for store in step.inner)).intersection(self.streams)
+        self.epilogue = Epilogue(self.k, step)
+        streams = self.epilogue.streams
         batch, m, inner, n = [max(1, estimate(size, UNKNOWN)) for size in sizes]
         # Steps that lie far apart crowd into a few sets of the cache, and into many pages.
         apart = estimate(a.strides[-1]) * size >= 4 * LINE and inner > 32 and n > 4 * self.lanes
-        packs_a = apart or a.dtype != self.wide
+        self.packs_a = apart or a.dtype != self.wide
         direct = layout(b) == "rows" and b.dtype == self.wide and isinstance(self.n, int)
-        self.problem = Problem(size, batch, m, inner, n, packs_a, not direct, len(read))
-        self.plan = blocking(self.target, job.threads, self.problem)
-        self.width = self.plan.vectors * self.lanes
-        moved = batch * (m * inner + inner * n + m * n * len(self.streams)) * size
-        near = self.target.cache_bytes // (8 if self.plan.shared else 1)
-        self.fetches = moved > near and inner >= PERIOD and m > 2 * self.plan.rows
+        read = sum(stream.read for stream in streams)
+        problem = Problem(size, batch, m, inner, n, self.packs_a, not direct, read)
+        self.plan = blocking(job.target, job.threads, problem)
+        self.rows, self.width = self.plan.tile.rows, self.plan.tile.vectors * self.lanes
+        moved = batch * (m * inner + inner * n + m * n * len(streams)) * size
+        near = job.target.cache_bytes // (8 if self.plan.shared else 1)
+        self.prefetches = moved > near and inner >= PERIOD and m > 2 * self.rows
 
     def emit(self) -> None:
         k, plan = self.k, self.plan
         # With a named size the blocks keep their size, and it is their number that varies.
-        sides = (self.m, plan.rows, plan.row_blocks), (self.n, self.width, plan.column_blocks)
+        sides = (self.m, self.rows, plan.row_blocks), (self.n, self.width, plan.column_blocks)
         longest = [ceil_div(ceil_div(estimate(s, UNKNOWN), u), n) * u for s, u, n in sides]
         counts = [
             n if isinstance(size, int) else ceil_div(size, most)
@@ -103,81 +101,66 @@ class _Product:
         # Consecutive tasks, which go to one thread, share their rows.
         matrix, down, across = unravel(task, (product(self.batch), *counts))
         index = digits(k, matrix, self.batch)
-        self.position = {axis.name: n for axis, n in zip(step.axes, index)}
-        top, height = self.span(down, counts[0], self.m, plan.rows, self.tallest)
+        top, height = self.span(down, counts[0], self.m, self.rows, self.tallest)
         self.left, self.columns = self.span(across, counts[1], self.n, self.width, self.widest)
         deep = not at_most(self.inner, plan.depth)
         size, self.stride = self.wide.itemsize, self.widest + self.lanes
-        sums = k.scratch((self.tallest if deep else plan.rows) * self.stride * size)
+        sums = k.scratch((self.tallest if deep else self.rows) * self.stride * size)
         with k.loop(greatest(self.inner, 1), step=plan.depth) as start:
             steps = least(plan.depth, self.inner - start)
-            b = self.panels(k.at(step.b, *index, start, self.left), steps)
-            for row, a, wants in self.strips(k.at(step.a, *index, top, start), height, steps):
-                present = plan.rows if height % plan.rows == 0 else least(plan.rows, height - row)
-                strip = k.offset(sums, row * self.stride * size) if deep else sums
-                queue = []
-                if self.fetches:
-                    self.want_next_block(wants, index, start, row)
-                    self.want_streams(wants, top + row, start)
-                    panels = ceil_div(self.columns, self.width)
-                    queue.append(wants.queue(panels * ceil_div(steps, PERIOD)))
-                self.multiply((*a, present), b, steps, (strip, self.stride, start, *queue))
-                if deep:
-                    with k.when(k.index(start + plan.depth) >= k.index(self.inner)):
-                        self.epilogue(strip, top + row, present)
-                else:
-                    self.epilogue(strip, top + row, present)
+            last = k.index(start + plan.depth) >= k.index(self.inner)
+            b = self.block_of_b(k.at(step.b, *index, start, self.left), steps)
+            for a in self.strips(k.at(step.a, *index, top, start), height, steps):
+                present = self.rows if height % self.rows == 0 else least(self.rows, height - a.row)
+                c = k.offset(sums, a.row * self.stride * size) if deep else sums
+                corner, queue = [*index, top + a.row, self.left], None
+                if self.prefetches:
+                    regions = a.following + self.next_block_of_b(index, start, a.row)
+                    regions += self.streams(corner, k.select(last, k.index(self.rows), 0))
+                    periods = ceil_div(self.columns, self.width) * ceil_div(steps, PERIOD)
+                    queue = PrefetchQueue.of(k, regions, periods)
+                self.multiply(a, b, c, present, steps, start, queue)
+                with k.when(last) if deep else nullcontext():
+                    self.finish(c, corner, present)
 
-    def pack(self, source: Reg, place: StridedView, rows: Dim, columns: Dim, *panels: Any) -> None:
-        function = packer(self.target, place.dtype, layout(place))
-        self.k.call(function, source, *place.strides[-2:], rows, columns, *panels)
-
-    def panels(self, source: Reg, steps: Dim) -> tuple[Reg, Dim, Dim]:
-        """B's block: where it starts, and the distances from row to row and column to column."""
+    def block_of_b(self, source: Reg, steps: Dim) -> _BlockOfB:
         if not self.plan.packs:
-            return source, self.step.b.strides[-2], 1
+            return _BlockOfB(source, self.step.b.strides[-2], 1)
         depth = ceil_div(self.plan.depth, self.lanes) * self.lanes
         packed = self.k.scratch(depth * self.widest * self.wide.itemsize)
-        self.pack(source, self.step.b, steps, self.columns, packed, self.width, depth * self.width)
-        return packed, self.width, depth
+        panels = Panels(packed, self.width, depth * self.width)
+        pack(self.k, self.step.b, source, (steps, self.columns), panels)
+        return _BlockOfB(packed, self.width, depth)
 
-    def strips(self, source: Reg, height: Dim, steps: Dim) -> Iterator[tuple[Dim, Any, Wants]]:
-        """Each strip's first row; where it starts, with its strides by row and by step; and the
-        part of A to fetch meanwhile.
-        """
-        k, a, rows, size = self.k, self.step.a, self.plan.rows, self.wide.itemsize
-        (by_row, by_step), item, wants = a.strides[-2:], a.dtype.itemsize, Wants(self.k)
-        if not self.problem.packs_a:
+    def strips(self, source: Reg, height: Dim, steps: Dim) -> Iterator[_Strip]:
+        k, a, rows, size = self.k, self.step.a, self.rows, self.wide.itemsize
+        (by_row, by_step), item = a.strides[-2:], a.dtype.itemsize
+        if not self.packs_a:
             with k.loop(height, step=rows) as row:
-                if by_step == 1:
-                    following = k.offset(source, (row + rows) * by_row * item)
-                    wants.add(following, by_row * item, rows, steps * item)
-                yield row, (k.offset(source, row * by_row * size), by_row, by_step), wants
+                start, below = (k.offset(source, n * by_row * item) for n in (row, row + rows))
+                following = Region(below, steps * item, rows, by_row * item)
+                yield _Strip(row, start, by_row, by_step, [following] if by_step == 1 else [])
             return
         width = 3 * LINE // size
-        group, turned = width // rows * rows, a.permuted([*range(len(self.batch)), -1, -2])
+        group, transposed = width // rows * rows, a.permuted([*range(len(self.batch)), -1, -2])
         packed = k.scratch(ceil_div(self.plan.depth, self.lanes) * self.lanes * width * size)
         with k.loop(height, step=group) as first:
-            count = least(group, height - first)
-            self.pack(
-                k.offset(source, first * by_row * item), turned, steps, count, packed, width, 0
-            )
+            count, start = least(group, height - first), k.offset(source, first * by_row * item)
+            pack(k, transposed, start, (steps, count), Panels(packed, width))
             with k.loop(count, step=rows, certain=True) as row:
-                if by_row == 1:
-                    share = ceil_div(self.plan.depth, group // rows)
-                    following = first + group + row // rows * share * by_step
-                    wants.add(
-                        k.offset(source, following * item), by_step * item, share, group * item
-                    )
-                yield first + row, (k.offset(packed, row * size), 1, width), wants
+                share = ceil_div(self.plan.depth, group // rows)
+                beside = k.offset(source, (first + group + row // rows * share * by_step) * item)
+                following = Region(beside, group * item, share, by_step * item)
+                start = k.offset(packed, row * size)
+                yield _Strip(first + row, start, 1, width, [following] if by_row == 1 else [])
 
-    def want_next_block(self, wants: Wants, index: list[Dim], start: Dim, row: Dim) -> None:
+    def next_block_of_b(self, index: list[Dim], start: Dim, row: Dim) -> list[Region]:
         """This strip's share of the next block of B: the one below this, or else beside it."""
         k, b, plan = self.k, self.step.b, self.plan
         if not plan.packs or layout(b) == "neither":
-            return
+            return []
         if plan.column_blocks == 1 and at_most(self.inner, plan.depth):
-            return
+            return []
         more = k.index(start + plan.depth) < k.index(self.inner)
         top = k.name(k.select(more, k.index(start + plan.depth), 0))
         left = k.name(k.select(more, k.index(self.left), k.index(self.left + self.columns)))
@@ -186,38 +169,59 @@ class _Product:
             (left, self.widest, self.n, b.strides[-1]),
         ]
         (first, count, end, stride), (_, length, _, _) = sides[:: 1 if layout(b) == "rows" else -1]
-        share, item = ceil_div(count, self.tallest // plan.rows), b.dtype.itemsize
-        done = row // plan.rows * share
+        share, item = ceil_div(count, self.tallest // self.rows), b.dtype.itemsize
+        done = row // self.rows * share
         present = k.select(
             k.index(left) < k.index(self.n),
             k.index(greatest(least(share, end - first - done), 0)),
             0,
         )
         where = k.offset(k.at(b, *index, top, left), done * stride * item)
-        wants.add(where, stride * item, k.name(present, share), length * item)
+        return [Region(where, length * item, k.name(present, share), stride * item)]
 
-    def want_streams(self, wants: Wants, top: Dim, start: Dim) -> None:
+    def streams(self, corner: list[Dim], rows: Reg) -> list[Region]:
         """What the epilogue will read and write of a strip."""
-        k, (down, across), rows = self.k, self.step.axes[-2:], self.plan.rows
-        where = {**self.position, down.name: top, across.name: self.left}
-        last = k.index(start + self.plan.depth) >= k.index(self.inner)
-        count = k.name(k.select(last, k.index(rows), 0), rows)
-        for expr in self.streams:
-            item, stride = expr.dtype.itemsize, cast(Dim, stride_along(expr.address, down.name))
-            line = k.offset(k.pointer(expr.detail), substitute(expr.address, where) * item)
-            wants.add(line, stride * item, count, self.columns * item, expr.detail in self.written)
+        count = self.k.name(rows, self.rows)
+        return [
+            Region(
+                self.epilogue.pointer(stream, corner),
+                self.columns * stream.element.dtype.itemsize,
+                count,
+                stream.by_row,
+                stream.written,
+            )
+            for stream in self.epilogue.streams
+        ]
 
-    def multiply(self, a: Any, b: Any, steps: Dim, c: Any) -> None:
-        k, plan, size = self.k, self.plan, self.wide.itemsize
+    def multiply(
+        self,
+        a: _Strip,
+        b: _BlockOfB,
+        c: Reg,
+        rows: Dim,
+        steps: Dim,
+        adds: Dim,
+        queue: PrefetchQueue | None,
+    ) -> None:
+        """One strip by each panel. All matmuls with one shape of tile share a micro-kernel."""
+        k, plan, size, lanes = self.k, self.plan, self.wide.itemsize, self.lanes
+        passed = partial(at_run_time, k)
 
         def tile(column: Dim, columns: int) -> None:
-            masked = not plan.packs and columns % self.lanes != 0
-            vectors = ceil_div(columns, self.lanes)
-            function = micro_kernel(
-                self.target, self.wide, plan.rows, vectors, masked, self.fetches
-            )
-            panel, sums = k.offset(b[0], column * b[2] * size), k.offset(c[0], column * size)
-            k.call(function, *a, panel, b[1], columns, steps, sums, *c[1:])
+            panel = k.offset(b.start, column * b.by_column * size)
+            MicroKernel(
+                self.wide,
+                plan.tile._replace(vectors=ceil_div(columns, lanes)),
+                Matrix(a.start, passed(a.by_row), passed(a.by_step)),
+                Matrix.of_vectors(panel, lanes, by_step=passed(b.by_step)),
+                Matrix.of_vectors(k.offset(c, column * size), lanes, by_row=passed(self.stride)),
+                passed(steps),
+                bottom=self.rows,
+                adds=passed(adds),
+                present_rows=passed(rows),
+                present_columns=columns if columns % lanes and not plan.packs else None,
+                queue=queue,
+            ).call(k)
 
         tail = self.n % self.width if isinstance(self.n, int) else 0
         if (tail and not plan.packs) or 0 < tail <= self.width - self.lanes:
@@ -233,18 +237,12 @@ class _Product:
             with k.when(k.index(whole) < k.index(self.columns)):
                 tile(whole, tail)
 
-    def epilogue(self, strip: Reg, top: Dim, present: Dim) -> None:
-        k, (down, across) = self.k, self.step.axes[-2:]
-        lanes = min(self.lanes, widest_lanes(self.exprs, self.target))
-        once = self.target.cheap_masks and operations(self.exprs) > LONG_BODY
+    def finish(self, sums: Reg, corner: list[Dim], rows: Dim) -> None:
+        k, lanes, (*index, top, left) = self.k, self.epilogue.lanes, corner
         whole = self.n % lanes == 0 and not isinstance(self.columns, int)
-        count = self.columns // lanes * lanes if whole else self.columns
-        with k.loop(present, certain=True) as row:
-            for column, mask in runs(k, 0, count, lanes, once):
-                where = {**self.position, down.name: top + row, across.name: self.left + column}
-                point = Evaluator(k, k.pointer, self.written, where, across.name, lanes, mask)
-                value = k.load(strip, row * self.stride + column, self.wide, lanes)
-                for expr in self.exprs:
-                    if expr.kind == "product":
-                        point.values[expr] = scalars.rounded(value, expr.dtype)
-                point.store(self.step.inner)
+        with k.loop(rows, certain=True) as row:
+            self.epilogue.row(
+                [*index, top + row, left],
+                self.columns // lanes * lanes if whole else self.columns,
+                lambda column: [k.load(sums, row * self.stride + column, self.wide, lanes)],
+            )

@@ -1,8 +1,11 @@
-"""Copies of a product's operands, laid out as the register tile reads them."""
+"""Copies of a product's operands in panels, which the micro-kernel reads consecutively."""
 
+from collections.abc import Sequence
 from functools import cache
+from typing import Literal, NamedTuple
 
-from rabbet.backends.cpu.gemm.tiles import transposed
+from rabbet.backends.cpu.codegen.kernel import Kernel
+from rabbet.backends.cpu.codegen.shuffles import transposed
 from rabbet.backends.cpu.target import Target
 from rabbet.base import dtypes
 from rabbet.base.dtypes import DType, int64
@@ -12,22 +15,43 @@ from rabbet.kernels.builder import Builder
 from rabbet.kernels.ir import Function, Reg
 from rabbet.schedule.buffers import StridedView
 
-_AHEAD = 8  # rows
+_AHEAD = 8  # rows that are prefetched
+
+Layout = Literal["rows", "columns", "neither"]  # which of a matrix's are consecutive in memory
 
 
-def layout(place: StridedView) -> str:
-    """Which of a matrix's "rows" or "columns" are consecutive in memory, or else "neither"."""
-    rows, columns = (n == 1 or s == 1 for n, s in zip(place.shape[:-3:-1], place.strides[:-3:-1]))
+class Panels(NamedTuple):
+    """Runs of `width` columns of a matrix, `stride` elements apart.
+
+    The width is a whole number of vectors, and each panel has room for as many rows as fill some
+    vectors. What a panel holds beyond the matrix is unspecified.
+    """
+
+    start: Reg
+    width: Dim
+    stride: Dim = 0
+
+
+def layout(view: StridedView) -> Layout:
+    rows, columns = (n == 1 or s == 1 for n, s in zip(view.shape[:-3:-1], view.strides[:-3:-1]))
     return "rows" if rows else "columns" if columns else "neither"
 
 
-@cache
-def packer(target: Target, dtype: DType, layout: str) -> Function:
-    """(source, row_stride, column_stride, rows, columns, panels, width, panel_stride)
+def pack(k: Kernel, view: StridedView, start: Reg, shape: Sequence[Dim], panels: Panels) -> None:
+    """Copy the block of a view's last two axes that begins at `start`. Half types are widened."""
+    k.call(_packer(k.target, view.dtype, layout(view)), start, *view.strides[-2:], *shape, *panels)
 
-    Copies a matrix into panels of `width` columns, a multiple of the lanes, padded to a
-    whole vector. Half types are widened. Each panel needs room for a whole number of lanes of rows.
-    """
+
+def pack_transposed(
+    k: Kernel, dtype: DType, start: Reg, stride: Dim, shape: Sequence[Dim], panels: Panels
+) -> None:
+    """Copy a matrix whose columns are consecutive, and begin `stride` elements apart."""
+    k.call(_packer(k.target, dtype, "columns"), start, 1, stride, *shape, *panels)
+
+
+@cache
+def _packer(target: Target, dtype: DType, layout: Layout) -> Function:
+    """(source, row_stride, column_stride, rows, columns, *panels)"""
     k, wide = Builder("pack", frozenset({target.name})), dtypes.accumulator(dtype)
     lanes = target.lanes(wide)
 

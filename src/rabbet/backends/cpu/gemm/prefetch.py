@@ -1,10 +1,11 @@
-"""Cache lines that a product will need soon, fetched a few at a time while its tiles are computed.
+"""Cache lines that a product will need soon, prefetched a few at a time by the micro-kernel.
 
-Asked for all at once they would stall the core. The driver lists their addresses, and the tile's
-loop works through the lists. A queue is four words: a cursor and a rate for reads, then for writes.
+Asked for all at once they would stall the core. So the outer loops list their addresses in a queue.
 """
 
+from collections.abc import Sequence
 from functools import cache
+from typing import NamedTuple
 
 from rabbet.backends.cpu.codegen.kernel import Kernel
 from rabbet.base.dtypes import int64
@@ -12,60 +13,80 @@ from rabbet.base.sizes import Dim, ceil_div, estimate, least
 from rabbet.kernels.builder import Builder
 from rabbet.kernels.ir import Function, Reg
 
-PERIOD = 16  # steps of a tile between two fetches
-LINE = 64
+LINE = 64  # bytes
+PERIOD = 16  # steps of the micro-kernel from one turn at the queue to the next
 _FASTEST = 16  # lines at a time
+_NEXT, _END, _RATE, _WORDS = range(4)
+_AT_ONCE = 8  # addresses that are listed by one store
 
 
-def fetch_some(k: Builder, queue: Reg) -> None:
-    for word, intent in ((0, 2), (2, "write")):
-        cursor, rate = k.load(queue, word, None), k.name(k.load(queue, word + 1, int64))
-        with k.loop(rate) as number:
-            k.emit("prefetch", (k.load(cursor, number, None), k.index(0)), None, intent)
-        k.store(queue, word, k.offset(cursor, rate * 8))
+class Region(NamedTuple):
+    """Rows of `length` bytes, `stride` apart. They need not exist: a prefetch never faults."""
+
+    start: Reg
+    length: Dim
+    rows: Dim = 1
+    stride: Dim = 0
+    written: bool = False
+
+
+def prefetch(k: Builder, pointer: Reg, nbytes: Dim = 0, written: bool = False) -> None:
+    """One line. What is only read goes no nearer than the second-level cache."""
+    k.emit("prefetch", (pointer, k.index(nbytes)), None, "write" if written else 2)
+
+
+class PrefetchQueue(NamedTuple):
+    """A list of lines to be read and, with `writes`, one of lines to be written.
+
+    Its memory starts with three words for each: the index of the next entry, the index of the
+    list's end, and how many entries are taken at a time.
+    """
+
+    start: Reg
+    writes: bool
+
+    @staticmethod
+    def of(k: Kernel, regions: Sequence[Region], periods: Dim) -> "PrefetchQueue":
+        """The regions' lines, spread over about so many periods."""
+        room = sum(estimate(region.rows) * estimate(_lines(region.length)) for region in regions)
+        memory = k.scratch(8 * (2 * _WORDS + room + _AT_ONCE))
+        queue = PrefetchQueue(memory, any(region.written for region in regions))
+        end: Dim = 2 * _WORDS
+        for written in (False, True)[: 1 + queue.writes]:
+            first = end
+            for start, length, rows, stride, _ in (r for r in regions if r.written == written):
+                k.call(_lister(), k.offset(memory, 8 * end), start, stride, rows, length)
+                end = k.name(k.index(end + rows * _lines(length)))
+            rate = least(ceil_div(end - first, periods), _FASTEST)
+            for word, value in ((_NEXT, first), (_END, end), (_RATE, rate)):
+                k.store(memory, written * _WORDS + word, k.index(value))
+        return queue
+
+    def advance(self, k: Builder) -> None:
+        """Prefetch one period's lines."""
+        for written in (False, True)[: 1 + self.writes]:
+            words = written * _WORDS
+            first, end, rate = (k.name(k.load(self.start, words + n, int64)) for n in range(_WORDS))
+            stop = least(first + rate, end)
+            with k.loop(stop, first) as entry:
+                prefetch(k, k.load(self.start, entry, None), written=written)
+            k.store(self.start, words + _NEXT, k.index(stop))
+
+
+def _lines(length: Dim) -> Dim:
+    """That so many bytes may touch, whatever their alignment."""
+    return ceil_div(length, LINE) + 1
 
 
 @cache
 def _lister() -> Function:
-    """(list, start, stride, rows, length): the lines of rows of bytes, whatever their alignment."""
+    """(entries, start, stride, rows, length): writes the address of each line of a region."""
     k = Builder("lines")
-    listed, start, stride = k.parameter(None), k.parameter(int64), k.parameter(int64)
+    entries, start, stride = k.parameter(None), k.parameter(int64), k.parameter(int64)
     rows, length = k.name(k.parameter(int64)), k.name(k.parameter(int64))
-    lines, lanes = _lines(length), 8
-    with k.loop(rows) as row:
+    lines, last = _lines(length), k.index(length - 1)
+    with k.loop(rows) as row, k.loop(lines, step=_AT_ONCE, certain=True) as line:
+        offsets = (k.lane_numbers(_AT_ONCE) << 6) + k.index(line * LINE)
         first = start + k.index(row) * stride
-        with k.loop(lines, step=lanes, certain=True) as line:
-            offsets, last = (k.lane_numbers(lanes) << 6) + k.index(line * LINE), k.index(length - 1)
-            k.store(listed, row * lines + line, first + k.select(offsets < last, offsets, last))
+        k.store(entries, row * lines + line, first + k.select(offsets < last, offsets, last))
     return k.function
-
-
-def _lines(length: Dim) -> Dim:
-    return ceil_div(length, LINE) + 1
-
-
-class Wants:
-    """What is to be fetched during one strip of tiles."""
-
-    def __init__(self, k: Kernel) -> None:
-        self.k = k
-        self.regions: dict[bool, list[tuple[Reg, Dim, Dim, Dim]]] = {False: [], True: []}
-
-    def add(self, start: Reg, stride: Dim, rows: Dim, length: Dim, writes: bool = False) -> None:
-        """So many rows of bytes. They need not exist: fetching never faults."""
-        self.regions[writes].append((start, stride, rows, length))
-
-    def queue(self, periods: Dim) -> Reg:
-        """The lists, spread over this many periods."""
-        k = self.k
-        queue = k.scratch(32)
-        for word, regions in zip((0, 2), self.regions.values()):
-            room = sum(estimate(rows) * estimate(_lines(length)) for *_, rows, length in regions)
-            listed = k.scratch(8 * (room + estimate(periods) + 8))
-            count: Dim = 0
-            for region in regions:
-                k.call(_lister(), k.offset(listed, 8 * count), *region)
-                count = k.name(k.index(count + region[2] * _lines(region[3])))
-            k.store(queue, word, listed)
-            k.store(queue, word + 1, k.index(least(ceil_div(count, periods), _FASTEST)))
-        return queue

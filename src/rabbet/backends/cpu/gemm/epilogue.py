@@ -1,0 +1,66 @@
+"""The work that is fused after a product, done on each row of results while it is in the cache."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from rabbet.backends.cpu.codegen.kernel import Kernel, runs
+from rabbet.backends.cpu.codegen.vectorization import LONG_BODY, operations, widest_lanes
+from rabbet.base.sizes import Dim, substitute
+from rabbet.kernels import scalars
+from rabbet.kernels.evaluate import Evaluator
+from rabbet.kernels.ir import Reg
+from rabbet.schedule.steps import Expr, Matmul, stride_along, walk
+
+
+class Stream(NamedTuple):
+    """An array like the product's result, with consecutive rows, that the epilogue goes through."""
+
+    element: Expr
+    by_row: Dim  # bytes
+    read: bool
+    written: bool
+
+
+class Epilogue:
+    """An index has a position on each axis of the step. Vectors run along the last."""
+
+    def __init__(self, k: Kernel, step: Matmul) -> None:
+        self.k, self.step, self.exprs = k, step, step.expressions()
+        self.written = {store.target.detail for store in step.inner}
+        dtype = step.a.dtype
+        self.lanes = min(k.target.lanes(dtype), widest_lanes(self.exprs, k.target))
+        down, across = step.axes[-2:]
+        read = set(walk(store.value for store in step.inner))
+        self.streams = [
+            Stream(expr, by_row * expr.dtype.itemsize, expr in read, expr.detail in self.written)
+            for expr in self.exprs
+            if expr.kind == "load" and not expr.operands
+            if stride_along(expr.address, across.name) == 1
+            if (by_row := stride_along(expr.address, down.name)) is not None and by_row != 0
+        ]
+
+    def _position(self, index: Sequence[Dim]) -> dict[str, Dim]:
+        return {axis.name: n for axis, n in zip(self.step.axes, index, strict=True)}
+
+    def pointer(self, stream: Stream, index: Sequence[Dim]) -> Reg:
+        element = stream.element
+        address = substitute(element.address, self._position(index))
+        return self.k.offset(self.k.pointer(element.detail), address * element.dtype.itemsize)
+
+    def row(
+        self, index: Sequence[Dim], count: Dim, results: Callable[[Dim], Sequence[Reg]]
+    ) -> None:
+        """Finish `count` points from `index` on. `results(n)` gives a vector of each result of the
+        product, n points further on.
+        """
+        once = self.k.target.cheap_masks and operations(self.exprs) > LONG_BODY
+        for done, mask in runs(self.k, 0, count, self.lanes, once):
+            self.vector([*index[:-1], index[-1] + done], results(done), mask)
+
+    def vector(self, index: Sequence[Dim], results: Sequence[Reg], mask: Reg | None) -> None:
+        k, position, along = self.k, self._position(index), self.step.axes[-1].name
+        point = Evaluator(k, k.pointer, self.written, position, along, results[0].lanes, mask)
+        for expr in self.exprs:
+            if expr.kind == "product":
+                point.values[expr] = scalars.rounded(results[expr.detail or 0], expr.dtype)
+        point.store(self.step.inner)

@@ -1,0 +1,229 @@
+"""The micro-kernel: a tile of sums in registers, to which each step adds a column of A times a row
+of B.
+
+It is a function of its own, since inside a whole kernel LLVM may spill the sums. A call's integers
+are compiled into it and the rest are its parameters, so calls of the same form share their code.
+"""
+
+from collections.abc import Callable
+from enum import Enum
+from functools import cache
+from typing import NamedTuple, TypeVar
+
+from rabbet.backends.cpu.codegen.kernel import Kernel
+from rabbet.backends.cpu.gemm.prefetch import LINE, PERIOD, PrefetchQueue, prefetch
+from rabbet.backends.cpu.target import Target
+from rabbet.base.dtypes import DType, int64
+from rabbet.base.sizes import Dim, Size, ceil_div, least
+from rabbet.kernels.builder import Builder
+from rabbet.kernels.ir import Function, Reg
+
+MOST_ROWS = 10  # that each take a general register for their address
+
+Record = TypeVar("Record", bound=tuple[object, ...])
+
+
+class Tile(NamedTuple):
+    """The shape of the sums."""
+
+    rows: int
+    vectors: int
+
+    @property
+    def cycles(self) -> float:
+        """One step, in units of one multiply-add: arithmetic, loads or latency may bind."""
+        rows, vectors = self
+        return max(rows * vectors, 1.1 * (rows + vectors), 8) + 0.2 * rows + 0.6 * vectors
+
+
+def most_rows(target: Target, vectors: int) -> int:
+    """The height of the tallest tile that leaves registers for a row of B and an element of A."""
+    return (target.registers - 1 - (target.registers > 16)) // vectors - 1
+
+
+@cache
+def best_tile(target: Target, rows: int, vectors: int) -> Tile:
+    """The tile that covers so many rows of so many vectors soonest."""
+
+    def cycles(tile: Tile) -> float:
+        whole, rest = divmod(vectors, tile.vectors)
+        strip = whole * tile.cycles + (Tile(tile.rows, rest).cycles if rest else 0)
+        return ceil_div(rows, tile.rows) * strip
+
+    tiles = [
+        Tile(height, width)
+        for width in range(1, min(vectors, 8) + 1)
+        for height in range(1, min(rows, MOST_ROWS, most_rows(target, width)) + 1)
+    ]
+    return min(tiles, key=cycles)
+
+
+class Matrix(NamedTuple):
+    """For a row and a step, vector n of the tile takes `lanes` elements from the index
+    `row * by_row + step * by_step + n * by_vector`. A single element is broadcast.
+
+    A stride that is a register points to a table of its multiples, which need not be even.
+    """
+
+    start: Reg
+    by_row: Dim | Reg
+    by_step: Dim | Reg
+    by_vector: int = 0
+    lanes: int = 1
+
+    @staticmethod
+    def of_vectors(start: Reg, lanes: int, by_row: Dim | Reg = 0, by_step: Dim = 0) -> "Matrix":
+        """The usual B or C, whose vectors lie side by side."""
+        return Matrix(start, by_row, by_step, lanes, lanes)
+
+
+class MicroKernel(NamedTuple):
+    """A call that sets C = A B, for whole tiles from row `top` until they reach `bottom`."""
+
+    dtype: DType
+    tile: Tile
+    a: Matrix
+    b: Matrix
+    c: Matrix
+    steps: Dim
+    bottom: Dim
+    top: Dim = 0
+    adds: Dim = 0  # unless this is 0, C's earlier value is added
+    scales: Reg | None = None  # points to a factor for each column of that earlier value
+    present_rows: Dim | None = None  # of A. The last stands in for those beyond it.
+    present_columns: int | None = None  # of B, if they end within the last vector
+    queue: PrefetchQueue | None = None  # to work through meanwhile
+    next_b: Reg | None = None  # the next panel, of which each step prefetches `next_lines`
+    next_lines: int = 0
+
+    def call(self, k: Kernel) -> None:
+        arguments: list[Reg | Size] = []
+
+        def as_slot(leaf: object) -> object:
+            if not isinstance(leaf, Reg | Size):
+                return leaf
+            arguments.append(leaf)
+            return _Slot.POINTER if isinstance(leaf, Reg) else _Slot.SIZE
+
+        k.call(_function(k.target, _map_leaves(as_slot, self)), *arguments)
+
+
+def at_run_time(k: Builder, size: Dim) -> Size:
+    """A size that is passed even if it is known, so that more calls share a micro-kernel."""
+    return k.name(k.index(size))
+
+
+class _Slot(Enum):
+    """What a call's form has in place of an argument."""
+
+    POINTER = 1
+    SIZE = 2
+
+
+def _map_leaves(function: Callable[[object], object], record: Record) -> Record:
+    parts = [_map_leaves(function, x) if isinstance(x, tuple) else function(x) for x in record]
+    return tuple.__new__(type(record), parts)
+
+
+def _multiply_add(k: Builder, a: Reg, b: Reg, total: Reg) -> Reg:
+    """One step for one vector of sums: the only arithmetic that products do on their operands.
+
+    A dot product of two or four narrow elements into each lane goes here. To all the rest, such a
+    group is one element of the sums' size, which `packing` lays down and a step takes.
+    """
+    return k.fma(a, b, total)
+
+
+@cache
+def _function(target: Target, form: MicroKernel) -> Function:
+    k = Builder("microkernel", frozenset({target.name}))
+
+    def as_parameter(leaf: object) -> object:
+        if leaf is _Slot.SIZE:
+            return k.name(k.parameter(int64))
+        return k.parameter(None) if leaf is _Slot.POINTER else leaf
+
+    call = _map_leaves(as_parameter, form)
+    with k.loop(call.bottom, call.top, call.tile.rows, certain=True) as top:
+        _Sums(k, call, top).compute()
+    return k.function
+
+
+class _Sums:
+    """The tile whose first row is `top`."""
+
+    def __init__(self, k: Builder, call: MicroKernel, top: Dim) -> None:
+        self.k, self.call, self.top = k, call, top
+        zero, (rows, vectors) = k.literal(0, call.dtype, call.c.lanes), call.tile
+        self.rows = [[k.variable(zero) for _ in range(vectors)] for _ in range(rows)]
+
+    def compute(self) -> None:
+        k, call = self.k, self.call
+        if call.queue is None:
+            with k.loop(call.steps) as step:
+                self.step(step)
+        else:
+            with k.loop(call.steps, step=PERIOD) as first:
+                call.queue.advance(k)
+                with k.loop(least(PERIOD, call.steps - first), certain=True) as done:
+                    self.step(first + done)
+        # Adding C last makes long sums two-level, and so more accurate.
+        if isinstance(call.adds, Size):
+            with k.when(k.index(call.adds).ne(0)):
+                self.add_c()
+        elif call.adds:
+            self.add_c()
+        for row, sums in enumerate(self.rows):
+            pointer, index = self.locate(call.c, row)
+            for n, total in enumerate(sums):
+                k.store(pointer, index + n * call.c.by_vector, k.get(total))
+
+    def step(self, step: Dim) -> None:
+        k, call = self.k, self.call
+        if call.next_b is not None:
+            done = self.top // call.tile.rows * call.steps
+            ahead = k.offset(call.next_b, done * call.next_lines * LINE)
+            for line in range(call.next_lines):
+                prefetch(k, ahead, (step * call.next_lines + line) * LINE)
+        right = self.load(call.b, 0, step, call.present_columns)
+        for row, sums in enumerate(self.rows):
+            present = row if call.present_rows is None else least(row, call.present_rows - 1)
+            for total, a, b in zip(sums, self.load(call.a, present, step), right):
+                k.set(total, _multiply_add(k, a, b, k.get(total)))
+
+    def add_c(self) -> None:
+        k, call = self.k, self.call
+        scales = (
+            [] if call.scales is None else self.load(call.c._replace(start=call.scales, by_row=0))
+        )
+        for row, sums in enumerate(self.rows):
+            for n, (total, earlier) in enumerate(zip(sums, self.load(call.c, row))):
+                new = k.get(total)
+                k.set(total, k.fma(earlier, scales[n], new) if scales else earlier + new)
+
+    def locate(self, matrix: Matrix, row: Dim, step: Dim = 0) -> tuple[Reg, Dim]:
+        """A pointer and an index. Rows that lie a known distance apart share their pointer."""
+        k = self.k
+
+        def times(stride: Dim | Reg, n: Dim) -> Dim:
+            if isinstance(stride, Reg):
+                return k.name(k.load(stride, n, int64, fixed=True))
+            return n * stride
+
+        near = row if isinstance(matrix.by_row, int) and isinstance(row, int) else 0
+        distance = times(matrix.by_row, self.top + row - near) * self.call.dtype.itemsize
+        index = times(matrix.by_step, step) + (times(matrix.by_row, near) if near != 0 else 0)
+        return k.offset(matrix.start, distance), index
+
+    def load(
+        self, matrix: Matrix, row: Dim = 0, step: Dim = 0, columns: int | None = None
+    ) -> list[Reg]:
+        """What each vector of a row of the tile takes."""
+        k, (pointer, index), lanes = self.k, self.locate(matrix, row, step), matrix.lanes
+        vectors, loaded = self.call.tile.vectors, []
+        for n in range(vectors if matrix.by_vector else 1):
+            mask = None if columns is None else k.first_lanes(columns - n * lanes, lanes)
+            loaded.append(
+                k.load(pointer, index + n * matrix.by_vector, self.call.dtype, lanes, mask)
+            )
+        return loaded * (vectors // len(loaded))
