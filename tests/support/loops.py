@@ -9,7 +9,7 @@ from rabbet.base.sizes import product
 from rabbet.kernels.evaluate import can_evaluate
 from rabbet.passes.pipeline import optimize
 from rabbet.schedule import steps as kinds
-from rabbet.schedule.materialization import Capabilities
+from rabbet.schedule.kinds import Capabilities
 from rabbet.schedule.plan import plan
 
 

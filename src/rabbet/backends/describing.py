@@ -3,13 +3,14 @@
 from collections import Counter
 
 from rabbet.backends.protocol import KernelInfo
-from rabbet.base.sizes import Dim
+from rabbet.base.sizes import Dim, estimate
 from rabbet.schedule.buffers import VIEWS
 from rabbet.schedule.plan import Plan
 from rabbet.schedule.steps import Call, Loop, Matmul, Step, bodies, leaves
 
 
-def info_of(step: Step, number: int, place: str, flops: int) -> KernelInfo:
+def info_of(step: Step, number: int, place: str, flops: Dim) -> KernelInfo:
+    """Operations are reported as if each named size were 1."""
     inner = list(leaves([step]))
     nodes = [node for leaf in inner for node in leaf.nodes]
     work = [n for n in nodes if n.inputs and n.primitive not in VIEWS] or nodes
@@ -30,7 +31,7 @@ def info_of(step: Step, number: int, place: str, flops: int) -> KernelInfo:
     results = ", ".join(str(var.type) for var in made)
     source = next((node.source for node in work if node.source), None)
     summary = f"{shape}: {names or 'copy'} -> {results}"
-    return KernelInfo(f"{kind}_{number}", summary, place, flops, source)
+    return KernelInfo(f"{kind}_{number}", summary, place, estimate(flops, 1), source)
 
 
 def memory_of(plan: Plan, nbytes: Dim) -> str:

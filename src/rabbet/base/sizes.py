@@ -404,9 +404,14 @@ def unravel(flat: Dim, shape: Sequence[Dim]) -> Shape:
     return (flat, *reversed(index)) if shape else ()
 
 
-def estimate(size: Dim, unknown: int = 64) -> int:
-    """A stand-in for cost models: the size, its upper bound, or a guess for each name."""
+# The one guess at a named size, and the bounds for callers to whom a wrong guess would be dear.
+# All are chosen, not measured.
+SMALL_SIZE, USUAL_SIZE, LARGE_SIZE = 16, 256, 4096
+
+
+def estimate(size: Dim, each_name: int = USUAL_SIZE) -> int:
+    """A stand-in for the cost model: the size, its upper bound, or else a guess."""
     high = value_range(size)[1]
     if not math.isinf(high):
         return max(0, int(high))
-    return max(1, substitute(size, dict.fromkeys(names_in(size), unknown)))
+    return max(1, substitute(size, dict.fromkeys(names_in(size), each_name)))

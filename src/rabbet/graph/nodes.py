@@ -8,6 +8,7 @@ from rabbet.base.arguments import MOST_AXES
 from rabbet.base.dtypes import DType
 from rabbet.base.errors import ShapeError
 from rabbet.base.forks import cached_property
+from rabbet.base.sizes import Dim
 from rabbet.graph import builder
 from rabbet.graph.values import Type, Value, Var
 
@@ -38,6 +39,17 @@ class Direct(NamedTuple):
     reaches: Callable[[str], bool]  # whether it takes the addresses of this GPU too
 
 
+class Cost(NamedTuple):
+    """What the cost model, `primitives/costs.py`, knows of a primitive."""
+
+    each: int = 2  # additions for each element of its largest array
+    inline: bool = False  # its reader's loop computes it, so only the result's elements count
+    multiply_adds: Callable[..., Dim] | None = None  # from the shapes of operands and results
+
+
+ORDINARY, FREE = Cost(), Cost(0, inline=True)
+
+
 class Primitive:
     """One operation. Parameters are hashable, with a `repr` that tells unequal ones apart.
 
@@ -64,12 +76,13 @@ class Primitive:
         gradient: Callable[..., Sequence[Value | None]] | None = None,
         batch: Callable[..., Any] | None = None,
         *,
+        cost: Cost = ORDINARY,
         ordered: bool = False,
         checks: bool = False,
         heavy: bool = False,
         direct: Direct | None = None,
     ) -> None:
-        self.name, self.infer, self.reference = name, infer, reference
+        self.name, self.infer, self.reference, self.cost = name, infer, reference, cost
         self.gradient, self.batch, self.direct = gradient, batch, direct
         self.ordered, self.checks, self.heavy = ordered, checks, heavy
         PRIMITIVES[name] = self
@@ -104,6 +117,7 @@ constant = Primitive(
     "constant",
     lambda value, weak: Type(value.data.dtype, value.data.shape, weak),
     lambda value, weak: value.data,
+    cost=FREE,
 )
 
 

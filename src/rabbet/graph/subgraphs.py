@@ -3,8 +3,15 @@
 from collections.abc import Callable, Container, Iterable, Sequence
 
 from rabbet.graph.builder import bind, thread
-from rabbet.graph.nodes import Graph, Node
+from rabbet.graph.nodes import Graph, Node, Primitive
 from rabbet.graph.values import Value, Var
+
+
+def behind(var: Var, primitives: Container[Primitive]) -> Var:
+    """The first operand of any chain of these primitives that gives `var`."""
+    while var.node is not None and var.node.primitive in primitives:
+        var = var.node.inputs[0]
+    return var
 
 
 def descendants(

@@ -9,7 +9,7 @@ from functools import cache
 from typing import Any, NamedTuple
 
 from rabbet.base import dtypes
-from rabbet.base.sizes import estimate
+from rabbet.base.sizes import SMALL_SIZE, estimate
 from rabbet.graph.interpreter import replay
 from rabbet.graph.nodes import Graph, Node
 from rabbet.graph.rewriting import made_by, rewrite
@@ -24,7 +24,6 @@ from rabbet.primitives.reductions import reduce_sum
 from rabbet.primitives.shapes import broadcast_to, full, matrix_transpose, reshaped
 
 _BY_ID = 12  # picking a row and adding it up by id cost about as much as a product this deep
-_FEW = 16  # the guess at a named size of the ids: too high a one would multiply the work
 
 
 class _Lookup(NamedTuple):
@@ -48,7 +47,7 @@ def _is_lookup(node: Node) -> bool:
     if table.ndim != 2 or table.dtype not in (dtypes.float32, dtypes.float64):
         return False
     rows, width = map(estimate, table.shape)
-    count = estimate(ids.type.size, _FEW)
+    count = estimate(ids.type.size, SMALL_SIZE)  # too high a guess would multiply the work
     return (count - rows) * width > _BY_ID * count
 
 

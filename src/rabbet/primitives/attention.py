@@ -25,8 +25,8 @@ import numpy as np
 
 from rabbet.base import dtypes
 from rabbet.base.errors import ShapeError
-from rabbet.base.sizes import Dim
-from rabbet.graph.nodes import Application, Primitive
+from rabbet.base.sizes import Dim, Shape, product
+from rabbet.graph.nodes import Application, Cost, Primitive
 from rabbet.graph.values import Type, Value
 from rabbet.primitives import elementwise as ew
 from rabbet.primitives import shapes
@@ -242,15 +242,23 @@ def _infer_backward(*operands: Type, **_: Any) -> list[Type]:
     return [Type(x.dtype, x.shape) for x in operands[:3]]
 
 
-def _primitive(name: str, infer: Any, plain: Any, gradient: Any) -> Primitive:
+def _primitive(
+    name: str, infer: Any, plain: Any, gradient: Any, passes: tuple[int, int]
+) -> Primitive:
+    """Each score takes part in so many `passes` over the depth of keys, and over that of values."""
+
+    def multiply_adds(q: Shape, k: Shape, v: Shape, *_: Shape) -> Dim:
+        return product(q[:-1]) * k[-3] * (passes[0] * q[-1] + passes[1] * v[-1])
+
     def batch(size: Dim, inputs: Sequence[Value], batched: Any, **params: Any) -> Any:
         return [(x, True) for x in primitive.bind(*with_batch(size, inputs, batched), **params)]
 
-    primitive = Primitive(name, infer, reference_of(plain), gradient, batch, heavy=True)
+    cost = Cost(multiply_adds=multiply_adds)
+    primitive = Primitive(name, infer, reference_of(plain), gradient, batch, cost=cost, heavy=True)
     return primitive
 
 
-attention = _primitive("attention", _infer, plain_attention, _gradient)
+attention = _primitive("attention", _infer, plain_attention, _gradient, (1, 1))
 attention_backward = _primitive(
-    "attention_backward", _infer_backward, plain_backward, _second_gradient
+    "attention_backward", _infer_backward, plain_backward, _second_gradient, (3, 2)
 )

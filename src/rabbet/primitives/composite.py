@@ -7,7 +7,7 @@ import numpy as np
 
 from rabbet.graph.builder import level
 from rabbet.graph.interpreter import fold
-from rabbet.graph.nodes import Primitive
+from rabbet.graph.nodes import Cost, Primitive
 from rabbet.graph.values import Const, Value
 from rabbet.primitives.shapes import like_first
 
@@ -27,7 +27,7 @@ class Composite(Primitive):
         infer: Callable[..., Any] | None = None,
     ) -> None:
         super().__init__(name, infer or like_first, reference_of(body), gradient, batch)
-        self.body = body
+        self.body, self.cost = body, Cost(24)  # most hold a transcendental function and a few sums
 
 
 def reference_of(body: Callable[..., Any]) -> Callable[..., Any]:

@@ -12,8 +12,8 @@ import numpy as np
 
 from rabbet.base import dtypes
 from rabbet.base.errors import ShapeError
-from rabbet.base.sizes import Dim, Shape
-from rabbet.graph.nodes import Application, Primitive
+from rabbet.base.sizes import Dim, Shape, product
+from rabbet.graph.nodes import Application, Cost, Primitive
 from rabbet.graph.values import Type, Value
 from rabbet.primitives.shapes import addressable, move_axis, one_dtype, reshaped, with_batch
 from rabbet.primitives.windows import Window, check_results, rows_joined, rows_split, slid
@@ -153,6 +153,7 @@ conv: Primitive = Primitive(
     _gradient,
     lambda *args, **params: _batch_images(conv, *args, **params),
     heavy=True,
+    cost=Cost(multiply_adds=lambda x, w, y: product(y) * product(w[1:])),
 )
 # (results, weights) -> images of the given `space`. It is the transposed convolution.
 conv_input: Primitive = Primitive(
@@ -162,6 +163,7 @@ conv_input: Primitive = Primitive(
     _input_gradient,
     lambda *args, **params: _batch_images(conv_input, *args, **params),
     heavy=True,
+    cost=Cost(multiply_adds=lambda y, w, x: product(y) * product(w[1:])),
 )
 # (images, results) -> weights.
 conv_weight: Primitive = Primitive(
@@ -171,4 +173,5 @@ conv_weight: Primitive = Primitive(
     _weight_gradient,
     _batch_weight,
     heavy=True,
+    cost=Cost(multiply_adds=lambda x, y, w: product(y) * product(w[1:])),
 )

@@ -1,68 +1,56 @@
-"""Rough costs, in additions of one vector lane, for trading work against memory in loops."""
+"""The cost model: the work of a node and the traffic of a value, in additions of one lane.
 
-from rabbet.base.sizes import estimate
+It reads each primitive's `cost`, the constants in `base/machine.py`, and `estimate`'s guess at a
+named size. `schedule/costs.py` extends it to fused steps. The weights in the primitives' records,
+and the thresholds that stand beside each decision, are chosen, not measured.
+"""
+
+from rabbet.base import machine
+from rabbet.base.sizes import USUAL_SIZE, Dim, estimate
 from rabbet.graph.nodes import Node
-from rabbet.graph.values import Value, Var
+from rabbet.graph.values import Value
 from rabbet.primitives import shapes
-from rabbet.primitives.composite import Composite
-from rabbet.primitives.indexing import gather
-from rabbet.primitives.matmul import matmul
-from rabbet.primitives.pointwise import Elementwise
 
 # Index arithmetic, which a kernel does as it reads.
-VIEWS = frozenset(
-    {
-        shapes.broadcast,
-        shapes.identity,
-        shapes.reshape,
-        shapes.slice_,
-        shapes.stop_gradient,
-        shapes.transpose,
-    }
-)
+VIEWS = frozenset({shapes.broadcast, shapes.reshape, shapes.slice_, shapes.transpose})
+VIEWS |= {shapes.identity, shapes.stop_gradient}
 SOURCES = frozenset({shapes.constant, shapes.iota, shapes.size_value})
-LANES = 16  # elements in a vector
-SMALL_BYTES = 32 << 10  # stacks of rows up to this size tend to stay in cache
-_OVERHEAD = 64  # of one more stack, or of one more operation on a few elements
-_TRANSCENDENTAL = 24
-
-
-def behind_views(var: Var) -> Var:
-    while var.node is not None and var.node.primitive in VIEWS:
-        var = var.node.inputs[0]
-    return var
 
 
 def elements(value: Value) -> int:
     return estimate(value.type.size)
 
 
-def row_bytes(value: Value) -> int:
+def nbytes(value: Value) -> int:
     return elements(value) * value.dtype.itemsize
 
 
-def stacking(value: Value) -> int:
-    """Of writing a value at each step and reading it back later."""
-    size = row_bytes(value)
-    return _OVERHEAD + 3 * size + 3 * max(size - SMALL_BYTES, 0)
+def stacking(value: Value, each_name: int = USUAL_SIZE) -> int:
+    """Of writing a value at each step of a loop and reading it back later."""
+    size = estimate(value.type.nbytes, each_name)
+    return machine.STARTING + machine.STACKED_BYTE * (size + max(size - machine.FIRST_CACHE, 0))
+
+
+def multiply_adds(node: Node) -> Dim:
+    count = node.primitive.cost.multiply_adds
+    return count(*[var.shape for var in node.inputs + node.outputs]) if count else 0
+
+
+def points(node: Node) -> int:
+    """The elements that a node works on."""
+    cost = node.primitive.cost
+    arrays = node.outputs if cost.inline else node.inputs + node.outputs
+    return max(map(elements, arrays), default=0) if cost.each else 0
+
+
+def arithmetic(node: Node) -> int:
+    """A node's own, without that of its bodies. A multiply-add counts as one addition."""
+    return node.primitive.cost.each * points(node) + estimate(multiply_adds(node))
 
 
 def work(node: Node) -> int:
     """Of running a node once."""
-    primitive = node.primitive
-    if primitive in VIEWS or primitive in SOURCES:
-        return 0
-    largest = max(map(elements, (*node.inputs, *node.outputs)), default=0)
     if bodies := list(node.graphs()):
         once = sum(work(inner) for body in bodies for inner in body.nodes)
-        return _OVERHEAD + once * estimate(node.params.get("length", 1))
-    if isinstance(primitive, Elementwise):
-        return largest * primitive.cost
-    if primitive is gather:
-        return _OVERHEAD + 4 * elements(node.outputs[0])
-    if primitive is matmul:
-        products = elements(node.outputs[0]) * estimate(node.inputs[0].shape[-1])
-        return _OVERHEAD + products + largest
-    if isinstance(primitive, Composite):
-        return _OVERHEAD + largest * _TRANSCENDENTAL
-    return _OVERHEAD + largest * (16 * _TRANSCENDENTAL if primitive.heavy else 2)
+        return machine.STARTING + once * estimate(node.params.get("length", 1))
+    return arithmetic(node) + (0 if node.primitive.cost.inline else machine.STARTING)

@@ -15,7 +15,7 @@ from rabbet.base import dtypes
 from rabbet.base.errors import BoundsError, DTypeError, ShapeError
 from rabbet.base.memory import dense_copy
 from rabbet.base.sizes import Dim, estimate, product
-from rabbet.graph.nodes import Application, Primitive
+from rabbet.graph.nodes import Application, Cost, Primitive
 from rabbet.graph.values import Type, Value
 from rabbet.primitives import elementwise as ew
 from rabbet.primitives.pointwise import astype, chain, where
@@ -99,6 +99,7 @@ gather = Primitive(
     lambda x, *indices, axes: _leading(x, axes)[(*indices, ...)],
     _gather_gradient,
     _batch_gather,
+    cost=Cost(4, inline=True),
 )
 
 

@@ -5,7 +5,7 @@ import numpy as np
 from rabbet.base import dtypes
 from rabbet.base.errors import ShapeError
 from rabbet.base.sizes import Dim, product
-from rabbet.graph.nodes import Application, Primitive
+from rabbet.graph.nodes import Application, Cost, Primitive
 from rabbet.graph.values import Type, Value
 from rabbet.primitives.shapes import addressable, matrix_transpose, one_dtype, reshaped, with_batch
 
@@ -49,5 +49,6 @@ def stacked_times_matrix(a: Value, b: Value) -> Value:
     return reshaped(matmul(rows, b), (*a.shape[:-1], b.shape[-1]))
 
 
+_COST = Cost(1, multiply_adds=lambda a, b, y: product(y) * a[-1])
 # (..., m, k) times (..., k, n). Half types accumulate in float32.
-matmul = Primitive("matmul", _infer, _compute, _gradient, _batch)
+matmul = Primitive("matmul", _infer, _compute, _gradient, _batch, cost=_COST)

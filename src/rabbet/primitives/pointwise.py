@@ -10,7 +10,7 @@ from rabbet.base.dtypes import DType
 from rabbet.base.errors import DTypeError, ShapeError
 from rabbet.base.sizes import Dim
 from rabbet.graph.builder import bind
-from rabbet.graph.nodes import Application, Primitive
+from rabbet.graph.nodes import Application, Cost, Primitive
 from rabbet.graph.values import Type, Value, scalar
 from rabbet.primitives.shapes import broadcast_to, common_shape, one_dtype, with_batch
 
@@ -45,7 +45,7 @@ class Elementwise(Primitive):
     ) -> None:
         super().__init__(name, self._infer, self._compute, self._gradient, self._batch, heavy=heavy)
         self.accepted, self.function, self.result = accepted, reference, result
-        self.cost, self.widen, self.conditions = cost, widen, conditions
+        self.cost, self.widen, self.conditions = Cost(cost, inline=True), widen, conditions
         derivatives = [derivative] if callable(derivative) else derivative
         gradients = [gradient] if callable(gradient) else gradient
         self.rules = [*map(_chained, derivatives), *gradients]

@@ -11,7 +11,7 @@ import numpy as np
 from rabbet.base import dtypes
 from rabbet.base.dtypes import DType
 from rabbet.base.sizes import Dim, Shape
-from rabbet.graph.nodes import Application, Primitive
+from rabbet.graph.nodes import Application, Cost, Primitive
 from rabbet.graph.values import Type, Value
 from rabbet.primitives.shapes import addressable, with_batch
 from rabbet.primitives.windows import Window, check_results, rows_joined, rows_split, slid
@@ -92,7 +92,7 @@ def _pooling(name: str, *rules: Any) -> Primitive:
         return results[0] if len(results) == 1 else [(y, True) for y in results]
 
     infer, reference, gradient = rules
-    primitive = Primitive(name, infer, reference, gradient, batch, heavy=True)
+    primitive = Primitive(name, infer, reference, gradient, batch, cost=Cost(4), heavy=True)
     return primitive
 
 

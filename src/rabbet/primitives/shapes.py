@@ -10,7 +10,7 @@ from rabbet.base.dtypes import DType
 from rabbet.base.errors import DTypeError, ShapeError
 from rabbet.base.memory import dense_copy, too_large
 from rabbet.base.sizes import Dim, Shape, at_most, least, product, same_length
-from rabbet.graph.nodes import Application, Primitive
+from rabbet.graph.nodes import FREE, Application, Primitive
 from rabbet.graph.nodes import constant as constant
 from rabbet.graph.values import Type, Value, Var, scalar
 from rabbet.primitives.checks import require
@@ -57,9 +57,10 @@ iota = Primitive(
     "iota",
     lambda size: addressable(dtypes.int64, (size,)),
     lambda size: np.arange(size, dtype=np.int64),
+    cost=FREE,
 )
 size_value = Primitive(
-    "size_value", lambda size: Type(dtypes.int64, (), True), lambda size: np.int64(size)
+    "size_value", lambda size: Type(dtypes.int64, (), True), lambda size: np.int64(size), cost=FREE
 )
 # The same elements as a value of its own, weak or not. It costs nothing in any mode.
 identity: Primitive = Primitive(
@@ -68,6 +69,7 @@ identity: Primitive = Primitive(
     lambda x, weak=False: x,
     lambda step, g: [g],
     lambda size, inputs, batched, weak=False: identity(*inputs),
+    cost=FREE,
 )
 # Eagerly, the same elements in memory of their own.
 copy: Primitive = Primitive(
@@ -83,6 +85,7 @@ stop_gradient: Primitive = Primitive(
     lambda x: x,
     lambda step, g: [None],
     lambda size, inputs, batched: stop_gradient(*inputs),
+    cost=FREE,
 )
 
 
@@ -149,7 +152,7 @@ def _repeating(x: np.ndarray, shape: Any) -> np.ndarray:
 
 
 broadcast = Primitive(
-    "broadcast", _infer_broadcast, _repeating, _broadcast_gradient, _batch_broadcast
+    "broadcast", _infer_broadcast, _repeating, _broadcast_gradient, _batch_broadcast, cost=FREE
 )
 
 
@@ -168,6 +171,7 @@ reshape: Primitive = Primitive(
     lambda x, shape: x.reshape(shape),
     lambda step, g: [reshape(g, shape=step.inputs[0].shape)],
     lambda size, inputs, batched, shape: reshape(*inputs, shape=(size, *shape)),
+    cost=FREE,
 )
 
 
@@ -187,6 +191,7 @@ transpose: Primitive = Primitive(
     lambda x, axes: x.transpose(axes),
     lambda step, g: [transpose(g, axes=inverse_order(step.params["axes"]))],
     lambda size, inputs, batched, axes: transpose(*inputs, axes=(0, *shifted(axes))),
+    cost=FREE,
 )
 
 
@@ -226,6 +231,7 @@ slice_: Primitive = Primitive(
     lambda size, inputs, batched, starts, steps, shape: slice_(
         *inputs, starts=(0, *starts), steps=(1, *steps), shape=(size, *shape)
     ),
+    cost=FREE,
 )
 
 

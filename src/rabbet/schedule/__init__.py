@@ -1,1 +1,1 @@
-"""From a graph to a plan, for any device: materialisation, fusion, aliasing and memory."""
+"""From a graph to a plan, for any device. `plan.py` runs the stages in order."""

@@ -1,4 +1,4 @@
-"""Offsets for temporaries, so that those whose lives do not overlap share memory."""
+"""Offsets for temporaries, from liveness: those that are never live together share memory."""
 
 import bisect
 from collections.abc import Mapping, Sequence

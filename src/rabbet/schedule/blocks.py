@@ -7,23 +7,23 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from rabbet.base.sizes import Dim, ceil_div, estimate, greatest, named
+from rabbet.base import machine
+from rabbet.base.sizes import Dim, ceil_div, estimate, greatest, least, named
 from rabbet.graph.builder import bind
 from rabbet.graph.interpreter import build, replay
 from rabbet.graph.nodes import Graph, Node
 from rabbet.graph.rewriting import map_graphs, rewrite
 from rabbet.graph.values import Type, Value, Var
 from rabbet.passes.loops.rows import Classes, counts_along
-from rabbet.primitives import shapes
+from rabbet.primitives import costs, shapes
 from rabbet.primitives.blocks import Split, block_count, blocks
 from rabbet.primitives.control import ScanBody, scan
 from rabbet.primitives.indexing import gather, scatter
-from rabbet.primitives.matmul import matmul
-from rabbet.schedule.buffers import VIEWS
-from rabbet.schedule.materialization import Capabilities, kind_of
+from rabbet.schedule.kinds import Capabilities, Kind, kind_of
 
 _NAMES = ("#block", "#rows")
-_LEAST_WORK = 100_000  # operations in the whole scan
+_LEAST_WORK = machine.WORTH_SHARING * machine.LANES  # additions in the whole scan
+_SPLIT = 0.9  # the least share of it that has the rows' axis
 _FEWEST_ROWS = 8  # for the cache's sake; fewer would leave a product waiting on its loads
 _REUSE = 12  # rows over which it pays to read weights that the cache cannot hold
 
@@ -51,29 +51,20 @@ def split_scans(
 def _native(loop: Node, device: Capabilities) -> bool:
     """Whether a loop never calls the host, which only the calling thread may do."""
     nodes = loop.params["body"].walk()
-    calls = [node for node in nodes if kind_of(node, device) == "call"]
+    calls = [node for node in nodes if kind_of(node, device) is Kind.CALL]
     complex_carry = any(var.dtype.kind == "c" for var in loop.inputs + loop.outputs)
     return not (loop.ordered or complex_carry) and all(map(device.operands_of, calls))
 
 
-def _work(node: Node) -> int:
-    if node.primitive in VIEWS or not node.inputs or not node.outputs:
-        return 0
-    size = max(estimate(var.type.size) for var in (node.inputs[0], node.outputs[0]))
-    if node.primitive is matmul:
-        return estimate(node.inputs[0].type.size * node.outputs[0].shape[-1]) // 2
-    return estimate(node.outputs[0].type.size) if node.primitive is gather else size
-
-
 def _best_rows(node: Node) -> "Rows | None":
     classes, nodes = Classes(node), list(node.params["body"].walk())
-    work = {inner.outputs[0]: _work(inner) for inner in nodes if inner.outputs}
+    work = {inner.outputs[0]: costs.arithmetic(inner) for inner in nodes if inner.outputs}
     whole = sum(work.values())
     options = []
     for axes in classes.sound():
         total = _common_factor([var.shape[axis] for var, axis in axes.items()])
         # Every block repeats whatever lacks the axis.
-        if total not in (0, 1) and sum(work.get(var, 0) for var in axes) >= 0.9 * whole:
+        if total not in (0, 1) and sum(work.get(var, 0) for var in axes) >= _SPLIT * whole:
             options.append((max(axes.values()), Rows(node, classes.operands, axes, total)))
     if not options or whole * estimate(node.params["length"]) < _LEAST_WORK:
         return None
@@ -93,15 +84,11 @@ class Rows:
     def __init__(self, node: Node, operands: list[Var], axes: dict[Var, int], total: Dim) -> None:
         self.node, self.operands, self.axes, self.total = node, operands, axes, total
 
-    def work(self) -> int:
-        """The operations of one step, for all rows."""
-        return sum(map(_work, self.node.params["body"].walk()))
-
     def block_size(self, threads: int, cache_bytes: int) -> Dim | None:
         loop, total = ScanBody.of(**self.node.params), estimate(self.total)
-        whole = sum(estimate(var.type.nbytes) for var in loop.consts if var not in self.axes)
+        whole = sum(costs.nbytes(var) for var in loop.consts if var not in self.axes)
         each = [var for var in loop.body.inputs + loop.body.outputs if var in self.axes]
-        row_bytes = 2 * sum(estimate(var.type.nbytes) for var in each) // total
+        row_bytes = 2 * sum(map(costs.nbytes, each)) // total
         count = min(threads, total)
         if whole > cache_bytes and total < _REUSE * count:
             return None
@@ -110,7 +97,12 @@ class Rows:
             if total // count * row_bytes < cache_bytes // 2:
                 break
             count *= 2
-        return None if count == 1 else greatest(ceil_div(self.total, count), 1)
+        if count == 1:
+            return None
+        if count > threads and not isinstance(self.total, int):
+            # The rows that fit the cache do not depend on the guess, as the count of blocks does.
+            return greatest(least(ceil_div(self.total, threads), ceil_div(total, count)), 1)
+        return greatest(ceil_div(self.total, count), 1)
 
     def split(self, var: Var) -> Split:
         axis = self.axes.get(var)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from rabbet.base.dtypes import DType
 from rabbet.base.sizes import Dim, Shape, dense_strides
@@ -12,6 +12,7 @@ from rabbet.primitives import shapes
 
 # Those that are left after `lower`, and the copies that planning adds.
 VIEWS = frozenset({shapes.broadcast, shapes.reshape, shapes.transpose, shapes.slice_, shapes.copy})
+Role = Literal["input", "output", "constant", "temporary", "arena", "scratch", "counters", "status"]
 
 
 @dataclass(eq=False)
@@ -20,11 +21,11 @@ class Storage:
 
     role: "input" or "output", whose position is `key`; "constant", whose Literal is `key`;
     "temporary", `offset` bytes into `base`; or what temporaries lie in: the program's "arena", or
-    one thread's "scratch".
+    one thread's "scratch". The others are a back end's own.
     """
 
     type: Type
-    role: str
+    role: Role
     key: Any = None
     base: "Storage | None" = None
     offset: Dim = 0
@@ -34,9 +35,10 @@ class Storage:
 
     def located(self) -> tuple["Storage", Dim]:
         """The outermost block that holds this one, and the distance into it in bytes."""
-        storage, offset = self, 0
+        storage = self
+        offset: Dim = 0
         while storage.base is not None:
-            storage, offset = storage.base, storage.offset + offset  # type: ignore[assignment]
+            storage, offset = storage.base, storage.offset + offset
         return storage, offset
 
 
@@ -105,19 +107,28 @@ class StridedView(NamedTuple):
                 runs.append((left // size, stride * size))
         return StridedView(self.storage, shape, tuple(reversed(strides)), self.offset)
 
-    def viewed(self, view: Node) -> "StridedView | None":
-        """A view primitive's result, given its operand."""
-        primitive, shape = view.primitive, view.outputs[0].shape
-        if primitive is shapes.transpose:
-            return self.permuted(view.params["axes"])
-        if primitive is shapes.slice_:
-            return self.window(**view.params)
-        if primitive is shapes.broadcast:
-            kept = [0 if size == 1 else stride for size, stride in zip(self.shape, self.strides)]
-            return StridedView(
-                self.storage, shape, (*[0] * (len(shape) - len(kept)), *kept), self.offset
-            )
-        return self.reshaped(shape)
+    def in_shape(self, shape: Shape) -> "StridedView":
+        view = self.reshaped(shape)
+        assert view, "a value is only moved where its shape fits"
+        return view
+
+    def through(self, views: Sequence[Node]) -> "StridedView | None":
+        """The result of these view nodes in turn, if strides can express it."""
+        view = self
+        for node in views:
+            shape = node.outputs[0].shape
+            if node.primitive is shapes.transpose:
+                view = view.permuted(node.params["axes"])
+            elif node.primitive is shapes.slice_:
+                view = view.window(**node.params)
+            elif node.primitive is shapes.broadcast:
+                own = [0 if size == 1 else stride for size, stride in zip(view.shape, view.strides)]
+                view = view._replace(shape=shape, strides=(*[0] * (len(shape) - len(own)), *own))
+            elif reshaped := view.reshaped(shape):
+                view = reshaped
+            else:
+                return None
+        return view
 
 
 def split_by(sizes: Sequence[Dim], shape: Sequence[Dim]) -> list[list[Dim]] | None:

@@ -1,7 +1,5 @@
 """Which operands of a loop or a branch its results start from, and so may be changed in place."""
 
-from typing import Any
-
 from rabbet.graph.nodes import Node
 from rabbet.graph.values import Var
 from rabbet.primitives.control import cond, scan, while_
@@ -10,7 +8,7 @@ from rabbet.primitives.shapes import update_slice
 
 
 def carried(node: Node) -> dict[int, int]:
-    """For each such operand's place, its result's.
+    """For each such operand's position, its result's.
 
     A branch carries an operand that each side gives back with at most some parts changed.
     """
@@ -21,12 +19,12 @@ def carried(node: Node) -> dict[int, int]:
         return {}
     sides = []
     for branch in node.params["branches"]:
-        places = {var: place for place, var in enumerate(branch.inputs, 1)}
-        sides.append([places.get(_before_updates(var)) for var in branch.outputs])
+        positions = {var: n for n, var in enumerate(branch.inputs, 1)}
+        sides.append([positions.get(_before_updates(var)) for var in branch.outputs])
     return {a: n for n, (a, b) in enumerate(zip(*sides)) if a is not None and a == b}
 
 
-def _before_updates(var: Any) -> Var:
+def _before_updates(var: Var) -> Var:
     while (node := var.node) is not None:
         updates = {0: 0} if node.primitive in (scatter, update_slice) else carried(node)
         starts = [node.inputs[n] for n, m in updates.items() if node.outputs[m] is var]

@@ -1,6 +1,6 @@
-"""A group of members as one loop over expressions."""
+"""A group of fusion nodes as one loop over expressions."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Hashable, Sequence
 from typing import Any, NamedTuple
 
 from rabbet.base import dtypes
@@ -14,8 +14,19 @@ from rabbet.primitives.indexing import COMBINE, check_index, gather
 from rabbet.primitives.pointwise import Elementwise, cast, where
 from rabbet.schedule.buffers import StridedView
 from rabbet.schedule.fusion import Group
-from rabbet.schedule.materialization import Member, Members
-from rabbet.schedule.steps import Axis, Check, Expr, Loop, Matmul, Store, stride_along
+from rabbet.schedule.fusion_nodes import FusionGraph
+from rabbet.schedule.kinds import Kind
+from rabbet.schedule.steps import (
+    Axis,
+    AxisRole,
+    Check,
+    Expr,
+    ExprKind,
+    Loop,
+    Matmul,
+    Store,
+    stride_along,
+)
 
 
 class Point(NamedTuple):
@@ -44,9 +55,9 @@ class Point(NamedTuple):
                 first = last
         return tuple([0 if size == 1 else position for size, position in zip(shape, index)])
 
-    def address(self, place: StridedView) -> Dim:
-        fitted = place.reshaped(self.shape)
-        return fitted.address(self.position) if fitted else place.address(self.within(place.shape))
+    def address(self, view: StridedView) -> Dim:
+        fitted = view.reshaped(self.shape)
+        return fitted.address(self.position) if fitted else view.address(self.within(view.shape))
 
 
 def _point(axes: Sequence[Axis]) -> Point:
@@ -55,15 +66,15 @@ def _point(axes: Sequence[Axis]) -> Point:
 
 
 class _Expressions:
-    """The expressions of one loop, each made once."""
+    """The expressions of one loop, with common subexpressions made once."""
 
-    def __init__(self, members: Members, place: Callable[[Var], StridedView]) -> None:
-        self.members, self.place = members, place
-        self.made: dict[Any, Expr] = {}
+    def __init__(self, graph: FusionGraph, locate: Callable[[Var], StridedView]) -> None:
+        self.graph, self.locate = graph, locate
+        self.made: dict[Hashable, Expr] = {}
         self.values: dict[tuple[Var, Point], Expr] = {}
         self.defined: dict[Var, Expr] = {}
 
-    def make(self, kind: str, dtype: DType, detail: Any = None, *rest: Any) -> Expr:
+    def make(self, kind: ExprKind, dtype: DType, detail: Any = None, *rest: Any) -> Expr:
         key = (kind, dtype, repr(detail) if kind == "number" else detail, *rest)
         if key not in self.made:
             self.made[key] = Expr(kind, dtype, detail, *rest)
@@ -72,34 +83,36 @@ class _Expressions:
     def apply(self, primitive: Elementwise, dtype: DType, *operands: Expr) -> Expr:
         return self.make("apply", dtype, primitive, operands)
 
-    def element(self, place: StridedView, point: Point) -> Expr:
-        return self.make("load", place.dtype, place.storage, (), point.address(place))
+    def element(self, view: StridedView, point: Point) -> Expr:
+        return self.make("load", view.dtype, view.storage, (), point.address(view))
 
-    def picked(self, place: StridedView, node: Node, indices: Sequence[Var], index: Shape) -> Expr:
-        """The element of `place` that a gather or a scatter names at a position."""
+    def picked(self, view: StridedView, node: Node, indices: Sequence[Var], index: Shape) -> Expr:
+        """The element of `view` that a gather or a scatter names at a position."""
         axes, shape = node.params["axes"], indices[0].shape
         picks = tuple([self.at(var, Point(shape, index[: len(shape)])) for var in indices])
-        rest = place.permuted([axis for axis in range(len(place.shape)) if axis not in axes])
-        strides = tuple([place.strides[axis] for axis in axes])
+        rest = view.permuted([axis for axis in range(len(view.shape)) if axis not in axes])
+        strides = tuple([view.strides[axis] for axis in axes])
         address = rest.address(index[len(shape) :])
-        return self.make("load", place.dtype, place.storage, picks, address, strides)
+        return self.make("load", view.dtype, view.storage, picks, address, strides)
 
     def at(self, var: Var, point: Point) -> Expr:
         if var in self.defined:
             return self.defined[var]
         if (var, point) not in self.values:
-            kept = var in self.members.kept
-            expr = self.element(self.place(var), point) if kept else self.result(var.node, point)
-            self.values[var, point] = expr
+            if var.node is None or var in self.graph.buffers.materialized:
+                self.values[var, point] = self.element(self.locate(var), point)
+            else:
+                self.values[var, point] = self.result(var.node, point)
         return self.values[var, point]
 
-    def result(self, node: Any, point: Point) -> Expr:
+    def result(self, node: Node, point: Point) -> Expr:
         primitive, params, (result,) = node.primitive, node.params, node.outputs
         if isinstance(primitive, Elementwise):
             return self.apply(primitive, result.dtype, *[self.at(x, point) for x in node.inputs])
         if primitive is shapes.constant:
             number = params["value"].data
-            return self.make("number", result.dtype, dtypes.convert(number, _wide(number)).item())
+            wide = dtypes.convert(number, dtypes.accumulator(number.dtype))
+            return self.make("number", result.dtype, wide.item())
         if primitive is shapes.size_value:
             return self.make("index", int64, None, (), params["size"])
         if primitive in (shapes.reshape, shapes.copy):
@@ -111,8 +124,8 @@ class _Expressions:
             return self.make("index", int64, None, (), index[0])
         x = node.inputs[0]
         if primitive is gather:
-            ref = self.members.gathered[node]
-            return self.picked(ref.place(self.place(ref.root)), node, node.inputs[1:], index)
+            table = self.graph.tables[node].located(self.locate)
+            return self.picked(table, node, node.inputs[1:], index)
         if primitive is shapes.transpose:
             inner = [index[axis] for axis in shapes.inverse_order(params["axes"])]
         elif primitive is shapes.slice_:
@@ -122,36 +135,24 @@ class _Expressions:
         return self.at(x, Point(x.shape, tuple(inner)))
 
 
-def _wide(number: Any) -> DType:
-    return dtypes.accumulator(number.dtype)
-
-
-def target_of(member: Member, place: Callable[[Var], StridedView]) -> StridedView:
-    whole = place(member.targets[0])
-    return whole.window(*member.window, member.value.shape) if member.window else whole
-
-
-def _axes(sizes: Sequence[Dim], roles: Sequence[str]) -> list[Axis]:
+def _axes(sizes: Sequence[Dim], roles: Sequence[AxisRole]) -> list[Axis]:
     return [Axis(f"#{n}", size, role) for n, (size, role) in enumerate(zip(sizes, roles))]
 
 
 def loop_of(
-    group: Group,
-    members: Members,
-    place: Callable[[Var], StridedView],
-    stored: Callable[[Var], bool],
+    group: Group, graph: FusionGraph, locate: Callable[[Var], StridedView], stored: Container[Var]
 ) -> Loop:
-    """`stored` tells the values that must reach memory from those that only this group reads."""
-    first = group.members[0]
-    if group.kind in ("running", "scatter", "check"):
-        loop = _ORDERED[group.kind](first.node, _Expressions(members, place))
-        loop.writes = [(first.targets[0], place(first.targets[0]))]
+    """`stored` has the values that must reach memory, as opposed to those that only it reads."""
+    first = group.nodes[0]
+    if group.kind in _ORDERED:
+        loop = _ORDERED[group.kind](first.node, _Expressions(graph, locate))
+        loop.writes = [(first.value, locate(first.value))]
         return _collapsed(loop)
-    roles = ["reduced" if reduced else "free" for _, reduced in group.domain]
-    axes = _axes([size for size, _ in group.domain], roles)
+    roles: list[AxisRole] = ["reduced" if axis.reduced else "free" for axis in group.domain]
+    axes = _axes([axis.size for axis in group.domain], roles)
     while True:
-        loop = _fused(group, axes, _Expressions(members, place), stored)
-        if group.kind == "matmul":
+        loop = _fused(group, axes, _Expressions(graph, locate), stored)
+        if group.kind is Kind.MATMUL:
             return loop
         split = _untangled(loop)
         if split is None:
@@ -159,49 +160,49 @@ def loop_of(
         axes = split
 
 
-def _fused(group: Group, axes: list[Axis], make: _Expressions, stored: Any) -> Loop:
+def _fused(group: Group, axes: list[Axis], make: _Expressions, stored: Container[Var]) -> Loop:
     loop = Loop([], {}, [], axes, [])
     inner, outer = _point(axes), _point([axis for axis in axes if axis.role == "free"])
-    for member in group.members:
-        late = member.kind == "reduce" or member in group.outer
-        target, point = member.targets[0], outer if late else inner
-        if member.kind == "reduce":
-            operand = make.at(member.node.inputs[0], inner)
-            value = make.make("total", target.dtype, member.node.primitive, (operand,))
-        elif member.kind == "matmul":
-            a, b = (ref.place(make.place(ref.root)) for ref in member.operands)
+    for each in group.nodes:
+        late = each.kind is Kind.REDUCE or each in group.outer
+        target, point = each.targets[0], outer if late else inner
+        if each.kind is Kind.REDUCE:
+            operand = make.at(each.node.inputs[0], inner)
+            value = make.make("total", target.dtype, each.node.primitive, (operand,))
+        elif each.kind is Kind.MATMUL:
+            a, b = (operand.located(make.locate) for operand in each.operands)
             loop = Matmul([], {}, loop.writes, axes, loop.inner, a=a, b=b)
             value = make.make("product", target.dtype)
         else:
-            value = make.result(member.node, point) if member.node else make.at(member.value, point)
-        if member.window is None:
+            value = make.at(each.copied, point) if each.copied else make.result(each.node, point)
+        if each.window is None:
             make.defined[target] = value
-        if member.window or stored(target):
-            destination = target_of(member, make.place)
-            (loop.outer if late else loop.inner).append(
-                Store(make.element(destination, point), value)
-            )
-            loop.writes.append((member.value or target, destination))
+        if each.window or target in stored:
+            view = make.locate(target)
+            view = view.window(*each.window, each.value.shape) if each.window else view
+            (loop.outer if late else loop.inner).append(Store(make.element(view, point), value))
+            loop.writes.append((each.value, view))
     return loop
 
 
-def _running(node: Node, make: _Expressions) -> Loop:
+def _cumulative(node: Node, make: _Expressions) -> Loop:
     (x,), (result,), along = node.inputs, node.outputs, node.params["axis"]
     axes = _axes(x.shape, ["running" if n == along else "free" for n in range(x.ndim)])
     point = _point(axes)
     if node.params["reverse"]:
-        turned = x.shape[along] - 1 - point.position[along]
-        point = Point(x.shape, shapes.resized(point.position, along, turned))
+        backward = x.shape[along] - 1 - point.position[along]
+        point = Point(x.shape, shapes.resized(point.position, along, backward))
     total = make.make("total", x.dtype, node.primitive, (make.at(x, point),))
-    return Loop([], {}, [], axes, [Store(make.element(make.place(result), point), total)])
+    return Loop([], {}, [], axes, [Store(make.element(make.locate(result), point), total)])
 
 
 def _scatter(node: Node, make: _Expressions) -> Loop:
     _, update, *indices = node.inputs
-    roles = ["ordered" if n < indices[0].ndim else "free" for n in range(update.ndim)]
-    axes = _axes(update.shape, roles)
+    axes = _axes(
+        update.shape, ["ordered" if n < indices[0].ndim else "free" for n in range(update.ndim)]
+    )
     point = _point(axes)
-    target = make.picked(make.place(node.outputs[0]), node, indices, point.position)
+    target = make.picked(make.locate(node.outputs[0]), node, indices, point.position)
     value = make.at(update, point)
     if node.params["mode"] != "set":
         value = make.apply(COMBINE[node.params["mode"]], update.dtype, target, value)
@@ -229,11 +230,11 @@ def _check(node: Node, make: _Expressions) -> Loop:
         fails = make.apply(ew.bitwise_or, bool_, low, high)
     else:
         fails = make.apply(ew.bitwise_invert, bool_, value)
-    store = Store(make.element(make.place(result), point), value)
+    store = Store(make.element(make.locate(result), point), value)
     return Loop([], {}, [], axes, [store], checks=[Check(fails, quoted, node)])
 
 
-_ORDERED = {"running": _running, "scatter": _scatter, "check": _check}
+_ORDERED = {Kind.CUMULATIVE: _cumulative, Kind.SCATTER: _scatter, Kind.CHECK: _check}
 
 
 def _untangled(loop: Loop) -> list[Axis] | None:
@@ -255,7 +256,7 @@ def _collapsed(loop: Loop) -> Loop:
     """Join neighbouring axes that every address runs through evenly."""
     exprs = [expr for expr in loop.expressions() if isinstance(expr.address, Size)]
     axes: list[Axis] = []
-    strides: list[Any] = []
+    strides: list[Dim | None] = []
     gone = {}
     for axis in (axis for axis in loop.axes if axis.size != 1):
         outer, strides = strides, [stride_along(expr.address, axis.name) for expr in exprs]

@@ -55,18 +55,18 @@ class Order(Generic[T]):
             self._arrange([*early, first, then, *self._between(then, self.after, low, high)])
         self.after[first][then] = self.before[then][first] = None
 
-    def merge(self, kept: T, gone: T) -> bool:
+    def merge(self, stays: T, gone: T) -> bool:
         """Make two vertices one, unless a path from one to the other passes through a third."""
-        first, last = sorted((kept, gone), key=self.position.__getitem__)
+        first, last = sorted((stays, gone), key=self.position.__getitem__)
         low, high = self.position[first], self.position[last]
         late = self._between(first, self.after, low, high)
         if any(last in self.after[vertex] for vertex in late):
             return False
-        self._arrange([*self._between(last, self.before, low, high), kept, gone, *late])
+        self._arrange([*self._between(last, self.before, low, high), stays, gone, *late])
         for edges, reverse in ((self.before, self.after), (self.after, self.before)):
             for vertex in edges.pop(gone):
                 reverse[vertex].pop(gone, None)
-                if vertex is not kept:
-                    edges[kept][vertex] = reverse[vertex][kept] = None
+                if vertex is not stays:
+                    edges[stays][vertex] = reverse[vertex][stays] = None
         del self.position[gone]
         return True

@@ -1,7 +1,7 @@
-"""From a graph to steps over places: what is fused, what changes in place, and in which order."""
+"""From a graph to steps over strided views: materialisation, aliasing, fusion, then memory."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import NamedTuple
 
 from rabbet.base import dtypes
 from rabbet.base.settings import config
@@ -10,13 +10,18 @@ from rabbet.graph.nodes import Graph, Node
 from rabbet.graph.values import Type, Var
 from rabbet.primitives.control import FLAG, cond, scan, split, while_
 from rabbet.schedule import arena
-from rabbet.schedule.aliasing import Sharing
-from rabbet.schedule.buffers import Storage, StridedView
+from rabbet.schedule.aliasing import Aliasing, Replacement
+from rabbet.schedule.assignment import Assignment, unreshaped
+from rabbet.schedule.buffers import Role, Storage, StridedView
 from rabbet.schedule.carries import carried
 from rabbet.schedule.expressions import loop_of
-from rabbet.schedule.fusion import Group
-from rabbet.schedule.materialization import Capabilities, Members
+from rabbet.schedule.fusion import Group, Groups
+from rabbet.schedule.fusion_nodes import FusionGraph
+from rabbet.schedule.kinds import Capabilities, Kind, kind_of
+from rabbet.schedule.materialization import materialize
 from rabbet.schedule.steps import Blocks, Call, Cond, Scan, Step, While
+
+Views = list[StridedView]
 
 
 class Plan(NamedTuple):
@@ -45,135 +50,131 @@ def plan(
     ]
     memory = _bytes(0, "arena")
     sources, targets = ([storage.whole() for storage in side] for side in (inputs, outputs))
-    planner = _Planner(graph, sources, _Scope(device, {}, 0))
-    steps, nbytes = planner.run(targets, reusable, memory, late)
+    steps, nbytes = _Scope(device, {}, 0, late).plan(graph, sources, targets, reusable, memory)
     return Plan(steps, inputs, outputs, memory, nbytes)
 
 
-def _bytes(count: Dim, role: str = "temporary") -> Storage:
+def _bytes(count: Dim, role: Role) -> Storage:
     return Storage(Type(dtypes.uint8, (count,)), role)
 
 
 class _Scope(NamedTuple):
+    """Where a graph is: it is the program, or a body or branch `depth` levels within it."""
+
     device: Capabilities
     largest: dict[str, Dim]  # bounds on the names of enclosing blocks
     depth: int
+    late: bool = False
 
-
-class _Planner:
-    """One graph: the program, a body or a branch."""
-
-    def __init__(self, graph: Graph, inputs: Sequence[StridedView], scope: _Scope) -> None:
-        self.graph, self.scope = graph, scope
-        self.fuses, self.reuses = (name not in config.disabled_passes for name in ("fuse", "reuse"))
-        self.members = Members(graph, inputs, scope.device, self.fuses)
-        self.places: dict[Var, StridedView] = {}
-        self.temporaries: set[Storage] = set()
-        self.used: list[Storage] = []  # by the step being made
-
-    def run(
+    def plan(
         self,
-        outputs: Sequence[StridedView],
+        graph: Graph,
+        inputs: Views,
+        outputs: Views,
         reusable: Mapping[int, int],
         base: Storage,
-        late: bool = False,
     ) -> tuple[list[Step], Dim]:
         """The steps, and the bytes of `base` that their temporaries need."""
-        members, graph = self.members, self.graph
-        fresh = [pair for n, pair in enumerate(zip(graph.outputs, outputs)) if n not in reusable]
-        replacements = [(graph.outputs[n], graph.inputs[m]) for n, m in reusable.items()]
-        sharing = Sharing(members, replacements, self._make(fresh), self.scope.depth == 0, late)
-        self.groups = sharing.groups
-        if self.reuses:
-            sharing.update_in_place()
-        if self.fuses:
-            self.groups.fuse()
-        sharing.replace_inputs(self.reuses)
-        steps, uses = [], []
-        rank = {member: n for n, member in enumerate(members.all)}
-        for group in self.groups.order.sorted():
-            group.members.sort(key=rank.__getitem__)
-            self.used = []
-            if group.kind != "none":
-                steps += self._step(group)
-                uses.append([storage for storage in self.used if storage in self.temporaries])
-        spare = 0 if self.scope.depth else self.scope.device.spare_bytes
-        return steps, arena.assign(uses, base, self.scope.largest, self.reuses, spare)
+        fuses, reuses = (name not in config.disabled_passes for name in ("fuse", "reuse"))
+        kinds = {node: kind_of(node, self.device) for node in graph.nodes}
+        buffers = Assignment(dict(zip(graph.inputs, inputs)))
+        operands = materialize(graph, kinds, self.device, buffers, fuses)
 
-    def _make(self, outputs: Sequence[tuple[Var, StridedView]]) -> list[Var]:
-        """Make the members, and give the values that are made in the outputs' places."""
-        members, results, copied = self.members, [], []
+        # A new result is made in its output if it can be, and otherwise copied there.
+        results, copied = [], []
+        for n, (var, view) in enumerate(zip(graph.outputs, outputs)):
+            if n not in reusable and buffers.can_move(var, view):
+                results.append(buffers.fix(unreshaped(var), view))
+            elif n not in reusable:
+                copied.append((var, view))
+        nodes = FusionGraph(graph, kinds, self.device, buffers, operands)
+        results += [buffers.fix(nodes.duplicate(var), view) for var, view in copied]
 
-        def fix(var: Var, place: Any) -> None:
-            members.fixed[var] = place.reshaped(var.shape)
-            results.append(var)
+        replacements = [Replacement(graph.outputs[n], graph.inputs[m]) for n, m in reusable.items()]
+        aliasing = Aliasing(nodes, replacements, results)
+        if self.depth == 0:
+            aliasing.add_commit_point(self.late)
+        if reuses:
+            aliasing.update_in_place()
+        if fuses:
+            aliasing.groups.fuse()
+        aliasing.replace_inputs(reuses)
 
-        for var, place in outputs:
-            if members.can_move(var, place):
-                fix(members.source_of(var), place)
-            else:
-                copied.append((var, place))
-        members.make()
-        for var, place in copied:
-            fix(members.duplicate(var), place)
-        return results
+        made = _Steps(aliasing.groups, self)
+        spare = 0 if self.depth else self.device.spare_bytes
+        return made.steps, arena.assign(made.uses, base, self.largest, reuses, spare)
+
+
+class _Steps:
+    """The step for each group, in order, and the temporaries that each group `uses`."""
+
+    def __init__(self, groups: Groups, scope: _Scope) -> None:
+        self.groups, self.buffers, self.scope = groups, groups.graph.buffers, scope
+        self.views: dict[Var, StridedView] = {}
+        self.temporaries: set[Storage] = set()
+        self.steps: list[Step] = []
+        self.uses: list[list[Storage]] = []
+        rank = {node: n for n, node in enumerate(groups.graph.nodes)}
+        for group in groups.order.sorted():
+            if group.kind is not Kind.NONE:
+                group.nodes.sort(key=rank.__getitem__)
+                self.uses.append([])
+                self.steps += self._step(group)
 
     def _temporary(self, type: Type) -> Storage:
-        self.used.append(Storage(type, "temporary"))
-        self.temporaries.add(self.used[-1])
-        return self.used[-1]
+        self.temporaries.add(storage := Storage(type, "temporary"))
+        self.uses[-1].append(storage)
+        return storage
 
-    def place(self, var: Var) -> StridedView:
-        members, chain = self.members, []
-        while var not in self.places and var in members.inside:
+    def _locate(self, var: Var) -> StridedView:
+        aliases, chain = self.buffers.aliases, []
+        while var not in self.views and var in aliases:
             chain.append(var)
-            var = members.inside[var][0]
-        if var not in self.places:
-            self.places[var] = members.fixed.get(var) or self._temporary(var.type).whole()
-        place = self.places[var]
+            var = aliases[var].outer
+        if var not in self.views:
+            self.views[var] = self.buffers.fixed.get(var) or self._temporary(var.type).whole()
+        view = self.views[var]
         for inner in reversed(chain):
-            place = self.places[inner] = members.inside[inner][1](place)
-        self.used.append(place.storage)
-        return place
+            view = self.views[inner] = aliases[inner].part(view)
+        if view.storage in self.temporaries:
+            self.uses[-1].append(view.storage)
+        return view
+
+    def _escapes(self, var: Var, group: Group) -> bool:
+        graph, buffers = self.groups.graph, self.buffers
+        if var in buffers.fixed or var in buffers.aliases or len(graph.writers[var]) > 1:
+            return True
+        return any(self.groups.of[reader] is not group for reader in graph.readers.get(var, ()))
 
     def _step(self, group: Group) -> list[Step]:
-        members, first = self.members, group.members[0]
-
-        def stored(var: Var) -> bool:
-            placed = var in members.fixed or var in members.inside or len(members.writers[var]) > 1
-            return placed or any(
-                self.groups.of[m] is not group for m in members.readers.get(var, ())
-            )
-
-        step: Step
-        if group.kind in ("call", "control"):
-            operands = [ref.place(self.place(ref.root)) for ref in first.operands]
-            results = [self.place(var) for var in first.targets]
-            if group.kind == "control":
-                return [self._control(first.node, operands, results)]
-            reads, writes = (
-                dict(zip(first.node.inputs, operands)),
-                list(zip(first.targets, results)),
-            )
-            return [Call([first.node], reads, writes, first.node, operands, results)]
-        step = loop_of(group, members, self.place, stored)
-        made = {member.targets[0] for member in group.members}
-        step.nodes = list({node: None for member in group.members for node in member.inlined})
-        step.reads = {v: self.place(v) for m in group.members for v in m.reads if v not in made}
-        if group.kind == "scatter":
-            step.reads[first.node.inputs[0]] = step.writes[0][1]
+        first, node = group.nodes[0], group.nodes[0].node
+        if group.kind in (Kind.CALL, Kind.CONTROL):
+            operands = [operand.located(self._locate) for operand in first.operands]
+            results = list(map(self._locate, first.targets))
+            if group.kind is Kind.CONTROL:
+                return [self._control(node, operands, results)]
+            reads, writes = dict(zip(node.inputs, operands)), list(zip(first.targets, results))
+            return [Call([node], reads, writes, node, operands, results)]
+        made = {each.targets[0] for each in group.nodes}
+        stored = {var for var in made if self._escapes(var, group)}
+        step = loop_of(group, self.groups.graph, self._locate, stored)
+        step.nodes = list({inner: None for each in group.nodes for inner in each.inlined})
+        step.reads = {v: self._locate(v) for n in group.nodes for v in n.reads if v not in made}
+        if group.kind is Kind.SCATTER:
+            step.reads[node.inputs[0]] = step.writes[0][1]
         empty = any(axis.size == 0 and axis.role != "reduced" for axis in step.axes)
         return [] if empty or not step.writes else [step]
 
-    def _control(self, node: Node, operands: list[StridedView], results: list[StridedView]) -> Step:
+    def _control(self, node: Node, operands: Views, results: Views) -> Step:
         params, depth = node.params, self.scope.depth
         frame = self._temporary(Type(dtypes.uint8, (0,)))
         starts = {result: operand for operand, result in carried(node).items()}
 
-        def inner(graph: Graph, inputs: Any, outputs: Any, replaced: Mapping[int, int]) -> Any:
-            """`replaced` gives, for some outputs, the input whose place they have."""
-            planner = _Planner(graph, inputs, self.scope._replace(depth=depth + 1))
-            steps, nbytes = planner.run(outputs, replaced, frame)
+        def inner(
+            graph: Graph, inputs: Views, outputs: Views, reusable: Mapping[int, int]
+        ) -> list[Step]:
+            scope = self.scope._replace(depth=depth + 1)
+            steps, nbytes = scope.plan(graph, inputs, outputs, reusable, frame)
             frame.type = Type(dtypes.uint8, (greatest(frame.type.shape[0], nbytes),))
             return steps
 
@@ -181,7 +182,7 @@ class _Planner:
             name, length = f"#step{depth}", params["length"]
             consts, count = params["consts"], params["carries"]
             (fixed, xs), (carry, ys) = split(operands, consts), split(results, count)
-            xs, ys = ([place.row(named(name, length - 1)) for place in side] for side in (xs, ys))
+            xs, ys = ([view.row(named(name, length - 1)) for view in side] for side in (xs, ys))
             body = inner(params["body"], fixed + carry + xs, carry + ys, starts)
             return Scan([node], {}, [], name, length, params["reverse"], body)
         if node.primitive is while_:
@@ -197,23 +198,23 @@ class _Planner:
             return Cond([node], {}, [], operands[0], branches)
         return self._blocks(node, operands, results)
 
-    def _blocks(self, node: Node, operands: list[StridedView], results: list[StridedView]) -> Step:
+    def _blocks(self, node: Node, operands: Views, results: Views) -> Step:
         size, total, (number, rows) = (node.params[name] for name in ("size", "total", "names"))
         body: Graph = node.params["body"]
 
-        def part(place: StridedView, var: Var, split: tuple[int, int]) -> StridedView:
+        def part(view: StridedView, var: Var, split: tuple[int, int]) -> StridedView:
             axis, unit = split
-            return place.part(axis, named(number) * size * unit, var.shape[axis])
+            return view.part(axis, named(number) * size * unit, var.shape[axis])
 
         inputs = [
-            part(place, var, split) if split else place
-            for place, var, split in zip(operands, body.inputs, node.params["operands"])
+            part(view, var, split) if split else view
+            for view, var, split in zip(operands, body.inputs, node.params["operands"])
         ]
         outputs = [
-            part(place, var, split) if split else place.row(named(number))
-            for place, var, split in zip(results, body.outputs, node.params["results"])
+            part(view, var, split) if split else view.row(named(number))
+            for view, var, split in zip(results, body.outputs, node.params["results"])
         ]
         scope = _Scope(self.scope.device, {**self.scope.largest, rows: size}, self.scope.depth + 1)
         scratch = _bytes(0, "scratch")
-        steps, nbytes = _Planner(body, inputs, scope).run(outputs, {}, scratch)
+        steps, nbytes = scope.plan(body, inputs, outputs, {}, scratch)
         return Blocks([node], {}, [], number, rows, size, total, scratch, nbytes, steps)

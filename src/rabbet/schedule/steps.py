@@ -5,13 +5,16 @@ Addresses are sizes over the names of a loop's axes, of enclosing loops, and of 
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from rabbet.base.dtypes import DType
 from rabbet.base.sizes import Dim, from_terms, names_in, terms_of
 from rabbet.graph.nodes import Direct, Node
 from rabbet.graph.values import Var
 from rabbet.schedule.buffers import Storage, StridedView
+
+AxisRole = Literal["free", "reduced", "running", "ordered"]
+ExprKind = Literal["number", "index", "load", "apply", "total", "product"]
 
 
 @dataclass(eq=False, slots=True)
@@ -27,7 +30,7 @@ class Expr:
     "product"   the element of a Matmul's result
     """
 
-    kind: str
+    kind: ExprKind
     dtype: DType
     detail: Any = None
     operands: tuple["Expr", ...] = ()
@@ -55,7 +58,7 @@ class Axis(NamedTuple):
 
     name: str
     size: Dim
-    role: str = "free"
+    role: AxisRole = "free"
 
 
 @dataclass(eq=False)

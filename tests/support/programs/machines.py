@@ -7,18 +7,17 @@ import pytest
 
 import rabbet as rb
 from rabbet.backends.cpu.attention import blocks as attention_blocks
-from rabbet.backends.cpu.codegen import emitter, kernel, loops, totals
+from rabbet.backends.cpu.codegen import emitter, loops, totals
 from rabbet.backends.cpu.convolution import drivers, planning
 from rabbet.backends.cpu.gemm import blocking, matmul
 from rabbet.backends.cpu.target import TARGETS, host_targets
+from rabbet.base import machine as constants
 from rabbet.base.settings import PASSES
 from rabbet.passes import lookups
 from rabbet.passes.loops import pairing, products
 from rabbet.passes.simplify import rules as simplify
 from rabbet.primitives.control import histories
-from rabbet.schedule import blocks
-from rabbet.schedule import fusion as fuse
-from rabbet.schedule import materialization as members
+from rabbet.schedule import blocks, fusion, materialization
 
 # Thresholds of cost, on which no result may depend. Those of one row are lowered together.
 _PASSES = [
@@ -27,7 +26,7 @@ _PASSES = [
     [(histories, "_LEAST_BYTES", 0)],
     [(lookups, "_BY_ID", 0)],
     [(simplify, "_LARGE", 64)],
-    [(fuse, "_MOST_NODES", 12), (members, "_DEEPEST", 6)],
+    [(fusion, "_MOST_NODES", 12), (materialization, "_DEEPEST", 6)],
 ]
 _CPU = [
     [(blocking, "_DEEPEST", 128), (blocking, "_LEAST_TASK", 100)],
@@ -37,8 +36,8 @@ _CPU = [
     [(attention_blocks, "_BLOCK_BYTES", 2048)],
 ]
 _SHARING = [(blocks, "_LEAST_WORK", 0)]
-_SHARING += [(module, "WORTH_SHARING", 20) for module in (kernel, blocking, planning)]
-_SHARING += [(module, "EACH_THREAD", 1) for module in (kernel, blocking)]
+_SHARING += [(module, "WORTH_SHARING", 20) for module in (constants, blocking, planning)]
+_SHARING += [(module, "EACH_THREAD", 1) for module in (constants, blocking)]
 
 
 def _lower(patch, rng, rows):

@@ -18,13 +18,12 @@ from rabbet.backends.describing import info_of, memory_of
 from rabbet.backends.protocol import CodeStore, KernelInfo, NoStore, Report
 from rabbet.base.memory import dense_copy
 from rabbet.base.settings import config
-from rabbet.base.sizes import estimate
 from rabbet.graph.interpreter import size_names
 from rabbet.graph.nodes import Graph
 from rabbet.kernels.evaluate import can_evaluate
 from rabbet.passes.pipeline import optimize
 from rabbet.schedule.blocks import in_blocks
-from rabbet.schedule.materialization import Capabilities
+from rabbet.schedule.kinds import Capabilities
 from rabbet.schedule.plan import plan
 
 _BRIEF = 1 << 18  # work that ends sooner than another thread could take the GIL
@@ -86,7 +85,7 @@ class Compiler:
         infos = []
         for number, (step, flops, _) in enumerate(emitter.jobs):
             place = "host" if is_hosted(step) else "cpu"
-            infos.append(info_of(step, number, place, estimate(flops, 1)))
+            infos.append(info_of(step, number, place, flops))
         return infos
 
     def explain(self, graph: Graph, reusable: Mapping[int, int]) -> Report:

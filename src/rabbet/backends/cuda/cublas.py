@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 
 from rabbet.backends.cuda.scalars import scalar_dtype, scaling_factor
 from rabbet.backends.gpu.discovery import import_extra
-from rabbet.backends.gpu.kernel import Job, LibraryCall, guess
+from rabbet.backends.gpu.kernel import Job, LibraryCall
 from rabbet.backends.gpu.matmul import finish, stack_shape
 from rabbet.base import dtypes, native
 from rabbet.base.errors import AllocationError, DeviceError
-from rabbet.base.sizes import Dim, at_most, product, substitute, unravel
+from rabbet.base.sizes import Dim, at_most, estimate, product, substitute, unravel
 from rabbet.schedule.buffers import StridedView
 from rabbet.schedule.steps import Matmul
 
@@ -33,7 +33,7 @@ def _stack(view: StridedView) -> _Stack | None:
     for transposed, (outer, inner) in ((False, (1, 2)), (True, (2, 1))):
         width = flat.shape[inner]
         leading = width if flat.shape[outer] == 1 else flat.strides[outer]
-        fits = guess(leading) < 2**31 and max(map(guess, flat.shape)) < 2**31
+        fits = estimate(leading) < 2**31 and max(map(estimate, flat.shape)) < 2**31
         if fits and (width == 1 or flat.strides[inner] == 1) and at_most(width, leading):
             return _Stack(transposed, leading, flat.strides[0])
     return None
@@ -77,7 +77,7 @@ def _direct(job: Job, step: Matmul) -> StridedView | None:
 
 def _ours_is_faster(step: Matmul) -> bool:
     """A small product takes little longer than a launch, and ours needs none for fused work."""
-    work = guess(product(stack_shape(step)) * step.a.shape[-1])
+    work = estimate(product(stack_shape(step)) * step.a.shape[-1])
     return work <= _MOST_OURS[step.a.dtype.itemsize]
 
 

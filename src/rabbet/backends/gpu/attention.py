@@ -10,11 +10,11 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from rabbet.backends.gpu.kernel import VECTOR, Job, Kernel, both, guess, power_of_two
+from rabbet.backends.gpu.kernel import VECTOR, Job, Kernel, both, power_of_two
 from rabbet.backends.gpu.reductions import Total, across_threads
 from rabbet.backends.gpu.tiles import WARP_TILE, Factor, PatchTile, Slab, Tile, WarpTile
 from rabbet.base import dtypes
-from rabbet.base.sizes import Dim, Shape, ceil_div, greatest, least, product, unravel
+from rabbet.base.sizes import Dim, Shape, ceil_div, estimate, greatest, least, product, unravel
 from rabbet.kernels import scalars
 from rabbet.kernels.ir import Reg
 from rabbet.kernels.math.exponentials import exp
@@ -37,7 +37,7 @@ def _tiling(job: Job, q: StridedView) -> _Tiling:
     if q.dtype in dtypes.HALF and job.traits.tensor_cores and job.threads >= 32 * _WARPS:
         return _Tiling(32 * _WARPS, WARP_TILE * _WARPS, 64, range(WARP_TILE, 129), None)
     side = 1 << (job.threads.bit_length() - 1) // 2
-    few = guess(product(q.shape[:-1])) < 2 * job.traits.units * VECTOR * side
+    few = estimate(product(q.shape[:-1])) < 2 * job.traits.units * VECTOR * side
     seats = max(1, side // 2) if few else side
     span = side * (VECTOR if q.dtype.itemsize <= 4 else VECTOR // 2)
     return _Tiling(seats * side, VECTOR * seats, span, range(side, VECTOR * side + 1), side)

@@ -11,12 +11,12 @@ from rabbet.backends.gpu.loading import load_kernels
 from rabbet.backends.gpu.memory import DeviceBuffer
 from rabbet.backends.gpu.program import Program
 from rabbet.backends.gpu.runtime import Runtime
-from rabbet.backends.gpu.schedule import Schedule, flops_of
+from rabbet.backends.gpu.schedule import Schedule
 from rabbet.backends.protocol import CodeStore, KernelInfo, NoStore, Report
 from rabbet.base.settings import config
-from rabbet.base.sizes import estimate
 from rabbet.graph.interpreter import size_names
 from rabbet.graph.nodes import Graph
+from rabbet.schedule import costs
 
 _PROFILED_RUNS = 3
 
@@ -68,7 +68,7 @@ class Gpu:
                     f" ({part.library})" for part in parts if isinstance(part, LibraryCall)
                 ]
                 place = "".join([self.runtime.name, *libraries])
-            infos.append(info_of(step, number, place, estimate(flops_of(step), 1)))
+            infos.append(info_of(step, number, place, costs.flops(step)))
         return infos
 
     def explain(self, graph: Graph, reusable: Mapping[int, int]) -> Report:

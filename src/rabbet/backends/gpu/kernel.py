@@ -26,14 +26,9 @@ _MOST_PARAMETERS = 112  # OpenCL promises room for 128, and named sizes may need
 _ALIGNMENT = 256
 
 
-def guess(size: Dim) -> int:
-    """The size that a schedule is chosen for. Every schedule is right for any size."""
-    return estimate(size, 256)
-
-
 def power_of_two(size: Dim, most: int) -> int:
     """The least that holds `size`, or else `most`."""
-    return min(most, 1 << max(guess(size) - 1, 0).bit_length())
+    return min(most, 1 << max(estimate(size) - 1, 0).bit_length())
 
 
 def both(*masks: Reg | None) -> Reg | None:
@@ -244,7 +239,7 @@ class Job:
 
     def lanes_for(self, size: Dim, points: Dim) -> int:
         """The lanes along an axis of `size`: one, unless there are `points` to spare."""
-        return VECTOR if size % VECTOR == 0 and guess(points) > self.busy else 1
+        return VECTOR if size % VECTOR == 0 and estimate(points) > self.busy else 1
 
     @contextmanager
     def kernel(self, name: str, blocks: Dim, threads: int) -> Iterator[Kernel]:

@@ -4,10 +4,10 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from rabbet.backends.gpu.kernel import Job, Kernel, guess
+from rabbet.backends.gpu.kernel import Job, Kernel
 from rabbet.backends.gpu.reductions import Accumulators, Total, reduce
 from rabbet.base.dtypes import accumulator, int64
-from rabbet.base.sizes import Dim, ceil_div, product, unravel
+from rabbet.base.sizes import Dim, ceil_div, estimate, product, unravel
 from rabbet.kernels import scalars
 from rabbet.kernels.evaluate import Evaluator
 from rabbet.kernels.ir import Reg
@@ -110,11 +110,11 @@ def running(job: Job, loop: Loop) -> None:
                 point.store(loop.inner)
         return sums.values()[0]
 
-    if guess(length) <= _SHORT or guess(rows) >= job.busy // 4:
+    if estimate(length) <= _SHORT or estimate(rows) >= job.busy // 4:
         with job.each("running", rows) as (k, row):
             run(k, row, 0, length, None, True)
         return
-    size = math.isqrt(guess(length)) if isinstance(length, int) else guess(length)
+    size = math.isqrt(estimate(length)) if isinstance(length, int) else estimate(length)
     pieces = ceil_div(length, size)
     starts = job.scratch(total.dtype, pieces, rows)
     with job.each("pieces", pieces * rows) as (k, flat):

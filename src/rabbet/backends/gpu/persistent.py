@@ -7,19 +7,20 @@ some of them. A scan that is small enough runs in one block whatever it does.
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 
-from rabbet.backends.gpu.kernel import VECTOR, Job, Kernel, guess, power_of_two
+from rabbet.backends.gpu.kernel import VECTOR, Job, Kernel, power_of_two
 from rabbet.backends.gpu.launch import Traits
 from rabbet.backends.gpu.loops import count_of
 from rabbet.base.dtypes import DType, uint8
 from rabbet.base.sizes import Dim, ceil_div, estimate, greatest, least, substitute
 from rabbet.graph.nodes import Graph
 from rabbet.graph.values import Type
+from rabbet.primitives import costs
 from rabbet.primitives.blocks import block_count
 from rabbet.primitives.control import scan
 from rabbet.schedule.arena import aligned
 from rabbet.schedule.blocks import Rows, split_scans
 from rabbet.schedule.buffers import Storage, StridedView
-from rabbet.schedule.materialization import Capabilities, kind_of
+from rabbet.schedule.kinds import Capabilities, Kind, kind_of
 from rabbet.schedule.steps import Blocks, Loop, Matmul, Scan, Step, leaves
 
 # About what one block does in the time of a launch, in elements or multiplications.
@@ -33,11 +34,12 @@ def in_persistent_blocks(graph: Graph, device: Capabilities, units: int) -> Grap
     def block_size(rows: Rows) -> Dim | None:
         nodes = list(rows.node.params["body"].walk())
         kinds = [kind_of(node, device) for node in nodes if node.primitive is not scan]
-        if {"call", "check", "control"}.intersection(kinds):
+        if {Kind.CALL, Kind.CHECK, Kind.CONTROL}.intersection(kinds):
             return None
         size = greatest(ceil_div(rows.total, units), 1)
-        launches = 1 + sum(kind != "inline" for kind in kinds)
-        work = rows.work() // max(1, min(estimate(rows.total), units))
+        launches = 1 + sum(kind is not Kind.MAP for kind in kinds)
+        whole = sum(estimate(costs.multiply_adds(n)) // 2 or costs.points(n) for n in nodes)
+        work = whole // max(1, min(estimate(rows.total), units))
         return size if work <= _WORTH_A_LAUNCH * launches else None
 
     return split_scans(graph, device, block_size)
@@ -45,7 +47,7 @@ def in_persistent_blocks(graph: Graph, device: Capabilities, units: int) -> Grap
 
 def _points(loop: Step) -> int:
     assert isinstance(loop, Loop)
-    return guess(count_of(loop.axes) * (loop.a.shape[-1] if isinstance(loop, Matmul) else 1))
+    return estimate(count_of(loop.axes) * (loop.a.shape[-1] if isinstance(loop, Matmul) else 1))
 
 
 def _needs_no_host(step: Step) -> bool:

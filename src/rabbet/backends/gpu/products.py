@@ -3,11 +3,11 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from rabbet.backends.gpu.kernel import VECTOR, Job, Kernel, guess, power_of_two
+from rabbet.backends.gpu.kernel import VECTOR, Job, Kernel, power_of_two
 from rabbet.backends.gpu.reductions import Total, reduce
 from rabbet.backends.gpu.tiles import Factor, PatchTile
 from rabbet.base.dtypes import DType
-from rabbet.base.sizes import Dim, Shape, ceil_div, least, product, unravel
+from rabbet.base.sizes import Dim, Shape, ceil_div, estimate, least, product, unravel
 from rabbet.kernels.ir import Reg
 
 _PATCH = 4  # the side of a thread's patch; in the largest tiles one side is twice that
@@ -32,9 +32,9 @@ class Tiling(NamedTuple):
 
 def tiling(job: Job, dtype: DType, shape: Shape, depth: Dim) -> Tiling:
     """The largest tiles, which load the least, that still give each unit of the device a block."""
-    batches, m, n = map(guess, shape)
+    batches, m, n = map(estimate, shape)
     rows, columns = (max(_PATCH, power_of_two(size, _LONGEST_SIDE)) for size in (m, n))
-    most_parts = guess(depth) // _LEAST_PART if guess(depth) > _DEEP else 1
+    most_parts = estimate(depth) // _LEAST_PART if estimate(depth) > _DEEP else 1
     one_each, units = job.threads * _PATCH**2, job.traits.units  # the area with a patch a thread
 
     def count() -> int:
@@ -77,7 +77,7 @@ def multiply(
     Without `vectors`, it gets one sum at a time.
     """
     batches, m, n = shape
-    if job.one_block or min(guess(m), guess(n)) <= _NARROW:
+    if job.one_block or min(estimate(m), estimate(n)) <= _NARROW:
         _by_dot_products(job, dtype, shape, depth, factors, finish, vectors)
         return
     cut = tiling(job, dtype, shape, depth)
@@ -140,7 +140,7 @@ def _by_dot_products(
 ) -> None:
     """Each sum as a reduction, whose threads and lanes run along the larger factor's memory."""
     a, b = factors
-    across = not factors[guess(shape[2]) >= guess(shape[1])].dense_terms
+    across = not factors[estimate(shape[2]) >= estimate(shape[1])].dense_terms
     points = product(shape) * depth
     if across:
         fits = vectors and not b.dense_terms

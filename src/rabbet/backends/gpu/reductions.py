@@ -3,9 +3,9 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from rabbet.backends.gpu.kernel import Job, Kernel, guess, power_of_two
+from rabbet.backends.gpu.kernel import Job, Kernel, power_of_two
 from rabbet.base.dtypes import DType
-from rabbet.base.sizes import Dim, ceil_div, least, unravel
+from rabbet.base.sizes import Dim, ceil_div, estimate, least, unravel
 from rabbet.kernels import scalars
 from rabbet.kernels.ir import Reg
 
@@ -59,7 +59,7 @@ def reduce(
     positions do. Where blocks share an output, a second kernel joins their parts.
     """
     lanes = _lanes(job, outputs, count, across)
-    run = _LONG_RUN if guess(outputs) * lanes >= job.busy else _SHORT_RUN
+    run = _LONG_RUN if estimate(outputs) * lanes >= job.busy else _SHORT_RUN
     parts = 1 if job.one_block else least(_MOST_PARTS, ceil_div(count, lanes * run))
     if isinstance(parts, int) and parts <= 2:
         _pass(job, outputs, count, 1, totals, terms, lambda k, i, _, xs: finish(k, i, xs), across)
@@ -83,10 +83,10 @@ def _lanes(job: Job, outputs: Dim, count: Dim, across: bool) -> int:
         spare = job.threads // power_of_two(outputs, job.threads)
         return power_of_two(count, spare if across else min(max(spare, _NEIGHBOURS), job.threads))
     room = job.threads // power_of_two(outputs, min(32, job.threads)) if across else job.threads
-    idle = guess(outputs * count) <= job.busy
-    lanes = power_of_two(count if idle else ceil_div(guess(count), 4), room)
+    idle = estimate(outputs * count) <= job.busy
+    lanes = power_of_two(count if idle else ceil_div(estimate(count), 4), room)
     warp = job.traits.warp  # within which no barrier is needed
-    return min(lanes, warp) if warp > 1 and not across and guess(count) <= 4 * warp else lanes
+    return min(lanes, warp) if warp > 1 and not across and estimate(count) <= 4 * warp else lanes
 
 
 def _pass(
@@ -100,7 +100,7 @@ def _pass(
     across: bool,
 ) -> None:
     lanes = _lanes(job, outputs, count, across)
-    rows = job.block_size(guess(outputs) * lanes) // lanes
+    rows = job.block_size(estimate(outputs) * lanes) // lanes
     with job.kernel("reduce", ceil_div(outputs, rows) * parts, rows * lanes) as k:
         row, lane = (
             unravel(k.thread, (lanes, rows))[::-1] if across else unravel(k.thread, (rows, lanes))

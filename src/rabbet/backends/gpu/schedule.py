@@ -5,26 +5,25 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from rabbet.backends.gpu import attention, loops, sorting, windows
 from rabbet.backends.gpu.kernel import Job, Kernel
 from rabbet.backends.gpu.launch import Traits
-from rabbet.backends.gpu.matmul import matmul, stack_shape
+from rabbet.backends.gpu.matmul import matmul
 from rabbet.backends.gpu.persistent import PersistentJob, in_persistent_blocks, is_persistent
 from rabbet.backends.gpu.scatter import scatter
 from rabbet.base import dtypes
 from rabbet.base.settings import config
-from rabbet.base.sizes import Dim, at_most, greatest, product
+from rabbet.base.sizes import at_most, greatest
 from rabbet.graph.nodes import Graph, Node
 from rabbet.graph.values import Type
 from rabbet.kernels.evaluate import can_evaluate
 from rabbet.passes.pipeline import optimize
-from rabbet.primitives.blocks import block_count
 from rabbet.schedule.buffers import Storage
-from rabbet.schedule.materialization import Capabilities
+from rabbet.schedule.kinds import Capabilities, Layout
 from rabbet.schedule.plan import plan
-from rabbet.schedule.steps import Blocks, Call, Loop, Matmul, Scan, Step, bodies, leaves, walk
+from rabbet.schedule.steps import Call, Loop, Matmul, Step, bodies, leaves, walk
 
 # Gives a job to a vendor's library, and tells whether it did.
 Offload = Callable[[Job, Step], bool]
 
-_GENERATORS: dict[str, tuple[Callable[[Job, Call], None], str]] = {
+_GENERATORS: dict[str, tuple[Callable[[Job, Call], None], Layout]] = {
     "conv": (windows.convolve, "dense"),
     "conv_input": (windows.convolve, "dense"),
     "conv_weight": (windows.weight_gradient, "dense"),
@@ -39,7 +38,7 @@ _GENERATORS: dict[str, tuple[Callable[[Job, Call], None], str]] = {
 }
 
 
-def _operands_of(node: Node) -> str | None:
+def _operands_of(node: Node) -> Layout | None:
     real = all(var.dtype not in dtypes.COMPLEX for var in node.inputs)
     name = node.primitive.name
     return _GENERATORS[name][1] if real and name in _GENERATORS else None
@@ -122,25 +121,3 @@ def _must_heed_checks(step: Step) -> bool:
         e.kind == "load" and e.operands for e in step.expressions()
     )
     return indexes or (isinstance(step, Loop) and bool(step.checks))
-
-
-def flops_of(step: Step) -> Dim:
-    """The arithmetic that a step stands for, however its kernels go about it."""
-    if isinstance(step, Scan | Blocks):
-        repeats = step.length if isinstance(step, Scan) else block_count(step.total, step.size)
-        return repeats * sum(map(flops_of, step.body))
-    if isinstance(step, Matmul):
-        return 2 * product(stack_shape(step)) * step.a.shape[-1]
-    if isinstance(step, Loop):
-        operations = sum(expr.kind in ("apply", "total") for expr in step.expressions())
-        return operations * loops.count_of(step.axes)
-    assert isinstance(step, Call)
-    name, shapes = step.node.primitive.name, [p.shape for p in step.operands + step.results]
-    if name in ("conv", "conv_input", "conv_weight"):
-        results, weights = {"conv": (2, 1), "conv_input": (0, 1), "conv_weight": (1, 2)}[name]
-        return 2 * product(shapes[results]) * product(shapes[weights][1:])
-    if name in ("attention", "attention_backward"):
-        q, k, v = shapes[:3]
-        depth = q[-1] + v[-1] if name == "attention" else 3 * q[-1] + 2 * v[-1]
-        return 2 * product(q[:-1]) * k[-3] * depth
-    return 0

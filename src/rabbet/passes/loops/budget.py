@@ -1,6 +1,7 @@
 """What doing a loop's work for all steps at once gains, and how much memory it may take."""
 
-from rabbet.base.sizes import estimate
+from rabbet.base import machine
+from rabbet.base.sizes import SMALL_SIZE, estimate
 from rabbet.graph.nodes import Node
 from rabbet.graph.values import Var
 from rabbet.passes.loops.invariants import invariant_values
@@ -12,9 +13,12 @@ from rabbet.primitives.reductions import Reduction
 
 # A new stack may be this many times the loop's own stacks, or of this many bytes in any case.
 _GROWTH, _ALWAYS_AFFORDABLE = 4, 8 << 20
-# Fetching a weight for one step's few rows costs as much as this many rows of products.
-WEIGHT_FETCH = 24
-_MEETING = 1 << 18  # of making threads that share out the batch wait for each other
+_TIE = 4  # the gain of any other node, so that work moves where that adds no traffic
+
+
+def stacking(var: Var) -> int:
+    """At a low bound on named sizes: a move gains much on few rows and loses little on many."""
+    return costs.stacking(var, SMALL_SIZE)
 
 
 class Budget:
@@ -23,13 +27,13 @@ class Budget:
     def __init__(self, given: PendingScan, frugal: bool) -> None:
         self.loop = loop = given.loop
         self.invariant = invariant_values(given)
-        own = sum(map(costs.row_bytes, {*loop.rows, *loop.ys}))
+        own = sum(map(costs.nbytes, {*loop.rows, *loop.ys}))
         known = isinstance(loop.length, int) and not frugal
         floor = _ALWAYS_AFFORDABLE // max(estimate(loop.length), 1) if known else 0
         self._limit = own // 16 if frugal else max(_GROWTH * own, floor)
 
     def affords(self, var: Var) -> bool:
-        return costs.row_bytes(var) <= self._limit
+        return costs.nbytes(var) <= self._limit
 
     def can_batch(self, node: Node) -> bool:
         """Whether the node can run for all steps at once."""
@@ -50,15 +54,12 @@ class Budget:
         if node.primitive in costs.VIEWS:
             return 0
         if (weight := self.weight_of(node)) is not None:
-            return WEIGHT_FETCH * costs.elements(weight)
+            return machine.WEIGHT_FETCH * costs.elements(weight)
         if node.checks or self.mixes_rows(node):
-            return _MEETING
-        if (
-            isinstance(node.primitive, Elementwise)
-            and costs.elements(node.outputs[0]) < costs.LANES
-        ):
-            return node.primitive.cost * costs.LANES // 2
-        return 4
+            return machine.THREAD_BARRIER
+        if isinstance(node.primitive, Elementwise) and costs.points(node) < machine.LANES:
+            return node.primitive.cost.each * machine.LANES // 2  # the lanes that it leaves empty
+        return _TIE
 
     def mixes_rows(self, node: Node) -> bool:
         """Whether the node reduces over the batch."""

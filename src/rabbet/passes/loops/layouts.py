@@ -3,6 +3,7 @@
 from collections.abc import Collection, Sequence
 from typing import Any
 
+from rabbet.base.machine import LANES
 from rabbet.base.sizes import Shape, ceil_div
 from rabbet.graph.interpreter import replay
 from rabbet.graph.nodes import Graph, Node
@@ -10,7 +11,7 @@ from rabbet.graph.rewriting import rewrite
 from rabbet.graph.values import Value
 from rabbet.primitives import shapes
 from rabbet.primitives.control import PendingScan, ScanBody, loop_over, scan
-from rabbet.primitives.costs import LANES, VIEWS
+from rabbet.primitives.costs import VIEWS
 from rabbet.primitives.matmul import matmul
 from rabbet.primitives.pointwise import Elementwise
 from rabbet.primitives.reductions import Reduction

@@ -11,13 +11,14 @@ from rabbet.graph.nodes import Graph, Node
 from rabbet.graph.rewriting import rewrite
 from rabbet.graph.subgraphs import (
     ancestors,
+    behind,
     descendants,
     effects,
     evaluate,
     nodes_for,
 )
 from rabbet.graph.values import Value, Var
-from rabbet.passes.loops.budget import Budget
+from rabbet.passes.loops.budget import Budget, stacking
 from rabbet.passes.loops.invariants import scan_without_invariants, while_without_invariants
 from rabbet.passes.loops.products import split_products
 from rabbet.primitives import costs
@@ -101,13 +102,13 @@ def _lift(given: PendingScan, budget: Budget) -> tuple[PendingScan, list[Value |
         movable.add(node)
         network.add(node, SINK, budget.gain(node))
         for var in node.outputs:
-            network.add(var, node, costs.stacking(var) + 2 * (node.primitive in costs.VIEWS))
-            network.add(node, SINK, costs.stacking(var) if var in ys else 0)
+            network.add(var, node, stacking(var) + 2 * (node.primitive in costs.VIEWS))
+            network.add(node, SINK, stacking(var) if var in ys else 0)
         if budget.weight_of(node) is not None:
             made = [
-                x for x in node.inputs if x not in budget.invariant and costs.behind_views(x).node
+                x for x in node.inputs if x not in budget.invariant and behind(x, costs.VIEWS).node
             ]
-            network.add(SOURCE, node, sum(map(costs.stacking, made)))
+            network.add(SOURCE, node, sum(map(stacking, made)))
     inside = network.cut()
     moved = {node for node in movable if node not in inside}
     done = [y for y in loop.ys if y in budget.invariant or y.node in moved]
@@ -197,7 +198,7 @@ def _sink(given: PendingScan, budget: Budget) -> list[Value]:
     network = Network()
 
     def cost(var: Var) -> int:
-        return 0 if var in free else costs.stacking(var) if budget.affords(var) else UNCUT
+        return 0 if var in free else stacking(var) if budget.affords(var) else UNCUT
 
     for var in loop.carries:
         network.add(var, SINK, cost(var))

@@ -10,7 +10,7 @@ from typing import Any
 from rabbet.graph.interpreter import build, replay
 from rabbet.graph.nodes import Graph, Node
 from rabbet.graph.rewriting import rewrite
-from rabbet.graph.subgraphs import ancestors, descendants, effects, evaluate, nodes_for
+from rabbet.graph.subgraphs import ancestors, behind, descendants, effects, evaluate, nodes_for
 from rabbet.graph.values import Value, Var
 from rabbet.passes.loops.rows import Classes
 from rabbet.passes.simplify import views
@@ -36,11 +36,11 @@ def _pairs(graph: Graph) -> list[tuple[Node, Node]]:
     """Scans that pass each other much more than they give to anything else."""
     pairs = []
     for second in (node for node in graph.nodes if node.primitive is scan):
-        sources = dict.fromkeys(costs.behind_views(var).node for var in second.inputs)
+        sources = dict.fromkeys(behind(var, costs.VIEWS).node for var in second.inputs)
         for first in (node for node in sources if node and node.primitive is scan):
             private = [var for var in first.outputs if _readers(graph, var) == {second}]
             others = [x for x in first.outputs + second.outputs if x not in private]
-            saved, given = (sum(map(costs.row_bytes, side)) for side in (private, others))
+            saved, given = (sum(map(costs.nbytes, side)) for side in (private, others))
             if saved >= max(_LEAST_SAVED, _LEAST_RATIO * given):
                 pairs.append((first, second))
     return pairs

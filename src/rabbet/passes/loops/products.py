@@ -4,13 +4,14 @@ from collections.abc import Sequence
 from itertools import accumulate
 
 from rabbet.base.dtypes import HALF
+from rabbet.base.machine import WEIGHT_FETCH
 from rabbet.base.sizes import estimate
 from rabbet.graph.interpreter import replay
 from rabbet.graph.nodes import Graph, Node
 from rabbet.graph.subgraphs import ancestors, descendants
 from rabbet.graph.values import Value, Var
-from rabbet.passes.loops.budget import WEIGHT_FETCH, Budget
-from rabbet.primitives import costs, shapes
+from rabbet.passes.loops.budget import Budget, stacking
+from rabbet.primitives import shapes
 from rabbet.primitives.control import PendingScan
 from rabbet.primitives.matmul import matmul
 
@@ -76,7 +77,7 @@ def _concat_in(product: Node, late: set[Var], budget: Budget) -> Node | None:
         return None
     early = sum(estimate(var.shape[-1]) for var in node.inputs if var not in late)
     gain = WEIGHT_FETCH * early * estimate(result.shape[0 if on_left else 1])
-    return node if early >= _NARROWEST and gain > costs.stacking(result) else None
+    return node if early >= _NARROWEST and gain > stacking(result) else None
 
 
 def _by_parts(parts: Sequence[Value], is_late: list[bool], weight: Value) -> Value:

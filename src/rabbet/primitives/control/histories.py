@@ -28,7 +28,7 @@ from rabbet.primitives.control import (
     split,
     strong_types,
 )
-from rabbet.primitives.costs import elements, row_bytes
+from rabbet.primitives.costs import elements, nbytes
 from rabbet.primitives.cotangents import parts_of
 from rabbet.primitives.indexing import check_index, gather, scatter
 from rabbet.primitives.neural import counted
@@ -109,7 +109,7 @@ def _pays(whole: Value, picks: Sequence[tuple[Axes, Value]], steps: Dim = 1) -> 
         for axes, rows in picks
         for size in (whole.shape[axis] for axis in axes)
     )
-    large = row_bytes(whole) >= _LEAST_BYTES or bool(names_in(whole.shape))
+    large = nbytes(whole) >= _LEAST_BYTES or bool(names_in(whole.shape))
     return safe and large and 8 * sum(elements(rows) for _, rows in picks) <= elements(whole)
 
 

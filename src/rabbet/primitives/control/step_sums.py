@@ -12,7 +12,7 @@ from operator import add
 from typing import Any, NamedTuple
 
 from rabbet.base import dtypes
-from rabbet.base.sizes import Dim, Shape, estimate, product
+from rabbet.base.sizes import SMALL_SIZE, Dim, Shape, estimate, product
 from rabbet.graph.builder import bind
 from rabbet.graph.nodes import Node
 from rabbet.graph.values import Type, Value, Var
@@ -128,7 +128,8 @@ class StepSums:
         *stack, rows, columns = result.shape
         inner = a.shape[-1]
         groups = 1 if stack else self._groups(inner)
-        operands = estimate(inner // groups * (rows + columns))
+        # A low bound on a named batch, since with few rows a product at every step is slow.
+        operands = estimate(inner // groups * (rows + columns), SMALL_SIZE)
         if operands > estimate(rows * columns) and groups != 1:
             return self._product_by_group(a, b, groups)
         if operands > estimate(rows * columns) or self.frugal:

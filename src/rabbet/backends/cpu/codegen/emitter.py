@@ -11,21 +11,23 @@ from rabbet.backends.cpu.gemm.matmul import generate_matmul
 from rabbet.backends.cpu.runtime import frame
 from rabbet.backends.cpu.runtime.host import Failure, Handler, HostCall
 from rabbet.backends.cpu.target import Target
-from rabbet.base import dtypes
+from rabbet.base import dtypes, machine
 from rabbet.base.settings import config
-from rabbet.base.sizes import Dim, ceil_div, estimate, greatest, least, substitute
+from rabbet.base.sizes import LARGE_SIZE, Dim, ceil_div, estimate, greatest, least, substitute
 from rabbet.graph.nodes import Node
 from rabbet.graph.values import Type
 from rabbet.kernels.ir import Reg
 from rabbet.primitives.blocks import block_count
 from rabbet.schedule.buffers import Storage
+from rabbet.schedule.costs import slow_cycles
+from rabbet.schedule.kinds import Layout
 from rabbet.schedule.plan import Plan
 from rabbet.schedule.steps import Blocks, Call, Cond, Loop, Matmul, Scan, Step, While
 
 _LONGEST = 96  # steps in one function: LLVM's time grows faster than a function does
 
 
-def operands_of(node: Node) -> str | None:
+def operands_of(node: Node) -> Layout | None:
     found = GENERATORS.get(node.primitive)
     return found.operands if found and found.takes(node) else None
 
@@ -172,7 +174,7 @@ class Emitter:
         else:
             GENERATORS[step.node.primitive].generate(job, step)
         inside = context.base.role == "scratch"
-        work = substitute(polling.work_in(step, job.flops), context.largest)
+        work = substitute(slow_cycles(step, job.flops), context.largest)
         polls = self._count(step, work)
         for kernel in job.kernels:
             start = job.end if inside else 0
@@ -200,8 +202,9 @@ class Emitter:
         plain = type(step) is Loop and all(axis.role != "reduced" for axis in step.axes)
         if self.committed and not (commits and plain):
             # A loop's work is counted as if it had no vectors, and here that would cost memory.
-            self.late_work += estimate(work) // (4 if type(step) is Loop else 1)
-        self.work += (most := estimate(work, polling.LARGE))
+            self.late_work += estimate(work) // (machine.FEWEST_LANES if type(step) is Loop else 1)
+        # A needless poll costs little, so named sizes are taken at a bound and not at the guess.
+        self.work += (most := estimate(work, LARGE_SIZE))
         return most > polling.LONG and not self.committed
 
     def _launch(self, k: _Sequence, kernel: Kernel, threads: int, start: Dim, polls: bool) -> None:
@@ -250,7 +253,7 @@ class Emitter:
         before = self.work
         self.steps(block, step.body, _Context(1, step.scratch, step.nbytes, {step.rows: step.size}))
         each = self.work - before + 1
-        self.work = before + each * estimate(count, polling.LARGE)
+        self.work = before + each * estimate(count, LARGE_SIZE)
         if self.work - before > polling.LONG:
             polling.poll_every(block, block.task + 1, polling.BETWEEN_POLLS // each)
         self.abreast = 1

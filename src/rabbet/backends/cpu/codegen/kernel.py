@@ -16,6 +16,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from rabbet.backends.cpu.target import Target
+from rabbet.base import machine
 from rabbet.base.dtypes import DType, int64
 from rabbet.base.sizes import Dim, at_most, unravel
 from rabbet.graph.nodes import Node, Primitive
@@ -24,11 +25,8 @@ from rabbet.kernels.builder import Builder
 from rabbet.kernels.ir import Op, Reg
 from rabbet.schedule.arena import aligned
 from rabbet.schedule.buffers import Storage, StridedView
+from rabbet.schedule.kinds import Layout
 from rabbet.schedule.steps import Call
-
-# Handing out tasks and moving their data between cores costs about this many cycles.
-WORTH_SHARING = 12_000
-EACH_THREAD = 400  # more, since they report their ends one after another
 
 
 class Kernel(Builder):
@@ -67,7 +65,7 @@ class Kernel(Builder):
 
     def tasks(self, count: Dim) -> Dim:
         """Ask for this many tasks, and get this one's number. Each thread starts with an equal
-        run of consecutive tasks, and then helps the others.
+        run of consecutive tasks, and then steals work from the others.
         """
         self.count = count
         return 0 if count == 1 else self.name(self.task, count - 1)
@@ -103,13 +101,13 @@ class Job:
 
     def threads_for(self, cycles: float) -> int:
         """How many threads pay for themselves on this much work."""
-        useful = min(cycles * 2 / WORTH_SHARING, (cycles / EACH_THREAD) ** 0.5)
+        useful = min(cycles * 2 / machine.WORTH_SHARING, (cycles / machine.EACH_THREAD) ** 0.5)
         return max(1, min(self.threads, int(useful) // 2 * 2))
 
 
 class Generator(NamedTuple):
     generate: Callable[[Job, Call], None]
-    operands: str  # "dense" or "strided"
+    operands: Layout
     takes: Callable[[Node], bool]  # the host runs any other node through its reference
 
 
@@ -117,7 +115,7 @@ GENERATORS: dict[Primitive, Generator] = {}
 
 
 def generator(
-    primitive: Primitive, operands: str = "dense", takes: Callable[[Node], bool] = lambda _: True
+    primitive: Primitive, operands: Layout = "dense", takes: Callable[[Node], bool] = lambda _: True
 ) -> Callable[[Any], Any]:
     """Register the function that makes a primitive's kernels. Its results are always dense."""
 

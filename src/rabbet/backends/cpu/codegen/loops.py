@@ -228,7 +228,7 @@ class _Nest:
             for (where, mask), sums in zip(strips, held):
                 self.finish(self.at(position | where, along, lanes, mask), sums.values())
             return
-        width = max(1, estimate(count, _WIDEST_STRIP))
+        width = max(1, estimate(count, _WIDEST_STRIP))  # a bound, for a named size
         room = ceil_div(width, ceil_div(width, _WIDEST_STRIP) * lanes) * lanes
         held_in = self.sums(lanes, others).in_memory(room)
         with k.loop(count, step=room) as done:

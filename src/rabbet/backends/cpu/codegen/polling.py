@@ -1,7 +1,7 @@
 """Where long work looks for Ctrl-C. Short work gets no code for it.
 
-Work is a rough count of one core's cycles. Only the calling thread can ask Python for signals. It
-then sets the call's status, at which the other threads return from their tasks.
+Work is counted in `slow_cycles`. Only the calling thread can ask Python for signals. It then
+sets the call's status, at which the other threads return from their tasks.
 """
 
 import math
@@ -10,43 +10,32 @@ from collections.abc import Iterable
 from rabbet.backends.cpu.codegen.kernel import Kernel
 from rabbet.backends.cpu.runtime import frame
 from rabbet.base.dtypes import int64
-from rabbet.base.sizes import Dim, ceil_div, estimate, product, substitute, value_range
+from rabbet.base.sizes import USUAL_SIZE, Dim, ceil_div, estimate, substitute, value_range
 from rabbet.kernels.ir import Block, For, Function, If, Op, Reg
-from rabbet.schedule.steps import Blocks, Call, Cond, Loop, Matmul, Scan, Step
+from rabbet.schedule.costs import slow_cycles
+from rabbet.schedule.steps import Blocks, Cond, Loop, Scan, Step
 
 LONG = 1 << 26  # work that may take a good part of a second, if it waits for memory
 BETWEEN_POLLS = 1 << 22  # work that takes a millisecond or less
-LARGE = 4096  # the guess at a named size, in asking whether work may be long
+_STEP = 100  # the least work of a step
 _SLACK = "#slack"  # what is added to the length of a strip
 _STRIP = 1 << 20  # statements between two polls in a kernel
 _CALL = 1 << 13  # the least that a call counts for
-_TURNS = 256  # the guess at a loop whose bound is not known
-
-
-def work_in(step: Loop | Call, flops: Dim = 0) -> Dim:
-    """The work of a step that holds no others. A call's generator knows its `flops`."""
-    if isinstance(step, Call):
-        return flops // 64 + sum(product(view.shape) for view in step.operands + step.results)
-    points = product(axis.size for axis in step.axes)
-    if isinstance(step, Matmul):
-        return step.a.shape[-1] * points // 16
-    costs = [max(1, getattr(node.primitive, "cost", 1) // 4) for node in step.nodes]
-    return points * max(1, sum(costs))
 
 
 def work_of(steps: Iterable[Step]) -> int:
-    """A rough upper bound on the work of one run. It is huge where unknown."""
+    """A rough upper bound on the work of one run. Whatever has a named size counts as long."""
     total = 0
     for step in steps:
         if isinstance(step, Loop):
-            size = work_in(step)
+            size = slow_cycles(step)
         elif isinstance(step, Scan):
             size = step.length * work_of(step.body)
         elif isinstance(step, Blocks):
             size = ceil_div(step.total, step.size) * work_of(step.body)
         else:
             size = sum(map(work_of, step.branches)) if isinstance(step, Cond) else BETWEEN_POLLS
-        total += 100 + estimate(size, BETWEEN_POLLS)
+        total += _STEP + estimate(size, BETWEEN_POLLS)
     return total
 
 
@@ -90,12 +79,14 @@ def _poll_within(k: Kernel, block: Block) -> int:
         elif isinstance(statement, For):
             body, extent = _poll_within(k, statement.body), statement.body.extent
             bounded = not math.isinf(value_range(extent)[1])
-            turns = ceil_div(estimate(extent), statement.step.number or 1) if bounded else _TURNS
+            turns = (
+                ceil_div(estimate(extent), statement.step.number or 1) if bounded else USUAL_SIZE
+            )
             if turns * body > _STRIP or not bounded:
                 block.statements[number] = _in_strips(k, statement, max(1, _STRIP // body))
             total += turns * body
         else:
-            total += _TURNS * _poll_within(k, statement.body)
+            total += USUAL_SIZE * _poll_within(k, statement.body)
     return min(total, _STRIP)
 
 

@@ -5,12 +5,11 @@ from typing import NamedTuple
 
 from rabbet.backends.cpu.codegen.kernel import lanes_for
 from rabbet.backends.cpu.target import Target
-from rabbet.base import dtypes
+from rabbet.base import dtypes, machine
 from rabbet.base.sizes import ceil_div, estimate, product
+from rabbet.schedule import costs
 from rabbet.schedule.steps import Axis, Expr, Loop, stride_along, walk
 
-UNKNOWN = 256  # the guess at a named size
-_ACROSS_LANES = 6  # cycles to turn a row's vector into its result
 _MOST_TRANSPOSED = 4  # each adds a square of shuffles to the code
 LONG_BODY = 24  # operations; past this a second copy for the tail costs more than masks do
 _SHORT_BODY = 12  # operations; a longer one hides the latency of its sums without unrolling
@@ -33,11 +32,6 @@ def widest_lanes(exprs: Iterable[Expr], target: Target) -> int:
     """Lanes for the widest float. Indices and random bits may take two registers."""
     types = {expr.dtype for expr in exprs}
     return min(map(target.lanes, types & dtypes.FLOAT or types))
-
-
-def operations(exprs: Iterable[Expr]) -> int:
-    costs = {"number": 0, "product": 0}
-    return sum(e.detail.cost if e.kind == "apply" else costs.get(e.kind, 1) for e in exprs)
 
 
 def _transposed(
@@ -64,17 +58,19 @@ def _step_cycles(
     transposed: Sequence[Expr] = (),
 ) -> float:
     """One run of the body. What does not change along the axis moves out of its loop."""
-    cycles = 1.0 + len(transposed) * lanes / 4
+    cycles = 1.0 + len(transposed) * lanes * machine.TRANSPOSED_LANE
     varying: set[Expr] = set()
     for expr in exprs:
         stride = stride_along(expr.address, along.name) if along else 1
         picked = not varying.isdisjoint(expr.operands)
         if picked or (stride != 0 and expr.kind in ("load", "index")):
             varying.add(expr)
-            apart = (
-                along and expr.kind == "load" and (picked or stride != 1) and expr not in transposed
-            )
-            cycles += lanes * (3 if expr in stored else 1.5) if apart else operations([expr]) / 2
+            if along and expr.kind == "load" and (picked or stride != 1) and expr not in transposed:
+                cycles += lanes * (
+                    machine.SCATTERED_LANE if expr in stored else machine.GATHERED_LANE
+                )
+            else:
+                cycles += costs.additions([expr]) * machine.VECTOR_OPERATION
         elif expr.kind == "total":
             cycles += 1
     return cycles
@@ -87,7 +83,7 @@ def schedule(loop: Loop, target: Target) -> Schedule:
     stored = {store.target for store in loop.inner}
     plain = [e for e in body if e.kind == "load" and not e.operands and e not in stored]
     loads = [expr for expr in plain if expr.dtype != dtypes.bool_]
-    sizes = {axis: max(1, estimate(axis.size, UNKNOWN)) for axis in loop.axes}
+    sizes = {axis: max(1, estimate(axis.size)) for axis in loop.axes}
     points, most = product(sizes.values()), widest_lanes(exprs, target)
 
     def cycles(along: Axis | None) -> float:
@@ -97,20 +93,22 @@ def schedule(loop: Loop, target: Target) -> Schedule:
         transposed = _transposed(loop, loads, along, lanes)[1]
         run = ceil_div(sizes[along], lanes) * _step_cycles(body, stored, along, lanes, transposed)
         ends = product(size for axis, size in sizes.items() if axis.role == "free")
-        return points // sizes[along] * run + ends * _ACROSS_LANES * (along.role == "reduced")
+        return points // sizes[along] * run + ends * machine.ACROSS_LANES * (
+            along.role == "reduced"
+        )
 
     choices = [axis for axis in reversed(loop.axes) if axis.role in ("free", "reduced")]
     along = min([*choices, None], key=cycles)
-    lanes, length = lanes_for(along.size, most) if along else 1, operations(body)
+    lanes, length = lanes_for(along.size, most) if along else 1, costs.additions(body)
     unroll = max(1, min(4, 4 * _SHORT_BODY // max(1, length)))
     rows = 1
     if along and along.role == "reduced":
         unroll = unroll if sizes[along] >= 16 * lanes else 1
         free = [axis for axis in loop.axes if axis.role == "free"]
         rows = lanes_for(free[-1].size, lanes) if free and sizes[free[-1]] > 2 else 1
-    flops = sum(e.kind in ("apply", "total") and e.dtype in dtypes.FLOAT for e in body)
-    # Whatever does not fit the cache moves at a few bytes a cycle.
+    flops = costs.flops_per_point(body)
     moved = sum(e.dtype.itemsize for e in body if e.kind == "load" and e.address != 0) * points
-    total = max(cycles(along), moved / (32 if moved < target.cache_bytes else 16))
+    each_byte = machine.CACHED_BYTE if moved < target.cache_bytes else machine.UNCACHED_BYTE
+    total = max(cycles(along), moved * each_byte)
     squares = _transposed(loop, loads, along, lanes) if along else (None, [])
     return Schedule(along, lanes, unroll, rows, totals, total, length, flops, *squares)

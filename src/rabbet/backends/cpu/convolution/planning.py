@@ -6,15 +6,14 @@ from collections.abc import Callable, Iterator
 from functools import cache, partial
 from typing import NamedTuple
 
-from rabbet.backends.cpu.codegen.kernel import WORTH_SHARING
 from rabbet.backends.cpu.convolution.direct import Direct, Narrow
 from rabbet.backends.cpu.convolution.geometry import FEW_CHANNELS, Problem
 from rabbet.backends.cpu.convolution.method import Method
 from rabbet.backends.cpu.convolution.winograd import Winograd, tile_shapes
 from rabbet.backends.cpu.gemm.microkernel import MOST_ROWS, Tile, most_rows
+from rabbet.base.machine import FIRST_CACHE, WORTH_SHARING
 from rabbet.base.sizes import ceil_div, product
 
-_FIRST_CACHE = 32 << 10
 _LAST_CACHE = 8 << 20  # a core's likely share
 _LARGEST_BOX = 4096  # pixels
 
@@ -68,7 +67,7 @@ def _boxes(problem: Problem, tile: tuple[int, ...]) -> Iterator[tuple[int, ...]]
 def _move_cycles(problem: Problem, elements: int) -> float:
     """Storing a vector and loading it again, among so many elements."""
     nbytes, room = elements * problem.dtype.itemsize, problem.target.cache_bytes
-    if nbytes <= _FIRST_CACHE:
+    if nbytes <= FIRST_CACHE:
         return 1.5
     return 2.5 + 4 * max(0, 1 - 0.6 * room / nbytes) + 10 * max(0, 1 - _LAST_CACHE / nbytes)
 

@@ -3,9 +3,9 @@
 from functools import cache
 from typing import NamedTuple
 
-from rabbet.backends.cpu.codegen.kernel import EACH_THREAD, WORTH_SHARING
 from rabbet.backends.cpu.gemm.microkernel import Tile, best_tile
 from rabbet.backends.cpu.target import Target
+from rabbet.base.machine import EACH_THREAD, WORTH_SHARING
 from rabbet.base.sizes import ceil_div
 
 # Costs are in multiply-adds of one vector.

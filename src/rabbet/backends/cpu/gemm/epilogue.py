@@ -4,11 +4,12 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from rabbet.backends.cpu.codegen.kernel import Kernel, runs
-from rabbet.backends.cpu.codegen.vectorization import LONG_BODY, operations, widest_lanes
+from rabbet.backends.cpu.codegen.vectorization import LONG_BODY, widest_lanes
 from rabbet.base.sizes import Dim, substitute
 from rabbet.kernels import scalars
 from rabbet.kernels.evaluate import Evaluator
 from rabbet.kernels.ir import Reg
+from rabbet.schedule.costs import additions
 from rabbet.schedule.steps import Expr, Matmul, stride_along, walk
 
 
@@ -53,7 +54,7 @@ class Epilogue:
         """Finish `count` points from `index` on. `results(n)` gives a vector of each result of the
         product, n points further on.
         """
-        once = self.k.target.cheap_masks and operations(self.exprs) > LONG_BODY
+        once = self.k.target.cheap_masks and additions(self.exprs) > LONG_BODY
         for done, mask in runs(self.k, 0, count, self.lanes, once):
             self.vector([*index[:-1], index[-1] + done], results(done), mask)
 

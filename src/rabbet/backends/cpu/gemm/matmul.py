@@ -10,7 +10,6 @@ from functools import partial
 from typing import NamedTuple
 
 from rabbet.backends.cpu.codegen.kernel import Job, digits
-from rabbet.backends.cpu.codegen.vectorization import UNKNOWN
 from rabbet.backends.cpu.gemm.blocking import Problem, blocking
 from rabbet.backends.cpu.gemm.epilogue import Epilogue
 from rabbet.backends.cpu.gemm.microkernel import Matrix, MicroKernel, at_run_time
@@ -52,7 +51,7 @@ class _Matmul:
         self.k = job.kernel("matmul", 2 * product(sizes))
         self.epilogue = Epilogue(self.k, step)
         streams = self.epilogue.streams
-        batch, m, inner, n = [max(1, estimate(size, UNKNOWN)) for size in sizes]
+        batch, m, inner, n = [max(1, estimate(size)) for size in sizes]
         # Steps that lie far apart crowd into a few sets of the cache, and into many pages.
         apart = estimate(a.strides[-1]) * size >= 4 * LINE and inner > 32 and n > 4 * self.lanes
         self.packs_a = apart or a.dtype != self.wide
@@ -69,7 +68,7 @@ class _Matmul:
         k, plan = self.k, self.plan
         # With a named size the blocks keep their size, and it is their number that varies.
         sides = (self.m, self.rows, plan.row_blocks), (self.n, self.width, plan.column_blocks)
-        longest = [ceil_div(ceil_div(estimate(s, UNKNOWN), u), n) * u for s, u, n in sides]
+        longest = [ceil_div(ceil_div(estimate(s), u), n) * u for s, u, n in sides]
         counts = [
             n if isinstance(size, int) else ceil_div(size, most)
             for (size, _, n), most in zip(sides, longest)

@@ -1,0 +1,63 @@
+"""What kind of kernel a node needs, on a given back end."""
+
+from collections.abc import Callable
+from enum import Enum, auto
+from typing import Literal, NamedTuple
+
+from rabbet.base import dtypes
+from rabbet.graph.nodes import Node
+from rabbet.primitives import shapes
+from rabbet.primitives.blocks import blocks
+from rabbet.primitives.checks import require
+from rabbet.primitives.control import CONTROL
+from rabbet.primitives.costs import SOURCES
+from rabbet.primitives.indexing import check_index, gather, scatter
+from rabbet.primitives.matmul import matmul
+from rabbet.primitives.pointwise import Elementwise
+from rabbet.primitives.reductions import Cumulative, Reduction
+from rabbet.schedule.buffers import VIEWS
+
+Layout = Literal["dense", "strided"]
+
+
+class Capabilities(NamedTuple):
+    """What planning must know about a back end."""
+
+    computes: Callable[[Node], bool]  # whether its loops have this Elementwise node
+    # The operands of a node with a kernel of its own, whose results are dense. None: the host's.
+    operands_of: Callable[[Node], Layout | None]
+    spare_bytes: int = 0  # what a program's temporaries may take before they share memory
+
+
+class Kind(Enum):
+    MAP = auto()  # each element can be computed alone, so it need not be materialised
+    REDUCE = auto()
+    CUMULATIVE = auto()
+    CONCAT = auto()
+    UPDATE = auto()
+    SCATTER = auto()
+    CHECK = auto()
+    MATMUL = auto()
+    CONTROL = auto()
+    CALL = auto()  # of a kernel of its own, or of the host
+    NONE = auto()  # no work: it only orders other work
+
+
+_KINDS = {shapes.concat: Kind.CONCAT, shapes.update_slice: Kind.UPDATE, scatter: Kind.SCATTER}
+_KINDS |= {matmul: Kind.MATMUL, check_index: Kind.CHECK, require: Kind.CHECK}
+_KINDS |= dict.fromkeys([*VIEWS, gather], Kind.MAP)
+
+
+def kind_of(node: Node, device: Capabilities) -> Kind:
+    primitive = node.primitive
+    if primitive in CONTROL or primitive is blocks:
+        return Kind.CONTROL
+    if primitive in SOURCES:
+        return Kind.MAP
+    if any(var.dtype in dtypes.COMPLEX for var in node.inputs + node.outputs):
+        return Kind.MAP if primitive in VIEWS and primitive is not shapes.copy else Kind.CALL
+    if isinstance(primitive, Elementwise):
+        return Kind.MAP if device.computes(node) else Kind.CALL
+    if isinstance(primitive, Reduction | Cumulative):
+        return Kind.REDUCE if isinstance(primitive, Reduction) else Kind.CUMULATIVE
+    return _KINDS.get(primitive, Kind.CALL)
