@@ -261,6 +261,76 @@ def test_a_loop_warns_where_a_write_in_place_would_miss_other_names():
     assert_array_equal(m.h, [10, 10])
 
 
+RUNS = {
+    "scan": lambda f, n: rb.scan(lambda c, _: (c, f()), None, length=n),
+    "while_loop": lambda f, n: rb.while_loop(lambda i: i < n, lambda i: f() or i + 1, 0),
+    "cond": lambda f, n: [rb.cond(rb.asarray(i < n), f, lambda: None) for i in range(3)],
+}
+
+
+def names_after(run, change, count):
+    m, other = Cell(), rb.full(2, 5.0)
+    m.register_buffer("k", rb.full(2, 7.0))
+    first = m.h
+
+    def program():
+        run(lambda: exec(change, {"m": m, "other": other}), count)
+        m.h += 10
+        other[0] = 100
+
+    return program, lambda: [x.tolist() for x in (m.h, m.g, m.k, first, other)]
+
+
+@pytest.mark.filterwarnings("error::rabbet.RabbetWarning")
+@pytest.mark.parametrize("count", range(4))
+@pytest.mark.parametrize("way", [*RUNS, "jitted scan"])
+@pytest.mark.parametrize(
+    "change",
+    [
+        "m.h = m.g = m.h + 1",
+        "m.h = other",
+        "m.h, m.g = m.g, m.h",
+        "m.g, m.h = m.h, m.h + 1",
+        "m.g, m.k = m.k, m.k + 1",
+    ],
+)
+def test_a_write_after_a_loop_or_branch_reaches_the_names_that_python_gives(change, way, count):
+    program, expected = names_after(lambda f, n: [f() for _ in range(n)], change, count)
+    program()
+    program, actual = names_after(RUNS[way.removeprefix("jitted ")], change, count)
+    (rb.jit(program) if way.startswith("jitted") else program)()
+    assert actual() == expected()
+
+
+@pytest.mark.parametrize("way", ["cond", "while_loop"])
+@pytest.mark.parametrize("before", [False, True])
+def test_a_write_warns_where_only_the_running_program_knows_the_names(way, before):
+    m = Cell()
+
+    def program(n):
+        if before:
+            m.h += 1
+        RUNS[way](lambda: setattr(m, "h", m.h * 2), n)
+        if not before:
+            m.h += 1
+
+    with pytest.warns(rb.RabbetWarning, match=rf"{way} assigns Cell\.h") as notes:
+        rb.jit(program)(rb.asarray(1))
+    assert notes[0].filename == __file__
+
+
+def test_a_loop_warns_of_a_write_to_another_name_for_what_it_carries():
+    m = Cell()
+    first = m.h
+
+    def step():
+        first[...] += 1
+        m.h = m.h * 2
+
+    with pytest.warns(rb.RabbetWarning, match=r"Cell\.h is both written in place and assigned"):
+        RUNS["scan"](step, 2)
+
+
 @pytest.mark.parametrize("outer", [lambda f: f, rb.jit])
 def test_vmap_leaves_the_last_rows_result_and_refuses_state(outer):
     m, xs = Cell(), rb.arange(6.0).reshape(3, 2)

@@ -12,7 +12,7 @@ from rabbet.arrays.devices import created, device_of, placed
 from rabbet.arrays.functions.datatypes import can_cast
 from rabbet.arrays.handle import Absent, peek, read, write
 from rabbet.arrays.indexing import basic_view
-from rabbet.arrays.lost_writes import check_held, check_target
+from rabbet.arrays.lost_writes import check_aliases, check_held, check_target
 from rabbet.arrays.selection import (
     Selection,
     axes_taken,
@@ -139,6 +139,7 @@ def _assign(x: Array, key: Any, update: Value) -> None:
     entries = entries_of(key)
     on_host = isinstance(update, Const) and isinstance(update.data, np.ndarray)
     if not (on_host and overwrite(x, _set_in_place, (key, entries), update)):
+        check_aliases(x)
         exclusively([x], lambda: write(x, _updated(read(x), entries, update, "set")))
 
 
@@ -238,6 +239,7 @@ def store(x: Array, result: Any, name: str) -> Array:
         raise ShapeError(
             f"in-place {name}: the result has shape {value.shape}, and the array has {shape}"
         )
+    check_aliases(x)
     write(x, pointwise.astype(value, x.dtype))
     return x
 

@@ -100,7 +100,12 @@ def buffer_writes(bindings: list[Binding]) -> list[tuple[Handle, Value]]:
 def assign(bindings: list[Binding]) -> None:
     """Repeat an inner trace's assignments at the caller's level."""
     if thread.trace is None and not thread.tapes:  # No transform is left, so the call has ended.
-        write_all(buffer_writes(bindings))
-        bindings = [binding for binding in bindings if buffer_handle(binding) is None]
+        writes = buffer_writes(bindings)
+        others = [binding for binding in bindings if buffer_handle(binding) is None]
+        # A buffer's old array that another attribute has taken must keep its value.
+        taken = {id(x) for binding in others for x in _contents(binding.value)}
+        if taken.isdisjoint(id(handle) for handle, _ in writes):
+            write_all(writes)
+            bindings = others
     for binding in bindings:
         rebind(*binding)

@@ -6,7 +6,7 @@ from typing import Any
 from rabbet.arrays.claims import Claim, store, values_of
 from rabbet.arrays.moments import written_together
 from rabbet.base.errors import StateError, TraceError
-from rabbet.graph.builder import leaked, open_devices, thread
+from rabbet.graph.builder import Trace, leaked, open_devices, thread
 from rabbet.graph.values import Const, Value, Var
 
 
@@ -68,8 +68,8 @@ def read(handle: Handle) -> Value:
     if known:
         return known[1]
     outside = peek(handle)
-    if isinstance(outside, Var):
-        _check_visible(outside)
+    if isinstance(outside, Var) and not (outside.trace and _is_open(outside.trace)):
+        raise leaked(outside)
     return trace.capture(handle, outside)
 
 
@@ -100,9 +100,13 @@ def write_all(pairs: Iterable[tuple[Handle, Value]]) -> None:
         store(*columns)
 
 
-def _check_visible(var: Var) -> None:
+def is_visible(handle: Handle) -> bool:
+    """Whether it has a value at this level, as one that a finished trace made has not."""
+    return _is_open(getattr(handle._value, "trace", None))
+
+
+def _is_open(own: Trace | None) -> bool:
     trace = thread.trace
-    while trace is not None and trace is not var.trace:
+    while trace is not None and trace is not own:
         trace = trace.parent
-    if trace is None:
-        raise leaked(var)
+    return trace is own

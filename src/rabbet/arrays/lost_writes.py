@@ -6,6 +6,7 @@ from rabbet.arrays.convert import host_data
 from rabbet.base.errors import StateError
 from rabbet.base.memory import owns_memory
 from rabbet.base.ownership import is_temporary, seems_alone
+from rabbet.graph.builder import thread, warn
 from rabbet.graph.values import Const
 
 
@@ -45,3 +46,13 @@ def check_held(x: Any) -> None:
             "original, as in `W[:, 0] = 5` for `W.T[0] = 5`, or give the new array a name."
         )
     x._is_slice = False
+
+
+def check_aliases(x: object) -> None:
+    """Before a write: warn if, in Python, it would reach other names at some calls only."""
+    noted = thread.trace and thread.trace.maybe_aliased.get(id(x))
+    if noted and noted[0]() is x:
+        warn(
+            f"{noted[1]}, so this array has other names at some calls only, and a write in place "
+            "does not reach them. Write `a = a + b` for `a += b`."
+        )

@@ -202,6 +202,10 @@ class Trace:
         self.looked_up: set[tuple[int, str]] = set()  # attributes that it read from outside
         self.stand_in: Callable[[Any, str], Any] | None = None  # may replace such an attribute
         self.views: list[tuple[type, dict[str, Any], dict[str, Any]]] = []  # `vars`, and as given
+        # By id, arrays that are one with another at some calls, and the assignment behind that.
+        self.maybe_aliased: dict[int, tuple[Callable[[], object], str]] = (
+            self.parent.maybe_aliased if self.parent else {}
+        )
         self.rewrite: Callable[..., tuple[Var, ...] | None] | None = None  # may replace a node
 
     def input(self, type: Type) -> Var:

@@ -22,7 +22,7 @@ from rabbet.primitives import shapes
 from rabbet.primitives.control import split, strong_types
 from rabbet.primitives.pointwise import astype
 from rabbet.primitives.tape import alias
-from rabbet.transforms.attributes import Attributes
+from rabbet.transforms.attributes import Attributes, Body, Runs
 from rabbet.transforms.autodiff.owners import either
 from rabbet.transforms.carries import (
     Carry,
@@ -39,6 +39,7 @@ from rabbet.transforms.carries import (
     weakened,
 )
 from rabbet.transforms.leaves import flatten, is_numeric, warn_of_lost_change
+from rabbet.transforms.variables import Variables
 
 # Set by `disable_jit`: outside any trace, bodies then run step by step on arrays with values.
 in_python: ContextVar[bool] = ContextVar("in_python", default=False)
@@ -81,8 +82,9 @@ def scan(
         y_structures.append(y_structure)
         return carry.values(new) + ys
 
-    attributes = Attributes("scan", 1 if isinstance(steps, int) else None)
+    attributes, variables = Attributes("scan", 1 if isinstance(steps, int) else None), Variables(f)
     traced = attributes.settle(lambda: carry.settle(attributes.carrying(step), rows))
+    variables.warn_of_state("scan", traced)
     closure, count = Closure.of("scan", traced), len(carry.types)
 
     def body(*values: Value) -> list[Value]:
@@ -106,7 +108,7 @@ def scan(
 
     last, ys = split(closure.apply(run), count)
     if steps != 0:
-        attributes.finish()
+        attributes.finish(Runs((step,), steps) if isinstance(steps, int) else None)
     return carry.result(last), arrays_in(y_structures[-1], ys)
 
 
@@ -134,13 +136,14 @@ def while_loop(
     def stepped(*values: Value) -> list[Value]:
         return carry.values(body_fun(carry.tree(values)))
 
-    attributes = Attributes("while_loop", None)
+    attributes, variables = Attributes("while_loop", None), Variables(body_fun)
     step, test = attributes.settle(
         lambda: (
-            carry.settle(attributes.carrying(stepped)),
+            carry.settle(attributes.carrying(stepped, counted=True)),
             trace("while_loop", attributes.carrying(goes_on), carry.types),
         )
     )
+    variables.warn_of_state("while_loop", step)
     closure = Closure.of("while_loop", test, step)
     count = len(carry.types)
 
@@ -167,7 +170,8 @@ def while_loop(
         return results[:count], results[count:]
 
     last = closure.apply(run)
-    attributes.finish()
+    steps = attributes.counted_runs()
+    attributes.finish(None if steps is None else Runs((goes_on, stepped), 2 * steps + 1))
     return carry.result(last)
 
 
@@ -195,14 +199,17 @@ def cond(
     structures: list[trees.Structure] = []
     attributes = Attributes("cond", 2)
 
-    def traced_branch(function: Callable[..., Any]) -> Traced:
-        body = attributes.carrying(lambda: _branch_result(function(*replica.tree), structures))
+    def branch_of(function: Callable[..., Any]) -> Body:
+        return lambda: _branch_result(function(*replica.tree), structures)
+
+    def traced_branch(body: Body) -> Traced:
         try:
-            return trace("cond", body, [])
+            return trace("cond", attributes.carrying(body), [])
         finally:
             warn_of_lost_change("cond", replica)
 
-    if_true, if_false = attributes.settle(lambda: list(map(traced_branch, (true_fun, false_fun))))
+    bodies = branch_of(true_fun), branch_of(false_fun)
+    if_true, if_false = attributes.settle(lambda: list(map(traced_branch, bodies)))
     types = _common_types(structures[0], if_true, if_false)
     closure = Closure.of("cond", if_true, if_false)
 
@@ -224,7 +231,7 @@ def cond(
         return outputs[: len(types)], outputs[len(types) :]
 
     results = closure.apply(run)
-    attributes.finish()
+    attributes.finish(None if thread.trace else Runs((bodies[not concrete(predicate)],), 1))
     structure = either(structures[0], structures[-1], wrap(alias(predicate)))
     return arrays_in(structure, weakened(results, types))
 

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
 from rabbet.arrays.core import Array
+from rabbet.arrays.handle import is_visible
 from rabbet.arrays.stateful import is_stateful
 from rabbet.base import trees
 from rabbet.base.trees import Structure
@@ -46,12 +47,8 @@ class Owners:
 
     def flag(self, key: Any) -> Array | None:
         """Flags are no leaves, so a jitted function does not return them with the gradients."""
-        if (flag := self.flags.get(key)) is None:
-            return None
-        trace, own = thread.trace, getattr(flag._value, "trace", None)
-        while trace is not None and trace is not own:
-            trace = trace.parent
-        return flag if trace is own else None
+        flag = self.flags.get(key)
+        return flag if flag is not None and is_visible(flag) else None
 
     def joined(self, other: "Owners") -> Self:
         """Those of a sum. Either term may be an accumulator's zeros, whose marks mean nothing."""
