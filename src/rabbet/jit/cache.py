@@ -90,7 +90,7 @@ class Cache:
         self, plan: Specialization, arguments: Arguments, keys: list[Any]
     ) -> Specialization:
         """For `config.debug`: the plan, or a new one if the function now does something else."""
-        if is_provisional(plan.staged):
+        if is_provisional(plan.staged) or self._frozen.left_arrays:
             return plan
         staged = stage(self.function, arguments, keys, self.name)
         if self._frozen.agree(plan.staged, staged):

@@ -304,4 +304,5 @@ def _reached(guards: list[Guard]) -> dict[int, Any]:
     things = [thing for guard in guards for thing in guard.expected]
     for thing in things:
         things += thing if type(thing) is tuple else ()
-    return {id(x): x for x in things if isinstance(x, list | dict) or is_dataclass(type(x))}
+    # Not isinstance, which asks a proxy for its class.
+    return {id(x): x for x in things if issubclass(type(x), list | dict) or is_dataclass(type(x))}

@@ -2,10 +2,13 @@
 
 import collections
 import functools
+import io
 import itertools
+import json
 import logging
 import queue
 import random
+import secrets
 import threading
 import time
 import warnings
@@ -62,7 +65,8 @@ def counting_in_an_object():
         def tick(self):
             self.calls += 1
             if self.calls % 100 == 1:
-                LOGGER.info("trace %d", self.calls)
+                message = f"trace {self.calls}"
+                LOGGER.info(message)
 
     class Schedule:
         calls = 5
@@ -103,6 +107,80 @@ def appending_to_a_log():
         record(log, x)
         print(len(log), log[-1])
         return log.append(1) or x * 2
+
+    return f
+
+
+@habit
+def a_helper_that_returns_its_count():
+    calls = 0
+
+    def count():
+        nonlocal calls
+        calls += 1
+        return calls
+
+    def f(x):
+        count()
+        print(count())
+        return x * 2
+
+    return f
+
+
+@habit
+def a_log_in_a_dict():
+    logs, out = {}, io.StringIO()
+
+    def f(x):
+        logs.setdefault("shapes", []).append(str(x.shape))
+        print(", ".join(sorted(set(logs["shapes"]))))
+        json.dump(logs, out)
+        return x * 2
+
+    return f
+
+
+@habit
+def asserting_on_a_count():
+    log = []
+
+    def f(x):
+        log.append(x.shape)
+        assert len(log) and len(log) < 100, f"traced for {log}"
+        return x * 2
+
+    return f
+
+
+@habit
+def asserting_without_pytest():
+    source = "def f(x):\n log.append(1)\n assert not log or len(log) < 100, log\n return x * 2"
+    exec(source, namespace := {"log": []})
+    return namespace["f"]
+
+
+@habit
+def counting_in_an_object_that_is_passed_on():
+    class Trainer:
+        calls, scale = 0, 2.0
+
+        def __call__(self, x):
+            self.calls += 1
+            return rb.grad(lambda x, trainer: x * trainer.scale)(x, self)
+
+    return Trainer()
+
+
+@habit
+def generators_with_seeds():
+    def draw(rng=None):
+        return (rng or np.random.default_rng()).random()
+
+    def f(x):
+        print(secrets.token_hex())
+        makers = np.random.default_rng(0), np.random.RandomState(1), random.Random(2)
+        return x * sum(map(draw, makers))
 
     return f
 
@@ -224,6 +302,32 @@ def a_cached_property():
 
     config = Config()
     return lambda x: x * config.scale
+
+
+@settling
+def a_rabbet_array_in_an_lru_cache():
+    table = functools.lru_cache(lambda n: rb.arange(n) * 2.0)
+    return lambda x: (x * table(4)).sum()
+
+
+@settling
+def an_lru_cache_that_every_call_adds_to():
+    table = functools.lru_cache(lambda key: [2.0])
+    return lambda x: x * table(object())[0]
+
+
+@settling
+def a_default_in_place_of_none():
+    state = SimpleNamespace(scale=None)
+
+    def f(x):
+        scale = state.scale
+        if scale is None:
+            scale = 2.0
+        state.scale = scale
+        return x * scale
+
+    return f
 
 
 @settling
@@ -456,6 +560,104 @@ def default_rng():
 
 
 @frozen
+def default_rng_seed():
+    return lambda x, seed=None: x + np.random.default_rng(seed).random()
+
+
+@frozen
+def RandomState():
+    def f(x):
+        rng, order = np.random.RandomState(), [1, 2]
+        rng.shuffle(order)
+        return x + order[0]
+
+    return f
+
+
+@frozen
+def Random():
+    return lambda x, seed=None: x + random.Random(seed).random()
+
+
+@frozen
+def randbelow():
+    return lambda x: x + secrets.randbelow(9)
+
+
+@frozen
+def parent():
+    parent = np.random.default_rng(0)
+    return lambda x: x + parent.spawn(1)[0].random()
+
+
+@frozen
+def lines():
+    lines = io.BufferedReader(io.BytesIO(b"1\n2\n"))
+    return lambda x: x + int(lines.readline())
+
+
+@frozen
+def pending():
+    class Pending(list):
+        def pop(self):
+            return super().pop()
+
+    pending = Pending(range(9))
+    return lambda x: x + pending.pop()
+
+
+@frozen
+def steps():
+    steps = 0
+
+    def is_due():
+        nonlocal steps
+        steps += 1
+        return steps > 1000
+
+    return lambda x: x * 2 if is_due() else x
+
+
+@frozen
+def warm():
+    warm = 0
+
+    def f(x):
+        nonlocal warm
+        warm, scale = warm + 1, 1
+        if warm > 1000:
+            scale = 2
+        return x * scale
+
+    return f
+
+
+@frozen
+def logs():
+    logs = {}
+
+    def f(x):
+        log = logs.setdefault("shapes", [])
+        log.append(x.shape)
+        return x * len(log)
+
+    return f
+
+
+@frozen
+def tally():
+    @functools.cache
+    def tally():
+        return np.zeros(1)
+
+    def f(x):
+        tally()[0] += 1
+        return x * tally()[0]
+
+    return f
+
+
+@frozen
 def generator_rng():
     rng = np.random.default_rng(0)
 
@@ -556,3 +758,16 @@ def test_debug_traces_each_call_again_and_follows_what_is_not_watched(tmp_path):
             assert result == scale and len(caught) == count
             assert all(note.lineno == f.__wrapped__.__code__.co_firstlineno + 3 for note in caught)
     assert len(seen) == 6
+
+
+def test_debug_is_quiet_about_a_cached_table():
+    table = functools.lru_cache(lambda: np.ones(5000))
+    with rb.config.override(debug=True):
+        f = rb.jit(lambda x: (x * table()).sum())
+        assert warnings_of(lambda: [float(f(1.0)) for _ in range(3)]) == ([5000] * 3, [])
+
+
+def test_debug_does_not_stop_a_function_that_leaves_an_array_behind():
+    with rb.config.override(debug=True):
+        (found, _), caught = warnings_of(lambda: results(state_w, rb.jit))
+    assert found == [1] * 6 and len(caught) == 1

@@ -2,11 +2,15 @@
 
 import argparse
 import array
+import builtins
 import collections
 import contextlib
 import contextvars
+import ctypes
 import dataclasses
 import functools
+import importlib
+import operator
 import os
 import sys
 import threading
@@ -397,15 +401,216 @@ def a_dicts_bound_method():
 
 
 @case
-def an_object_that_lru_cache_keeps():
-    get = functools.cache(lambda: SimpleNamespace(scale=2.0))
-    return lambda x: x * get().scale, lambda: setattr(get(), "scale", 3.0)
+def a_large_table_that_the_trace_caches():
+    get = functools.lru_cache(lambda: (np.ones(3), np.ones(5000)))
+    return lambda x: (x * get()[1]).sum(), lambda: get()[1].fill(2)
 
 
 @case
-def a_dict_that_lru_cache_keeps():
-    get = functools.lru_cache(lambda: {"scale": 2.0})
-    return lambda x: x * get()["scale"], lambda: get().update(scale=3.0)
+def a_cache_that_is_cleared_and_filled_again():
+    args, change = options()
+    get = functools.lru_cache(lambda: args.scale)
+    get()
+    return lambda x: x * get(), lambda: (change(), get.cache_clear(), get())
+
+
+@case
+def a_function_added_to_a_librarys_registry():
+    scale = functools.singledispatch(lambda _: 2.0)
+    return lambda x: x * scale(1), lambda: scale.register(int, lambda _: 3.0)
+
+
+@case
+def namespaces_that_are_compared():
+    (args, change), (other, _) = options(), options()
+    return lambda x: x * (1 + (args == other)), change
+
+
+@case
+def a_namespace_looked_for_in_a_list():
+    (args, change), (other, _) = options(), options()
+    seen = [args]
+    return lambda x: x * (1 + (other in seen)), change
+
+
+@case
+def a_namespace_turned_into_text():
+    args, change = options()
+    return lambda x: x * f"{args}".count("2"), change
+
+
+@case
+def through_attrgetter():
+    (args, change), get = options(), operator.attrgetter("scale")
+    return lambda x: x * get(args), change
+
+
+@case
+def through_getattr_given_to_a_library():
+    args, change = options()
+    outer = SimpleNamespace(inner=args)
+    return lambda x: x * functools.reduce(getattr, ["inner", "scale"], outer), change
+
+
+@case
+def in_a_module_imported_by_name():
+    module = sys.modules["rabbet_test_named"] = types.ModuleType("rabbet_test_named")
+    module.scale = 2.0
+
+    def f(x):
+        return x * importlib.import_module("rabbet_test_named").scale
+
+    return f, lambda: setattr(module, "scale", 3.0)
+
+
+@case
+def a_class_attribute_of_an_object_made_inside():
+    class Config:
+        scale = 2.0
+
+    return lambda x: x * Config().scale, lambda: setattr(Config, "scale", 3.0)
+
+
+@case
+def a_class_attribute_through_super():
+    class Base:
+        scale = 2.0
+
+    class Gain(Base):
+        scale = 1.0
+
+        def __call__(self, x):
+            return x * super().scale
+
+    return Gain(), lambda: setattr(Base, "scale", 3.0)
+
+
+@case
+def a_dicts_own_method_through_super():
+    class Config(dict):
+        def get(self, name):
+            return super().get(name.lower())
+
+    config = Config(scale=2.0)
+    return lambda x: x * config.get("Scale"), lambda: config.update(scale=3.0)
+
+
+@case
+def an_attribute_through_super():
+    class Config:
+        def __getattribute__(self, name):
+            return super().__getattribute__(name.lower())
+
+    config = Config()
+    config.scale = 2.0
+    return lambda x: x * config.Scale, lambda: setattr(config, "scale", 3.0)
+
+
+@case
+def an_inherited_method_overridden():
+    class Base(nn.Module):
+        def forward(self, x):
+            return x * 2
+
+    class Net(Base):
+        pass
+
+    return Net(), lambda: setattr(Net, "forward", lambda self, x: x * 3)
+
+
+@case
+def self_given_to_a_library():
+    @dataclasses.dataclass
+    class Config:
+        scale: float = 2.0
+
+        def total(self):
+            return sum(rb.tree.leaves(self))
+
+    config = Config()
+    return lambda x: x * config.total(), lambda: setattr(config, "scale", 3.0)
+
+
+@case
+def a_result_that_is_dropped_unless_it_raises():
+    table = {"scale": 2.0}
+
+    def look_up():
+        return table["scale"]
+
+    def f(x):
+        try:
+            look_up()
+        except KeyError:
+            return x * 5
+        return x
+
+    return f, table.clear
+
+
+@case
+def a_value_that_is_only_asserted_on():
+    args, change = options()
+
+    def check():
+        assert args.scale < 3
+
+    def f(x):
+        try:
+            check()
+        except AssertionError:
+            return x * 5
+        return x
+
+    return f, change
+
+
+@case
+def a_named_tuple_as_a_dict():
+    args, change = options()
+    pair = collections.namedtuple("Pair", "args")(args)
+    return lambda x: x * pair._asdict()["args"].scale, change
+
+
+@case
+def a_weak_proxy():
+    class Config:
+        scale = 2.0
+
+    config = Config()
+    proxy = weakref.proxy(config)
+    return lambda x: x * proxy.scale, lambda: setattr(config, "scale", 3.0)
+
+
+@case
+def an_event():
+    event = threading.Event()
+    return lambda x: x * (1 + event.is_set()), event.set
+
+
+@case
+def a_c_value():
+    scale = ctypes.c_double(2.0)
+    return lambda x: x * scale.value, lambda: setattr(scale, "value", 3.0)
+
+
+@case
+def the_mask_of_an_array():
+    data = np.ma.array([1.0, 2.0], mask=[False, False])
+    return lambda x: x * data.sum(), lambda: data.__setitem__(0, np.ma.masked)
+
+
+@case
+def a_record_of_an_array():
+    data = np.zeros(2, [("scale", float)])
+    row = data[0]
+    return lambda x: x * row["scale"], lambda: data["scale"].fill(3)
+
+
+@case
+def a_polynomial():
+    line = np.polynomial.Polynomial([1.0, 2.0])
+    return lambda x: x * line(2.0), lambda: line.coef.fill(3)
 
 
 @case
@@ -521,6 +726,50 @@ def an_optimizers_state():
 def test_a_change_takes_effect(name):
     wanted = assert_quietly_as_eager(CHANGES[name], most_traces=2)
     assert wanted[0] != wanted[-1]
+
+
+@pytest.mark.parametrize("maxsize", [None, 32])
+@pytest.mark.parametrize(
+    "make, read, change",
+    [
+        (lambda: SimpleNamespace(k=2), lambda kept: kept.k, lambda kept: setattr(kept, "k", 3)),
+        (lambda: {"k": 2}, lambda kept: kept["k"], lambda kept: kept.update(k=3)),
+        (lambda: np.ones(5000), lambda kept: kept.sum(), lambda kept: kept.fill(3)),
+    ],
+)
+@pytest.mark.parametrize("filled", [0, 20])
+def test_what_an_lru_cache_keeps_is_watched(maxsize, make, read, change, filled):
+    def program():
+        get = functools.lru_cache(maxsize)(lambda n: make())
+        for n in range(filled):
+            get(n)
+        return lambda x: x * read(get(0)), lambda: change(get(0))
+
+    wanted = assert_quietly_as_eager(program, most_traces=2 if filled else 3)
+    assert wanted[0] != wanted[-1]
+
+
+def test_a_name_put_among_the_builtins_is_watched(monkeypatch):
+    f = rb.jit(lambda x: x * RABBET_TEST_SCALE)  # noqa: F821
+    for scale in (2, 3):
+        monkeypatch.setattr(builtins, "RABBET_TEST_SCALE", scale, raising=False)
+        assert f(1.0) == scale
+
+
+def test_a_default_is_watched_in_another_thread():
+    def program():
+        data = np.ones(3)
+
+        def total(data=data):
+            return data.sum()
+
+        def f(x):
+            with ThreadPoolExecutor(1) as pool:
+                return x * pool.submit(total).result()
+
+        return f, lambda: data.fill(2)
+
+    assert_quietly_as_eager(program, most_traces=2)
 
 
 @pytest.mark.parametrize(

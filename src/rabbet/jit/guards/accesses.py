@@ -14,11 +14,12 @@ import inspect
 import itertools
 from collections import defaultdict
 from dataclasses import dataclass, replace
-from types import CodeType, FrameType
+from types import CodeType, FrameType, NoneType
 from typing import Any, NamedTuple
 
 ANY: Any = object()  # a key or an attribute's name that is computed
 NO_ARGUMENTS: Any = object()
+_RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE
 _MOST_STEPS = 8  # so that `node = node.next` comes to an end
 
 
@@ -27,12 +28,14 @@ class Root(enum.Enum):
     FREE = enum.auto()  # a variable of an enclosing function
     LOCAL = enum.auto()
     IMPORT = enum.auto()
-    UNKNOWN = enum.auto()  # a computed value
+    RESULT = enum.auto()  # of the call at `start`, to a function of this `name`
+    UNKNOWN = enum.auto()  # any other computed value
 
 
 class By(enum.Enum):
     ATTRIBUTE = enum.auto()
     ITEM = enum.auto()
+    SUPER = enum.auto()
     CALL = enum.auto()  # always the last step; its key is the first argument
 
 
@@ -48,6 +51,7 @@ class Mode(enum.Enum):
     """What is done at the end of a path."""
 
     READ = enum.auto()
+    VALUE = enum.auto()  # compared or turned into text, which looks inside a namespace
     IDENTITY = enum.auto()  # `is`, or a test that the last step can be taken
     LENGTH = enum.auto()
     WRITE = enum.auto()  # an assignment, or a call whose result is dropped
@@ -60,9 +64,11 @@ class Sink(NamedTuple):
     call: int | None = None  # into the call at this offset
     callee: str | None = None  # of a function of this name
     decides: bool = False  # it only decides whether the write happens
+    returned: bool = False
+    guarded: bool = False  # it needs a guard, but the trace may change it: an `assert` reads it
 
 
-USED = Sink()
+USED, _GUARDED = Sink(), Sink(guarded=True)
 
 
 @dataclass(frozen=True)
@@ -91,7 +97,9 @@ class Access:
         )
 
     def last_name(self) -> Any:
-        return self.steps[-1].key if self.steps else self.name
+        if self.steps:
+            return self.steps[-1].key
+        return "" if self.root is Root.RESULT else self.name
 
 
 class _Symbol(NamedTuple):
@@ -111,12 +119,14 @@ _SKIPPED = frozenset(
 _ENDS = ("RETURN_VALUE", "RETURN_CONST", "RAISE_", "RERAISE", "JUMP_FORWARD", "JUMP_BACKWARD")
 _RETURN_NONE = ("LOAD_CONST", "RETURN_VALUE")
 # These give a value that depends on their operands, and do nothing else.
-_PURE = ("BINARY_", "UNARY_", "BUILD_", "FORMAT_", "CONVERT_VALUE", "COMPARE_OP", "TO_BOOL")
+_PURE = ("BINARY_", "UNARY_", "BUILD_", "TO_BOOL", "LIST_TO_TUPLE")
+_BY_VALUE = ("FORMAT_", "CONVERT_VALUE", "COMPARE_OP")
+_EXTEND = ("LIST_EXTEND", "DICT_MERGE", "DICT_UPDATE")
 _PURE_CALLS = frozenset(
-    {"str", "repr", "int", "float", "round", "tuple", "list", "dict", "min", "max", "sum", "next"}
+    {"int", "float", "round", "tuple", "list", "dict", "min", "max", "sum", "next", "abs"}
+    | {"sorted", "set", "bool", "any", "all"}
 )
-_LOGGERS = frozenset({"debug", "info", "warning", "warn", "error", "exception", "critical"})
-LOGGING = _LOGGERS | {"log", "write", "pprint", "add_scalar", "set_postfix", "set_description"}
+LOGGERS = frozenset({"debug", "info", "warning", "warn", "error", "exception", "critical"})
 _READ_EVERY_ATTRIBUTE = frozenset({"asdict", "astuple", "replace", "copy", "deepcopy", "format"})
 
 
@@ -136,9 +146,12 @@ class _Reader:
         self.stack: list[_Symbol] = []
         self.found: dict[Access, None] = {}
         self.assigned: dict[str, list[_Symbol]] = defaultdict(list)
+        self.stores: dict[int, list[str]] = defaultdict(list)  # local variables, by offset
+        self.decided: dict[str, set[Access]] = defaultdict(set)  # the conditions of those stores
         self.branches: list[tuple[_Symbol, int, int]] = []  # a condition, and the code it skips
         self.writes: set[int] = set()  # those among them that end a path
         self.exits: set[int] = set()  # the offsets within each `return None`
+        self.failing: set[int] = set()
         self.jumps: list[tuple[int, int]] = []
         self.effects: list[int] = []  # the offsets of instructions that do more than print
         self.offset = self.line = 0
@@ -147,7 +160,7 @@ class _Reader:
     def read(self) -> tuple[Access, ...]:
         bytecode: Any = dis.Bytecode(self.code)
         ops = list(bytecode)
-        tried = _tried(bytecode, ops)
+        tried, self.failing = _tried(bytecode, ops), _failing(ops)
         joining: dict[int, list[_Symbol]] = {}
         reachable = True
         for op, following in zip(ops, [*ops[1:], ops[-1]]):
@@ -171,7 +184,7 @@ class _Reader:
             reachable = not op.opname.startswith(_ENDS)
         for condition, start, end in self.branches:
             self.offset = start
-            for sink in self._controlled(start, end):
+            for sink in self._controlled(condition, start, end):
                 self._emit(condition, sink)
         for name in set(parameters_of(self.code)).intersection(self.code.co_cellvars):
             self._use(self._variable(name))  # An inner function may do anything with it.
@@ -183,15 +196,21 @@ class _Reader:
         taken, passed = (dis.stack_effect(op.opcode, op.arg, jump=jump) for jump in (True, False))
         return [*self.stack, _UNKNOWN][: max(len(self.stack) + taken - passed, 0)]
 
-    def _controlled(self, start: int, end: int) -> list[Sink | None]:
+    def _controlled(self, condition: _Symbol, start: int, end: int) -> list[Sink | None]:
         """Where the condition of a jump flows: into all that the code it skips would do."""
-        effects = {at for at in self.effects if start < at < end}
+        failing = {at for at in self.failing if start < at <= end}
+        effects = {at for at in self.effects if start < at < end} - failing
         if end in self.exits:  # The compiler copies a function's end into its branches.
             effects -= self.exits
+        if end in failing:
+            return [_GUARDED]
         leaves = any(start < at < end and not start < to <= end for at, to in self.jumps)
         if end < start or leaves or not effects <= self.writes or len(effects) > _MOST_STEPS:
             return [USED]
-        return [None, *[Sink(at, decides=True) for at in effects]]
+        names = [name for at, names in self.stores.items() if start < at < end for name in names]
+        for name in names:
+            self.decided[name] |= self._as(condition).paths
+        return [_GUARDED if failing or names else None, *[Sink(at, decides=True) for at in effects]]
 
     def _joined(self, other: list[_Symbol], own: list[_Symbol]) -> list[_Symbol]:
         if len(own) != len(other):  # Where the depth is in doubt, everything counts as used.
@@ -210,10 +229,15 @@ class _Reader:
         """What the present instruction makes of these."""
         return _Symbol(frozenset().union(*[self._as(symbol).paths for symbol in symbols]))
 
+    def _by_value(self, *symbols: _Symbol) -> _Symbol:
+        return self._computed(*[self._as(symbol, mode=Mode.VALUE) for symbol in symbols])
+
     def _either(self, a: _Symbol, b: _Symbol) -> _Symbol:
         return a if a is b else self._computed(a, b)
 
     def _emit(self, symbol: _Symbol, sink: Sink | None) -> None:
+        if self.offset in self.failing and not self.protected:
+            sink = None
         for path in self._as(symbol).paths:
             self.found[replace(path, sink=sink)] = None
 
@@ -255,9 +279,10 @@ class _Reader:
         (value,) = self._pop()
         if name in self.code.co_freevars:
             return self._write(self._variable(name), value)
-        self.effects.append(self.offset)
         self.assigned[name].append(value)
+        self.stores[self.offset].append(name)
         if name in self.code.co_cellvars:
+            self.effects.append(self.offset)
             self._use(value)
 
     def _run(self, op: dis.Instruction, following: str) -> None:
@@ -275,7 +300,7 @@ class _Reader:
                 else:
                     stack.append(self._variable(variable))
         elif name in ("LOAD_CONST", "LOAD_SMALL_INT"):
-            stack.append(_Symbol(constant=value if type(value) in (str, int) else ANY))
+            stack.append(_Symbol(constant=value if type(value) in (str, int, NoneType) else ANY))
         elif name in ("LOAD_GLOBAL", "LOAD_NAME"):
             stack += [*[_NULL] * (effect - 1), self._start(Root.GLOBAL, value)]
         elif name in ("LOAD_DEREF", "LOAD_CLASSDEREF"):
@@ -285,30 +310,39 @@ class _Reader:
         elif name in ("LOAD_ATTR", "LOAD_METHOD"):
             found = self._step(self._pop()[0], By.ATTRIBUTE, value)
             stack += [*[_NULL] * effect, found]
+        elif name == "LOAD_SUPER_ATTR":
+            found = self._step(self._step(self._pop(3)[-1], By.SUPER, None), By.ATTRIBUTE, value)
+            stack += [*[_NULL] * (effect + 2), found]
         elif name == "IMPORT_NAME":
-            level, _ = self._pop(2)
-            stack.append(self._start(Root.IMPORT, "." * level.constant + value))
+            level, names = self._pop(2)
+            module = value.partition(".")[0] if names.constant is None else value
+            stack.append(self._start(Root.IMPORT, "." * level.constant + module))
         elif name == "IMPORT_FROM":
             (module,) = self._pop()
             stack += [module, self._step(module, By.ATTRIBUTE, value)]
         elif name == "BINARY_SUBSCR" or (name == "BINARY_OP" and op.argrepr == "[]"):
             stack.append(self._item(*self._pop(2)))
         elif name == "BINARY_OP" and op.argrepr.endswith("=") and "STORE_FAST" in following:
+            self.effects.append(op.offset)
             self._use(*self._pop(2))  # It may change an array that others can see.
             stack.append(_UNKNOWN)
         elif name in ("IS_OP", "CONTAINS_OP"):
             left, right = self._pop(2)
-            if name == "IS_OP":
-                left = self._as(left, mode=Mode.IDENTITY)
-            elif right.exact:
-                key = left.constant if type(left.constant) is str else ANY  # or it is a list's item
+            key = left.constant if type(left.constant) is str else ANY  # or it is a list's item
+            mode = Mode.VALUE if name == "CONTAINS_OP" and key is ANY else Mode.IDENTITY
+            if name == "CONTAINS_OP" and right.exact:
                 right = self._step(right, By.ITEM, key)
-            stack.append(self._computed(left, self._as(right, mode=Mode.IDENTITY, probes=True)))
+            left, right = self._as(left, mode=mode), self._as(right, mode=mode, probes=True)
+            stack.append(self._computed(left, right))
         elif name in ("CALL", "CALL_KW"):
             assert op.arg is not None
             self._pop(name == "CALL_KW")
             callee, *arguments = [s for s in self._pop(op.arg + 2) if s is not _NULL] or [_UNKNOWN]
             stack.append(self._call(callee, arguments, following == "POP_TOP"))
+        elif name == "CALL_FUNCTION_EX":
+            callee, *arguments = [s for s in self._pop(1 - effect) if s is not _NULL] or [_UNKNOWN]
+            arguments = [self._computed(argument) for argument in arguments]
+            stack.append(self._call(callee, arguments, following == "POP_TOP", starred=True))
         elif name.startswith(("STORE_", "DELETE_")):
             self._store(name.partition("_")[2], value, name.startswith("STORE_"), -effect)
         else:
@@ -329,9 +363,13 @@ class _Reader:
             self.branches.append((condition, op.offset, op.argval))
         elif "OR_POP" in name:
             self._use(*self._pop())
-        elif name.startswith(_PURE):
-            operands = self._pop(1 - effect)
-            stack.append(self._computed(*operands))
+        elif name.startswith(_BY_VALUE) or (name, op.argrepr) == ("BINARY_OP", "%"):
+            stack.append(self._by_value(*self._pop(1 - effect)))
+        elif name.startswith(_PURE) or (name in _EXTEND and op.arg == 1) or _makes_tuple(op):
+            stack.append(self._computed(*self._pop(1 - effect)))
+        elif name == "RETURN_VALUE" and not self.code.co_flags & _RESUMABLE:
+            self.effects.append(op.offset)
+            self._emit(self._pop()[0], Sink(returned=True))
         elif name in ("LOAD_ASSERTION_ERROR", "LOAD_COMMON_CONSTANT", "LOAD_BUILD_CLASS"):
             stack.append(_UNKNOWN)
         else:
@@ -361,11 +399,13 @@ class _Reader:
         else:
             self._write(_UNKNOWN, *operands)
 
-    def _call(self, callee: _Symbol, arguments: list[_Symbol], dropped: bool) -> _Symbol:
+    def _call(
+        self, callee: _Symbol, arguments: list[_Symbol], dropped: bool, starred: bool = False
+    ) -> _Symbol:
         path = next(iter(callee.paths)) if callee.exact else Access(Root.UNKNOWN, "")
         name = path.last_name()
         builtin = name if path.root is Root.GLOBAL and not path.steps else None
-        if (known := self._builtin(builtin, arguments)) is not None:
+        if not starred and (known := self._builtin(builtin, arguments)) is not None:
             self._emit(self._as(callee, mode=Mode.IDENTITY), USED)
             return known
         called = self._step(callee, By.CALL, arguments[0].constant if arguments else NO_ARGUMENTS)
@@ -375,7 +415,12 @@ class _Reader:
             return self._computed(*arguments)
         if name == "get" and not dropped:
             return self._computed(called, *arguments)
-        if builtin != "print" and not (dropped and name in _LOGGERS):
+        if name == "setdefault" and path.steps and arguments and not (dropped or starred):
+            self._write(called)
+            self._use(*arguments)
+            owners = [replace(path, steps=path.steps[:-1], probes=True) for path in callee.paths]
+            return _exactly(*[owner.then(By.ITEM, arguments[0].constant) for owner in owners])
+        if builtin != "print" and not (dropped and name in LOGGERS):
             self.effects.append(self.offset)
         if dropped:
             self._change(called)
@@ -384,7 +429,7 @@ class _Reader:
         sink = Sink(self.offset if dropped else None, self.offset, str(name))
         for argument in arguments:
             self._emit(argument, None if builtin == "print" else sink)
-        return _UNKNOWN
+        return self._start(Root.RESULT, str(name))
 
     def _builtin(self, name: Any, arguments: list[_Symbol]) -> _Symbol | None:
         """The result of a built-in function that only takes a step, or only computes."""
@@ -403,6 +448,11 @@ class _Reader:
             return self._step(arguments[0], By.ATTRIBUTE, special)
         if name in ("isinstance", "id", "callable") and arguments:
             return self._computed(self._as(arguments[0], mode=Mode.IDENTITY), *arguments[1:])
+        if name in ("str", "repr"):
+            return self._by_value(*arguments)
+        if name == "super" and (arguments or self.code.co_argcount):
+            owner = arguments[-1] if arguments else self._variable(self.code.co_varnames[0])
+            return self._step(owner, By.SUPER, None)
         if name == "globals":
             return self._start(Root.GLOBAL, "")
         if name == "len" and arguments:
@@ -427,15 +477,24 @@ class _Reader:
                 result.append(access)
             elif not sources:
                 sources = [_UNKNOWN]
+            for path in self.decided.get(access.name, ()) if access.root is Root.LOCAL else ():
+                sink = access.sink and access.sink._replace(decides=True)
+                accesses.append(replace(path, sink=USED if access.mode is Mode.WRITE else sink))
             is_alias = len(sources) <= 2 and len(access.steps) < _MOST_STEPS
             for source in sources:
                 if source.exact and is_alias:
                     accesses += [path.joined(access) for path in source.paths]
                     continue
-                accesses += [replace(path, sink=access.sink) for path in source.paths]
+                for path in source.paths:
+                    is_entered = path.root is Root.RESULT and access.steps
+                    accesses.append(replace(path, sink=USED if is_entered else access.sink))
                 if access.steps:
                     accesses.append(replace(access, root=Root.UNKNOWN, name=""))
         return tuple(result)
+
+
+def _makes_tuple(op: dis.Instruction) -> bool:
+    return (op.opname, op.argrepr) == ("CALL_INTRINSIC_1", "INTRINSIC_LIST_TO_TUPLE")
 
 
 @functools.lru_cache(1024)
@@ -452,6 +511,23 @@ def offset_of(frame: FrameType) -> int:
 def parameters_of(code: CodeType) -> tuple[str, ...]:
     starred = (code.co_flags & (inspect.CO_VARARGS | inspect.CO_VARKEYWORDS)).bit_count()
     return code.co_varnames[: code.co_argcount + code.co_kwonlyargcount + starred]
+
+
+def _failing(ops: list[dis.Instruction]) -> set[int]:
+    """The offsets from which the code can only go on to fail an `assert`, also one of pytest's."""
+    lines = {
+        op.positions and op.positions.lineno
+        for op in ops
+        if op.opname == "LOAD_ASSERTION_ERROR" or "AssertionError" in op.argrepr.split()
+    }
+    found: set[int] = set()
+    for op, after in reversed(list(itertools.pairwise([*ops, ops[-1]]))) if lines else ():
+        onward = [op.argval] * (op.opcode in dis.hasjrel)
+        onward += [after.offset] * (not op.opname.startswith(_ENDS))
+        raises = op.opname == "RAISE_VARARGS" and op.positions and op.positions.lineno in lines
+        if raises or (onward and found.issuperset(onward)):
+            found.add(op.offset)
+    return found
 
 
 def _tried(bytecode: Any, ops: list[dis.Instruction]) -> list[range]:

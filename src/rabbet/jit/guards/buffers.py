@@ -63,6 +63,8 @@ class Buffers:
         place = self._calls.explorer.places.get((id(array), checks.Elements, None))
         if place is None or place.writes or not _is_worth_sharing(array) or not _under_jit():
             return None
+        if any(isinstance(r, Place) and type(r.guard) is checks.Cached for r in place.reasons):
+            return None  # The trace that fills a cache has a constant, and `debug` compares them.
         frame: Any = sys._getframe()
         while frame.f_code.co_filename.startswith(RABBET) and frame.f_back:
             frame = frame.f_back

@@ -1,24 +1,28 @@
 """The user's functions that ran during a trace, as the starts of paths into Python's state."""
 
+import builtins
 import gc
 import importlib.util
 import sys
 from collections import Counter, defaultdict
 from collections.abc import Mapping
+from dataclasses import replace
 from itertools import chain
-from types import CellType, CodeType, FrameType, FunctionType
+from types import BuiltinFunctionType, CellType, CodeType, FrameType, FunctionType
 from typing import Any, NamedTuple
 
 from rabbet.jit.guards import checks
-from rabbet.jit.guards.accesses import ANY, Access, Root, accesses_in, offset_of
-from rabbet.jit.guards.authors import Authors
+from rabbet.jit.guards.accesses import ANY, NO_ARGUMENTS, Access, Root, accesses_in, offset_of
+from rabbet.jit.guards.authors import Authors, package_of
 from rabbet.jit.guards.checks import MISSING
 from rabbet.jit.guards.explorer import ATOMS, Trail
 from rabbet.jit.guards.lookup import contents_of
 from rabbet.jit.guards.objects import Objects
 from rabbet.jit.guards.places import Flows, Use
+from rabbet.jit.guards.streams import no_seed
 
 Cells = dict[str, CellType]
+_PYTHONS_OWN = ("builtins", "io", "_io")
 
 
 class _Body(NamedTuple):
@@ -50,12 +54,33 @@ class Calls:
             strict = self.authors.is_own(namespace) and _is_called_by_name(code)
             strict &= all(self._bodies[id(f.f_code)][1].strict for f in callers[:1])
             self._enter(code, namespace, strict)
+        site = None
         if (caller := frame.f_back) is not None and id(caller.f_code) in self._bodies:
-            self.flows.called[caller.f_code, offset_of(caller)].add(code)
+            site = caller.f_code, offset_of(caller)
+            self.flows.called[site].add(code)
+        self.flows.callers[code].add(site)
         self.counts[id(code)] += 1
         self._bind(code, frame.f_locals)
         self.explorer.explore()
         return True
+
+    def see_entropy(self, frame: Any) -> None:
+        """Note a call of the user's that makes a generator with no seed, or draws without one."""
+        while frame.f_back and frame.f_globals.get("__name__") in ("random", "secrets"):
+            frame = frame.f_back
+        if id(code := frame.f_code) not in self._bodies:
+            return
+        offset = offset_of(frame)
+        ends = [a.steps[-1].key for a in accesses_in(code) if a.consumer == offset and a.steps]
+        for access in self.flows.results.get((code, offset), ()):
+            # These two start from entropy even if they go on to replace it.
+            if access.name == "jumped" or (
+                access.name == "RandomState" and {None, NO_ARGUMENTS}.isdisjoint(ends)
+            ):
+                return
+            use = Access(Root.RESULT, access.name) if access.steps else access
+            trail = Trail(access.name, Use(replace(use, line=frame.f_lineno), code))
+            self.explorer.refuse(access, trail, no_seed(access.name))
 
     def _callers(self, frame: FrameType) -> list[FrameType] | None:
         """The user's frames that wait for this one within the trace, or None during an import."""
@@ -78,8 +103,10 @@ class Calls:
                 self._from_global(namespace, access, trail)
             elif access.root is Root.IMPORT:
                 self._from_import(namespace, access, trail._replace(strict=False))
-            elif access.root is Root.UNKNOWN:
+            elif access.root in (Root.RESULT, Root.UNKNOWN):
                 self.explorer.loosen(access.steps, trail)
+                if access.root is Root.RESULT:
+                    self.flows.results[code, access.start].append(access)
             elif access.name != "__class__":
                 body.by_variable[access.name].append(access)
 
@@ -87,6 +114,8 @@ class Calls:
         steps = access.steps
         if access.name:
             self.explorer.step(checks.Entry, namespace, access.name, steps, trail)
+            if access.name not in namespace:
+                self._from_builtins(access, trail._replace(strict=False))
         elif steps and steps[0].key is not ANY and steps[0].key not in ("items", "values", "keys"):
             self.explorer.reach(namespace, steps, trail._replace(label="globals()", strict=False))
         else:
@@ -96,6 +125,14 @@ class Calls:
                 "reads globals() by a computed name, which cannot be checked. Keep those values "
                 "in a dict of their own.",
             )
+
+    def _from_builtins(self, access: Access, trail: Trail) -> None:
+        found = vars(builtins).get(access.name)
+        if type(found) in (type, BuiltinFunctionType) and package_of(found) in _PYTHONS_OWN:
+            if access.name in ("getattr", "__import__"):
+                self.explorer.reach(found, access.steps, trail)
+        elif access.name in vars(builtins):  # as `builtins.DEBUG = True` leaves
+            self.explorer.step(checks.Entry, vars(builtins), access.name, access.steps, trail)
 
     def _from_import(self, namespace: dict[str, Any], access: Access, trail: Trail) -> None:
         package = namespace.get("__package__")
@@ -197,6 +234,7 @@ class Calls:
         if id(code) not in self._bodies:
             self._enter(code, namespace, strict)
         self._bind(code, None)
+        self.flows.callers[code].add(None)
         for inner in code.co_consts:
             if type(inner) is CodeType:
                 self._assume_ran(inner, namespace, strict)

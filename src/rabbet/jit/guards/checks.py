@@ -1,5 +1,7 @@
 """Facts about Python state that a trace relied on, and that each call checks again."""
 
+import functools
+import gc
 import operator
 import sys
 from collections import deque
@@ -13,8 +15,10 @@ from rabbet.arrays.stateful import may_be_replaced, outline, same_value
 from rabbet.graph.builder import Source
 
 MISSING = object()
+LRU_CACHE = type(functools.lru_cache(len))
 MOST_ITEMS = 1024  # of a container whose check is written out item by item
 MOST_BYTES = 4096  # of a NumPy array that is copied to be checked, and is always a constant
+_MOST_ENTRIES = 4  # of an `lru_cache`, by which a call tells that it was not cleared
 Constant = Callable[[Any], str]  # gives the name by which generated code knows an object
 
 
@@ -249,6 +253,53 @@ class Memo(Contents):
         return Guard.code(self, constant)
 
 
+class Cached(Guard):
+    """The results in an `lru_cache`, oldest first. Others may come, and push these out.
+
+    It is `filled` if the trace left something there that a later call could find changed.
+    """
+
+    filled = False
+
+    def __init__(self, cache: Any, key: None, label: str, owner: None) -> None:
+        super().__init__(cache, key, label, owner)
+        self._info = cache.cache_info()
+        self._table = self._parts()[1]
+        self._latest = list(self._table.items())[-_MOST_ENTRIES:]
+
+    def _parts(self) -> tuple[list[Any], dict[Any, Any]]:
+        """A bounded cache refers to each entry's key, result and type, and then to its table."""
+        info, (_, *parts) = self.place.cache_info(), gc.get_referents(self.place)
+        end = 3 * info.currsize if info.maxsize else 0
+        table = next(part for part in parts[end:] if type(part) is dict)
+        return parts[1:end:3] if info.maxsize else list(table.values()), table
+
+    def current(self) -> list[Any]:
+        return self._parts()[0]
+
+    def given_since(self, old: "Cached") -> list[Any]:
+        """The results that it may have given out. Only a bounded cache keeps them in order."""
+        calls = self._info.hits + self._info.misses - old._info.hits - old._info.misses
+        if calls == 0:
+            return []
+        return self.expected[-calls:] if self._info.maxsize and calls > 0 else self.expected
+
+    def holds(self) -> bool:
+        info = self.place.cache_info()
+        if self.filled or info.currsize < len(self.expected):
+            return False
+        if info.currsize == info.maxsize and info.misses > self._info.misses:
+            return True
+        now = self.current()
+        return {*map(id, self.expected)} <= {*map(id, now)} or _all_same(now, self.expected)
+
+    def code(self, constant: Constant) -> list[str]:
+        get = constant(self._table.get)
+        tests = [f"{get}({constant(key)}) is not {constant(entry)}" for key, entry in self._latest]
+        slow = f"not {constant(self.holds)}(): return MISS"
+        return [f"if ({' or '.join(tests)}) and {slow}"] if tests else []
+
+
 class Length(Guard):
     def current(self) -> list[Any]:
         return [len(self.place)]
@@ -300,7 +351,8 @@ class Table(Elements):
     """Those of a DataFrame or Series, as hashes: pandas rearranges its own state as it is read."""
 
     def _data(self) -> np.ndarray:
-        return sys.modules["pandas"].util.hash_pandas_object(self.place).to_numpy()
+        hashes = sys.modules["pandas"].util.hash_pandas_object
+        return np.concatenate([hashes(part) for part in (self.place, *self.place.axes[1:])])
 
 
 class Unchecked(Guard):
@@ -321,3 +373,7 @@ class Unchecked(Guard):
 
     def code(self, constant: Constant) -> list[str]:
         return []
+
+
+class LeftArray(Unchecked):
+    """A place where a trace left one of its own arrays, which another trace could not read."""

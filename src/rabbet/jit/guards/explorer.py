@@ -107,10 +107,11 @@ class Explorer:
         elif self.authors.is_users_class(thing):
             for base in (*thing.__bases__, type(thing)):
                 self.know(base)
-            for name, member in list(vars(thing).items()):
-                for function in functions_in(member):
-                    self._register(function)
-                    self.members[id(function)].append((thing, name))
+            for base in filter(self.authors.is_users_class, thing.__mro__):
+                for name, member in list(vars(base).items()):
+                    for function in functions_in(member):
+                        self._register(function)
+                        self.members[id(function)].append((thing, name))  # which may override it
 
     def _register(self, function: FunctionType) -> None:
         if function not in self.functions[id(function.__code__)]:
@@ -147,7 +148,7 @@ class Explorer:
         place.absent = value is MISSING and not has_default
         if value is MISSING or place.guard.current()[0] is not value:
             self.loosen(rest, trail)
-        elif rest:
+        if rest:
             self._onward.append((place, rest, trail))
         if value is not MISSING and (rest or trail.mode is not Mode.WRITE):
             self.reach(value, rest, trail)
@@ -200,4 +201,6 @@ class Explorer:
         for place, rest, trail in self._onward:
             if place.changed:
                 self.loosen(rest, trail)
+                if type(new := place.guard.current()[0]) is ModuleType:  # which the trace imported
+                    self.reach(new, rest, trail.lenient())
         self.explore()

@@ -10,7 +10,7 @@ from rabbet.graph.builder import Source, user_line
 from rabbet.graph.printer import format_graph
 from rabbet.jit.attributes import Place
 from rabbet.jit.guards import Buffer
-from rabbet.jit.guards.checks import Contents, Guard, Memo, Unchecked
+from rabbet.jit.guards.checks import LRU_CACHE, Contents, Guard, LeftArray, Memo, Unchecked
 from rabbet.jit.signature import Signature
 from rabbet.jit.staging import Staged
 
@@ -32,6 +32,7 @@ class Frozen:
 
     def __init__(self, name: str) -> None:
         self._name = name
+        self.left_arrays = False
         self._warned: set[str] = set()
         self._left: dict[Signature, dict[str, list[Any]]] = {}
         self._filled: set[int] = set()  # the ids of the dicts that traces have added to
@@ -48,7 +49,10 @@ class Frozen:
         staged.guards[:] = [
             self._relaxed(guard) for guard in staged.guards if not isinstance(guard, Unchecked)
         ]
+        self.left_arrays |= any(type(guard) is LeftArray for guard in found)
         before = self._left.pop(signature, {})
+        # An `lru_cache` that each call adds to has given out nothing that lasts.
+        found = [g for g in found if not (g.label in before and type(g.place) is LRU_CACHE)]
         frozen = [guard for guard in found if _keeps_changing(guard, before.get(guard.label))]
         if frozen:
             self._warn({guard.label: guard.key for guard in frozen})

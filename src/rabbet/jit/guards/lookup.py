@@ -25,6 +25,14 @@ def contents_of(cell: CellType) -> Any:
     return Cell(cell, None, "", None).expected[0]
 
 
+def referent_of(proxy: Any) -> Any:
+    """What a `weakref.proxy` stands for, or None if that has died."""
+    try:
+        return proxy.__sizeof__.__self__
+    except (ReferenceError, AttributeError):  # A class's method is not bound.
+        return None
+
+
 def is_descriptor(member: Any) -> bool:
     return hasattr(type(member), "__get__")
 

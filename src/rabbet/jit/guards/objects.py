@@ -9,7 +9,12 @@ import contextvars
 import enum
 import functools
 import gc
+import importlib
+import io
+import itertools
+import operator
 import os
+import sys
 import threading
 import weakref
 from types import (
@@ -31,27 +36,34 @@ from rabbet.arrays.stateful import Stateful
 from rabbet.jit.guards import checks
 from rabbet.jit.guards.accesses import ANY, By, Mode, Step, Steps
 from rabbet.jit.guards.authors import FIXED, Authors, package_of
-from rabbet.jit.guards.checks import MISSING, MOST_BYTES, MOST_ITEMS
-from rabbet.jit.guards.explorer import Explorer, Trail
+from rabbet.jit.guards.checks import LRU_CACHE, MISSING, MOST_BYTES, MOST_ITEMS
+from rabbet.jit.guards.explorer import ATOMS, Explorer, Trail
 from rabbet.jit.guards.lookup import (
     attributes_of,
     contents_of,
     declared,
     functions_in,
     is_descriptor,
+    referent_of,
 )
 from rabbet.jit.guards.places import Flows, Place, Use
 from rabbet.jit.guards.streams import Streams, is_generator
 
 MOST_NESTED = 4096  # containers inside containers that one program checks
-MOST_CACHED = 8  # results of one `lru_cache`; more are a table, and not a program's settings
+MOST_CACHED = (
+    8  # the latest results of one `lru_cache`, whose large arrays are copied before a trace
+)
 MOST_FOREIGN = 256  # containers inside libraries' objects
 
 _CONTAINERS = (list, dict, set, collections.deque)
+_DATA = (*_CONTAINERS, tuple, np.ndarray)
 _DICTS = (dict, collections.OrderedDict, collections.defaultdict, collections.Counter)
 _VIEWS: tuple[type, ...] = (MappingProxyType, type({}.keys()), type({}.values()), type({}.items()))
 _BOUND = (MethodType, BuiltinMethodType, MethodWrapperType)
-_LRU_CACHE = type(functools.lru_cache(len))
+_TABLES = (np.ndarray, np.generic, np.dtype, FunctionType, type, frozenset)
+_GETTERS = (operator.attrgetter, operator.methodcaller)
+_UNCHANGING = (enum.Enum, BaseException, type, LRU_CACHE)
+_C_VALUE = "value", "_ctypes"
 _WRITERS = frozenset({"append", "appendleft", "extend", "add", "insert", "update", "clear"})
 _METADATA = frozenset({"shape", "ndim", "dtype", "size", "itemsize", "nbytes"})
 _PROTOCOLS = ("__iter__", "__call__", "__array__", "__enter__")
@@ -62,16 +74,17 @@ _INERT = frozenset(
 )
 
 
-def _kept_by(cache: Any) -> list[Any]:
-    """The results that an `lru_cache` will give out again."""
-    info, parts = cache.cache_info(), gc.get_referents(cache)
-    parts = [part for part in parts if part is not vars(cache) and not callable(part)]
-    if info.currsize > MOST_CACHED:
-        return []
-    if info.maxsize is None:
-        return [value for part in parts if type(part) is dict for value in part.values()]
-    # A bounded one refers to its results directly, and then to its table.
-    return parts[: max(n for n, part in enumerate(parts) if type(part) is dict)]
+def _is_namespace(kind: type) -> bool:
+    return issubclass(kind, SimpleNamespace) or kind.__module__ == "argparse"
+
+
+def _is_table(thing: Any) -> bool:
+    """Whether it is numbers, text or code, which a cache's user is not expected to work on."""
+    if issubclass(type(thing), tuple):
+        return all(map(_is_table, tuple.__iter__(thing)))
+    return (
+        type(thing) in ATOMS or issubclass(type(thing), _TABLES) or package_of(type(thing)) == "re"
+    )
 
 
 class Objects(Explorer):
@@ -80,12 +93,15 @@ class Objects(Explorer):
         self.streams = Streams()
         self.starts_threads = False
         self._opened: set[tuple[int, bool]] = set()
-        self._caches: dict[int, tuple[Any, Trail]] = {}
-        self._handed_over: list[tuple[Any, Trail]] = []  # plain objects that were arguments
+        self._caches: dict[Place, Trail] = {}
+        self._plain: list[tuple[Any, Trail]] = []  # the objects that were used as a whole
+        self._imports_by_name = False
         self._nested = self._foreign = 0
 
     def follow(self, thing: Any, steps: Steps, trail: Trail) -> None:
-        if is_generator(type(thing)):
+        if type(thing) in weakref.ProxyTypes:
+            self.reach(referent_of(thing), steps, trail.lenient())
+        elif is_generator(type(thing)):
             self.streams.watch(thing).append(trail)
         elif not steps:
             self._arrive(thing, trail)
@@ -93,23 +109,44 @@ class Objects(Explorer):
             self._call(thing, steps[0].key, trail)
         elif steps[0].by is By.ITEM:
             self._item(thing, steps[0].key, steps[1:], trail)
+        elif steps[0].by is By.SUPER:
+            self._inherited(thing, steps[1:], trail.lenient())
         else:
             self._attribute(thing, steps[0].key, steps[1:], trail)
 
     def escape_all(self) -> None:
         for thing in list(self.known.values()):
-            if self._has_attributes(thing):
+            if id(thing) not in self._origins and issubclass(type(thing), _DATA):
+                self.reach(thing, (), Trail("a default or a bound argument", strict=False))
+            elif self._has_attributes(thing):
                 self.escape(thing, self.resumed(thing, Trail(type(thing).__name__)))
 
     def finish(self) -> None:
         """Follow what can be told only after the trace."""
-        for thing, trail in self._handed_over:
-            if id(thing) not in self.flows.received:  # So a library is what has looked at it.
-                self._every_attribute(thing, (Step(By.ITEM, ANY),), trail.lenient())
-        for cache, trail in list(self._caches.values()):
-            results = trail._replace(label=f"{trail.label}()", strict=False, asked=False)
-            self.reach_all(_kept_by(cache), results)
+        for module in list(sys.modules.values()) if self._imports_by_name else ():
+            if type(module) is ModuleType and self.authors.is_own(vars(module)):
+                self.escape(module, Trail(module.__name__, strict=False))
+        for place, trail in list(self._caches.items()):
+            self._refill(place, trail)
         self.explore()
+        opened = set()
+        for thing, trail in self._plain:  # which grows
+            for use in self._looks_inside(thing, trail):
+                if (id(thing), use) not in opened:
+                    opened.add((id(thing), use))
+                    inside = trail._replace(reason=use, strict=False)
+                    self._every_attribute(thing, (Step(By.ITEM, ANY),), inside)
+                    self.explore()
+
+    def _looks_inside(self, thing: Any, trail: Trail) -> list[Use]:
+        """The uses by which a library, or Python itself, may have read a plain object."""
+        reason = trail.reason
+        if isinstance(reason, Use) and reason.access.sink and reason.access.sink.callee:
+            return [] if self.flows.was_received(reason, thing) else [reason]
+        if not _is_namespace(type(thing)):
+            return []
+        uses = reason.uses() if isinstance(reason, Place) else [reason]
+        return [use for use in uses if use and use.access.mode is Mode.VALUE]
 
     def _is_librarys(self, kind: type, method: str) -> bool:
         owner = declared(kind, method)[0]
@@ -120,8 +157,7 @@ class Objects(Explorer):
 
     def _is_plain(self, kind: type) -> bool:
         """Whether only the user's code gives meaning to its objects' attributes."""
-        is_namespace = kind is SimpleNamespace or kind.__module__ == "argparse"
-        return is_namespace or self.authors.is_users_class(kind)
+        return _is_namespace(kind) or self.authors.is_users_class(kind)
 
     def _has_attributes(self, thing: Any) -> bool:
         """Whether a loose path may start at this object."""
@@ -164,7 +200,7 @@ class Objects(Explorer):
         elif kind in _VIEWS or kind is weakref.ref:
             inside = [thing()] if kind is weakref.ref else gc.get_referents(thing)
             self.reach_all(inside, trail.lenient())
-        elif kind in (*_BOUND, FunctionType, functools.partial):
+        elif kind in (*_BOUND, *_GETTERS, FunctionType, functools.partial):
             self._call(thing, ANY, trail)
         elif issubclass(kind, ModuleType | type | Stateful):
             pass
@@ -176,8 +212,8 @@ class Objects(Explorer):
             self.refuse(thing, trail, problem)
         elif not self._is_plain(kind) or any(self._is_librarys(kind, m) for m in _PROTOCOLS):
             self._foreign_state(thing, trail)
-        elif isinstance(use := trail.reason, Use) and use.access.sink and use.access.sink.callee:
-            self._handed_over.append((thing, trail))
+        else:
+            self._plain.append((thing, trail))
         if self._has_attributes(thing):
             self.escape(thing, trail)
 
@@ -207,6 +243,8 @@ class Objects(Explorer):
         if (small or trail.asked) and not is_file:
             plain = small and type(array) is np.ndarray
             self.guard(checks.Elements, array, None, trail if plain else trail.lenient(), last=True)
+            if "_mask" in (attributes := attributes_of(array) or {}):
+                self.step(checks.Entry, attributes, "_mask", (), trail.lenient())
 
     def _foreign_state(self, thing: Any, trail: Trail, looked_into: bool = False) -> None:
         """Code that is not read here works on this object, and may depend on all of it."""
@@ -216,29 +254,69 @@ class Objects(Explorer):
             return self._contents(thing, trail, last=True)
         if callable(thing):
             self._wrapped([*(attributes or {}).values()], trail)
-        if kind is _LRU_CACHE:
-            self._caches[id(thing)] = thing, trail
+        if kind is LRU_CACHE:
+            self._cache(thing, trail._replace(label=f"{trail.label}()", strict=False, owner=None))
         self.starts_threads |= package == "concurrent"
         unused = isinstance(trail.reason, Use) and trail.reason.access.sink is None
         if unused or not trail.asked:
             return
         trail = trail._replace(strict=False, owner=None, foreign=trail.foreign or trail.label)
+        is_inert = package in _INERT or issubclass(kind, _UNCHANGING)
+        is_inert &= not (package == "numpy" and hasattr(kind, "deriv"))  # a polynomial
+        if not is_inert:
+            self.streams.note_library(trail)
         if kind in (bytearray, memoryview) or package == "array":
             self.guard(checks.Elements, thing, None, trail)
-        elif package in _INERT or issubclass(kind, enum.Enum | BaseException | _LRU_CACHE):
+        elif kind in (np.void, np.flatiter):
+            self.reach(thing.base, (), trail)
+        elif kind is threading.Event:
+            self.guard(checks.Entry, attributes, "_flag", trail)
+        elif kind in (io.StringIO, io.BytesIO) and looked_into:
+            self._opaque(thing, trail)
+        elif is_inert:
             pass
-        elif hasattr(kind, "__torch_function__") and hasattr(kind, "__array__"):
-            self.guard(checks.TensorElements, thing, None, trail)
+        elif all(declared(kind, name)[0] for name in ("__torch_function__", "__array__")):
+            self._converted(checks.TensorElements, thing, trail)
         elif package == "pandas" and hasattr(kind, "to_json"):
-            self.guard(checks.Table, thing, None, trail)
+            self._converted(checks.Table, thing, trail)
         elif attributes is not None or hasattr(kind, "__slots__"):
             self._every_attribute(thing, (Step(By.ITEM, ANY),), trail)
         elif looked_into and declared(kind, "__eq__")[0] is object:  # or else it is a value
-            problem = (
-                f"reads {trail.foreign}, a {kind.__name__} whose state cannot be checked. Read it "
-                "outside, and pass the value as an argument."
-            )
-            self.refuse(thing, trail, problem)
+            self._opaque(thing, trail)
+
+    def _converted(self, kind: type[checks.Elements], thing: Any, trail: Trail) -> None:
+        try:
+            self.guard(kind, thing, None, trail)
+        except (TypeError, ValueError, NotImplementedError):  # as for a column of lists
+            self._opaque(thing, trail)
+
+    def _opaque(self, thing: Any, trail: Trail) -> None:
+        problem = (
+            f"reads {trail.foreign}, a {type(thing).__name__} whose state cannot be checked. Read "
+            "it outside, and pass the value as an argument."
+        )
+        self.refuse(thing, trail, problem)
+
+    def _cache(self, cache: Any, trail: Trail) -> None:
+        place = self.guard(checks.Cached, cache, None, trail) if trail.asked else None
+        if place is not None and place not in self._caches:
+            self._caches[place] = trail = trail._replace(reason=place)
+            self.reach_all(place.guard.expected[:-MOST_CACHED], trail._replace(asked=False))
+            self.reach_all(place.guard.expected[-MOST_CACHED:], trail)
+
+    def _refill(self, place: Place, trail: Trail) -> None:
+        """Tables that the trace cached are watched from now on. Other things take another trace."""
+        old: Any = place.guard
+        guard = checks.Cached(old.place, None, old.label, None)
+        before = {*map(id, old.expected)}
+        added = [result for result in guard.expected if id(result) not in before]
+        accesses = itertools.chain.from_iterable(self.flows.results.values())
+        written = {access.name for access in accesses if access.mode is Mode.WRITE and access.steps}
+        is_written = getattr(old.place, "__name__", None) in written
+        old.filled = bool(added) and (is_written or not all(map(_is_table, added)))
+        if not old.filled:
+            place.guard = guard
+            self.reach_all(guard.given_since(old), trail)
 
     def _wrapped(self, parts: list[Any], trail: Trail) -> None:
         """A library's wrapper, such as another jitted function, leads on to the user's code."""
@@ -251,21 +329,39 @@ class Objects(Explorer):
 
     def _call(self, thing: Any, first: Any, trail: Trail) -> None:
         kind = type(thing)
-        if problem := self.streams.note_call(thing, first, trail):
-            self.refuse(thing, trail, problem)
-        if thing is os.getenv:
+        is_cythons = package_of(kind).startswith("_cython")
+        if is_cythons or kind in (type, FunctionType, BuiltinMethodType):
+            self._routine(thing, trail)
+        if thing is getattr or kind in _GETTERS or any(thing is getter for getter in _GETTERS):
+            self.loosen((Step(By.ATTRIBUTE, ANY),), trail.lenient())
+        elif thing is importlib.import_module or thing is __import__:
+            self._imports_by_name = True
+        elif thing is os.getenv:
             self._item(os.environ, first, (), trail.named("os.environ"))
-        elif kind in _BOUND or (hasattr(kind, "__func__") and hasattr(kind, "__self__")):
+        elif kind in _BOUND or all(declared(kind, name)[0] for name in ("__func__", "__self__")):
             self._method(thing, trail)
         elif kind is functools.partial:
             self._partial(thing, trail)
         elif kind is FunctionType:
             if not self._is_users_function(thing):
                 self._wrapped([*map(contents_of, thing.__closure__ or ())], trail)
+                self.reach(vars(thing).get("registry"), (), trail)  # that of `singledispatch`
         elif issubclass(kind, type):
             self.starts_threads |= thing is threading.Thread or package_of(thing) == "concurrent"
-        else:
+            self._whole(thing, trail)  # An instance that the trace makes has its attributes.
+        elif not is_cythons:
             self._whole(thing, trail)
+
+    def _routine(self, routine: Any, trail: Trail) -> None:
+        """Note whose function or class a call goes to."""
+        if self._is_users_function(routine):
+            use = trail.reason
+            if isinstance(use, Use) and use.whole is None:
+                self.flows.named[use.code, use.access.consumer].add(routine.__code__)
+        elif not (type(routine) is type and self.authors.is_users_class(routine)):
+            package = package_of(routine)
+            if package not in sys.stdlib_module_names and package not in (*_INERT, "None"):
+                self.streams.note_library(trail)
 
     def _method(self, method: Any, trail: Trail) -> None:
         owner, function = method.__self__, getattr(method, "__func__", None)
@@ -355,7 +451,7 @@ class Objects(Explorer):
     def _every_attribute(self, thing: Any, steps: Steps, trail: Trail) -> None:
         """For a computed name. `steps` start at the object's dict."""
         kind, attributes = type(thing), attributes_of(thing)
-        if issubclass(kind, (*_CONTAINERS, tuple, np.ndarray, Handle)):
+        if issubclass(kind, (*_DATA, Handle)):
             return self._whole(thing, trail)
         if attributes is None or (kind is ModuleType and not self.authors.is_users(attributes)):
             pass
@@ -398,6 +494,17 @@ class Objects(Explorer):
             if member is not MISSING:
                 return
 
+    def _inherited(self, thing: Any, steps: Steps, trail: Trail) -> None:
+        """Go on from `super()`, through each base class that has the attribute."""
+        name = steps[0].key if steps else ANY
+        if name in (ANY, "__getattribute__"):
+            return self._attribute(thing, ANY, (), trail)
+        for base in (thing if issubclass(type(thing), type) else type(thing)).__mro__[1:-1]:
+            if name in vars(base) and self.authors.is_users_class(base):
+                self._class_attribute(base, name, steps[1:], trail)
+            elif name in vars(base) and not issubclass(base, Stateful):
+                self._foreign_state(thing, trail, looked_into=True)
+
     def _instance_attribute(self, thing: Any, name: str, rest: Steps, trail: Trail) -> None:
         kind, attributes = type(thing), attributes_of(thing)
         owner, member = declared(kind, name)
@@ -407,7 +514,7 @@ class Objects(Explorer):
             self._whole(thing, trail)
             if owner is not None:
                 return
-        if type(member) is MemberDescriptorType:
+        if type(member) is MemberDescriptorType or (name, package_of(owner)) == _C_VALUE:
             return self.step(checks.Attribute, thing, name, rest, inner)
         if attributes is not None and not hasattr(type(member), "__set__"):
             if not issubclass(kind, Stateful):
@@ -423,11 +530,13 @@ class Objects(Explorer):
             computed = self._is_librarys(kind, "__getattr__") or issubclass(kind, dict)
         else:
             computed = is_descriptor(member) and not self.authors.is_users_class(owner)
+            computed |= name in ("_asdict", "_replace")  # which a named tuple's class is given
         if computed or owner is None:
             self.loosen(rest, trail)
         if not computed or issubclass(kind, Stateful):
             return
-        is_iterator = self._is_librarys(kind, "__next__") and package_of(kind) != "_io"
+        only_writes = package_of(kind) == "_io" and not name.startswith("read")
+        is_iterator = self._is_librarys(kind, "__next__") and not only_writes
         if is_iterator or issubclass(kind, (tuple, frozenset, *_VIEWS)):
             self._whole(thing, trail)
         else:

@@ -3,22 +3,19 @@
 import random
 import sys
 from collections.abc import Callable, Iterator
-from types import BuiltinFunctionType, FunctionType
+from types import FrameType
 from typing import Any
 
 import numpy as np
 
 from rabbet.base.errors import TraceError
 from rabbet.graph.builder import Source
-from rabbet.jit.guards.accesses import NO_ARGUMENTS
 from rabbet.jit.guards.authors import package_of
 from rabbet.jit.guards.checks import Unchecked
 from rabbet.jit.guards.explorer import Trail
 from rabbet.jit.guards.places import Use
 
-_ROUTINES = (type, FunctionType, BuiltinFunctionType)
 _REFUSED = ("Random", "Generator", "RandomState")
-_MAKERS = frozenset({"default_rng", "RandomState", "Random", "SystemRandom"})
 _SAME_NUMBERS = (
     "so every call would get the same numbers. Use rb.random, or draw outside and pass the numbers "
     "as an argument."
@@ -29,10 +26,23 @@ def is_generator(kind: type) -> bool:
     if issubclass(kind, random.Random):
         return not issubclass(kind, random.SystemRandom)
     return any(
-        base.__name__ in ("Generator", "RandomState", "BitGenerator")
+        base.__name__ in ("Generator", "RandomState", "BitGenerator", "SeedSequence")
         and package_of(base) in ("numpy", "torch")
         for base in kind.__mro__
     )
+
+
+def takes_entropy(frame: FrameType) -> bool:
+    """Whether a call asks the system for random numbers, as NumPy does where it has no seed."""
+    if frame.f_globals is not vars(random):
+        return False
+    name = frame.f_code.co_qualname
+    seeds = name == "Random.seed" and frame.f_locals["a"] is None
+    return seeds or name in ("SystemRandom.getrandbits", "SystemRandom.random")
+
+
+def no_seed(name: str) -> str:
+    return f"gets random numbers with no seed from {name}(), {_SAME_NUMBERS}"
 
 
 def _global_streams() -> Iterator[tuple[Any, str]]:
@@ -50,7 +60,7 @@ class Streams:
     def __init__(self) -> None:
         self._watched: dict[int, tuple[_Stream, list[Trail]]] = {}
         self._global: dict[int, str] = {}  # the names of the libraries' own
-        self._calls_of_pytorch: list[Trail] = []
+        self._libraries: list[Trail] = []  # code that is not read, and may draw from those
 
     def watch(self, generator: Any) -> list[Trail]:
         if id(generator) not in self._watched:
@@ -65,18 +75,8 @@ class Streams:
     def is_global(self, generator: Any) -> bool:
         return id(generator) in self._global
 
-    def note_call(self, function: Any, first: Any, trail: Trail) -> str | None:
-        """Note a call that may draw. Gives what is wrong with one that makes a generator."""
-        is_cythons = package_of(type(function)).startswith("_cython")
-        if not (is_cythons or issubclass(type(function), _ROUTINES)):
-            return None
-        package = package_of(function)
-        if package == "torch":  # Its functions, unlike NumPy's, are not methods of the generator.
-            self._calls_of_pytorch.append(trail)
-        unseeded = package in ("numpy", "random") and first is NO_ARGUMENTS
-        if unseeded and function.__name__ in _MAKERS:
-            return f"makes a generator with no seed, {trail.label}(), {_SAME_NUMBERS}"
-        return None
+    def note_library(self, trail: Trail) -> None:
+        self._libraries.append(trail.lenient())
 
     def settle(self, alone: bool, caller: Source) -> list[Unchecked]:
         """Refuse the trace's draws, or give them for a warning.
@@ -86,13 +86,13 @@ class Streams:
         found, refused = [], None
         for key, (stream, trails) in self._watched.items():
             is_global = key in self._global
-            trails = self._calls_of_pytorch if is_global and stream.is_pytorchs else trails
+            trails = trails + self._libraries if is_global else trails
             asked = [trail for trail in trails if trail.asked]
-            if not ((alone or asked) and stream.was_drawn_from()):
+            if not ((alone or asked) and (stream.was_drawn_from() or stream.has_spawned())):
                 continue
             name = self._global.get(key) or f"the random generator {trails[0].label}"
             strict = any(trail.strict for trail in trails) or (alone and is_global)
-            if strict and stream.is_refused:
+            if strict and stream.is_refused and stream.was_drawn_from():
                 stream.restore()
                 refused = name
             else:
@@ -111,13 +111,13 @@ class _Stream:
     """A generator, and its state when it was first seen."""
 
     def __init__(self, generator: Any) -> None:
-        self.is_pytorchs = type(generator).__module__.startswith("torch")
+        is_pytorchs = type(generator).__module__.startswith("torch")
         # A draw from any other kind, or from a subclass, gets a warning.
-        self.is_refused = type(generator).__name__ in _REFUSED and not self.is_pytorchs
+        self.is_refused = type(generator).__name__ in _REFUSED and not is_pytorchs
         self._get: Callable[[], Any]
         if isinstance(generator, random.Random):
             self._get, self._set = generator.getstate, generator.setstate
-        elif self.is_pytorchs:
+        elif is_pytorchs:
             self._get = lambda: generator.get_state().numpy()
         elif hasattr(generator, "get_state"):
             self._get, self._set = lambda: generator.get_state(legacy=False), generator.set_state
@@ -125,6 +125,11 @@ class _Stream:
             bits = getattr(generator, "bit_generator", generator)
             self._get, self._set = lambda: bits.state, lambda state: setattr(bits, "state", state)
         self._state = self._get()
+        self._seeds = getattr(getattr(generator, "bit_generator", generator), "seed_seq", None)
+        self._children = getattr(self._seeds, "n_children_spawned", 0)
+
+    def has_spawned(self) -> bool:
+        return getattr(self._seeds, "n_children_spawned", 0) != self._children
 
     def was_drawn_from(self) -> bool:
         return not _same_state(self._get(), self._state)

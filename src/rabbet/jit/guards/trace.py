@@ -23,6 +23,7 @@ from rabbet.jit.guards.checks import MISSING, Guard, Unchecked
 from rabbet.jit.guards.explorer import Trail
 from rabbet.jit.guards.places import Place
 from rabbet.jit.guards.recording import Recorder
+from rabbet.jit.guards.streams import takes_entropy
 
 
 class Watch:
@@ -78,6 +79,8 @@ class Watch:
         return [*self._attributes.values(), *self._kept, *trainable]
 
     def _see(self, frame: FrameType) -> bool:
+        if takes_entropy(frame):
+            self._calls.see_entropy(frame)
         if not self._calls.authors.is_users(frame.f_globals):
             return False
         with self._unobserved():
@@ -135,7 +138,7 @@ class Watch:
         for place in places:
             guard = place.guard
             if isinstance(guard, Unchecked):
-                if uses := self._flows.mattering(place):
+                if uses := self._flows.mattering(place, lenient=True):
                     guard.key = uses[0].line if uses[0] else self._caller
                     self._kept.append(guard)
             elif not place.changed:
@@ -171,11 +174,11 @@ class Watch:
 
     def _depends_on_old_value(self, place: Place) -> bool:
         """If not, the place is scratch space, or bookkeeping such as a count of traces."""
-        holds_one = type(place.guard) is not checks.Contents
+        holds_one = type(place.guard) not in (checks.Contents, checks.Cached)
         unreadable = place.absent or (holds_one and _is_traced(place.guard.expected[0]))
         if unreadable and not any(use and use.access.probes for use in place.uses()):
             return False
-        return bool(self._flows.mattering(place)) and not self._flows.is_reset(place)
+        return bool(self._flows.mattering(place, lenient=True)) and not self._flows.is_reset(place)
 
     def _unrepeated(self, place: Place) -> Unchecked:
         """A change that later calls would not make. It may be the last, as a cache's filling is."""
@@ -186,13 +189,14 @@ class Watch:
                 f"leaves an array in {guard.label} for the next call, which will not see it. Make "
                 "the array beforehand, and write to it, as in `state[...] = new`."
             )
-            return Unchecked(guard.place, line, problem)
+            return checks.LeftArray(guard.place, line, problem)
         problem = (
             f"changes {guard.label} and depends on it, but later calls will not repeat the change. "
             "Keep it in a Rabbet array and write to that, as in `count[...] += 1`, or change it "
             "outside and pass it as an argument."
         )
-        counts = self._flows.feeds_itself(place) and not place.absent
+        was_unset = place.absent or (len(guard.expected) == 1 and guard.expected[0] is None)
+        counts = self._flows.feeds_itself(place) and not was_unset
         return Unchecked(guard.place, line, problem, None if counts else now)
 
     def _traced_arrays_in(self, things: list[Any]) -> list[Handle]:
