@@ -728,6 +728,37 @@ def test_a_change_takes_effect(name):
     assert wanted[0] != wanted[-1]
 
 
+def with_backward_rule(g):
+    same = rb.custom_vjp(lambda x: x)
+    same.defvjp(lambda x: (x, None), lambda _, cotangent: (g(cotangent),))
+    return same
+
+
+CALLERS = {
+    "vmap": lambda g, x: rb.vmap(g)(x[None])[0],
+    "jvp": lambda g, x: rb.jvp(g, (x,), (x,))[1],
+    "checkpoint": lambda g, x: rb.grad(rb.checkpoint(g))(x),
+    "cond": lambda g, x: rb.cond(x > 0, g, lambda x: x, x),
+    "while_loop": lambda g, x: rb.while_loop(lambda x: x < 2, g, x),
+    "tree.map": lambda g, x: rb.tree.map(g, [x])[0],
+    "a rule in vjp": lambda g, x: rb.vjp(with_backward_rule(g), x)[1](x)[0],
+    "a rule in vmap": lambda g, x: rb.grad(lambda x: rb.vmap(with_backward_rule(g))(x[None])[0])(x),
+    "a rule in scan": lambda g, x: rb.grad(
+        lambda x: rb.scan(lambda c, _: (with_backward_rule(g)(c), None), x, rb.ones(1))[0]
+    )(x),
+}
+
+
+@pytest.mark.parametrize("name", CALLERS)
+def test_a_function_that_rabbet_calls_is_watched(name):
+    def program():
+        args, change = options()
+        return lambda x: CALLERS[name](lambda x: x * args.scale, x), change
+
+    wanted = assert_quietly_as_eager(program, most_traces=2)
+    assert wanted[0] != wanted[-1]
+
+
 @pytest.mark.parametrize("maxsize", [None, 32])
 @pytest.mark.parametrize(
     "make, read, change",

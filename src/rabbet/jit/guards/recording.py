@@ -19,7 +19,7 @@ import numpy as np
 
 from rabbet.arrays.handle import Handle
 from rabbet.base import forks
-from rabbet.graph.nodes import Primitive
+from rabbet.graph.nodes import Application, Primitive
 from rabbet.graph.values import Value
 from rabbet.jit.locks import ForkSafeLock
 
@@ -115,9 +115,10 @@ if sys.version_info >= (3, 12):
 else:
     # Any hook makes Python 3.11 run at under half its speed. So it is taken off for the length of
     # each operation on arrays, which is nearly all the time that a trace takes.
-    _NEVER_CALL_BACK = ("primitives/", "graph/builder.py", "jit/guards/trace.py")
-    _CALL_ONLY_ARGUMENTS = ("arrays/", "nn/functional/")
-    _DATA = (Handle, Value, Primitive, int, float, str, type(None), slice, type(...), np.dtype)
+    _NEVER_CALL_BACK = ("graph/builder.py", "jit/guards/trace.py")
+    _CALL_ONLY_ARGUMENTS = ("arrays/", "primitives/", "nn/functional/")
+    _DATA: tuple[type, ...] = (Handle, Value, Primitive, Application, np.dtype)
+    _DATA += (int, float, str, type(None), slice, type(...))
 
     def _is_data(items: Any) -> bool:
         for item in items:
@@ -131,8 +132,8 @@ else:
         return True
 
     def _takes_data(frame: FrameType) -> bool:
-        values, free = frame.f_locals, frame.f_code.co_freevars
-        return _is_data([values[name] for name in values if name not in free])
+        """Whether its variables, with those of its closure, lead to no function of the user's."""
+        return _is_data(frame.f_locals.values())
 
     def _is_own_optimizer(frame: FrameType) -> bool:
         return type(frame.f_locals.get("self")).__module__ == "rabbet.optim.algorithms"
