@@ -93,6 +93,11 @@ def test_init_creates_what_is_missing_and_touches_nothing_else(example):
     assert rb.random.get_state() == position
 
 
+def test_a_layer_that_is_made_under_jit_says_to_make_it_beforehand():
+    with pytest.raises(rb.StateError, match="Make the layer beforehand"):
+        rb.jit(lambda x: nn.Linear(3, 2)(x))(rb.ones((1, 3)))
+
+
 def test_an_init_that_fails_leaves_the_sizes_open():
     model = nn.Sequential(nn.Linear(None, 5), nn.Linear(4, 2))
     with pytest.raises(rb.ShapeError):

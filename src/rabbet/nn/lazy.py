@@ -99,7 +99,13 @@ def materialize(
     if not plan.fits(sizes):
         raise ShapeError(f"an array declared with shape {plan.shape} cannot have shape {sizes}")
     if (thread.trace is not None or thread.tapes) and not finding_shapes():
-        raise StateError(array._value.reason)
+        if None in plan.shape:
+            raise StateError(array._value.reason)
+        raise StateError(
+            f"a parameter or buffer of shape {sizes} has no value yet, and cannot get its first "
+            "under jit or another transform. Make the layer beforehand, or call "
+            "model.init(input_shape) first."
+        )
     with level(None):
         value = zeros(sizes, plan.dtype, device=plan.device)
         for fill in (initializer, *(plan.pending if pending else ())):
