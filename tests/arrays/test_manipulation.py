@@ -62,6 +62,17 @@ def test_named_sizes_that_are_equal_are_known_to_be():
         assert [y.tolist() for y in stacked(x)] == [np.stack(p).tolist() for p in pairs(np, x)]
 
 
+@pytest.mark.parametrize("dot", [rb.matmul, rb.vecdot])
+def test_a_size_that_is_clamped_contracts_with_one_that_is_not(dot):
+    def both(x):
+        twos, rest = rb.full(x.shape[0] - 1, 2), x[1:, 0]
+        return [dot(twos, rest), dot(rest, twos)]
+
+    products = for_any_length(both)
+    for n in (1, 2, 5):
+        assert products(np.arange(n)[:, None]) == [n * (n - 1)] * 2
+
+
 def test_a_size_that_is_clamped_broadcasts_with_one_that_is_not():
     product = for_any_length(lambda x: rb.full((x.shape[0] - 1, 1), 2) * x[1:])
     assert product(np.arange(3)[:, None]).tolist() == [[2], [4]]

@@ -10,7 +10,7 @@ from rabbet.arrays.remembering import remembered
 from rabbet.arrays.shortcuts import tried
 from rabbet.base.arguments import as_axes, as_axis, as_int
 from rabbet.base.errors import ShapeError
-from rabbet.base.sizes import canonical, least, product
+from rabbet.base.sizes import canonical, least, product, same_length
 from rabbet.graph.values import Value
 from rabbet.primitives import matmul as primitives
 from rabbet.primitives import shapes
@@ -32,10 +32,12 @@ def multiplied(a: Value, b: Value) -> Value:
         raise ShapeError(f"matmul takes no scalars (shapes {a.shape} and {b.shape}). Use `*`.")
     inner = b.shape[-2 if b.ndim > 1 else 0]
     if a.shape[-1] != inner:
-        raise ShapeError(
-            f"matmul: the first operand has {a.shape[-1]} columns (shape {a.shape}) but the "
-            f"second has {inner} rows (shape {b.shape})."
-        )
+        if not same_length(a.shape[-1], inner):
+            raise ShapeError(
+                f"matmul: the first operand has {a.shape[-1]} columns (shape {a.shape}) but the "
+                f"second has {inner} rows (shape {b.shape})."
+            )
+        a = shapes.broadcast_to(a, (*a.shape[:-1], inner))
     if b.ndim == 1:
         column = shapes.reshape(b, shape=(inner, 1))
         return shapes.reshaped(primitives.stacked_times_matrix(a, column), a.shape[:-1])
@@ -104,7 +106,7 @@ def vectors_last(x: Value, axis: Any) -> Value:
 def vecdot(x1: Any, x2: Any, /, *, axis: Any = -1) -> Array:
     """The dot products of the vectors along an axis, with x1's conjugated."""
     a, b = (vectors_last(x, axis) for x in promoted(x1, x2))
-    if a.shape[-1] != b.shape[-1]:
+    if a.shape[-1] != b.shape[-1] and not same_length(a.shape[-1], b.shape[-1]):
         raise ShapeError(f"vecdot: the vectors have {a.shape[-1]} and {b.shape[-1]} elements")
     terms = conjugated(widened(a)) * widened(b)
     return wrap(astype(reduce_sum(terms, axes=(terms.ndim - 1,)), a.dtype))
