@@ -80,6 +80,33 @@ def test_names_that_came_apart_or_together_do_so_again(tmp_path):
     assert new.a is new.b and new.a.item() == 1
 
 
+class Slotted:
+    __slots__ = ("mean",)
+
+
+class MoreSlotted(Slotted):
+    __slots__ = ("count",)
+
+
+def test_arrays_under_any_key_or_in_an_inherited_slot_come_back(tmp_path):
+    def made(level):
+        model = nn.Linear(1, 1)
+        model.averages = {model.weight: rb.full(level, level), (0, "bias"): rb.full(1, level)}
+        model.stats = MoreSlotted()
+        model.stats.mean = rb.full(1, level)
+        return model
+
+    old = made(2)
+    new = moved(old, made(1), tmp_path)
+    assert new.averages[new.weight].tolist() == [2, 2] and new.averages[0, "bias"] == 2
+    assert new.stats.mean == 2 and len(new.averages) == 2
+    old.averages[1, "bias"] = rb.ones(1)
+    assert moved(old, made(1), tmp_path).averages[1, "bias"] == 1
+    old.averages[old.bias] = rb.ones(1)
+    with pytest.warns(rb.RabbetWarning, match=r"Linear\.averages"):
+        assert len(moved(old, made(1), tmp_path).averages) == 3
+
+
 @pytest.mark.parametrize("make", [np.random.default_rng, np.random.RandomState, random.Random])
 def test_numpys_and_pythons_generators_go_on(tmp_path, make):
     old, new = nn.Module(), nn.Module()

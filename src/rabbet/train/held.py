@@ -3,12 +3,13 @@
 A snapshot mirrors the model: each node is `{kind: contents}`, and what holds neither is left out.
 """
 
+import ast
 import random
 import sys
 import warnings
 from collections import deque
 from collections.abc import Mapping
-from types import SimpleNamespace
+from types import MemberDescriptorType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -25,18 +26,45 @@ from rabbet.nn.parameter import converted, store
 Path = tuple[str, ...]
 _SEQUENCES = {"list": list, "tuple": tuple, "deque": deque}
 _PLAIN = (type(None), int, float, str)  # kept beside arrays, so that a sequence can be made anew
+_BY_TEXT, _BY_POSITION = "<key> ", "<key at> "
+
+
+def _stored_key(position: int, key: object) -> str | int:
+    """A file has only strings and integers for keys. A Parameter's text would not tell which."""
+    if isinstance(key, str | int):
+        return key
+    parts = key if type(key) is tuple else (key,)
+    has_text = all(isinstance(part, (*_PLAIN, np.dtype, np.generic)) for part in parts)
+    return f"{_BY_TEXT}{key!r}" if has_text else f"{_BY_POSITION}{position}"
+
+
+def _by_own_keys(items: dict[Any, Any], table: Any, path: str) -> dict[Any, Any]:
+    """Items that are under stored keys, under those of `table`, or under keys made anew."""
+    known = dict(zip(_children(table), table)) if isinstance(table, dict) else {}
+    found = {}
+    for key, item in items.items():
+        if key in known or not str(key).startswith((_BY_TEXT, _BY_POSITION)):
+            found[known.get(key, key)] = item
+            continue
+        try:
+            found[ast.literal_eval(key.removeprefix(_BY_TEXT))] = item
+        except (ValueError, SyntaxError):
+            _missing(f"{path}.{key}")
+    return found
 
 
 def _children(thing: Any) -> dict[Any, Any]:
     if isinstance(thing, dict):
-        return {key: item for key, item in thing.items() if isinstance(key, str | int)}
+        return {_stored_key(n, key): item for n, (key, item) in enumerate(thing.items())}
     if isinstance(thing, list | tuple | deque):
         return dict(enumerate(thing))
     # Not the insides of loggers, functions, a Trainer and their like.
     package = type(thing).__module__.partition(".")[0]
     foreign = package == "rabbet" or package in sys.stdlib_module_names
     if isinstance(thing, nn.Module | SimpleNamespace) or not (foreign or isinstance(thing, type)):
-        slots = [name for name in getattr(thing, "__slots__", ()) if hasattr(thing, name)]
+        declared = [vars(kind) for kind in type(thing).__mro__ if "__slots__" in vars(kind)]
+        members = [n for own in declared for n, x in own.items() if type(x) is MemberDescriptorType]
+        slots = [name for name in members if hasattr(thing, name)]
         return getattr(thing, "__dict__", {}) | {name: getattr(thing, name) for name in slots}
     return {}
 
@@ -126,6 +154,8 @@ def restore(model: nn.Module, held: Mapping[str, Any], device: str) -> None:
         new = {key: restored(children.get(key), item, f"{path}.{key}") for key, item in pairs}
         if kind == "parts" and old is None:
             return _missing(path)
+        if kind == "dict":
+            children, new = _by_own_keys(children, old, path), _by_own_keys(new, old, path)
         return _refilled(old, kind, children, new)
 
     restored(model, held, type(model).__name__)
