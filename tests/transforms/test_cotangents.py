@@ -22,6 +22,13 @@ USES = {
     "tiled": lambda w, terms: sum(wide_sum(w[:1]) * term + wide_sum(w[1:]) for term in terms),
     "overlapping": lambda w, terms: sum(wide_sum(w[: 1 + n % 2]) * t for n, t in enumerate(terms)),
     "gathered": lambda w, terms: sum(wide_sum(w[rb.asarray([0, 2])]) * term for term in terms),
+    "looked up at once": lambda w, terms: wide_sum(
+        w[rb.asarray([[0, 2]] * len(terms))] * rb.asarray(terms, w.dtype)[:, None]
+    ),
+    "looked up by two indices": lambda w, terms: wide_sum(
+        w[None][rb.zeros((6, 2), int), rb.asarray([[1, 0]] * 6)]
+        * rb.asarray(terms, w.dtype)[:, None]
+    ),
     "mixed": lambda w, terms: wide_sum(w) * terms[0] + sum(wide_sum(w[0]) * t for t in terms[1:]),
 }
 

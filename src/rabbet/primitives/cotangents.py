@@ -3,18 +3,23 @@
 from typing import Any, NamedTuple
 
 from rabbet.base.dtypes import HALF, accumulator, float32
-from rabbet.base.sizes import estimate
+from rabbet.base.sizes import Dim, product
 from rabbet.graph.builder import Source, thread
 from rabbet.graph.nodes import Primitive
 from rabbet.graph.values import Type, Value
+from rabbet.primitives.elementwise import equal
 from rabbet.primitives.indexing import gather, scatter
-from rabbet.primitives.pointwise import astype
+from rabbet.primitives.pointwise import astype, where
+from rabbet.primitives.reductions import reduce_min
 from rabbet.primitives.shapes import (
     broadcast,
+    broadcast_to,
     concat,
     constant,
     full,
     identity,
+    iota,
+    reshaped,
     resized,
     slice_,
     update_slice,
@@ -84,9 +89,26 @@ def _with_parts(type: Type, terms: list[Value], parts: list[Part]) -> Value:
     total = _summed([astype(term, type.dtype) for term in terms]) if terms else None
     for part in parts:
         thread.source = part.source
+        if type.dtype in HALF and part.primitive is gather:
+            part = _with_duplicates_summed(part)
         total = _add_into(total, type, part._replace(cotangent=astype(part.cotangent, type.dtype)))
     assert total is not None
     return total
+
+
+def _with_duplicates_summed(part: Part) -> Part:
+    """The first of equal indices gets their sum, made in float32, and the others get zeros."""
+    rows, shape = part.cotangent, part.indices[0].shape
+    if (count := product(shape)) <= 2:
+        return part
+    firsts = broadcast_to(iota(size=count), (count, count))
+    for index in part.indices:
+        same = equal(reshaped(index, (count, 1)), reshaped(index, (count,)))
+        firsts = where(same, firsts, count)
+    first = reshaped(reduce_min(firsts, axes=(1,)), shape)
+    zeros = full((count, *rows.shape[len(shape) :]), 0, float32)
+    sums = scatter(zeros, astype(rows, float32), first, axes=(0,), mode="add")
+    return part._replace(cotangent=reshaped(sums, rows.shape))
 
 
 def parts_of(cotangent: Value) -> list[Part] | None:
@@ -108,7 +130,11 @@ def _may_pile_up(type: Type, terms: list[Value], parts: list[Part]) -> bool:
     if len(terms) + len(parts) > 2 or any(term.dtype != type.dtype for term in terms):
         return True
     # A few indices are not worth a float32 copy of the whole table.
-    return any(p.primitive is gather and estimate(p.indices[0].type.size) >= 64 for p in parts)
+    return any(p.primitive is gather and not _is_few(p.indices[0].type.size) for p in parts)
+
+
+def _is_few(count: Dim) -> bool:
+    return isinstance(count, int) and count < 64
 
 
 def _add_into(total: Value | None, type: Type, part: Part) -> Value:
