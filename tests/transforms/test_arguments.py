@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import gc
 import weakref
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -219,7 +220,8 @@ def test_a_program_for_specs_takes_parameters():
 
 
 def test_new_parameters_at_each_call_are_not_kept_alive_and_get_a_warning():
-    f = rb.jit(lambda w: w * w.requires_grad)
+    other = parameter(0.0)
+    f = rb.jit(lambda w: w * (w is not other))
     gone = weakref.ref(w := parameter(1.0))
     f(w)
     with pytest.warns(rb.RabbetWarning, match="a Parameter among its arguments"):
@@ -228,6 +230,69 @@ def test_new_parameters_at_each_call_are_not_kept_alive_and_get_a_warning():
     gc.collect()
     assert gone() is None
     assert f.cache_info().currsize == 0
+
+
+@pytest.mark.filterwarnings("error::rabbet.RabbetWarning")
+def test_one_program_serves_parameters_that_the_function_cannot_tell_apart():
+    rate = 0.5
+
+    @rb.jit
+    def update(w, other):
+        w -= rate * other.requires_grad + (w is other)
+        return w
+
+    weights, frozen = [parameter(float(n)) for n in range(200)], parameter(0.0, requires_grad=False)
+    assert all(update(w, weights[n - 1]) is w for n, w in enumerate(weights))
+    assert [w.item() for w in weights] == [n - 0.5 for n in range(200)]
+    assert update.cache_info().misses == 1
+    for _ in range(2):
+        last = parameter(8.0)
+        assert update(last, weights[0]) == 7.5
+        assert update(last, last) == 6
+        assert update(last, frozen) == 6
+    gone = weakref.ref(weights[0])
+    del weights
+    gc.collect()
+    assert gone() is None and update.cache_info().misses == 3
+
+
+@pytest.mark.parametrize(
+    "test",
+    [
+        "p is w",
+        "id(p) == address",
+        "p in table",
+        "p in frozen",
+        "p is nested[0][0]",
+        "p is model.weight",
+        "p is options.w",
+        "p is reference()",
+        "is_w(p)",
+        "p is given.w",
+        "rb.grad(lambda p: w.sum())(p)[0]",
+    ],
+)
+def test_a_function_that_has_another_name_for_a_parameter_tells_it_from_others(test):
+    model = nn.Linear(1, 1)
+    w = model.weight = parameter(1.0)
+    names = {"w": w, "address": id(w), "table": {w: 0}, "frozen": frozenset([w]), "nested": ((w,),)}
+    names |= {
+        "model": model,
+        "options": SimpleNamespace(w=w),
+        "reference": weakref.ref(w),
+        "rb": rb,
+    }
+    f = rb.jit(eval(f"lambda p, given: p * ({test})", names | {"is_w": lambda p: p is w}))
+    given = names["options"] if "given" in test else None
+    assert [f(p, given).item() for p in (parameter(1.0), w, parameter(1.0), w)] == [0, 1, 0, 1]
+
+
+def test_gradients_that_a_program_returns_belong_to_each_calls_parameters():
+    slopes = rb.jit(rb.grad(lambda p: p[0].sum()))
+    first, second = parameter(1.0), parameter(1.0)
+    slopes([first])
+    optim.SGD([first, second], 1.0).step([slopes([second]), rb.grad(lambda p: 0.0)([first])])
+    assert (first.item(), second.item()) == (1, 0)
 
 
 def test_a_module_that_a_loop_hands_on_is_itself_and_one_that_it_replaces_is_carried():

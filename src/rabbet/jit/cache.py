@@ -96,17 +96,13 @@ class Cache:
         if self._frozen.agree(plan.staged, staged):
             return plan
         self._drop([plan])
-        return self._add(staged, plan.signature)
+        return self._add(staged, _signature(arguments, keys))
 
     def _find(self, arguments: Arguments, keys: list[Any]) -> Specialization:
-        signature = Signature(
-            arguments.structure,
-            arguments.odd_keys(),
-            tuple(keys),
-            arguments.donated,
-            config._for_programs,
-        )
-        variants, objection = self._plans.get(signature, []), None
+        signature, objection = _signature(arguments, keys), None
+        variants = self._plans.get(signature, [])
+        if signature.parameters:
+            variants = variants + self._plans.get(signature.anonymous(), [])
         for plan in variants:
             if (objection := plan.objection(arguments)) is None:
                 return plan
@@ -121,6 +117,7 @@ class Cache:
     def _add(self, staged: Staged, signature: Signature) -> Specialization:
         self.misses += 1
         self._frozen.review(staged, signature)
+        signature = signature.anonymous() if staged.anonymous else signature
         plan = Specialization(staged, signature, self.name)
         self._keep(plan, self._plans.get(signature, []))
         return plan
@@ -151,6 +148,17 @@ class Cache:
             if any(key.id == dead for key in signature.objects()):
                 self._plans.pop(signature, None)
         self._drop([])
+
+
+def _signature(arguments: Arguments, keys: list[Any]) -> Signature:
+    return Signature(
+        arguments.structure,
+        arguments.odd_keys(),
+        tuple(keys),
+        arguments.donated,
+        config._for_programs,
+        tuple(map(Identity, arguments.parameters().values())),
+    )
 
 
 def _when_objects_die(signature: Signature, cache: "weakref.ref[Cache]") -> None:

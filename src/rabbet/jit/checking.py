@@ -118,6 +118,7 @@ class Checker:
             for guard in self.staged.guards:
                 if not guard.versioned:
                     self.add(*guard.code(self.constant))
+            self.check_identities()
             self.check_containers()
             self.check_aliases()
 
@@ -179,7 +180,7 @@ class Checker:
                 f"not (is_number({name}) and isinstance({name}, {exact}))"
             )
         elif n in self.staged.parameters:
-            self.check_parameter(name, *self.staged.parameters[n])
+            self.check_parameter(n)
         elif self.forms[n] is Form.ARRAY:
             self.miss_if(f"type({name}) is not Array")
         elif self.forms[n] is not Form.STATIC:
@@ -193,15 +194,25 @@ class Checker:
             self.miss_if(f"static_key({name}) != {self.constant(key)}")
         return name
 
-    def check_parameter(self, name: str, identity: Identity, attributes: tuple[Any, ...]) -> None:
-        self.miss_if(f"{name} is not {self.constant(identity.get)}()")
-        parameter = identity.get()
-        if [key for key, _ in attributes] == ["_requires_grad"] and not hasattr(
-            parameter, "__dict__"
-        ):
-            self.miss_if(f"{name}._requires_grad is not {parameter.requires_grad}")
+    def check_parameter(self, n: int) -> None:
+        name, (kind, attributes, _) = f"a{n}", self.staged.parameters[n]
+        self.miss_if(f"type({name}) is not {self.constant(kind)}")
+        if [key for key, _ in attributes] == ["_requires_grad"] and not kind.__dictoffset__:
+            trainable = attributes[0][1] == static_key(True)
+            self.miss_if(f"{name}._requires_grad is not {trainable}")
         else:
             self.miss_if(f"attributes_key({name}) != {self.constant(attributes)}")
+
+    def check_identities(self) -> None:
+        """That the Parameters are those of the trace, or else that they are tied as those were."""
+        parameters = self.staged.parameters
+        for n, identity in zip(parameters, self.signature.parameters):
+            self.miss_if(f"a{n} is not {self.constant(identity.get)}()")
+        if self.staged.anonymous and len(parameters) > 1:
+            firsts = sorted({likeness.first for likeness in parameters.values()})
+            self.miss_if(f"len({{{listed(f'id(a{n})' for n in firsts)}}}) != {len(firsts)}")
+            for n in parameters.keys() - firsts:
+                self.miss_if(f"a{n} is not a{parameters[n].first}")
 
     def check_containers(self) -> None:
         """That containers are one another, or the function's own, just where they were."""

@@ -61,7 +61,10 @@ class Recompiles:
             pairs = enumerate(zip(last.leaves[n].shape, new.leaves[n].shape))
             self.varying.setdefault(n, set()).update(axis for axis, (a, b) in pairs if a != b)
         causes = {}
-        if arguments.parameters() and last.odd_keys != new.odd_keys:
+        if arguments.parameters() and (last.odd_keys, last.parameters) != (
+            new.odd_keys,
+            new.parameters,
+        ):
             causes["a Parameter among its arguments"] = (
                 "Each Parameter gets a program of its own: reuse it and write into it, or pass "
                 "its .copy(), which is a plain array."

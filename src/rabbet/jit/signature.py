@@ -95,6 +95,14 @@ def attributes_key(parameter: Any) -> tuple[Any, ...]:
     return tuple((name, static_key(x)) for name, x in sorted(parameter._attributes().items()))
 
 
+class Likeness(NamedTuple):
+    """All that a program may depend on of a Parameter among its arguments, but which one it is."""
+
+    kind: type
+    attributes: tuple[Any, ...]
+    first: int  # the first leaf that is this Parameter
+
+
 class Container(NamedTuple):
     """One of the arguments' containers, and the numbers of the leaves in it."""
 
@@ -124,10 +132,15 @@ class Signature:
     leaves: tuple[Any, ...]
     donated: frozenset[int]
     settings: tuple[Any, ...]
+    parameters: tuple[Identity, ...]  # empty where any that are like them will do
 
     def objects(self) -> list[Identity]:
         """The arguments that are known by identity."""
-        return [key for key in (*self.leaves, *self.odd_keys) if isinstance(key, Identity)]
+        keys = (*self.leaves, *self.odd_keys, *self.parameters)
+        return [key for key in keys if isinstance(key, Identity)]
+
+    def anonymous(self) -> "Signature":
+        return dataclasses.replace(self, parameters=()) if self.parameters else self
 
 
 class Verbatim(str):
@@ -189,6 +202,13 @@ class Arguments:
         pairs = enumerate(zip(self.leaves, self.forms))
         return {n: leaf for n, (leaf, form) in pairs if form is Form.ARRAY and is_parameter(leaf)}
 
+    def likenesses(self) -> dict[int, Likeness]:
+        first: dict[int, int] = {}
+        return {
+            n: Likeness(type(p), attributes_key(p), first.setdefault(id(p), n))
+            for n, p in self.parameters().items()
+        }
+
     def ties(self) -> dict[int, int]:
         """For each container that has come before and can be changed, where it first came."""
         first: dict[int, int] = {}
@@ -212,12 +232,10 @@ class Arguments:
     def odd_keys(self) -> tuple[Any, ...]:
         """What selects a program and is neither in the structure nor in the leaves' keys.
 
-        That is tied containers, which Parameter each is, and the dicts' keys other than strings,
-        since the structure takes 1 for 1.0 and True.
+        That is tied containers, what each Parameter is like, and the dicts' keys other than
+        strings, since the structure takes 1 for 1.0 and True.
         """
-        found: list[Any] = [tuple(self.ties().items())]
-        for n, parameter in self.parameters().items():
-            found += n, Identity(parameter), attributes_key(parameter)
+        found: list[Any] = [tuple(self.ties().items()), *self.likenesses().items()]
         pending = [self.structure]
         for structure in pending:
             pending += [child for child in structure.children if child.kind is not None]

@@ -17,13 +17,14 @@ from rabbet.base.trees import Structure
 from rabbet.graph.builder import Trace, level, thread
 from rabbet.graph.nodes import Graph
 from rabbet.graph.values import Value, Var
+from rabbet.jit.anonymity import is_plain, names_owners, reads_no_parameter
 from rabbet.jit.attributes import Place, StandIns
 from rabbet.jit.guards import Buffer, Watch
 from rabbet.jit.guards.checks import Attributes, Guard
 from rabbet.jit.leftovers import Leftovers, Origin, Source, Store
 from rabbet.jit.operands import Slot
 from rabbet.jit.placement import call_device
-from rabbet.jit.signature import Arguments, Form, Identity, attributes_key, slot_of
+from rabbet.jit.signature import Arguments, Form, Likeness, attributes_key, slot_of
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,8 @@ class Staged:
     origins: tuple[Source, ...]
     guards: list[Guard]
     stores: tuple[Store, ...]
-    parameters: dict[int, tuple[Identity, tuple[Any, ...]]]  # by leaf, with their attributes
+    parameters: dict[int, Likeness]  # by leaf
+    anonymous: bool  # whether it serves any Parameters that are like those
     ties: dict[int, int]  # from a container of the arguments to an earlier one that it is
     reached: dict[int, Any]  # by id, the containers that the function has other names for
     shared: dict[int, int]  # from a container of the arguments to the id of such a one that it is
@@ -186,12 +188,12 @@ class _Tracer:
         given, self.device = self.arguments, device
         static = [leaf for leaf, form in zip(given.leaves, given.forms) if form is Form.STATIC]
         static += [x for p in self.parameters.values() for x in p._attributes().values()]
-        parameters = {n: (Identity(p), attributes_key(p)) for n, p in self.parameters.items()}
+        parameters = given.likenesses()
         watch = Watch(self.function, static)
         with level(None), watch.tracing():
             traced = trace("jit", self._body, [slot.type for slot in self.slots])
-        for n, (_, before) in parameters.items():
-            if attributes_key(self.parameters[n]) != before:
+        for n, before in parameters.items():
+            if attributes_key(self.parameters[n]) != before.attributes:
                 raise TraceError(
                     f"an attribute of the Parameter {given.path(n)} is changed inside jit, whose "
                     "Python code runs only while it is traced. Change it outside."
@@ -206,6 +208,13 @@ class _Tracer:
         for guard in guards:
             if isinstance(guard, Attributes):
                 guard.finish({name for key, name in self.replaced if key == id(guard.place)})
+        constants = [what for origin, what in self.origins if origin is Origin.CONSTANT]
+        anonymous = (
+            bool(parameters)
+            and all(map(is_plain, [*static, *constants, *captured]))
+            and reads_no_parameter(guards)
+            and not names_owners(self.tree)
+        )
         return Staged(
             traced.graph,
             self.device,
@@ -220,6 +229,7 @@ class _Tracer:
             [*guards, *self.stand_ins.guards(handles)],
             self.stores,
             parameters,
+            anonymous,
             given.ties(),
             _reached(guards) | {key: given.containers[n].box for n, key in self.shared.items()},
             self.shared,
