@@ -4,7 +4,7 @@ from collections import Counter
 
 from rabbet.backends.protocol import KernelInfo
 from rabbet.base.sizes import Dim, estimate
-from rabbet.schedule.buffers import VIEWS
+from rabbet.primitives.costs import VIEWS
 from rabbet.schedule.plan import Plan
 from rabbet.schedule.steps import Call, Loop, Matmul, Step, bodies, leaves
 

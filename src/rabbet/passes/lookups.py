@@ -9,14 +9,14 @@ from functools import cache
 from typing import Any, NamedTuple
 
 from rabbet.base import dtypes
-from rabbet.base.sizes import SMALL_SIZE, estimate
+from rabbet.base.sizes import SMALL_SIZE, Dim, estimate
 from rabbet.graph.interpreter import replay
 from rabbet.graph.nodes import Graph, Node
 from rabbet.graph.rewriting import made_by, rewrite
-from rabbet.graph.values import Value, Var
+from rabbet.graph.values import Value
 from rabbet.passes.simplify.views import distinct
 from rabbet.primitives import shapes
-from rabbet.primitives.control import PendingScan, ScanBody, loop_over, scan
+from rabbet.primitives.control import PendingScan, loop_over, scan
 from rabbet.primitives.indexing import gather, scatter
 from rabbet.primitives.matmul import matmul
 from rabbet.primitives.pointwise import Elementwise, where
@@ -66,8 +66,8 @@ class _Rewriter:
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
         self.lookups: dict[Value, _Lookup] = {}  # of the old graph's values
-        self.products: dict[Var, tuple[Value, ...]] = {}  # the new operands of each old matmul
-        self.summed: dict[tuple[Value, Value, Any], Value] = {}
+        self.products: dict[Value, tuple[Value, ...]] = {}  # the new operands of each old matmul
+        self.summed: dict[tuple[Value, Value, Dim], Value] = {}
         self.used = cache(_used)
 
     def visit(self, node: Node, operands: tuple[Value, ...]) -> Sequence[Value] | None:
@@ -170,11 +170,8 @@ class _Rewriter:
 
     def _scan(self, node: Node, operands: tuple[Value, ...]) -> list[Value] | None:
         """Each step looks up its own rows, so that they are never all in memory."""
-        loop = ScanBody.of(**node.params)
-        given = PendingScan.of(loop, operands)
-        found = [
-            self._lookup(x) if x.ndim > 1 else None for x in PendingScan.of(loop, node.inputs).xs
-        ]
+        given, old = PendingScan.of(node, operands), PendingScan.of(node, node.inputs)
+        loop, found = given.loop, [self._lookup(x) if x.ndim > 1 else None for x in old.xs]
         if not any(found):
             return None
         xs = [reshaped(at.ids, x.shape[:-1]) if at else x for at, x in zip(found, given.xs)]
@@ -189,7 +186,7 @@ class _Rewriter:
         return last + ys
 
 
-def _used(ids: Value, rows: Any) -> Value:
+def _used(ids: Value, rows: Dim) -> Value:
     """A column that is true at each id."""
     nothing, marks = full((rows,), False, dtypes.bool_), full(ids.shape, True, dtypes.bool_)
     return reshaped(scatter(nothing, marks, ids, axes=(0,), mode="set"), (rows, 1))

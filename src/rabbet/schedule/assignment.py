@@ -7,7 +7,8 @@ from rabbet.graph.nodes import Node
 from rabbet.graph.subgraphs import behind
 from rabbet.graph.values import Var
 from rabbet.primitives import shapes
-from rabbet.schedule.buffers import VIEWS, Storage, StridedView
+from rabbet.primitives.costs import VIEWS
+from rabbet.schedule.buffers import Storage, StridedView
 
 
 class Operand(NamedTuple):
@@ -77,7 +78,7 @@ class Assignment:
     def operand(self, var: Var, dense: bool) -> Operand | None:
         """Materialise what is behind a value's views, unless strides cannot express them."""
         views: list[Node] = []
-        while var.node and var.node.primitive in VIEWS and var.node.primitive is not shapes.copy:
+        while var.node and var.node.primitive in VIEWS:
             views.insert(0, var.node)
             var = var.node.inputs[0]
         view = self.provisional(var).through(views)

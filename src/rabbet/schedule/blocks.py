@@ -5,7 +5,6 @@ A block needs no barrier between steps, and its carry can stay in one core's cac
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from rabbet.base import machine
 from rabbet.base.sizes import Dim, ceil_div, estimate, greatest, least, named
@@ -26,11 +25,6 @@ _LEAST_WORK = machine.WORTH_SHARING * machine.LANES  # additions in the whole sc
 _SPLIT = 0.9  # the least share of it that has the rows' axis
 _FEWEST_ROWS = 8  # for the cache's sake; fewer would leave a product waiting on its loads
 _REUSE = 12  # rows over which it pays to read weights that the cache cannot hold
-
-
-def in_blocks(graph: Graph, device: Capabilities, threads: int, cache_bytes: int) -> Graph:
-    """Blocks for a processor's threads."""
-    return split_scans(graph, device, lambda rows: rows.block_size(threads, cache_bytes))
 
 
 def split_scans(
@@ -71,9 +65,9 @@ def _best_rows(node: Node) -> "Rows | None":
     return min(options, key=lambda option: option[0])[1]
 
 
-def _common_factor(sizes: list[Any]) -> Dim:
-    if all(isinstance(size, int) for size in sizes):
-        return math.gcd(*sizes)
+def _common_factor(sizes: list[Dim]) -> Dim:
+    if len(known := [size for size in sizes if isinstance(size, int)]) == len(sizes):
+        return math.gcd(*known)
     fitting = [one for one in sizes if all(isinstance(size // one, int) for size in sizes)]
     return next((one for one in fitting if all(size % one == 0 for size in sizes)), 1)
 
@@ -84,17 +78,18 @@ class Rows:
     def __init__(self, node: Node, operands: list[Var], axes: dict[Var, int], total: Dim) -> None:
         self.node, self.operands, self.axes, self.total = node, operands, axes, total
 
-    def block_size(self, threads: int, cache_bytes: int) -> Dim | None:
+    def block_size(self, threads: int, cache: int) -> Dim | None:
+        """For a processor's threads."""
         loop, total = ScanBody.of(**self.node.params), estimate(self.total)
         whole = sum(costs.nbytes(var) for var in loop.consts if var not in self.axes)
         each = [var for var in loop.body.inputs + loop.body.outputs if var in self.axes]
         row_bytes = 2 * sum(map(costs.nbytes, each)) // total
         count = min(threads, total)
-        if whole > cache_bytes and total < _REUSE * count:
+        if whole > cache and total < _REUSE * count:
             return None
-        roomy = whole < cache_bytes // 2
+        roomy = whole < cache // 2
         while roomy and total >= 2 * count * _FEWEST_ROWS:
-            if total // count * row_bytes < cache_bytes // 2:
+            if total // count * row_bytes < cache // 2:
                 break
             count *= 2
         if count == 1:

@@ -10,8 +10,6 @@ from rabbet.graph.nodes import Node
 from rabbet.graph.values import Type
 from rabbet.primitives import shapes
 
-# Those that are left after `lower`, and the copies that planning adds.
-VIEWS = frozenset({shapes.broadcast, shapes.reshape, shapes.transpose, shapes.slice_, shapes.copy})
 Role = Literal["input", "output", "constant", "temporary", "arena", "scratch", "counters", "status"]
 
 

@@ -1,6 +1,6 @@
 """A group of fusion nodes as one loop over expressions."""
 
-from collections.abc import Callable, Container, Hashable, Sequence
+from collections.abc import Callable, Container, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from rabbet.base import dtypes
@@ -18,7 +18,6 @@ from rabbet.schedule.fusion_nodes import FusionGraph
 from rabbet.schedule.kinds import Kind
 from rabbet.schedule.steps import (
     Axis,
-    AxisRole,
     Check,
     Expr,
     ExprKind,
@@ -61,7 +60,7 @@ class Point(NamedTuple):
 
 
 def _point(axes: Sequence[Axis]) -> Point:
-    index = [0 if size == 1 else named(name, size - 1) for name, size, _ in axes]
+    index = [0 if size == 1 else named(name, size - 1) for size, _, name in axes]
     return Point(tuple([axis.size for axis in axes]), tuple(index))
 
 
@@ -115,7 +114,7 @@ class _Expressions:
             return self.make("number", result.dtype, wide.item())
         if primitive is shapes.size_value:
             return self.make("index", int64, None, (), params["size"])
-        if primitive in (shapes.reshape, shapes.copy):
+        if primitive is shapes.reshape:
             return self.at(node.inputs[0], point)
         if primitive is shapes.broadcast and node.inputs[0].type.size == 1:
             return self.at(node.inputs[0], Point((), ()))
@@ -135,8 +134,8 @@ class _Expressions:
         return self.at(x, Point(x.shape, tuple(inner)))
 
 
-def _axes(sizes: Sequence[Dim], roles: Sequence[AxisRole]) -> list[Axis]:
-    return [Axis(f"#{n}", size, role) for n, (size, role) in enumerate(zip(sizes, roles))]
+def _named(axes: Iterable[Axis]) -> list[Axis]:
+    return [Axis(axis.size, axis.role, f"#{n}") for n, axis in enumerate(axes)]
 
 
 def loop_of(
@@ -148,16 +147,13 @@ def loop_of(
         loop = _ORDERED[group.kind](first.node, _Expressions(graph, locate))
         loop.writes = [(first.value, locate(first.value))]
         return _collapsed(loop)
-    roles: list[AxisRole] = ["reduced" if axis.reduced else "free" for axis in group.domain]
-    axes = _axes([axis.size for axis in group.domain], roles)
+    axes = group.domain
     while True:
-        loop = _fused(group, axes, _Expressions(graph, locate), stored)
+        loop = _fused(group, _named(axes), _Expressions(graph, locate), stored)
         if group.kind is Kind.MATMUL:
             return loop
-        split = _untangled(loop)
-        if split is None:
+        if not (axes := _untangled(loop)):
             return _collapsed(loop)
-        axes = split
 
 
 def _fused(group: Group, axes: list[Axis], make: _Expressions, stored: Container[Var]) -> Loop:
@@ -187,7 +183,7 @@ def _fused(group: Group, axes: list[Axis], make: _Expressions, stored: Container
 
 def _cumulative(node: Node, make: _Expressions) -> Loop:
     (x,), (result,), along = node.inputs, node.outputs, node.params["axis"]
-    axes = _axes(x.shape, ["running" if n == along else "free" for n in range(x.ndim)])
+    axes = _named(Axis(size, "running" if n == along else "free") for n, size in enumerate(x.shape))
     point = _point(axes)
     if node.params["reverse"]:
         backward = x.shape[along] - 1 - point.position[along]
@@ -198,9 +194,8 @@ def _cumulative(node: Node, make: _Expressions) -> Loop:
 
 def _scatter(node: Node, make: _Expressions) -> Loop:
     _, update, *indices = node.inputs
-    axes = _axes(
-        update.shape, ["ordered" if n < indices[0].ndim else "free" for n in range(update.ndim)]
-    )
+    picks = indices[0].ndim
+    axes = _named(Axis(s, "ordered" if n < picks else "free") for n, s in enumerate(update.shape))
     point = _point(axes)
     target = make.picked(make.locate(node.outputs[0]), node, indices, point.position)
     value = make.at(update, point)
@@ -211,7 +206,7 @@ def _scatter(node: Node, make: _Expressions) -> Loop:
 
 def _check(node: Node, make: _Expressions) -> Loop:
     (x,), (result,) = node.inputs, node.outputs
-    axes = _axes(x.shape, ["ordered"] * x.ndim)
+    axes = _named(Axis(size, "ordered") for size in x.shape)
     point = _point(axes)
     value = make.at(x, point)
     quoted = value if x.dtype == int64 else make.apply(cast, int64, value)
@@ -219,14 +214,10 @@ def _check(node: Node, make: _Expressions) -> Loop:
         value, size = quoted, make.make("index", int64, None, (), node.params["size"])
         zero = make.make("number", int64, 0)
         if node.params["wrap"] and x.dtype in dtypes.SIGNED:
-            wrapped = make.apply(ew.add, int64, value, size)
-            value = make.apply(
-                where, int64, make.apply(ew.less, bool_, value, zero), wrapped, value
-            )
-        low, high = (
-            make.apply(ew.less, bool_, value, zero),
-            make.apply(ew.less_equal, bool_, size, value),
-        )
+            below = make.apply(ew.less, bool_, value, zero)
+            value = make.apply(where, int64, below, make.apply(ew.add, int64, value, size), value)
+        low = make.apply(ew.less, bool_, value, zero)
+        high = make.apply(ew.less_equal, bool_, size, value)
         fails = make.apply(ew.bitwise_or, bool_, low, high)
     else:
         fails = make.apply(ew.bitwise_invert, bool_, value)
@@ -237,19 +228,18 @@ def _check(node: Node, make: _Expressions) -> Loop:
 _ORDERED = {Kind.CUMULATIVE: _cumulative, Kind.SCATTER: _scatter, Kind.CHECK: _check}
 
 
-def _untangled(loop: Loop) -> list[Axis] | None:
+def _untangled(loop: Loop) -> list[Axis]:
     """The axes with one split in two, if an address divides its name by a factor of its size."""
     position = {axis.name: n for n, axis in enumerate(loop.axes)}
     for expr in loop.expressions():
         for atom in (atom for atoms in terms_of(expr.address) for atom in atoms):
             if atom.op in ("//", "%") and repr(atom.args[0]) in position:
                 n, divisor = position[repr(atom.args[0])], atom.args[1]
-                _, size, role = loop.axes[n]
+                size, role, _ = loop.axes[n]
                 if size % divisor == 0 and size != divisor:
-                    parts = [Axis("", size // divisor, role), Axis("", divisor, role)]
-                    _, sizes, roles = zip(*loop.axes[:n], *parts, *loop.axes[n + 1 :])
-                    return _axes(sizes, roles)
-    return None
+                    parts = Axis(size // divisor, role), Axis(divisor, role)
+                    return [*loop.axes[:n], *parts, *loop.axes[n + 1 :]]
+    return []
 
 
 def _collapsed(loop: Loop) -> Loop:

@@ -2,23 +2,17 @@
 
 import itertools
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
-from rabbet.base.sizes import Dim
 from rabbet.schedule.buffers import split_by
 from rabbet.schedule.fusion_nodes import FusionGraph, FusionNode
 from rabbet.schedule.kinds import Kind
 from rabbet.schedule.order import Order
+from rabbet.schedule.steps import Axis
 
 _MOST_NODES = 256  # beyond this a kernel spills registers and compiles slowly
 _FARTHEST = 1000  # steps between two kernels; it keeps fusion linear in the size of the graph
 _NEIGHBOURS = 24  # the same for kernels that only share an operand, whose results would wait
 _SIBLINGS = 3  # earlier readers of a value that each reader tries to join
-
-
-class Extent(NamedTuple):
-    size: Dim
-    reduced: bool = False
 
 
 @dataclass(eq=False)
@@ -27,7 +21,7 @@ class Group:
 
     kind: Kind
     nodes: list[FusionNode]
-    domain: list[Extent]  # the axes of its loop
+    domain: list[Axis]  # of its loop
     outer: set[FusionNode] = field(default_factory=set)
 
 
@@ -77,14 +71,13 @@ class Groups:
 
 def _alone(made: FusionNode) -> Group:
     domain = []
-    if made.kind is Kind.MAP:
-        domain = [Extent(size) for size in made.value.shape if size != 1]
-    elif made.kind is Kind.REDUCE:
+    if made.kind is Kind.REDUCE:
         sizes, axes = made.node.inputs[0].shape, made.node.params["axes"]
-        domain = [Extent(size, axis in axes) for axis, size in enumerate(sizes) if size != 1]
-    elif made.kind is Kind.MATMUL:
-        domain = [Extent(size) for size in made.value.shape]
-    return Group(Kind.NONE if Extent(0) in domain else made.kind, [made], domain)
+        domain = [Axis(size, "reduced" if n in axes else "free") for n, size in enumerate(sizes)]
+    elif made.kind in (Kind.MAP, Kind.MATMUL):
+        domain = [Axis(size) for size in made.value.shape]
+    domain = [axis for axis in domain if axis.size != 1 or made.kind is Kind.MATMUL]
+    return Group(Kind.NONE if Axis(0) in domain else made.kind, [made], domain)
 
 
 def _fused(main: Group, other: Group) -> Group | None:
@@ -109,16 +102,14 @@ def _fused(main: Group, other: Group) -> Group | None:
     return Group(main.kind, nodes, domain, outer) if _meet_pointwise(nodes, outer) else None
 
 
-def _refined(
-    domain: list[Extent], other: list[Extent], only_free: bool = False
-) -> list[Extent] | None:
+def _refined(domain: list[Axis], other: list[Axis], only_free: bool = False) -> list[Axis] | None:
     """`domain` with its axes, or its free ones, split wherever those of `other` end."""
-    chosen = [n for n, axis in enumerate(domain) if not (only_free and axis.reduced)]
+    chosen = [n for n, axis in enumerate(domain) if axis.role == "free" or not only_free]
     factors = split_by([domain[n].size for n in chosen], [axis.size for axis in other])
     if factors is None:
         return None
     parts = dict(zip(chosen, factors))
-    return [Extent(f, a.reduced) for n, a in enumerate(domain) for f in parts.get(n, [a.size])]
+    return [Axis(f, a.role) for n, a in enumerate(domain) for f in parts.get(n, [a.size])]
 
 
 def _meet_pointwise(nodes: list[FusionNode], outer: set[FusionNode]) -> bool:

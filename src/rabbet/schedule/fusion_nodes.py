@@ -1,21 +1,24 @@
 """The units that fusion joins: one for each store of a materialised value, and their order."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
+from itertools import accumulate
 from typing import NamedTuple
 
 from rabbet.base import dtypes
 from rabbet.base.sizes import Dim, Shape
-from rabbet.graph.nodes import Graph, Node
+from rabbet.graph.nodes import Node
 from rabbet.graph.values import Var
 from rabbet.primitives import shapes
 from rabbet.primitives.barrier import barrier
+from rabbet.primitives.costs import VIEWS
 from rabbet.primitives.indexing import gather
-from rabbet.schedule.assignment import Alias, Assignment, Operand, unreshaped
-from rabbet.schedule.buffers import VIEWS, StridedView
+from rabbet.schedule.assignment import Alias, Operand, unreshaped
+from rabbet.schedule.buffers import StridedView
 from rabbet.schedule.carries import carried
-from rabbet.schedule.kinds import Capabilities, Kind
-from rabbet.schedule.materialization import StridedRead, strided_reads
+from rabbet.schedule.kinds import Kind
+from rabbet.schedule.materialization import Materialization, StridedRead, strided_reads
 
 # Whether each point reads only the same point of a value, so that one loop can make and read it.
 Pointwise = bool
@@ -53,18 +56,16 @@ class Overwrite(NamedTuple):
     update: FusionNode
 
 
+def _starts(concat: Node) -> Iterable[Dim]:
+    return accumulate((var.shape[concat.params["axis"]] for var in concat.inputs), initial=0)
+
+
 class FusionGraph:
     """`nodes` are in an order that they can run in."""
 
-    def __init__(
-        self,
-        graph: Graph,
-        kinds: Mapping[Node, Kind],
-        device: Capabilities,
-        buffers: Assignment,
-        operands: dict[StridedRead, Operand | None],
-    ) -> None:
-        self.device, self.buffers, self._operands = device, buffers, operands
+    def __init__(self, decided: Materialization) -> None:
+        graph, kinds, self._operands = decided.graph, decided.kinds, decided.operands
+        self.device, self.buffers = decided.device, decided.buffers
         self.nodes: list[FusionNode] = []
         self.writers: dict[Var, list[FusionNode]] = {}
         self.readers: dict[Var, list[FusionNode]] = {}
@@ -83,17 +84,12 @@ class FusionGraph:
 
     def _house_parts(self, concat: Node, outputs: Sequence[Var]) -> None:
         (result,), axis = concat.outputs, concat.params["axis"]
-        start: Dim = 0
-        for number, var in enumerate(concat.inputs):
-
-            def part(whole: StridedView, start: Dim = start, var: Var = var) -> StridedView:
-                return whole.part(axis, start, var.shape[axis])
-
+        for number, (var, start) in enumerate(zip(concat.inputs, _starts(concat))):
+            part = partial(StridedView.part, axis=axis, start=start, count=var.shape[axis])
             alone = concat.inputs.count(var) == 1 and unreshaped(var) not in outputs
             if alone and self.buffers.can_move(var, part(self.buffers.provisional(result))):
                 self.buffers.move(var, Alias(result, part))
                 self._housed.add((concat, number))
-            start = start + var.shape[axis]
 
     def _lower(self, node: Node, kind: Kind) -> FusionNode | None:
         """Add what a graph's node needs, and give the fusion node that has its effect, if any."""
@@ -123,14 +119,12 @@ class FusionGraph:
 
     def _concat(self, node: Node) -> None:
         (result,), axis = node.outputs, node.params["axis"]
-        start: Dim = 0
-        for number, var in enumerate(node.inputs):
+        for number, (var, start) in enumerate(zip(node.inputs, _starts(node))):
             if (node, number) in self._housed:
                 self.add(FusionNode(Kind.NONE, node, (result,), reads={unreshaped(var): False}))
             else:
                 window = Window(shapes.resized((0,) * var.ndim, axis, start), (1,) * var.ndim)
                 self.add(FusionNode(Kind.MAP, node, (result,), var, window), (var,))
-            start = start + var.shape[axis]
 
     def _operand(self, read: StridedRead) -> Operand:
         operand = self._operands[read]
@@ -193,5 +187,5 @@ class FusionGraph:
         if node.primitive is gather:
             into.reads[self.tables[node].root] = False
             return [(index, False) for index in node.inputs[1:]]
-        moves = node.primitive in VIEWS and node.primitive not in (shapes.reshape, shapes.copy)
+        moves = node.primitive in VIEWS and node.primitive is not shapes.reshape
         return [(var, pointwise and not moves) for var in node.inputs]

@@ -10,12 +10,11 @@ from rabbet.primitives import shapes
 from rabbet.primitives.blocks import blocks
 from rabbet.primitives.checks import require
 from rabbet.primitives.control import CONTROL
-from rabbet.primitives.costs import SOURCES
+from rabbet.primitives.costs import SOURCES, VIEWS
 from rabbet.primitives.indexing import check_index, gather, scatter
 from rabbet.primitives.matmul import matmul
 from rabbet.primitives.pointwise import Elementwise
 from rabbet.primitives.reductions import Cumulative, Reduction
-from rabbet.schedule.buffers import VIEWS
 
 Layout = Literal["dense", "strided"]
 
@@ -55,7 +54,7 @@ def kind_of(node: Node, device: Capabilities) -> Kind:
     if primitive in SOURCES:
         return Kind.MAP
     if any(var.dtype in dtypes.COMPLEX for var in node.inputs + node.outputs):
-        return Kind.MAP if primitive in VIEWS and primitive is not shapes.copy else Kind.CALL
+        return Kind.MAP if primitive in VIEWS else Kind.CALL
     if isinstance(primitive, Elementwise):
         return Kind.MAP if device.computes(node) else Kind.CALL
     if isinstance(primitive, Reduction | Cumulative):

@@ -14,9 +14,9 @@ from rabbet.primitives import costs, shapes
 from rabbet.primitives.control import cond
 from rabbet.primitives.indexing import gather
 from rabbet.schedule.assignment import Assignment, Operand, unreshaped
-from rabbet.schedule.buffers import VIEWS, Storage
+from rabbet.schedule.buffers import Storage
 from rabbet.schedule.carries import carried
-from rabbet.schedule.kinds import Capabilities, Kind
+from rabbet.schedule.kinds import Capabilities, Kind, kind_of
 
 _CHEAP = 2  # additions that are better done again than stored and loaded
 _ONCE = 1.01  # uses of each element; the shares of slices that tile a value may round past 1
@@ -39,26 +39,27 @@ class _Inlined(NamedTuple):
     depth: int
 
 
-def materialize(
-    graph: Graph, kinds: Mapping[Node, Kind], device: Capabilities, buffers: Assignment, fuse: bool
-) -> dict[StridedRead, Operand | None]:
-    """Fill `buffers.materialized`, and give each strided read's operand, or None for a copy."""
-    operands: dict[StridedRead, Operand | None] = {}
-    for node, kind in kinds.items():
-        if node.primitive is shapes.constant:
-            (var,) = node.outputs
-            buffers.fixed[var] = Storage(var.type, "constant", node.params["value"]).whole()
-            if var.shape or var.dtype in dtypes.COMPLEX:
-                buffers.materialized.add(var)
-        elif kind is not Kind.MAP:
-            buffers.materialized.update(node.outputs)
-        if kind is Kind.CALL and device.operands_of(node):
-            buffers.dense.update(node.outputs)
-        for read in strided_reads(node, kind, device):
-            if read not in operands:
-                operands[read] = buffers.operand(*read)
-    _materialize_maps(graph, kinds, buffers.materialized, fuse)
-    return operands
+class Materialization:
+    """Fills `buffers.materialized`. `operands` has None for a strided read that needs a copy."""
+
+    def __init__(self, graph: Graph, device: Capabilities, buffers: Assignment, fuse: bool) -> None:
+        self.graph, self.device, self.buffers = graph, device, buffers
+        self.kinds = {node: kind_of(node, device) for node in graph.nodes}
+        self.operands: dict[StridedRead, Operand | None] = {}
+        for node, kind in self.kinds.items():
+            if node.primitive is shapes.constant:
+                (var,) = node.outputs
+                buffers.fixed[var] = Storage(var.type, "constant", node.params["value"]).whole()
+                if var.shape or var.dtype in dtypes.COMPLEX:
+                    buffers.materialized.add(var)
+            elif kind is not Kind.MAP:
+                buffers.materialized.update(node.outputs)
+            if kind is Kind.CALL and device.operands_of(node):
+                buffers.dense.update(node.outputs)
+            for read in strided_reads(node, kind, device):
+                if read not in self.operands:
+                    self.operands[read] = buffers.operand(*read)
+        _materialize_maps(graph, self.kinds, buffers.materialized, fuse)
 
 
 def strided_reads(node: Node, kind: Kind, device: Capabilities) -> list[StridedRead]:
@@ -121,7 +122,7 @@ def _uses_per_element(graph: Graph, size: dict[Var, int]) -> dict[Var, float]:
     for var in graph.outputs:
         uses[var] += 1
     for node in reversed(graph.nodes):
-        view = node.outputs[0] if node.primitive in VIEWS else None
+        view = node.outputs[0] if node.primitive in costs.VIEWS else None
         for var in node.inputs:
             uses[var] += uses[view] * size[view] / size[var] if view else 1
     return uses

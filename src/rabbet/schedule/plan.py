@@ -17,11 +17,12 @@ from rabbet.schedule.carries import carried
 from rabbet.schedule.expressions import loop_of
 from rabbet.schedule.fusion import Group, Groups
 from rabbet.schedule.fusion_nodes import FusionGraph
-from rabbet.schedule.kinds import Capabilities, Kind, kind_of
-from rabbet.schedule.materialization import materialize
+from rabbet.schedule.kinds import Capabilities, Kind
+from rabbet.schedule.materialization import Materialization
 from rabbet.schedule.steps import Blocks, Call, Cond, Scan, Step, While
 
 Views = list[StridedView]
+Reuse = Mapping[int, int]  # for some outputs, the input whose memory they have
 
 
 class Plan(NamedTuple):
@@ -36,9 +37,7 @@ class Plan(NamedTuple):
     nbytes: Dim
 
 
-def plan(
-    graph: Graph, reusable: Mapping[int, int], device: Capabilities, late: bool = False
-) -> Plan:
+def plan(graph: Graph, reusable: Reuse, device: Capabilities, late: bool = False) -> Plan:
     """Plan a graph that `pipeline.optimize` has given.
 
     With `late`, inputs are written only after all heavy work, so that any of it can be abandoned.
@@ -67,18 +66,12 @@ class _Scope(NamedTuple):
     late: bool = False
 
     def plan(
-        self,
-        graph: Graph,
-        inputs: Views,
-        outputs: Views,
-        reusable: Mapping[int, int],
-        base: Storage,
+        self, graph: Graph, inputs: Views, outputs: Views, reusable: Reuse, base: Storage
     ) -> tuple[list[Step], Dim]:
         """The steps, and the bytes of `base` that their temporaries need."""
         fuses, reuses = (name not in config.disabled_passes for name in ("fuse", "reuse"))
-        kinds = {node: kind_of(node, self.device) for node in graph.nodes}
         buffers = Assignment(dict(zip(graph.inputs, inputs)))
-        operands = materialize(graph, kinds, self.device, buffers, fuses)
+        decided = Materialization(graph, self.device, buffers, fuses)
 
         # A new result is made in its output if it can be, and otherwise copied there.
         results, copied = [], []
@@ -87,7 +80,7 @@ class _Scope(NamedTuple):
                 results.append(buffers.fix(unreshaped(var), view))
             elif n not in reusable:
                 copied.append((var, view))
-        nodes = FusionGraph(graph, kinds, self.device, buffers, operands)
+        nodes = FusionGraph(decided)
         results += [buffers.fix(nodes.duplicate(var), view) for var, view in copied]
 
         replacements = [Replacement(graph.outputs[n], graph.inputs[m]) for n, m in reusable.items()]
@@ -170,9 +163,7 @@ class _Steps:
         frame = self._temporary(Type(dtypes.uint8, (0,)))
         starts = {result: operand for operand, result in carried(node).items()}
 
-        def inner(
-            graph: Graph, inputs: Views, outputs: Views, reusable: Mapping[int, int]
-        ) -> list[Step]:
+        def inner(graph: Graph, inputs: Views, outputs: Views, reusable: Reuse) -> list[Step]:
             scope = self.scope._replace(depth=depth + 1)
             steps, nbytes = scope.plan(graph, inputs, outputs, reusable, frame)
             frame.type = Type(dtypes.uint8, (greatest(frame.type.shape[0], nbytes),))

@@ -56,9 +56,9 @@ class Axis(NamedTuple):
     order, with totals read along the way; or "ordered", whose points may write the same element.
     """
 
-    name: str
     size: Dim
     role: AxisRole = "free"
+    name: str = ""  # which addresses use for the position along it
 
 
 @dataclass(eq=False)
@@ -103,7 +103,7 @@ class Call(Step):
 
     @property
     def direct(self) -> Direct | None:
-        dense = all(place.dense for place in self.operands + self.results)
+        dense = all(view.dense for view in self.operands + self.results)
         return self.node.primitive.direct if dense else None
 
 

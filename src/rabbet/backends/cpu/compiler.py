@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -22,7 +23,7 @@ from rabbet.graph.interpreter import size_names
 from rabbet.graph.nodes import Graph
 from rabbet.kernels.evaluate import can_evaluate
 from rabbet.passes.pipeline import optimize
-from rabbet.schedule.blocks import in_blocks
+from rabbet.schedule.blocks import Rows, split_scans
 from rabbet.schedule.kinds import Capabilities
 from rabbet.schedule.plan import plan
 
@@ -41,9 +42,8 @@ class Compiler:
     ) -> tuple[Graph, Emitter]:
         own = {"convolutions": fuse_convolutions}
         if not (config.debug or config.guard_pages):  # which look at whole arrays
-            own["blocks"] = lambda graph: in_blocks(
-                graph, _DEVICE, self.threads, self.target.cache_bytes
-            )
+            size = partial(Rows.block_size, threads=self.threads, cache=self.target.cache_bytes)
+            own["blocks"] = lambda graph: split_scans(graph, _DEVICE, size)
         names, graph = size_names(graph), optimize(graph, own)
         # Writing late unfuses updates and keeps gradients longer, so only a long program does it.
         for late in (False, True):

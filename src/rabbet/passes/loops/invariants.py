@@ -6,7 +6,8 @@ from typing import Any
 from rabbet.base.sizes import at_most
 from rabbet.graph.interpreter import replay
 from rabbet.graph.nodes import Graph, Node
-from rabbet.graph.subgraphs import descendants, effects, evaluate
+from rabbet.graph.rewriting import made_by
+from rabbet.graph.subgraphs import behind, descendants, effects, evaluate
 from rabbet.graph.values import Value, Var
 from rabbet.primitives import shapes
 from rabbet.primitives.barrier import barrier
@@ -38,9 +39,7 @@ class _Recipes:
 
 
 def _is_free(value: Value) -> bool:
-    node = getattr(value, "node", None)
-    while node is not None and node.primitive in VIEWS and node.primitive is not shapes.broadcast:
-        node = node.inputs[0].node
+    node = behind(value, VIEWS - {shapes.broadcast}).node if isinstance(value, Var) else None
     if node is not None and node.primitive is shapes.constant:
         return node.params["value"].data.size == 1
     return node is not None and (node.primitive in SOURCES or node.primitive is shapes.broadcast)
@@ -82,8 +81,7 @@ def _may_move(node: Node, even_checks: bool) -> bool:
 
 def _same_rows(xs: Value) -> Value | None:
     """The row of an array that repeats one along its first axis."""
-    node = getattr(xs, "node", None)
-    if node is None or node.primitive is not shapes.broadcast:
+    if not (node := made_by(xs, shapes.broadcast)):
         return None
     (x,) = node.inputs
     if x.ndim == xs.ndim and x.shape[0] != 1:
@@ -106,8 +104,8 @@ def scan_without_invariants(given: PendingScan) -> PendingScan:
         varying = {row: row_of[xs] for row, xs in zip(loop.rows, given.xs) if row not in fixed}
         results = lifted.run(recipes.inside(consts), varying | dict(zip(loop.carries, carry)))
         steady = [old is new for old, new in zip(loop.carries, loop.updates)]
-        kept = [old if same else new for old, new, same in zip(carry, results, steady)]
-        return kept + results[len(carry) :]
+        updates = [old if same else new for old, new, same in zip(carry, results, steady)]
+        return updates + results[len(carry) :]
 
     return given.with_step(step, recipes.operands, stacks)
 

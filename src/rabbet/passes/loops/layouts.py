@@ -1,16 +1,15 @@
 """Holding a loop's carried matrices with their longer axis last, where vectors run along it."""
 
 from collections.abc import Collection, Sequence
-from typing import Any
 
 from rabbet.base.machine import LANES
-from rabbet.base.sizes import Shape, ceil_div
+from rabbet.base.sizes import Dim, Shape, ceil_div
 from rabbet.graph.interpreter import replay
 from rabbet.graph.nodes import Graph, Node
 from rabbet.graph.rewriting import rewrite
 from rabbet.graph.values import Value
 from rabbet.primitives import shapes
-from rabbet.primitives.control import PendingScan, ScanBody, loop_over, scan
+from rabbet.primitives.control import PendingScan, loop_over, scan
 from rabbet.primitives.costs import VIEWS
 from rabbet.primitives.matmul import matmul
 from rabbet.primitives.pointwise import Elementwise
@@ -24,7 +23,7 @@ def lay_out_carries(graph: Graph) -> Graph:
     def visit(node: Node, operands: tuple[Value, ...]) -> Sequence[Value] | None:
         if node.primitive is not scan:
             return None
-        return _with_long_rows(PendingScan.of(ScanBody.of(**node.params), operands))
+        return _with_long_rows(PendingScan.of(node, operands))
 
     return rewrite(graph, visit)
 
@@ -36,9 +35,8 @@ def _with_long_rows(given: PendingScan) -> list[Value] | None:
     never transposed back.
     """
     loop = given.loop
-    chosen = {
-        var.shape[-2:] for var in loop.carries if var.ndim > 2 and _better_transposed(var.shape)
-    }
+    matrices = {var.shape[-2:] for var in loop.carries if var.ndim > 2}
+    chosen = {shape for shape in matrices if _better_transposed(*shape)}
     for node in loop.body.nodes:
         if not _takes_any_layout(node):
             chosen -= {var.shape[-2:] for var in node.inputs + node.outputs}
@@ -76,14 +74,12 @@ def _among(value: Value, chosen: Collection[Shape]) -> bool:
     return value.ndim > 2 and value.shape[-2:] in chosen
 
 
-def _better_transposed(shape: Any) -> bool:
+def _better_transposed(rows: Dim, columns: Dim) -> bool:
     """Each row costs a vector more than it fills, for starting its loop or ending its sum."""
-    rows, columns = shape[-2:]
     if not isinstance(rows, int) or not isinstance(columns, int):
         return False
-    return columns * (ceil_div(rows, LANES) + 1) < _WORTHWHILE * rows * (
-        ceil_div(columns, LANES) + 1
-    )
+    as_it_is = rows * (ceil_div(columns, LANES) + 1)
+    return columns * (ceil_div(rows, LANES) + 1) < _WORTHWHILE * as_it_is
 
 
 def _takes_any_layout(node: Node) -> bool:

@@ -1,16 +1,17 @@
 """Merging a scan into an earlier one that takes the same steps, as the scan in a gradient does."""
 
 from collections.abc import Hashable, Sequence
-from typing import Any
 
 from rabbet.graph.builder import bind
-from rabbet.graph.interpreter import build, replay
+from rabbet.graph.interpreter import replay
 from rabbet.graph.nodes import Graph, Node
 from rabbet.graph.printer import digest
 from rabbet.graph.rewriting import map_graphs, rewrite
 from rabbet.graph.values import Value, Var
-from rabbet.primitives.control import PendingScan, ScanBody, has_control, loop_over, scan, split
+from rabbet.primitives.control import PendingScan, has_control, loop_over, scan, split
 from rabbet.primitives.shapes import identity
+
+_Table = dict[Hashable, int]
 
 
 def merge_repeats(graph: Graph) -> Graph:
@@ -21,26 +22,24 @@ def merge_repeats(graph: Graph) -> Graph:
     ready: dict[Node, Sequence[Value]] = {}
 
     def visit(node: Node, operands: tuple[Value, ...]) -> Sequence[Value] | None:
-        if node in ready:
-            return ready.pop(node)
         if repeats.get(node):
             ready.update(_run_together(node, repeats[node], operands))
-            return ready.pop(node)
-        return None
+        return ready.pop(node, None)
 
-    return rewrite(graph, visit, bodies=merge_repeats)
+    # Bodies come last, since two that are joined may repeat each other's scans.
+    return rewrite(rewrite(graph, visit) if any(repeats.values()) else graph, bodies=merge_repeats)
 
 
 def _find_repeats(graph: Graph) -> dict[Node, dict[Node, list[int]]]:
-    """For each scan, those that repeat it, with the place in it of each of their carries."""
+    """For each scan, those that repeat it, with the position in it of each of their carries."""
     repeats: dict[Node, dict[Node, list[int]]] = {}
     for node in graph.nodes:
         if node.primitive is not scan:
             continue
         rarest = min(node.inputs, key=lambda var: len(graph.users[var]), default=None)
         for earlier in dict.fromkeys(graph.users[rarest] if rarest else ()):
-            if earlier in repeats and (places := _same_carries(earlier, node)) is not None:
-                repeats[earlier][node] = places
+            if earlier in repeats and (positions := _same_carries(earlier, node)) is not None:
+                repeats[earlier][node] = positions
                 break
         else:
             repeats[node] = {}
@@ -49,16 +48,14 @@ def _find_repeats(graph: Graph) -> dict[Node, dict[Node, list[int]]]:
 
 def _same_carries(first: Node, second: Node) -> list[int] | None:
     """For each carry of the second scan, one of the first that equals it at every step."""
-    a, b = scans = [
-        PendingScan.of(ScanBody.of(**node.params), node.inputs) for node in (first, second)
-    ]
+    a, b = scans = [PendingScan.of(node, node.inputs) for node in (first, second)]
     alike = a.loop.length == b.loop.length and a.loop.reverse == b.loop.reverse
     if second.ordered or not alike or not {*b.consts} <= {*a.consts} or not {*b.xs} <= {*a.xs}:
         return None
     # Suppose that carries which start equal stay so, and split them until the bodies agree.
     classes = _numbered([*a.start, *b.start])
     while True:
-        table: dict[Hashable, int] = {}
+        table: _Table = {}
         updates = []
         for each, own in zip(scans, split(classes, len(a.start))):
             inputs = [*each.consts, *own, *((x,) for x in each.xs)]
@@ -85,24 +82,23 @@ def _key(node: Node, operands: Sequence[Hashable]) -> Hashable:
     return node.primitive, tuple(operands), types, repr(map_graphs(node.params, digest))
 
 
-def _value_numbers(body: Graph, inputs: Sequence[Any], table: dict[Hashable, int]) -> list[Any]:
-    """Labels for a body's outputs, which are equal if the same work on equal inputs gives them."""
+def _value_numbers(body: Graph, inputs: Sequence[Hashable], table: _Table) -> list[Hashable]:
+    """Labels for a body's outputs, which are equal for common subexpressions."""
     labels: dict[Var, Hashable] = dict(zip(body.inputs, inputs, strict=True))
     for node in body.nodes:
         if node.primitive is identity:
             labels[node.outputs[0]] = labels[node.inputs[0]]
             continue
         number = table.setdefault(_key(node, [labels[var] for var in node.inputs]), len(table))
-        labels.update({var: (number, place) for place, var in enumerate(node.outputs)})
+        labels.update({var: (number, n) for n, var in enumerate(node.outputs)})
     return [labels[var] for var in body.outputs]
 
 
 def _run_together(
     first: Node, others: dict[Node, list[int]], operands: Sequence[Value]
 ) -> dict[Node, list[Value]]:
-    loop = ScanBody.of(**first.params)
-    outer, given = PendingScan.of(loop, first.inputs), PendingScan.of(loop, operands)
-    members = {first: list(range(len(loop.carries))), **others}
+    outer, given = PendingScan.of(first, first.inputs), PendingScan.of(first, operands)
+    loop, scans = given.loop, {first: list(range(len(given.start))), **others}
 
     def step(consts: list[Value], carry: list[Value], rows: list[Value]) -> list[Value]:
         const_of, row_of = dict(zip(outer.consts, consts)), dict(zip(outer.xs, rows))
@@ -116,21 +112,16 @@ def _run_together(
             return done[key]
 
         outputs: list[Value] = []
-        for node, places in members.items():
-            own = PendingScan.of(ScanBody.of(**node.params), node.inputs)
-            inputs = [const_of[x] for x in own.consts] + [carry[place] for place in places]
+        for node, positions in scans.items():
+            own = PendingScan.of(node, node.inputs)
+            inputs = [const_of[x] for x in own.consts] + [carry[n] for n in positions]
             results = replay(own.loop.body, inputs + [row_of[x] for x in own.xs], once)
-            outputs += results if node is first else results[len(places) :]
+            outputs += results if node is first else results[len(positions) :]
         return outputs
 
-    def merged_within(*parts: list[Value]) -> list[Value]:
-        values = [value for part in parts for value in part]
-        body = build(lambda *xs: step(*split(xs, *map(len, parts[:2]))), [x.type for x in values])
-        return replay(merge_repeats(body), values)
-
-    last, ys = loop_over(merged_within, *given[1:], loop.length, loop.reverse)
-    counts = [len(node.outputs) - len(places) for node, places in members.items()]
+    last, ys = loop_over(step, *given[1:], loop.length, loop.reverse)
+    counts = [len(node.outputs) - len(positions) for node, positions in scans.items()]
     return {
-        node: [last[place] for place in places] + own
-        for (node, places), own in zip(members.items(), split(ys, *counts))
+        node: [last[n] for n in positions] + own
+        for (node, positions), own in zip(scans.items(), split(ys, *counts))
     }

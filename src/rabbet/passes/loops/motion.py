@@ -9,14 +9,7 @@ from collections.abc import Collection, Sequence
 from rabbet.base.min_cut import SINK, SOURCE, UNCUT, Network
 from rabbet.graph.nodes import Graph, Node
 from rabbet.graph.rewriting import rewrite
-from rabbet.graph.subgraphs import (
-    ancestors,
-    behind,
-    descendants,
-    effects,
-    evaluate,
-    nodes_for,
-)
+from rabbet.graph.subgraphs import ancestors, behind, descendants, effects, evaluate, nodes_for
 from rabbet.graph.values import Value, Var
 from rabbet.passes.loops.budget import Budget, stacking
 from rabbet.passes.loops.invariants import scan_without_invariants, while_without_invariants
@@ -49,9 +42,7 @@ def move_out_of_loops(graph: Graph) -> Graph:
             return while_without_invariants(operands, **node.params)
         if node.primitive is not scan:
             return None
-        return _rearranged(
-            PendingScan.of(ScanBody.of(**node.params), operands), node.params["length"] in frugal
-        )
+        return _rearranged(PendingScan.of(node, operands), node.params["length"] in frugal)
 
     return rewrite(graph, visit, bodies=move_out_of_loops, bodies_first=True)
 
@@ -147,30 +138,28 @@ def _run_apart(given: PendingScan, frugal: bool) -> list[Value]:
     )
     if not trailing or not worthwhile or any(var.ndim for var in passed):
         return _sink(given, budget)
-    main = [place for place, var in enumerate(loop.carries) if var not in trailing]
-    others = [place for place, var in enumerate(loop.carries) if var in trailing]
+    main = [n for n, var in enumerate(loop.carries) if var not in trailing]
+    others = [n for n, var in enumerate(loop.carries) if var in trailing]
     own_ys = [y for y in loop.ys if y not in tail]
     late_ys = [y for y in loop.ys if y in tail]
 
     def first(consts: list[Value], carry: list[Value], rows: list[Value]) -> list[Value]:
-        inputs = loop.consts + [loop.carries[place] for place in main] + loop.rows
-        wanted = [loop.updates[place] for place in main] + own_ys + passed
+        inputs = loop.consts + [loop.carries[n] for n in main] + loop.rows
+        wanted = [loop.updates[n] for n in main] + own_ys + passed
         return evaluate(body, dict(zip(inputs, consts + carry + rows)), wanted, effects(body))
 
     def second(consts: list[Value], carry: list[Value], rows: list[Value]) -> list[Value]:
         known = dict(zip(loop.consts + trailing + passed, consts + carry + rows))
-        return evaluate(body, known, [loop.updates[place] for place in others] + late_ys)
+        return evaluate(body, known, [loop.updates[n] for n in others] + late_ys)
 
-    ahead = given._replace(start=[given.start[place] for place in main])
+    ahead = given._replace(start=[given.start[n] for n in main])
     ahead = ahead.with_step(first, given.consts, given.xs)
     last, stacks, fed = split(_sink(ahead, Budget(ahead, frugal)), len(main), len(own_ys))
-    start = [given.start[place] for place in others]
+    start = [given.start[n] for n in others]
     totals, late = loop_over(second, given.consts, start, fed, loop.length, loop.reverse)
-    carry, stack_of = (
-        dict(zip(main + others, last + totals)),
-        dict(zip(own_ys + late_ys, stacks + late)),
-    )
-    return [carry[place] for place in sorted(carry)] + [stack_of[y] for y in loop.ys]
+    carry = dict(zip(main + others, last + totals))
+    stack_of = dict(zip(own_ys + late_ys, stacks + late))
+    return [carry[n] for n in sorted(carry)] + [stack_of[y] for y in loop.ys]
 
 
 def _others(loop: ScanBody, trailing: Collection[Var]) -> list[Var]:

@@ -8,7 +8,7 @@ from rabbet.base.machine import WEIGHT_FETCH
 from rabbet.base.sizes import estimate
 from rabbet.graph.interpreter import replay
 from rabbet.graph.nodes import Graph, Node
-from rabbet.graph.subgraphs import ancestors, descendants
+from rabbet.graph.subgraphs import ancestors, behind, descendants
 from rabbet.graph.values import Value, Var
 from rabbet.passes.loops.budget import Budget, stacking
 from rabbet.primitives import shapes
@@ -67,9 +67,7 @@ def _concat_in(product: Node, late: set[Var], budget: Budget) -> Node | None:
     # Each part would be rounded to a half type, and so would their sum.
     if result.dtype in HALF or not budget.affords(result) or (on_left and b.shape[1] != 1):
         return None
-    node = (b if on_left else a).node
-    while node is not None and node.primitive is shapes.reshape:
-        node = node.inputs[0].node
+    node = behind(b if on_left else a, (shapes.reshape,)).node
     if node is None or node.primitive is not shapes.concat:
         return None
     (whole,) = node.outputs
@@ -84,12 +82,14 @@ def _by_parts(parts: Sequence[Value], is_late: list[bool], weight: Value) -> Val
     starts = [0, *accumulate(part.shape[-1] for part in parts)]
 
     def product(late: bool) -> Value:
-        places = [place for place, flag in enumerate(is_late) if flag == late]
-        columns = _joined([parts[place] for place in places], parts[0].ndim - 1)
-        if places[-1] - places[0] < len(places):
-            rows = shapes.slice_axis(weight, 0, starts[places[0]], columns.shape[-1])
+        positions = [n for n, flag in enumerate(is_late) if flag == late]
+        columns = _joined([parts[n] for n in positions], parts[0].ndim - 1)
+        if positions[-1] - positions[0] < len(positions):
+            rows = shapes.slice_axis(weight, 0, starts[positions[0]], columns.shape[-1])
         else:
-            runs = [shapes.slice_axis(weight, 0, starts[at], parts[at].shape[-1]) for at in places]
+            runs = [
+                shapes.slice_axis(weight, 0, starts[at], parts[at].shape[-1]) for at in positions
+            ]
             rows = _joined(runs, 0)
         count = columns.type.size // columns.shape[-1] if columns.shape[-1] != 0 else 0
         return matmul(shapes.reshaped(columns, (count, columns.shape[-1])), rows)

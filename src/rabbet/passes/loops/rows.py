@@ -5,7 +5,6 @@ where an operation mixes its positions, as a sum or a shifted slice does.
 """
 
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 from rabbet.base.sizes import product
 from rabbet.graph.nodes import Graph, Node
@@ -56,7 +55,7 @@ class Classes:
                 root = self.find((var, axis))
                 if classes.setdefault(root, {}).setdefault(var, axis) != axis:
                     spoilt.add(root)
-        return [members for root, members in classes.items() if root not in spoilt]
+        return [axes for root, axes in classes.items() if root not in spoilt]
 
     def _tie(self, a: Var, b: Var, pairs: Iterable[tuple[int, int]], only: bool = True) -> None:
         """With `only`, every other axis of `a` is spoilt."""
@@ -132,7 +131,7 @@ class Classes:
 def _kept_axes(node: Node, x: Var, y: Var) -> list[tuple[int, int]]:
     """The axes of an operand whose positions reach a result unmixed, and where they go."""
     primitive, params = node.primitive, node.params
-    axes: Any = range(x.ndim)
+    axes: Iterable[int] = range(x.ndim)
     if primitive is shapes.transpose:
         return [(source, axis) for axis, source in enumerate(params["axes"])]
     if primitive is shapes.reshape:

@@ -9,11 +9,12 @@ import numpy as np
 from rabbet.base import dtypes
 from rabbet.base.errors import RabbetError
 from rabbet.base.settings import config
-from rabbet.base.sizes import at_most, estimate, names_in
+from rabbet.base.sizes import Dim, at_most, estimate, names_in
 from rabbet.graph.builder import run_reference
 from rabbet.graph.nodes import Graph, Node, Primitive
 from rabbet.graph.rewriting import Rule, made_by, rewrite
-from rabbet.graph.values import Const, Literal, Value
+from rabbet.graph.subgraphs import behind
+from rabbet.graph.values import Const, Literal, Value, Var
 from rabbet.passes.simplify import views
 from rabbet.passes.simplify.lower import required, sum_of_products
 from rabbet.primitives import elementwise as ew
@@ -34,7 +35,7 @@ def simplify(graph: Graph, last: bool = True) -> Graph:
     """Before the `last` run barriers stay, so that what a checkpoint recomputes is not merged."""
     optional = "simplify" not in config.disabled_passes
 
-    def visit(node: Node, operands: tuple[Value, ...]) -> Any:
+    def visit(node: Node, operands: tuple[Value, ...]) -> list[Value] | None:
         if optional and node.primitive is shapes.transpose:
             return _transposed_product(node, operands[0], graph)
         return None
@@ -88,12 +89,8 @@ def repeated_number(x: Value) -> Any:
 
 def _uniform(_: Primitive, value: Literal, weak: bool) -> Value | None:
     data = value.data
-    if (
-        data.ndim
-        and data.size > 0
-        and (first := data.flat[0]).tobytes() * data.size == data.tobytes()
-    ):
-        return broadcast_to(reshaped(Const(np.array(first)), (1,) * data.ndim), data.shape)
+    if data.ndim and data.size > 0 and data.flat[0].tobytes() * data.size == data.tobytes():
+        return broadcast_to(reshaped(Const(np.array(data.flat[0])), (1,) * data.ndim), data.shape)
     return Const(data) if weak else None
 
 
@@ -131,14 +128,12 @@ def _known_choice(_: Primitive, condition: Value, a: Value, b: Value) -> Value |
     return a if a is b else {True: a, False: b, None: None}[repeated_number(condition)]
 
 
-def _same_dtype(_: Primitive, x: Value, dtype: Any) -> Value | None:
+def _same_dtype(_: Primitive, x: Value, dtype: dtypes.DType) -> Value | None:
     return x if x.dtype == dtype else None
 
 
-def _counted_indices(_: Primitive, index: Any, size: Any, **__: Any) -> Value | None:
-    source = index
-    while source.node and source.node.primitive in (shapes.broadcast, shapes.reshape):
-        source = source.node.inputs[0]
+def _counted_indices(_: Primitive, index: Var, size: Dim, **__: Any) -> Value | None:
+    source = behind(index, (shapes.broadcast, shapes.reshape))
     return index if made_by(source, shapes.iota) and at_most(source.shape[0], size) else None
 
 

@@ -109,7 +109,7 @@ def _concat(_: Primitive, *parts: Value, axis: int) -> Value | None:
     return None
 
 
-def _common_order(operands: tuple[Value, ...]) -> Any:
+def _common_order(operands: tuple[Value, ...]) -> tuple[int, ...] | None:
     """The transposition that all operands but broadcasts share, if there is one."""
     nodes = [made_by(x, transpose) for x in operands if not made_by(x, broadcast)]
     orders = {node and node.params["axes"] for node in nodes}
@@ -137,8 +137,8 @@ def reduce_in_place(primitive: Primitive, x: Value, axes: tuple[int, ...]) -> Va
         return None
     order = node.params["axes"]
     result = primitive(node.inputs[0], axes=tuple(sorted(order[axis] for axis in axes)))
-    kept = [source for axis, source in enumerate(order) if axis not in axes]
-    return permuted(result, [sorted(kept).index(source) for source in kept])
+    left = [source for axis, source in enumerate(order) if axis not in axes]
+    return permuted(result, [sorted(left).index(source) for source in left])
 
 
 RULES: dict[Primitive, Rule] = {

@@ -13,7 +13,7 @@ from rabbet.base import dtypes
 from rabbet.base.errors import ShapeError
 from rabbet.base.sizes import Dim
 from rabbet.graph.interpreter import build, interpret
-from rabbet.graph.nodes import Graph, Primitive
+from rabbet.graph.nodes import Graph, Node, Primitive
 from rabbet.graph.values import Type, Value, Var
 from rabbet.primitives.shapes import addressable
 
@@ -169,7 +169,8 @@ class PendingScan(NamedTuple):
     xs: list[Value]
 
     @staticmethod
-    def of(loop: ScanBody, operands: Sequence[Value]) -> "PendingScan":
+    def of(node: Node, operands: Sequence[Value]) -> "PendingScan":
+        loop = ScanBody.of(**node.params)
         return PendingScan(loop, *split(operands, len(loop.consts), len(loop.carries)))
 
     def with_step(self, step: StepFunction, consts: list[Value], xs: list[Value]) -> "PendingScan":

@@ -183,7 +183,7 @@ def _inner_places(node: Node, graphs: list[Graph], operands: list[Value]) -> lis
         return _either(operands[0], [rewrite(graph, _clamped) for graph in graphs], operands[1:])
     if node.primitive is recomputed:
         return replay(graphs[0], operands)
-    loop, consts, start, xs = PendingScan.of(ScanBody.of(**node.params), operands)
+    loop, consts, start, xs = PendingScan.of(node, operands)
     advance = loop.body.pruned(loop.updates, effects=False)
 
     def step(*parts: list[Value]) -> list[Value]:

@@ -59,16 +59,14 @@ class _Sequence(Kernel):
         base = self.memory if number is None else self.load(self.frame, frame.ARRAYS + number, None)
         return self.offset(base, offset)
 
-    def table_of(self, arguments: Iterable[Any]) -> Reg:
+    def _word(self, x: Storage | str | int) -> Reg:
+        if isinstance(x, Storage):
+            return self.pointer(x)
+        return self.resolve(x) if isinstance(x, str) else self.index(x)
+
+    def table_of(self, arguments: Iterable[Storage | str | int]) -> Reg:
         """Storages, names and numbers, in memory."""
-        values = [
-            self.pointer(x)
-            if isinstance(x, Storage)
-            else self.resolve(x)
-            if isinstance(x, str)
-            else self.index(x)
-            for x in arguments
-        ]
+        values = list(map(self._word, arguments))
         if len(values) > self.room:
             self.room = 2 * len(values)
             self.outgoing = self.local(8 * self.room)

@@ -2,12 +2,11 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any
 
 from rabbet.backends.cpu.codegen.kernel import Job, Kernel, runs
 from rabbet.backends.cpu.codegen.shuffles import across_each, transposed
 from rabbet.backends.cpu.codegen.totals import Sums
-from rabbet.backends.cpu.codegen.vectorization import LONG_BODY, Schedule, schedule
+from rabbet.backends.cpu.codegen.vectorization import LONG_BODY, Vectorization, vectorize
 from rabbet.backends.cpu.runtime import frame
 from rabbet.base import dtypes
 from rabbet.base.sizes import (
@@ -24,7 +23,7 @@ from rabbet.kernels.evaluate import Evaluator
 from rabbet.kernels.ir import Reg
 from rabbet.schedule.steps import Axis, Expr, Loop, Store, stride_along, walk
 
-_TASKS_PER_THREAD = 4  # so that a thread which is held up can be helped
+_TASKS_PER_THREAD = 4  # so that a thread which is held up can have work stolen
 _LEAST_TASK = 20_000  # cycles, for any task beyond a thread's first
 _WIDEST_STRIP = 2048  # columns whose sums stay in the first-level cache
 _AHEAD = 4096  # bytes
@@ -34,22 +33,22 @@ Position = dict[str, Dim]
 
 def generate_loop(job: Job, loop: Loop, errors: Sequence[int] = ()) -> None:
     """`errors` has the number of each check's handler."""
-    plan = schedule(loop, job.target)
-    threads = job.threads_for(plan.cycles)
-    wanted = threads * max(1, min(_TASKS_PER_THREAD, int(plan.cycles / threads / _LEAST_TASK)))
-    job.flops = job.flops + plan.flops * product(axis.size for axis in loop.axes)
+    simd = vectorize(loop, job.target)
+    threads = job.threads_for(simd.cycles)
+    wanted = threads * max(1, min(_TASKS_PER_THREAD, int(simd.cycles / threads / _LEAST_TASK)))
+    job.flops = job.flops + simd.flops * product(axis.size for axis in loop.axes)
     free = [axis for axis in loop.axes if axis.role == "free"]
-    vectors = [axis for axis in (plan.across, plan.along) if axis and axis in free]
-    rows = [axis for axis in free if axis is not plan.along]
+    vectors = [axis for axis in (simd.across, simd.along) if axis and axis in free]
+    rows = [axis for axis in free if axis is not simd.along]
     # Threads that took a few columns each would all pass over every row.
     narrow = estimate(product(axis.size for axis in rows)) < threads
-    if plan.along in free:
-        narrow = narrow and estimate(plan.along.size) < 64 * threads * plan.lanes
+    if simd.along in free:
+        narrow = narrow and estimate(simd.along.size) < 64 * threads * simd.lanes
     long = [a for a in loop.axes if a.role == "reduced" and estimate(a.size) >= 4 * threads]
     if threads > 1 and narrow and long:
-        _in_parts(job, loop, plan, long[0], threads)
+        _in_parts(job, loop, simd, long[0], threads)
         return
-    nest = _Nest(job.kernel("loop"), loop, plan, errors)
+    nest = _Nest(job.kernel("loop"), loop, simd, errors)
     if threads > 1 and not loop.checks:
         axes = [axis for axis in free if axis not in vectors]
         # Only the axis that is cut keeps runs of points, so a square has just one of its two here.
@@ -58,14 +57,14 @@ def generate_loop(job: Job, loop: Loop, errors: Sequence[int] = ()) -> None:
     nest.emit()
 
 
-def _in_parts(job: Job, loop: Loop, plan: Schedule, axis: Axis, parts: int) -> None:
+def _in_parts(job: Job, loop: Loop, simd: Vectorization, axis: Axis, parts: int) -> None:
     """Reduce each part of an axis as a task, and then reduce the parts."""
     free = [other for other in loop.axes if other.role == "free"]
     sizes = [other.size for other in free]
     flat = sum(named(a.name) * stride for a, stride in zip(free, dense_strides(tuple(sizes))))
     kernel = job.kernel("parts")
     part, stores, merged = kernel.tasks(parts), [], {}
-    for total in plan.totals:
+    for total in simd.totals:
         wide = dtypes.accumulator(total.dtype)
         # Parts lie a cache line apart at the least, so that no two threads write to one.
         view = job.shared(wide, parts, ceil_div(product(sizes), 16) * 16)
@@ -76,29 +75,31 @@ def _in_parts(job: Job, loop: Loop, plan: Schedule, axis: Axis, parts: int) -> N
         stores.append(Store(written, replace(total, dtype=wide)))
         merged[total] = replace(total, operands=(read,))
     first = replace(loop, outer=stores)
-    nest = _Nest(kernel, first, plan._replace(totals=[store.value for store in stores]))
+    nest = _Nest(kernel, first, simd._replace(totals=[store.value for store in stores]))
     nest.cut(axis, part, parts)
     nest.emit()
     for expr in walk([e for store in loop.outer for e in store], into_totals=False):
         if expr not in merged:
             merged[expr] = replace(expr, operands=tuple(merged[x] for x in expr.operands))
     outer = [Store(merged[target], merged[value]) for target, value in loop.outer]
-    second = replace(loop, axes=[Axis("#part", parts, "reduced"), *free], inner=[], outer=outer)
-    _Nest(job.kernel("merge"), second, schedule(second, job.target)).emit()
+    second = replace(loop, axes=[Axis(parts, "reduced", "#part"), *free], inner=[], outer=outer)
+    _Nest(job.kernel("merge"), second, vectorize(second, job.target)).emit()
 
 
 class _Nest:
-    def __init__(self, k: Kernel, loop: Loop, plan: Schedule, errors: Sequence[int] = ()) -> None:
-        self.k, self.loop, self.plan, self.errors = k, loop, plan, errors
+    def __init__(
+        self, k: Kernel, loop: Loop, simd: Vectorization, errors: Sequence[int] = ()
+    ) -> None:
+        self.k, self.loop, self.simd, self.errors = k, loop, simd, errors
         self.ranges: dict[str, tuple[Dim, Dim]] = {a.name: (0, a.size) for a in loop.axes}
         self.written = {store.target.detail for store in loop.inner + loop.outer}
-        self.once = plan.operations > LONG_BODY and (
-            k.target.cheap_masks or plan.operations > 8 * LONG_BODY
+        self.once = simd.operations > LONG_BODY and (
+            k.target.cheap_masks or simd.operations > 8 * LONG_BODY
         )
 
     def cut(self, axis: Axis, number: Dim, parts: int) -> None:
         """Limit an axis to one of so many nearly equal parts, which may be empty."""
-        unit = self.plan.lanes if axis in (self.plan.along, self.plan.across) else 1
+        unit = self.simd.lanes if axis in (self.simd.along, self.simd.across) else 1
         size = ceil_div(ceil_div(axis.size, unit), parts) * unit
         if size * parts == axis.size:
             self.ranges[axis.name] = number * size, size
@@ -115,7 +116,7 @@ class _Nest:
         """Make a task of each point of the first few axes and each part of the next."""
         count: Dim = 1
         for depth, axis in enumerate(axes):
-            unit = {self.plan.along: 4, self.plan.across: 1}.get(axis, 0) * self.plan.lanes or 1
+            unit = {self.simd.along: 4, self.simd.across: 1}.get(axis, 0) * self.simd.lanes or 1
             size, needed = estimate(ceil_div(axis.size, unit)), ceil_div(wanted, estimate(count))
             if size >= needed or axis is axes[-1]:
                 even = [n for n in range(needed, 0, -1) if size % n == 0 and n % threads == 0]
@@ -136,13 +137,17 @@ class _Nest:
         with self.k.loop(count) as done:
             yield from self.points(axes[1:], {**position, axes[0].name: start + done})
 
-    def at(self, position: Position, axis: Axis | None, lanes: int, mask: Any = None) -> Evaluator:
+    def at(
+        self, position: Position, axis: Axis | None, lanes: int, mask: Reg | None = None
+    ) -> Evaluator:
         name = axis.name if axis else None
         return Evaluator(self.k, self.k.pointer, self.written, position, name, lanes, mask)
 
-    def vectors(self, position: Position, span: Any = None) -> Iterator[Evaluator]:
+    def vectors(
+        self, position: Position, span: tuple[Dim, Dim] | None = None
+    ) -> Iterator[Evaluator]:
         """Each run of points along the vector axis, or along the start and count of `span`."""
-        along, lanes = self.plan.along, self.plan.lanes
+        along, lanes = self.simd.along, self.simd.lanes
         if along is None:
             yield self.at(position, None, 1)
             return
@@ -151,27 +156,27 @@ class _Nest:
             yield self.at({**position, along.name: first}, along, lanes, mask)
 
     def emit(self) -> None:
-        along = self.plan.along
+        along = self.simd.along
         free, others = (
             [a for a in self.loop.axes if (a.role == "free") == side and a is not along]
             for side in (True, False)
         )
-        if along and (across := self.plan.across):
+        if along and (across := self.simd.across):
             for position in self.points([axis for axis in free if axis is not across], {}):
                 self.squares(position, along, across)
-        elif not self.plan.totals:
+        elif not self.simd.totals:
             for position in self.points(others + free, {}):
                 for point in self.vectors(position):
                     self.check(point)
                     point.store(self.loop.inner)
         elif along is not None and along.role == "reduced":
-            self.rows(free, others)
+            self.rows(free, along, others)
         else:
             for position in self.points(free, {}):
                 self.columns(position, others)
 
     def squares(self, position: Position, along: Axis, across: Axis) -> None:
-        k, lanes, loads = self.k, self.plan.lanes, self.plan.transposed
+        k, lanes, loads = self.k, self.simd.lanes, self.simd.transposed
         types = [dtypes.accumulator(load.dtype) for load in loads]
         rooms = [k.local(lanes * lanes * dtype.itemsize) for dtype in types]
         (top, height), (left, width) = self.ranges[across.name], self.ranges[along.name]
@@ -209,13 +214,13 @@ class _Nest:
     def sums(self, lanes: int, others: Sequence[Axis]) -> Sums:
         terms = product(axis.size for axis in others)
         running = any(axis.role == "running" for axis in others)
-        return Sums(self.k, self.plan.totals, lanes, terms, running)
+        return Sums(self.k, self.simd.totals, lanes, terms, running)
 
     def columns(self, position: Position, others: Sequence[Axis]) -> None:
         """Reduce with one result in each lane."""
-        k, along, lanes = self.k, self.plan.along, self.plan.lanes
+        k, along, lanes = self.k, self.simd.along, self.simd.lanes
         start, count = self.ranges[along.name] if along else (0, 1)
-        if along is None or (isinstance(count, int) and count <= self.plan.unroll * lanes):
+        if along is None or (isinstance(count, int) and count <= self.simd.unroll * lanes):
             names = [along.name] if along else []
             strips = [
                 (dict.fromkeys(names, start + n), k.first_lanes(count - n, lanes))
@@ -244,52 +249,50 @@ class _Nest:
 
     def fetch_below(self, point: Evaluator, axis: Axis, row_bytes: int) -> None:
         """Ask for a later row's part of a strip, since the processor cannot foresee the jump."""
-        k, along = self.k, self.plan.along
+        k, along = self.k, self.simd.along
         assert along
         later = point.position[axis.name] + ceil_div(_AHEAD, row_bytes)
-        for load in walk(self.plan.totals):
+        for load in walk(self.simd.totals):
             if load.kind != "load" or load.operands or stride_along(load.address, along.name) != 1:
                 continue
             if stride_along(load.address, axis.name) != 0:
                 address = substitute(load.address, {**point.position, axis.name: later})
                 k.emit("prefetch", (k.pointer(load.detail), k.index(address * load.dtype.itemsize)))
 
-    def rows(self, free: Sequence[Axis], others: Sequence[Axis]) -> None:
+    def rows(self, free: Sequence[Axis], along: Axis, others: Sequence[Axis]) -> None:
         """Reduce along the vectors. Several rows' vectors become one vector of results."""
-        k, lanes, totals = self.k, self.plan.lanes, self.plan.totals
-        if not free or self.plan.rows == 1:
+        k, lanes, totals = self.k, self.simd.lanes, self.simd.totals
+        if not free or self.simd.rows == 1:
             for position in self.points(free, {}):
-                sums = self.row(position, others)
+                sums = self.row(position, along, others)
                 results = [
                     k.across_lanes(x, sums.combiner(t)) for t, x in zip(totals, sums.values())
                 ]
                 self.finish(self.at(position, None, 1), results)
             return
-        last, height = free[-1], self.plan.rows
+        last, height = free[-1], self.simd.rows
         start, count = self.ranges[last.name]
-        held_in = self.row_sums(others).in_memory(height * lanes)
+        held_in = self.row_sums(along, others).in_memory(height * lanes)
         for row in range(height):
             held_in(row * lanes).clear()
         for position in self.points(free[:-1], {}):
             with k.loop(count, step=height) as done:
                 present = height if count % height == 0 else least(height, count - done)
                 with k.loop(present, certain=True) as row:
-                    sums = self.row({**position, last.name: start + done + row}, others)
+                    sums = self.row({**position, last.name: start + done + row}, along, others)
                     held_in(row * lanes).assign(sums.values())
                 stacks = zip(*[held_in(row * lanes).values() for row in range(height)])
                 results = [across_each(k, s, sums.combiner(t)) for t, s in zip(totals, stacks)]
                 where, mask = {**position, last.name: start + done}, k.first_lanes(present, height)
                 self.finish(self.at(where, last, height, mask), results)
 
-    def row_sums(self, others: Sequence[Axis]) -> Sums:
-        along: Any = self.plan.along
-        vectors = ceil_div(self.ranges[along.name][1], self.plan.lanes * self.plan.unroll)
-        return self.sums(self.plan.lanes, [*others, along._replace(size=vectors)])
+    def row_sums(self, along: Axis, others: Sequence[Axis]) -> Sums:
+        vectors = ceil_div(self.ranges[along.name][1], self.simd.lanes * self.simd.unroll)
+        return self.sums(self.simd.lanes, [*others, along._replace(size=vectors)])
 
-    def row(self, position: Position, others: Sequence[Axis]) -> Sums:
-        along: Any = self.plan.along
-        lanes, unroll = self.plan.lanes, self.plan.unroll
-        held = [self.row_sums(others).in_registers() for _ in range(unroll)]
+    def row(self, position: Position, along: Axis, others: Sequence[Axis]) -> Sums:
+        lanes, unroll = self.simd.lanes, self.simd.unroll
+        held = [self.row_sums(along, others).in_registers() for _ in range(unroll)]
         start, count = self.ranges[along.name]
         rest = count % (unroll * lanes) if unroll > 1 else count
         for inner in self.points(others, position):
@@ -312,5 +315,5 @@ class _Nest:
 
     def finish(self, point: Evaluator, results: Sequence[Reg]) -> None:
         if self.loop.outer:
-            point.values.update(zip(self.plan.totals, self.sums(1, ()).narrowed(results)))
+            point.values.update(zip(self.simd.totals, self.sums(1, ()).narrowed(results)))
             point.store(self.loop.outer)

@@ -126,7 +126,10 @@ class _Printer:
     def external(self, name: str, returns: str, arguments: list[tuple[str, str]]) -> str:
         types = ", ".join(type.split(" align")[0] for type, _ in arguments)
         self.module.declarations[name] = f"declare {returns} @{name}({types})"
-        call = f"call {returns} @{name}({', '.join(map(' '.join, arguments))})"
+        return self.call(f"@{name}", returns, arguments)
+
+    def call(self, callee: str, returns: str, arguments: list[tuple[str, str]]) -> str:
+        call = f"call {returns} {callee}({', '.join(map(' '.join, arguments))})"
         if returns != "void":
             return self.let(call)
         self.lines.append(call)
@@ -300,6 +303,8 @@ class _Printer:
         return element, type, address, 8 if value.dtype is None else value.dtype.itemsize
 
     def masked(self, verb: str, element: str, lanes: int, kind: str, mask: Reg | None) -> Any:
+        """The intrinsic for a load or a store, and its mask."""
+        verb = verb if kind == "ptr" else {"load": "gather", "store": "scatter"}[verb]
         name = f"llvm.masked.{verb}.{_suffix(element, lanes)}."
         name += "p0" if kind == "ptr" else _suffix("ptr", lanes)
         return name, (_vector("i1", lanes), "splat (i1 1)" if mask is None else self.name(mask))
@@ -311,9 +316,7 @@ class _Printer:
         if mask is None and index.lanes == 1:
             loaded = self.let(f"load {type}, ptr {address}, align {align}")
         else:
-            name, chosen = self.masked(
-                "load" if kind == "ptr" else "gather", element, lanes, kind, mask
-            )
+            name, chosen = self.masked("load", element, lanes, kind, mask)
             arguments = [(f"{kind} align {align}", address), chosen, (type, "zeroinitializer")]
             loaded = self.external(name, type, arguments)
         if op.result.dtype == dtypes.bool_:
@@ -342,9 +345,7 @@ class _Printer:
             return
         if index.lanes == 1 and x.dtype not in dtypes.FLOAT and x.dtype.itemsize < 8:
             value = self.fenced(type, value, x.dtype.itemsize * x.lanes)
-        name, chosen = self.masked(
-            "store" if kind == "ptr" else "scatter", element, x.lanes, kind, mask
-        )
+        name, chosen = self.masked("store", element, x.lanes, kind, mask)
         self.external(name, "void", [(type, value), (f"{kind} align {align}", address), chosen])
 
     def op_offset(self, op: Op, pointer: Reg, distance: Reg) -> str:
@@ -387,21 +388,13 @@ class _Printer:
     def op_address(self, op: Op) -> str:
         return f"@{self.module.symbol(op.attribute)}"
 
-    def op_call(self, op: Op, *arguments: Reg) -> str | None:
+    def op_call(self, op: Op, *operands: Reg) -> str:
         returns = "void" if op.result is None else _type(op.result)
+        arguments = [(_type(x), self.name(x)) for x in operands]
         if isinstance(op.attribute, str):
-            return self.external(
-                op.attribute, returns, [(_type(x), self.name(x)) for x in arguments]
-            )
-        if op.attribute is None:
-            callee, arguments = self.name(arguments[0]), arguments[1:]
-        else:
-            callee = self.op_address(op)
-        call = f"call {returns} {callee}({', '.join(map(self.typed, arguments))})"
-        if op.result is not None:
-            return self.let(call)
-        self.lines.append(call)
-        return None
+            return self.external(op.attribute, returns, arguments)
+        callee = arguments.pop(0)[1] if op.attribute is None else self.op_address(op)
+        return self.call(callee, returns, arguments)
 
     def op_return(self, op: Op) -> None:
         self.lines.append("ret void")

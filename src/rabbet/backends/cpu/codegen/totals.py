@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from rabbet.base import dtypes
 from rabbet.base.dtypes import DType
@@ -80,7 +79,7 @@ class Sums:
         """Take in a point's terms: with `mask`, only those of the lanes that exist."""
         builder, results = self.builder, []
         for total, before in zip(self.totals, self.values()):
-            term: Any = total.operands[0]
+            term = total.operands[0]
             factors = term.kind == "apply" and term.detail.name in ("multiply", "chain")
             fused = total.detail.name == "reduce_sum" and term.dtype == before.dtype
             if factors and fused and term.dtype in dtypes.FLOAT:

@@ -1,6 +1,6 @@
 """Which axis of a fused loop runs in vectors, from a rough count of cycles."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from rabbet.backends.cpu.codegen.kernel import lanes_for
@@ -15,7 +15,7 @@ LONG_BODY = 24  # operations; past this a second copy for the tail costs more th
 _SHORT_BODY = 12  # operations; a longer one hides the latency of its sums without unrolling
 
 
-class Schedule(NamedTuple):
+class Vectorization(NamedTuple):
     along: Axis | None
     lanes: int
     unroll: int  # vectors in flight, each with accumulators of its own
@@ -51,32 +51,26 @@ def _transposed(
 
 
 def _step_cycles(
-    exprs: Sequence[Expr],
-    stored: set[Expr],
-    along: Axis | None,
-    lanes: int,
-    transposed: Sequence[Expr] = (),
+    body: list[Expr], stored: set[Expr], along: Axis | None, lanes: int, transposed: list[Expr]
 ) -> float:
     """One run of the body. What does not change along the axis moves out of its loop."""
     cycles = 1.0 + len(transposed) * lanes * machine.TRANSPOSED_LANE
     varying: set[Expr] = set()
-    for expr in exprs:
+    for expr in body:
         stride = stride_along(expr.address, along.name) if along else 1
         picked = not varying.isdisjoint(expr.operands)
         if picked or (stride != 0 and expr.kind in ("load", "index")):
             varying.add(expr)
-            if along and expr.kind == "load" and (picked or stride != 1) and expr not in transposed:
-                cycles += lanes * (
-                    machine.SCATTERED_LANE if expr in stored else machine.GATHERED_LANE
-                )
-            else:
-                cycles += costs.additions([expr]) * machine.VECTOR_OPERATION
+            lane = machine.SCATTERED_LANE if expr in stored else machine.GATHERED_LANE
+            apart = expr.kind == "load" and (picked or stride != 1) and expr not in transposed
+            whole = costs.additions([expr]) * machine.VECTOR_OPERATION
+            cycles += lanes * lane if along and apart else whole
         elif expr.kind == "total":
             cycles += 1
     return cycles
 
 
-def schedule(loop: Loop, target: Target) -> Schedule:
+def vectorize(loop: Loop, target: Target) -> Vectorization:
     exprs = loop.expressions()
     totals = [expr for expr in exprs if expr.kind == "total"]
     body = list(walk([*(e for store in loop.inner for e in store), *totals]))
@@ -88,14 +82,13 @@ def schedule(loop: Loop, target: Target) -> Schedule:
 
     def cycles(along: Axis | None) -> float:
         if along is None:
-            return points * _step_cycles(body, stored, None, 1)
+            return points * _step_cycles(body, stored, None, 1, [])
         lanes = lanes_for(along.size, most)
         transposed = _transposed(loop, loads, along, lanes)[1]
         run = ceil_div(sizes[along], lanes) * _step_cycles(body, stored, along, lanes, transposed)
+        rest = points // sizes[along] * run
         ends = product(size for axis, size in sizes.items() if axis.role == "free")
-        return points // sizes[along] * run + ends * machine.ACROSS_LANES * (
-            along.role == "reduced"
-        )
+        return rest + ends * machine.ACROSS_LANES * (along.role == "reduced")
 
     choices = [axis for axis in reversed(loop.axes) if axis.role in ("free", "reduced")]
     along = min([*choices, None], key=cycles)
@@ -111,4 +104,4 @@ def schedule(loop: Loop, target: Target) -> Schedule:
     each_byte = machine.CACHED_BYTE if moved < target.cache_bytes else machine.UNCACHED_BYTE
     total = max(cycles(along), moved * each_byte)
     squares = _transposed(loop, loads, along, lanes) if along else (None, [])
-    return Schedule(along, lanes, unroll, rows, totals, total, length, flops, *squares)
+    return Vectorization(along, lanes, unroll, rows, totals, total, length, flops, *squares)

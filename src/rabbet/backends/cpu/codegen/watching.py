@@ -1,7 +1,6 @@
 """Debug mode on the CPU: the host sees each kernel's operands and results."""
 
 import threading
-from typing import Any
 
 import numpy as np
 
@@ -14,13 +13,13 @@ class Watch:
     """Debug mode's handlers for one step: `before` keeps its operands, `after` judges it."""
 
     def __init__(self, step: Step, number: int) -> None:
-        kept = threading.local()
+        saved = threading.local()
 
-        def keep(arrays: list[np.ndarray], _: Any) -> None:
-            kept.reads = {var: np.array(x) for var, x in zip(step.reads, arrays)}
+        def keep(arrays: list[np.ndarray], _: object) -> None:
+            saved.reads = {var: np.array(x) for var, x in zip(step.reads, arrays)}
 
         def judge(arrays: list[np.ndarray], sizes: dict[str, int]) -> None:
-            compare_step(step, number, vars(kept).pop("reads"), arrays, sizes)
+            compare_step(step, number, vars(saved).pop("reads"), arrays, sizes)
 
         self.before = Windows(step.reads.values(), (), keep)
         self.after = Windows([view for _, view in step.writes], step.nodes, judge)

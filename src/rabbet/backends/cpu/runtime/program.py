@@ -54,11 +54,11 @@ def _maker(shape: tuple[int, ...], dtype: DType) -> tuple[Any, ...]:
     return np.empty if 0 < size < WORTH_ALIGNING else large, shape, dtype
 
 
-def _picker(places: list[int]) -> Callable[[tuple[Any, ...]], tuple[Any, ...]]:
-    """Gives the items at some places, for less than a comprehension costs."""
-    if len(places) > 1:
-        return operator.itemgetter(*places)
-    return operator.itemgetter(slice(places[0], places[0] + 1) if places else slice(0))
+def _picker(positions: list[int]) -> Callable[[tuple[Any, ...]], tuple[Any, ...]]:
+    """Gives the items at some positions, for less than a comprehension costs."""
+    if len(positions) > 1:
+        return operator.itemgetter(*positions)
+    return operator.itemgetter(slice(positions[0], positions[0] + 1) if positions else slice(0))
 
 
 def _release(needs: list[int]) -> None:
