@@ -237,3 +237,12 @@ def test_merged_scans_keep_constants_of_different_types_apart():
 
     (w,) = draw(0, (5,))
     assert_same(rb.jit(trained(function))(w), trained(function)(w))
+
+
+def test_the_product_with_a_steps_input_leaves_a_loop_over_a_named_batch():
+    def run(xs, h, wx, wh):
+        return rb.scan(lambda h, x: (rb.tanh(x @ wx + h @ wh), None), h, xs)[0]
+
+    specs = rb.Spec((20, "n", 64), f32), rb.Spec(("n", 256), f32), (64, 256), (256, 256)
+    (body,) = bodies(hoisted(run, *specs))
+    assert len(named(body, "matmul")) == 1

@@ -3,10 +3,12 @@
 import numpy as np
 import pytest
 from support.comparing import assert_same
+from support.graphs import graph_of
 from support.loop_models import MODELS
 from support.loops import draw, python_scan, scalar_of
 
 import rabbet as rb
+from rabbet.base.sizes import substitute
 from rabbet.schedule import blocks
 
 
@@ -88,3 +90,17 @@ def test_an_index_out_of_range_in_any_block_raises():
     assert is_split(run, h, table, ids)
     with pytest.raises(IndexError, match="77"):
         rb.jit(run)(h, table, ids)
+
+
+def test_a_named_batch_gets_blocks_of_several_rows_however_small_it_is():
+    def run(scan):
+        return lambda h, w: scan(lambda h, _: (rb.tanh(h * w), None), h, None, 3)[0]
+
+    specs = rb.Spec(("n", 4096), rb.float64), rb.Spec((4096,), rb.float64)
+    (scan,) = (node for node in graph_of(run(rb.scan), *specs).nodes if any(node.graphs()))
+    size = blocks._best_rows(scan).block_size(threads=2, cache=1 << 19)
+    assert [substitute(size, {"n": n}) for n in (0, 6, 32, 10_000)] == [1, 3, 8, 8]
+    compiled = rb.jit(run(rb.scan)).compile(*specs)
+    for rows in (0, 1, 7, 35):
+        arrays = draw(rows, (rows, 4096), (4096,))
+        assert_same(compiled(*arrays), run(python_scan)(*arrays))
