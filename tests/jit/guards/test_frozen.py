@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import importlib
 import io
 import itertools
 import json
@@ -9,10 +10,11 @@ import logging
 import queue
 import random
 import secrets
+import sys
 import threading
 import time
 import warnings
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 
 import numpy as np
 import pytest
@@ -678,6 +680,32 @@ def total():
             self.sum = total = total + x
 
     return lambda x: Add(x).sum
+
+
+@frozen
+def mean():
+    mean, add = rb.zeros(()), functools.singledispatch(print)
+
+    @add.register(rb.Array)
+    def _(x):
+        nonlocal mean
+        mean = mean + x
+        return mean
+
+    return lambda x: add(x)
+
+
+@frozen
+def named_steps():
+    module = sys.modules["rabbet_test_named"] = ModuleType("rabbet_test_named")
+    module.steps = 0
+
+    def f(x):
+        named = importlib.import_module("rabbet_test_named")
+        named.steps += 1
+        return x * named.steps
+
+    return f
 
 
 @pytest.mark.parametrize("name", FROZEN)

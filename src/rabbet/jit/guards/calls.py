@@ -52,6 +52,7 @@ class Calls:
                 return False
             self.flows.stacks.setdefault(code, {f.f_code: f.f_lasti for f in reversed(callers)})
             strict = self.authors.is_own(namespace) and _is_called_by_name(code)
+            strict &= id(code) in self._inherited or self.explorer.is_strict(code)
             strict &= all(self._bodies[id(f.f_code)][1].strict for f in callers[:1])
             self._enter(code, namespace, strict)
         site = None

@@ -8,7 +8,7 @@ computed value is *loose*: it is tried on every object that has escaped.
 from collections import defaultdict, deque
 from collections.abc import Iterable
 from dataclasses import replace
-from types import FunctionType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from rabbet.arrays.stateful import Stateful
@@ -64,6 +64,7 @@ class Explorer:
         self.members: dict[int, list[tuple[type, str]]] = defaultdict(list)  # by a function's id
         self.places: dict[tuple[int, type[Guard], Any], Place] = {}
         self.known: dict[int, Any] = {}
+        self._strict: set[int] = set()  # what a strict trail has reached, and its class
         self._origins: dict[int, Trail] = {}
         self._escaped: dict[int, tuple[Any, Trail]] = {}
         self._loose: dict[Any, dict[tuple[Steps, Use], bool]] = defaultdict(dict)  # by first name
@@ -75,7 +76,17 @@ class Explorer:
             thing, steps, trail = self._pending.popleft()
             self.know(thing)
             self._origins.setdefault(id(thing), trail)
+            if trail.strict:
+                self._strict |= {id(thing), id(type(thing))}
             self.follow(thing, steps, trail)
+
+    def is_strict(self, code: CodeType) -> bool:
+        """Whether a strict trail has led to a function with this code, or to its class."""
+        return any(
+            id(thing) in self._strict
+            for function in self.functions[id(code)]
+            for thing in (function, *[owner for owner, _ in self.members[id(function)]])
+        )
 
     def follow(self, thing: Any, steps: Steps, trail: Trail) -> None:
         """Take the first step, in the way of this kind of object."""

@@ -95,7 +95,7 @@ class Objects(Explorer):
         self._opened: set[tuple[int, bool]] = set()
         self._caches: dict[Place, Trail] = {}
         self._plain: list[tuple[Any, Trail]] = []  # the objects that were used as a whole
-        self._imports_by_name = False
+        self._imported: set[Any] = set()  # the names given to `import_module`
         self._nested = self._foreign = 0
 
     def follow(self, thing: Any, steps: Steps, trail: Trail) -> None:
@@ -123,9 +123,8 @@ class Objects(Explorer):
 
     def finish(self) -> None:
         """Follow what can be told only after the trace."""
-        for module in list(sys.modules.values()) if self._imports_by_name else ():
-            if type(module) is ModuleType and self.authors.is_own(vars(module)):
-                self.escape(module, Trail(module.__name__, strict=False))
+        for name in list(self._imported):
+            self._import(name)
         for place, trail in list(self._caches.items()):
             self._refill(place, trail)
         self.explore()
@@ -335,7 +334,7 @@ class Objects(Explorer):
         if thing is getattr or kind in _GETTERS or any(thing is getter for getter in _GETTERS):
             self.loosen((Step(By.ATTRIBUTE, ANY),), trail.lenient())
         elif thing is importlib.import_module or thing is __import__:
-            self._imports_by_name = True
+            self._import(first if thing is not __import__ else ANY)
         elif thing is os.getenv:
             self._item(os.environ, first, (), trail.named("os.environ"))
         elif kind in _BOUND or all(declared(kind, name)[0] for name in ("__func__", "__self__")):
@@ -351,6 +350,13 @@ class Objects(Explorer):
             self._whole(thing, trail)  # An instance that the trace makes has its attributes.
         elif not is_cythons:
             self._whole(thing, trail)
+
+    def _import(self, name: Any) -> None:
+        """A computed value may now be this module, or if it is not there, any of the user's."""
+        self._imported.add(name)
+        for module in [sys.modules[name]] if name in sys.modules else list(sys.modules.values()):
+            if type(module) is ModuleType and self.authors.is_own(vars(module)):
+                self.escape(module, Trail(module.__name__, strict=False))
 
     def _routine(self, routine: Any, trail: Trail) -> None:
         """Note whose function or class a call goes to."""
