@@ -376,6 +376,15 @@ def _standardize(name, dtype):
     yield _near(name, x, truth, {"axes": (1,), "eps": 2**-10, "center": True})
 
 
+@enters("batch_norm", only={dtypes.float32, dtypes.float64})
+def _batch_norm(name, dtype):
+    x = np.resize(_moderate(dtype), (ROW, ROW + 1))
+    wide, (weight, bias) = widened(x), np.linspace([0.5, -1], [1, 1], ROW + 1, dtype=dtype).T
+    truth = (wide - wide.mean(0)) / np.sqrt(wide.var(0) + 2**-10) * weight + bias
+    case = _near(name, x, truth, {"axes": (0,), "eps": 2**-10})
+    yield case._replace(operands=(x, weight, bias))
+
+
 @enters("softmax", "log_softmax", only={dtypes.float32, dtypes.float64})
 def _softmax(name, dtype):
     x = _pairs(dtype, -np.inf)

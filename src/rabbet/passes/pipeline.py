@@ -7,6 +7,7 @@ from typing import NamedTuple
 from rabbet.base.settings import config
 from rabbet.graph.nodes import Graph
 from rabbet.graph.verifier import verify
+from rabbet.passes.layouts import assign_layouts
 from rabbet.passes.lookups import through_tables
 from rabbet.passes.loops.layouts import lay_out_carries
 from rabbet.passes.loops.merging import merge_repeats
@@ -43,6 +44,7 @@ PIPELINE = (
     _for_loops("pair_scans", paired),
     Pass("simplify", simplify, ()),
     Pass("lookups", through_tables, ("lookups", "simplify")),
+    Pass("channels_last", assign_layouts, ("channels_last",)),
     Pass("convolutions", None, ()),
     Pass("blocks", None, ("blocks",)),
 )

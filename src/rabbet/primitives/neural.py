@@ -1,22 +1,26 @@
-"""Activations and normalisation with closed-form gradients, for float32 and float64.
+"""Activations with closed-form gradients, for float32 and float64.
 
 A gradient rule here repeats the forward pass's costly terms node for node, so that the compiler
 merges them: forward and backward together take one exponential for each element.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from rabbet.base.dtypes import DType
 from rabbet.base.sizes import Dim, product
 from rabbet.graph.nodes import Application
-from rabbet.graph.values import Type, Value, scalar
+from rabbet.graph.values import Value, scalar
 from rabbet.primitives import elementwise as ew
 from rabbet.primitives.composite import Composite
 from rabbet.primitives.pointwise import astype, chain, where
 from rabbet.primitives.reductions import reduce_max, reduce_sum
-from rabbet.primitives.shapes import full_like, shifted, size_value, unreduced, with_batch
+from rabbet.primitives.shapes import (
+    size_value,
+    unreduced,
+    with_batch,
+)
 
 Axes = tuple[int, ...]
 
@@ -26,12 +30,12 @@ def counted(size: Dim, dtype: DType) -> Value:
     return scalar(size, dtype) if isinstance(size, int) else astype(size_value(size=size), dtype)
 
 
-def _count(x: Value, axes: Axes) -> Value:
+def count_over(x: Value, axes: Axes) -> Value:
     return counted(product(x.shape[axis] for axis in axes), x.dtype)
 
 
 def mean_over(x: Value, axes: Axes) -> Value:
-    return reduce_sum(x, axes=axes) / _count(x, axes) if axes else x
+    return reduce_sum(x, axes=axes) / count_over(x, axes) if axes else x
 
 
 def _along_axis(name: str, body: Callable[..., Value], gradient: Callable[..., Any]) -> Composite:
@@ -149,52 +153,3 @@ def _gelu_tanh_slope(x: Value, y: Value) -> Value:
 
 gelu = _pointwise("gelu", lambda x: x * _normal_cdf(x), _gelu_slope)
 gelu_tanh = _pointwise("gelu_tanh", lambda x: x * _tanh_gate(x), _gelu_tanh_slope)
-
-
-def _infer_standardize(x: Type, axes: Axes, **_: Any) -> list[Type]:
-    kept = Type(x.dtype, tuple(size for axis, size in enumerate(x.shape) if axis not in axes))
-    return [Type(x.dtype, x.shape), kept, kept]
-
-
-def _standardize(x: Value, axes: Axes, eps: float, center: bool) -> list[Value]:
-    if center:
-        mean = mean_over(x, axes)
-        x = x - unreduced(mean, axes, x.shape)
-    variance = mean_over(x * x, axes)
-    y = x * unreduced(1 / ew.sqrt(variance + eps), axes, x.shape)
-    return [y, mean if center else full_like(variance, 0), variance]
-
-
-def _standardize_gradient(
-    step: Application, g: Value | None, of_mean: Value | None, of_variance: Value | None
-) -> list[Value]:
-    (y, _, variance), axes = step.outputs, step.params["axes"]
-    deviation, count = ew.sqrt(variance + step.params["eps"]), _count(y, axes)
-
-    def spread(values: Value) -> Value:
-        return unreduced(values, axes, y.shape)
-
-    terms = []
-    if g is not None:
-        rest = g - chain(spread(mean_over(chain(g, y), axes)), y)
-        if step.params["center"]:
-            rest = rest - spread(mean_over(g, axes))
-        terms.append(chain(rest, spread(1 / deviation)))
-    if of_mean is not None and step.params["center"]:
-        terms.append(spread(of_mean / count))
-    if of_variance is not None:
-        terms.append(chain(spread(chain(of_variance, deviation) * 2 / count), y))
-    return [sum(terms[1:], terms[0]) if terms else full_like(y, 0)]
-
-
-def _batch_standardize(
-    size: Dim, inputs: Sequence[Value], _: Any, axes: Axes, **params: Any
-) -> list[tuple[Value, bool]]:
-    return [(value, True) for value in standardize.bind(*inputs, axes=shifted(axes), **params)]
-
-
-# (x - mean) / sqrt(variance + eps) over the sorted `axes`, then that mean and that variance.
-# Without `center` the mean is taken to be zero.
-standardize: Composite = Composite(
-    "standardize", _standardize, _standardize_gradient, _batch_standardize, _infer_standardize
-)

@@ -19,6 +19,8 @@ from rabbet.schedule.carries import carried
 from rabbet.schedule.kinds import Capabilities, Kind, kind_of
 
 _CHEAP = 2  # additions that are better done again than stored and loaded
+_CHEAP_IF_LARGE = 4  # the same for a value that would not stay in a core's own caches
+_LARGE = 1 << 18  # bytes
 _ONCE = 1.01  # uses of each element; the shares of slices that tile a value may round past 1
 _FEW_READS = 1.25  # for each element: one whole operand, and small ones such as a bias
 _DEEPEST = 48  # expressions are built by recursion
@@ -103,7 +105,8 @@ def _materialize_maps(
             reads=sum(min(x.reads, size[var]) for x in operands),
             depth=1 + max([x.depth for x in operands], default=0),
         )
-        dear = whole.additions > _CHEAP or whole.reads > _FEW_READS * size[var]
+        cheap = _CHEAP_IF_LARGE if costs.nbytes(var) > _LARGE else _CHEAP
+        dear = whole.additions > cheap or whole.reads > _FEW_READS * size[var]
         repeated = uses[var] > _ONCE and dear
         worth_storing = own_cost > 0 and (repeated or not fuse or var in outputs)
         # Part of an array that is about to change is read first, so it can change in place.

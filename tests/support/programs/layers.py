@@ -14,6 +14,11 @@ def _per_axis(on, *options):
     return on.pick([on.pick(options), tuple(on.pick(options) for _ in range(_rank(on)))])
 
 
+def _padded(on, images):
+    widths = [on.pick([0, 1, 1, 2, -1]) for _ in range(2 * on.pick([1, _rank(on), _rank(on) + 1]))]
+    return f"F.pad({images}, {widths}, value={on.pick([0, 0, 0, 1])})"
+
+
 def convolution(on):
     rank, channels, pick = _rank(on), on.shape[1], on.pick
     divisors = [n for n in range(1, channels + 1) if channels % n == 0] or [1]
@@ -39,6 +44,7 @@ def convolution(on):
         settings += f", output_padding={_per_axis(on, 0, 0, 1)}"
     last = f"rb.moveaxis({on.of_shape(on.shape[0], *on.shape[2:], channels)}, -1, 1)"
     images = pick([on.a, on.a, f"F.relu({on.a})", last])
+    images = _padded(on, images) if on.writer.chance(0.3) else images
     weight = on.of_shape(*shape, terms=inputs * math.prod(size))
     bias = on.of_shape(groups * outputs) if on.writer.chance(0.5) else None
     return f"F.{name}{rank}d({images}, {weight}, {bias}, {settings})"
@@ -81,6 +87,30 @@ def on_images(on):
     )
 
 
+def between_convolutions(on):
+    """Work that takes its layout from the convolutions or poolings on either side."""
+    rank, (batch, channels, *space) = _rank(on), on.shape
+
+    def layer(images):
+        weight = on.of_shape(channels, 1, *(3,) * rank, terms=3**rank)
+        depthwise = f"F.conv{rank}d({images}, {weight}, padding=1, groups={channels})"
+        return on.pick([depthwise, depthwise, f"F.max_pool{rank}d({images}, 3, 1, 1)"])
+
+    x, axis = layer(on.a), on.pick([0, 1, -1])
+    work = [
+        _padded(on, x),
+        f"{x} + {on.a}",
+        f"rb.concat([{x}, {layer(on.a)}], axis={axis})",
+        f"rb.flip({x}, axis={axis})[..., {on.k0}::{on.k}]",
+        f"{x}.swapaxes(2, -1) * 2",
+        f"({x}.reshape({batch}, {channels}, -1) - 1).reshape({on.shape})",
+        f"({x}.reshape({batch}, {on.k}, -1, *{space}) + 1).swapaxes(1, 2).reshape({on.shape})",
+        f"F.relu6(F.batch_norm({x}, None, None, {on.of_shape(channels)}, training=True))",
+        f"F.group_norm({x}, {on.k})",
+    ]
+    return layer(on.pick(work))
+
+
 def attention(on):
     *lead, queries, depth = on.shape
     keys, width = on.pick([queries, on.n, on.pick([1, 5, 50, 100])]), on.pick([depth, depth, on.n])
@@ -98,3 +128,4 @@ def attention(on):
 
 
 IMAGES = [convolution, convolution, convolution_with_more, pooling, pooling, on_images]
+IMAGES += [between_convolutions] * 2

@@ -13,7 +13,7 @@ from rabbet.backends.cpu.gemm import blocking, matmul
 from rabbet.backends.cpu.target import TARGETS, host_targets
 from rabbet.base import machine as constants
 from rabbet.base.settings import PASSES
-from rabbet.passes import lookups
+from rabbet.passes import layouts, lookups
 from rabbet.passes.loops import pairing, products
 from rabbet.passes.simplify import rules as simplify
 from rabbet.primitives.control import histories
@@ -24,6 +24,7 @@ _PASSES = [
     [(pairing, "_LEAST_SAVED", 0), (pairing, "_LEAST_RATIO", 0)],
     [(products, "_NARROWEST", 1)],
     [(histories, "_LEAST_BYTES", 0)],
+    [(layouts, "_FEW_CHANNELS", 0)],
     [(lookups, "_BY_ID", 0)],
     [(simplify, "_LARGE", 64)],
     [(fusion, "_MOST_NODES", 12), (materialization, "_DEEPEST", 6)],

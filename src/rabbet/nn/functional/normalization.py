@@ -16,9 +16,9 @@ from rabbet.nn.functional import shortcuts
 from rabbet.nn.functional.operands import beside, computed, fitting, floating
 from rabbet.nn.lazy import finding_shapes
 from rabbet.primitives import elementwise as ew
-from rabbet.primitives import shapes
+from rabbet.primitives import normalization, shapes
 from rabbet.primitives.checks import require
-from rabbet.primitives.neural import Axes, counted, mean_over, standardize
+from rabbet.primitives.neural import Axes, counted, mean_over
 from rabbet.primitives.pointwise import astype, where, widened
 from rabbet.primitives.reductions import reduce_max, reduce_sum
 
@@ -26,7 +26,7 @@ Total = Callable[[Array], Array] | None
 
 
 def _standardized(x: Value, axes: Axes, eps: float, center: bool = True) -> tuple[Value, ...]:
-    return standardize.bind(x, axes=axes, eps=float(eps), center=center)
+    return normalization.standardize.bind(x, axes=axes, eps=float(eps), center=center)
 
 
 def _trailing(name: str, x: Value, shape: Any, weight: Any, bias: Any, eps: float) -> Value:
@@ -110,8 +110,10 @@ def _track(
         write(handle, new)
 
 
-def _by_batch(name: str, x: Value, axes: Axes, eps: float) -> tuple[Value, Value, Value]:
-    """The standardised input, its mean and its unbiased variance."""
+def _by_batch(
+    name: str, x: Value, axes: Axes, weight: Any, bias: Any, eps: float
+) -> tuple[Value, Value, Value]:
+    """The result, and the input's mean and unbiased variance."""
     size = product(x.shape[axis] for axis in axes)
     if (size == 1 or not isinstance(size, int)) and not finding_shapes():
         message = (
@@ -121,7 +123,14 @@ def _by_batch(name: str, x: Value, axes: Axes, eps: float) -> tuple[Value, Value
         if size == 1:
             raise ShapeError(message)
         require(ew.not_equal(counted(size, dtypes.int64), 1), message=message, of_sizes=True)
-    y, mean, variance = _standardized(x, axes, eps)
+    kept = tuple(size for axis, size in enumerate(x.shape) if axis not in axes)
+    affine = [
+        shapes.full(kept, neutral, x.dtype)
+        if given is None
+        else shapes.broadcast_to(fitting(name, role, given, x.shape[1:2], x.dtype), kept)
+        for role, given, neutral in (("the weight", weight, 1), ("the bias", bias, 0))
+    ]
+    y, mean, variance = normalization.batch_norm.bind(x, *affine, axes=axes, eps=float(eps))
     count = counted(size, x.dtype)
     return y, mean, variance * (count / ew.maximum(count - 1, 1))
 
@@ -165,13 +174,13 @@ def batch_norm_across(total: Total, input: Any, *arguments: Any) -> Array:
     name, given = "batch_norm", floating("batch_norm", input)
     x = widened(given)
     channel_count(name, x.shape)
-    if training and total is not None:
-        y, mean, variance = _by_all_ranks(total, x, eps)
-    elif training:
-        y, mean, variance = _by_batch(name, x, (0, *range(2, x.ndim)), eps)
+    if not training:
+        y = _affine(name, _by_running(name, x, running_mean, running_var, eps), weight, bias)
+    elif total is None:
+        y, mean, variance = _by_batch(name, x, (0, *range(2, x.ndim)), weight, bias, eps)
     else:
-        y = _by_running(name, x, running_mean, running_var, eps)
-    y = _affine(name, y, weight, bias)
+        y, mean, variance = _by_all_ranks(total, x, eps)
+        y = _affine(name, y, weight, bias)
     size = x.type.size if total is None else 1  # other ranks have rows where this one has none
     if training and size != 0:
         _track(name, (running_mean, running_var), (mean, variance), momentum, size)
@@ -196,8 +205,7 @@ def instance_norm(
     def compute(x: Value) -> Value:
         name = "instance_norm"
         channel_count(name, x.shape)
-        y, mean, variance = _by_batch(name, x, tuple(range(2, x.ndim)), eps)
-        y = _affine(name, y, weight, bias)
+        y, mean, variance = _by_batch(name, x, tuple(range(2, x.ndim)), weight, bias, eps)
         if 0 not in x.shape:
             seen = mean_over(mean, (0,)), mean_over(variance, (0,))
             _track(name, (running_mean, running_var), seen, momentum, x.type.size)

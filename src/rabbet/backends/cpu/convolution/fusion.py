@@ -1,13 +1,15 @@
 """The pass that turns convolutions, and the work around them, into what the CPU has kernels for."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from rabbet.backends.cpu.convolution.fused import fused_conv, fused_conv_input, fused_conv_weight
 from rabbet.backends.cpu.convolution.geometry import FEW_CHANNELS, compact
+from rabbet.backends.cpu.convolution.padding import fold_padding
 from rabbet.base import dtypes
 from rabbet.base.settings import config
-from rabbet.base.sizes import product
+from rabbet.base.sizes import Shape, product
 from rabbet.graph.nodes import Graph, Node, Primitive
 from rabbet.graph.rewriting import Rule, made_by, rewrite
 from rabbet.graph.values import Value
@@ -34,9 +36,8 @@ def fuse_convolutions(graph: Graph) -> Graph:
 
 
 def _prepared(graph: Graph) -> Graph:
-    return rewrite(
-        graph, rules=lambda primitive: _RULES.get(primitive, ()), merge=True, bodies=_prepared
-    )
+    visit = partial(fold_padding, graph)
+    return rewrite(graph, visit, lambda each: _RULES.get(each, ()), merge=True, bodies=_prepared)
 
 
 def _plainer(primitive: Primitive, a: Value, b: Value, **params: Any) -> Value | None:
@@ -49,8 +50,10 @@ def _plainer(primitive: Primitive, a: Value, b: Value, **params: Any) -> Value |
         wide = [astype(x, dtypes.float32) for x in (a, b)]
         return astype(primitive(*wide, **params), a.dtype)
     outputs, inputs = (result if primitive is conv_weight else b).shape[:2]
-    pointwise = window._replace(dilation=window.size) == Window.tiling((1,) * (a.ndim - 2))
+    pointwise = window.taps == 1 and not any(window.before + window.after)
     if pointwise and groups == 1 and _planes(a) is None:
+        if max(window.stride) > 1:
+            return _subsampled(primitive, a, b, result.shape, window)
         rows = _matrix(a)
         if primitive is conv_weight:
             return reshaped(matmul(matrix_transpose(_matrix(b)), rows), result.shape)
@@ -66,6 +69,17 @@ def _plainer(primitive: Primitive, a: Value, b: Value, **params: Any) -> Value |
         x = shapes.unreduced(a, (a.ndim,), (*a.shape[:-1], *copies))
         return primitive(reshaped(x, (*a.shape[:-1], outputs)), b, **params)
     return None
+
+
+def _subsampled(primitive: Primitive, a: Value, b: Value, shape: Shape, window: Window) -> Value:
+    """A window of one tap with a stride, as one without over the pixels that it reads."""
+    params = {"window": Window.tiling(window.size), "groups": 1}
+    pixels = {"starts": (0,) * a.ndim, "steps": (1, *window.stride, 1)}
+    if primitive is conv_input:
+        read = conv_input(a, b, **params, space=a.shape[1:-1])
+        return shapes.update_slice(shapes.full(shape, 0, a.dtype), read, **pixels)
+    kept = a.shape[0], *window.result(a.shape[1:-1]), a.shape[-1]
+    return primitive(shapes.slice_(a, **pixels, shape=kept), b, **params)
 
 
 def _matrix(images: Value) -> Value:
