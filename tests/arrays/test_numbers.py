@@ -66,7 +66,7 @@ def test_equal_static_values_of_different_types_stay_apart(transform):
         (operator.lt, np.less),
     ],
 )
-def test_promotion_is_numpys_with_and_without_the_shortcut(operation, ufunc):
+def test_promotion_is_numpys_eagerly_and_traced(operation, ufunc):
     arrays = [np.ones(2, dtype) for dtype in dtypes.ALL - {rb.bfloat16}]
     for x, y in itertools.product(arrays, [*arrays, True, 2, 2.0, 2j, np.int16(2), np.float32(2)]):
         for order in (1, -1):
@@ -102,7 +102,6 @@ def test_elementwise_functions_take_every_dtype_that_numpy_does(name):
             with pytest.raises(TypeError, match=dtype.name):
                 function(*operands)
             continue
-        # NumPy operands take the long way, and Rabbet's the shortcut.
         assert_matches(function(*operands), expected, dtype.name, ulps=8)
         assert_matches(eager(function, *operands), expected, dtype.name, ulps=8)
 

@@ -57,7 +57,7 @@ def scaled():
 
 
 def label_losses():
-    """Eager calls, often enough that they would take their shortcuts."""
+    """Eager calls, often enough that they would take the fast path."""
     x, weight, found = rb.asarray(sample((4, 3), np.float32)), rb.asarray([1.0, 9.0, 0.1]), []
     for labels in [[0, 1, 2, -100], [-100, -100, 1, 2], [2, 0, 1, 1]] * 4:
         with distributed.Shard(4) as shard:

@@ -8,6 +8,7 @@ from support import sweep, sweep_cases, sweep_elementwise
 from support.edges import DTYPES, edge_values
 
 import rabbet as rb
+from rabbet.arrays import fast_path
 from rabbet.backends.cpu.target import host_targets
 from rabbet.base import dtypes
 from rabbet.graph.nodes import PRIMITIVES
@@ -43,7 +44,8 @@ def test_eager_results_are_numpys(dtype):
 
 
 @every_dtype
-def test_the_public_functions_shortcuts_give_the_same_results(dtype):
+def test_the_public_functions_fast_path_gives_the_same_results(dtype, monkeypatch):
+    monkeypatch.setattr(fast_path, "PATIENCE", 0)
     renamed = {"power": "pow", "left_shift": "bitwise_left_shift"}
     renamed |= {"right_shift": "bitwise_right_shift", "cast": "astype"}
     cases, results = [], []
@@ -53,7 +55,8 @@ def test_the_public_functions_shortcuts_give_the_same_results(dtype):
             arguments = [*map(rb.asarray, case.operands), *(case.params or {}).values()]
             if not (name == "astype" and dtype in dtypes.COMPLEX):
                 cases.append(case)
-                results.append(np.asarray(getattr(rb, name)(*arguments)))
+                *_, last = [getattr(rb, name)(*arguments) for _ in range(3)]
+                results.append(np.asarray(last))
     sweep.assert_right(cases, results)
 
 

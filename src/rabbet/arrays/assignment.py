@@ -4,14 +4,15 @@ from typing import Any
 
 import numpy as np
 
-from rabbet.arrays import operations, shortcuts
+from rabbet.arrays import operations
 from rabbet.arrays.claims import exclusively, overwrite
-from rabbet.arrays.convert import as_value, as_value_of, fits, kind_of, operand, strong
+from rabbet.arrays.convert import as_value, as_value_of, fits, host_data, kind_of, operand, strong
 from rabbet.arrays.core import Array, wrap, wrap_from
 from rabbet.arrays.devices import created, device_of, placed
+from rabbet.arrays.fast_path import REFUSALS, blame
 from rabbet.arrays.functions.datatypes import can_cast
 from rabbet.arrays.handle import Absent, peek, read, write
-from rabbet.arrays.indexing import basic_view
+from rabbet.arrays.indexing import numpy_key
 from rabbet.arrays.lost_writes import check_aliases, check_held, check_target
 from rabbet.arrays.selection import (
     Selection,
@@ -22,7 +23,6 @@ from rabbet.arrays.selection import (
     select,
     spare_axes,
 )
-from rabbet.arrays.shortcuts import FULL_WIDTH, plain
 from rabbet.base import dtypes
 from rabbet.base.dtypes import OF_PYTHON, DType
 from rabbet.base.errors import DTypeError, ShapeError
@@ -110,12 +110,7 @@ def _updated(x: Value, entries: list[Any], update: Value, mode: str) -> Value:
     return shapes.identity(result) if result is update else result
 
 
-def _set_in_place(data: np.ndarray, index: tuple[Any, list[Any]], update: Const) -> bool:
-    key, entries = index
-    view = basic_view(data, key)
-    if view is not None:
-        view[...] = _data(_stretched(update, view.shape) if update.ndim else update)
-        return True
+def _set_in_place(data: np.ndarray, entries: list[Any], update: Const) -> bool:
     if any(
         isinstance(e, Value) and (is_mask(e) or device_of(e) != device_of(update)) for e in entries
     ):
@@ -135,51 +130,43 @@ def _data(value: Any) -> np.ndarray:
     return value.data
 
 
-def _assign(x: Array, key: Any, update: Value) -> None:
-    entries = entries_of(key)
+def _assign_selected(x: Array, key: Any, value: Any) -> None:
+    update, entries = as_value_of(value, x.dtype), entries_of(key)
     on_host = isinstance(update, Const) and isinstance(update.data, np.ndarray)
-    if not (on_host and overwrite(x, _set_in_place, (key, entries), update)):
+    if not (on_host and overwrite(x, _set_in_place, entries, update)):
         check_aliases(x)
         exclusively([x], lambda: write(x, _updated(read(x), entries, update, "set")))
 
 
-def _filled_in_place(data: np.ndarray, key: Any, number: float) -> bool:
-    """The shortcut for a number that the dtype takes. NumPy checks a key before it writes."""
-    if data.dtype.kind == "f":
-        if not abs(number) < 6e4:
-            return False
-    elif data.dtype.kind not in "iu" or type(number) is not int or not fits(number, data.dtype):
-        return False
-    if (view := basic_view(data, key)) is not None:
-        view.fill(number)
-    elif (index := None if type(key) is tuple else shortcuts.indices(data, key)) is None:
-        return False
+def _stored_in_place(data: np.ndarray, key: Any, update: Any) -> bool:
+    """Hand NumPy an update that needs no cast. It checks the key and the shape before it writes."""
+    if type(update) is np.ndarray:
+        ready = data.dtype is update.dtype
+    elif data.dtype.kind == "f":
+        ready = abs(update) < 6e4
     else:
-        try:
-            data[index] = number
-        except IndexError:
-            return False
-    return True
-
-
-def _copied_in_place(data: np.ndarray, key: Any, update: np.ndarray) -> bool:
-    """The shortcut for an array of the same dtype. NumPy checks its shape before it writes."""
-    if data.dtype is not update.dtype or (view := basic_view(data, key)) is None:
+        ready = data.dtype.kind in "iu" and type(update) is int and fits(update, data.dtype)
+    if not ready or (found := numpy_key(data, key)) is None:
         return False
-    try:
-        view[...] = update
-    except ValueError:
+    index, is_view = found
+    # With arrays for a key, NumPy promises no order of writes, and may leave some unchecked.
+    if not is_view and (len(index) > 1 or type(update) is np.ndarray):
         return False
+    data[index] = update
     return True
 
 
 def set_item(x: Array, key: Any, value: Any) -> None:
-    if type(value) in (int, float):
-        done = overwrite(x, _filled_in_place, key, value)
-    else:
-        done = (update := plain(value)) is not None and overwrite(x, _copied_in_place, key, update)
-    if not done:
-        _assign(x, key, as_value_of(value, x.dtype))
+    update = value if type(value) in (int, float) else host_data(value)
+    if update is None:
+        value = as_value_of(value, x.dtype)
+        update = value.data if type(value) is Const and type(value.data) is np.ndarray else None
+    try:
+        if update is not None and overwrite(x, _stored_in_place, key, update):
+            return
+    except REFUSALS as error:
+        blame(error, _assign_selected, x, key, value)
+    _assign_selected(x, key, value)
 
 
 def copyto(dst: Array, src: Any, casting: str = "same_kind", where: Any = True) -> None:
@@ -198,7 +185,7 @@ def copyto(dst: Array, src: Any, casting: str = "same_kind", where: Any = True) 
     can_cast(dst, dst.dtype, casting)
     update = _cast("copyto", src, dst.dtype, casting)
     if where is True:
-        _assign(dst, ..., update)
+        set_item(dst, ..., update)
     else:
         _assign_where(dst, _cast("copyto's where", where, dtypes.bool_, "safe"), update)
     if first:
@@ -208,24 +195,22 @@ def copyto(dst: Array, src: Any, casting: str = "same_kind", where: Any = True) 
 def _assign_where(x: Array, chosen: Value, update: Value) -> None:
     shape = peek(x).shape
     chosen, update = _stretched(chosen, shape), _stretched(placed(update, x.device), shape)
-    exclusively([x], lambda: _assign(x, ..., pointwise.where(chosen, update, read(x))))
+    exclusively([x], lambda: set_item(x, ..., pointwise.where(chosen, update, read(x))))
 
 
 def combine_in_place(x: Array, operation: operations.Operation, other: Any) -> bool:
     """Do `x += other` or its like in x's own memory, if that cannot be told from the long way."""
-    right = other if type(other) in OF_PYTHON else plain(other)
+    right = other if type(other) in OF_PYTHON else host_data(other)
     if right is None or other is x or operation not in _SAFE_IN_PLACE:
         return False
     return overwrite(x, _combined_in_place, operation.ufunc, right)
 
 
 def _combined_in_place(data: np.ndarray, ufunc: np.ufunc, right: Any) -> bool:
-    if data.dtype not in FULL_WIDTH:
+    # NumPy does not follow Rabbet's rules for promoting the half types.
+    if data.dtype in dtypes.HALF or (type(right) is np.ndarray and right.dtype in dtypes.HALF):
         return False
-    try:
-        thread.quietly(ufunc, data, right, data)
-    except (TypeError, ValueError, OverflowError):
-        return False
+    thread.quietly(ufunc, data, right, data)
     return True
 
 

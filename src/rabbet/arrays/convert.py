@@ -20,6 +20,8 @@ from rabbet.primitives import shapes
 from rabbet.primitives.pointwise import astype
 
 _LIMITS = {dtype: (int(np.iinfo(dtype).min), int(np.iinfo(dtype).max)) for dtype in dtypes.INTEGER}
+_SUPPORTED = {dtype: dtype for dtype in dtypes.ALL}  # equal dtypes need not be one object
+_OPERANDS = (Handle, Value, np.ndarray, np.generic, int, float, complex, list, tuple)
 
 
 def is_array(x: Any) -> bool:
@@ -29,7 +31,7 @@ def is_array(x: Any) -> bool:
 
 def is_operand(x: Any) -> bool:
     """Whether an operator takes `x`, or leaves the operation to it."""
-    return is_array(x) or isinstance(x, int | float | complex | list | tuple) or is_named(x)
+    return isinstance(x, _OPERANDS) or is_named(x)
 
 
 def is_named(x: Any) -> bool:
@@ -48,18 +50,23 @@ def as_value(x: Any) -> Value:
     if isinstance(x, Value):
         return x
     if type(x) in OF_PYTHON:
-        dtype = dtypes.uint64 if type(x) is int and x >= 2**63 else OF_PYTHON[type(x)]
-        return Const(_number(x, dtype), weak=True)
-    if is_named(x):
+        return Const(_number(x, default_dtype(x)), weak=True)
+    if type(x) is np.ndarray:
+        if borrowing.input_for and (found := borrowing.input_for(x)):
+            return found
+    elif isinstance(x, (list, tuple)):
+        if _holds_arrays(x):
+            return _stacked(promoted(*[strong(as_value(item)) for item in x]))
+    elif is_named(x):
         if thread.trace is None:
             raise TraceError(f"the named size {x} has a value only inside a compiled function")
         return shapes.size_value(size=getattr(x, "_rabbet_size", x))
-    if isinstance(x, list | tuple) and _holds_arrays(x):
-        return _stacked(promoted(*[strong(as_value(item)) for item in x]))
-    if type(x) is np.ndarray and borrowing.input_for and (found := borrowing.input_for(x)):
-        return found
     data = _from_numpy(x, None)
-    return Const(dense_copy(data, _dtype_of_data(x, data)))
+    return Const(dense_copy(data, _SUPPORTED.get(data.dtype) or _dtype_of_data(x, data)))
+
+
+def default_dtype(number: complex) -> DType:
+    return dtypes.uint64 if type(number) is int and number >= 2**63 else OF_PYTHON[type(number)]
 
 
 def as_value_of(x: Any, dtype: DType) -> Value:
@@ -149,7 +156,7 @@ def _described(value: Var) -> str:
 def host_data(x: Any) -> Any:
     """The NumPy array of a Rabbet array if work on it can skip the graph, and otherwise None."""
     value = getattr(x, "_value", None)
-    if type(value) is Const and thread.trace is None and not thread.tapes and not value.weak:
+    if type(value) is Const and thread.unwatched and not value.weak:
         return value.data if type(value.data) is np.ndarray else None
     return None
 

@@ -1,22 +1,20 @@
 """The array type. Its methods hand their work to the modules that define the functions."""
 
 import copy
-import functools
 from collections.abc import Callable, Iterator
 from typing import Any, Self
 
 import numpy as np
 
 from rabbet.arrays import operations as op
-from rabbet.arrays import shortcuts
 from rabbet.arrays.claims import exclusively
 from rabbet.arrays.convert import as_value, concrete, host_data, is_operand, kind_of, operand
 from rabbet.arrays.devices import device_of, placed
+from rabbet.arrays.fast_path import REFUSALS, blame, fast
 from rabbet.arrays.handle import Absent, Handle, peek, read
 from rabbet.arrays.lost_gradients import check_conversion
 from rabbet.arrays.lost_writes import check_held, check_target
 from rabbet.arrays.moments import data_to_pickle, value_to_copy
-from rabbet.arrays.shortcuts import tried
 from rabbet.base import dtypes
 from rabbet.base.arguments import as_axis
 from rabbet.base.dtypes import DType
@@ -24,7 +22,7 @@ from rabbet.base.errors import DTypeError, ShapeError
 from rabbet.base.sizes import product
 from rabbet.graph.builder import thread
 from rabbet.graph.values import Const, Value
-from rabbet.primitives import shapes
+from rabbet.primitives import recipes, shapes
 
 _new = object.__new__
 _ORDERED = dtypes.REAL | dtypes.BOOL
@@ -36,6 +34,15 @@ def wrap(value: Value) -> "Array":
     array = _new(Array)
     trace = thread.trace
     array._value = value if trace is None or type(value) is not Const else trace.lift(value)
+    return array
+
+
+def held(data: np.ndarray) -> "Array":
+    """`wrap(Const(data))` outside any trace, without the calls."""
+    value = _new(Const)
+    value.data, value.weak, value.checked = data, False, None
+    array = _new(Array)
+    array._value = value
     return array
 
 
@@ -55,24 +62,38 @@ def _operate(operation: op.Operation, *operands: Any) -> Any:
 
 
 def _operator(operation: op.Operation, swapped: bool = False) -> Operator:
-    long_way = functools.partial(_operate, operation)
-    return shortcuts.binary(operation.ufunc, operation.direct, long_way, swapped)
+    def forward(x1: "Array", x2: Any, /) -> "Array":
+        return _operate(operation, x1, x2)
+
+    def reflected(x2: "Array", x1: Any, /) -> "Array":
+        return _operate(operation, x1, x2)
+
+    return fast(any_size=True, operands=operation.operands)(reflected if swapped else forward)
 
 
 def _operators(operation: op.Operation) -> tuple[Operator, Operator, Operator]:
     forward, name = _operator(operation), operation.name
 
+    def long_way(x: "Array", other: Any) -> "Array":
+        return exclusively([x], lambda: assignment.store(x, forward(x, other), name))
+
     def in_place(self: "Array", other: Any, /) -> "Array":
-        if assignment.combine_in_place(self, operation, other):
-            return self
-        return exclusively([self], lambda: assignment.store(self, forward(self, other), name))
+        try:
+            if assignment.combine_in_place(self, operation, other):
+                return self
+        except REFUSALS as error:
+            blame(error, long_way, self, other)
+        return long_way(self, other)
 
     return forward, _operator(operation, swapped=True), in_place
 
 
 def _unary(operation: op.Operation) -> Callable[["Array"], "Array"]:
-    long_way = functools.partial(_operate, operation)
-    return shortcuts.unary(operation.ufunc, operation.direct, long_way)
+    @fast(any_size=True)
+    def function(x: "Array", /) -> "Array":
+        return _operate(operation, x)
+
+    return function
 
 
 def _no_out(out: Any) -> None:
@@ -100,6 +121,7 @@ class Array(Handle):
     # NumPy's operators leave `ndarray + x` to us, and its functions still take x as data.
     __array_priority__ = 1000
     __hash__ = None  # type: ignore[assignment]
+    _holding = staticmethod(wrap)  # for the fast path, which lies below this module
 
     def __init__(self, data: Any, /, dtype: Any = None) -> None:
         self._value = creation.asarray(data, dtype=dtype, copy=True)._value
@@ -149,12 +171,13 @@ class Array(Handle):
         return device_of(peek(self))
 
     @property
+    @fast(any_size=True)
     def T(self) -> "Array":
         """The axes reversed."""
-        data = host_data(self)
-        return self.transpose() if data is None else shortcuts.held(data.T)
+        return self.transpose()
 
     @property
+    @fast(any_size=True)
     def mT(self) -> "Array":
         """The last two axes exchanged."""
         return products.matrix_transpose(self)
@@ -193,7 +216,7 @@ class Array(Handle):
     __neg__, __pos__ = _unary(op.negative), _unary(op.positive)
     __abs__, __invert__ = _unary(op.absolute), _unary(op.invert)
 
-    @shortcuts.multiplying
+    @fast(any_size=True)
     def __matmul__(self, other: Any, /) -> "Array":
         return products.matmul(self, other) if is_operand(other) else NotImplemented
 
@@ -211,10 +234,10 @@ class Array(Handle):
 
     def __getitem__(self, key: Any, /) -> "Array":
         value = self._value
-        if type(key) is int and type(value) is Const and thread.trace is None and not thread.tapes:
+        if type(key) is int and type(value) is Const and thread.unwatched:
             data = value.data
             if type(data) is np.ndarray and data.ndim and 3 < len(data) > abs(key):
-                row = shortcuts.held(data[key, ...].copy())  # as `get_item` gives it, for less
+                row = held(data[key, ...].copy())  # as `get_item` gives it, for less
                 row._is_slice = True
                 return row
         return indexing.get_item(self, key)
@@ -352,11 +375,12 @@ class Array(Handle):
             object.__setattr__(twin, name, copy.deepcopy(attribute, memo))
         return twin
 
-    @tried(shortcuts.copied)
+    @fast(any_size=True)
     def copy(self) -> "Array":
         """The same elements in an array of their own, which can be assigned to."""
         value = read(self)
-        return wrap(shapes.copy(value) if thread.trace is None else shapes.identity(value))
+        eager = thread.trace is None or recipes.tracing()
+        return wrap(shapes.copy(value) if eager else shapes.identity(value))
 
     def to_device(self, device: Any, /, *, stream: Any = None) -> "Array":
         """The same elements on a device."""
@@ -365,12 +389,12 @@ class Array(Handle):
         value = read(self)
         return wrap_from(value, placed(value, device))
 
-    @tried(shortcuts.cast)
+    @fast(any_size=True)
     def astype(self, dtype: Any, *, copy: bool = True) -> "Array":
         """`rb.astype` of this array."""
         return datatypes.astype(self, dtype, copy=copy)
 
-    @tried(shortcuts.reshape_spread)
+    @fast()
     def reshape(self, *shape: Any) -> "Array":
         """`rb.reshape`, with the sizes as one sequence or one by one."""
         return manipulation.reshape(self, _one_or_many(shape))
@@ -382,7 +406,7 @@ class Array(Handle):
         order = _one_or_many(axes) if axes else None
         return manipulation.permute_dims(self, range(self.ndim)[::-1] if order is None else order)
 
-    @tried(np.ndarray.swapaxes)
+    @fast(any_size=True)
     def swapaxes(self, axis1: Any, axis2: Any) -> "Array":
         """The array with two axes exchanged."""
         order = list(range(self.ndim))
@@ -390,7 +414,7 @@ class Array(Handle):
         order[first], order[second] = second, first
         return manipulation.permute_dims(self, order)
 
-    @tried(lambda x: x.reshape(-1))
+    @fast(any_size=True)
     def flatten(self) -> "Array":
         """The elements along one axis, in row-major order."""
         return manipulation.reshape(self, -1)
@@ -464,7 +488,7 @@ class Array(Handle):
             return elementwise.multiply(self, other)
         return products.tensordot(self, other, axes=((-1,), (max(rank - 2, 0),)))
 
-    @shortcuts.reducing(np.add)
+    @fast(any_size=True)
     def sum(
         self, axis: Any = None, dtype: Any = None, out: None = None, keepdims: bool = False
     ) -> "Array":
@@ -472,7 +496,7 @@ class Array(Handle):
         _no_out(out)
         return reductions.sum(self, axis, dtype=dtype, keepdims=keepdims)
 
-    @shortcuts.reducing(np.multiply)
+    @fast(any_size=True)
     def prod(
         self, axis: Any = None, dtype: Any = None, out: None = None, keepdims: bool = False
     ) -> "Array":
@@ -480,7 +504,7 @@ class Array(Handle):
         _no_out(out)
         return reductions.prod(self, axis, dtype=dtype, keepdims=keepdims)
 
-    @tried(shortcuts.mean)
+    @fast(any_size=True)
     def mean(
         self, axis: Any = None, dtype: Any = None, out: None = None, keepdims: bool = False
     ) -> "Array":
@@ -488,7 +512,7 @@ class Array(Handle):
         _no_out(out)
         return reductions.mean(self, axis, dtype=dtype, keepdims=keepdims)
 
-    @tried(shortcuts.variance)
+    @fast()
     def var(
         self,
         axis: Any = None,
@@ -502,7 +526,7 @@ class Array(Handle):
         x = self if dtype is None else self.astype(dtype)
         return reductions.var(x, axis, correction=ddof, keepdims=keepdims)
 
-    @tried(shortcuts.deviation)
+    @fast()
     def std(
         self,
         axis: Any = None,
@@ -516,41 +540,41 @@ class Array(Handle):
         x = self if dtype is None else self.astype(dtype)
         return reductions.std(x, axis, correction=ddof, keepdims=keepdims)
 
-    @shortcuts.reducing(np.maximum)
+    @fast(any_size=True)
     def max(self, axis: Any = None, out: None = None, keepdims: bool = False) -> "Array":
         """`rb.max` of this array."""
         _no_out(out)
         return reductions.max(self, axis, keepdims=keepdims)
 
-    @shortcuts.reducing(np.minimum)
+    @fast(any_size=True)
     def min(self, axis: Any = None, out: None = None, keepdims: bool = False) -> "Array":
         """`rb.min` of this array."""
         _no_out(out)
         return reductions.min(self, axis, keepdims=keepdims)
 
-    @shortcuts.reducing(np.logical_and)
+    @fast(any_size=True)
     def all(self, axis: Any = None, out: None = None, keepdims: bool = False) -> "Array":
         """`rb.all` of this array."""
         _no_out(out)
         return reductions.all(self, axis, keepdims=keepdims)
 
-    @shortcuts.reducing(np.logical_or)
+    @fast(any_size=True)
     def any(self, axis: Any = None, out: None = None, keepdims: bool = False) -> "Array":
         """`rb.any` of this array."""
         _no_out(out)
         return reductions.any(self, axis, keepdims=keepdims)
 
-    @tried(shortcuts.argmax)
+    @fast(any_size=True)
     def argmax(self, axis: Any = None, *, keepdims: bool = False) -> "Array":
         """`rb.argmax` of this array."""
         return reductions.argmax(self, axis, keepdims=keepdims)
 
-    @tried(shortcuts.argmin)
+    @fast(any_size=True)
     def argmin(self, axis: Any = None, *, keepdims: bool = False) -> "Array":
         """`rb.argmin` of this array."""
         return reductions.argmin(self, axis, keepdims=keepdims)
 
-    @tried(shortcuts.running_sum)
+    @fast(any_size=True)
     def cumsum(self, axis: Any = None, dtype: Any = None) -> "Array":
         """`cumulative_sum`, of the flattened array if no axis is given."""
         return reductions.cumulative_sum(self.ravel() if axis is None else self, axis, dtype=dtype)

@@ -10,7 +10,7 @@ from rabbet.base.errors import DeviceError
 from rabbet.graph.builder import Trace, leaked, thread
 from rabbet.graph.nodes import Application, Primitive
 from rabbet.graph.values import Buffer, Const, Type, Value
-from rabbet.primitives import shapes
+from rabbet.primitives import recipes, shapes
 
 CPU = "cpu"
 # From this size on, one repeated number is spread on the device instead of being sent whole.
@@ -66,7 +66,8 @@ def alongside(value: Value, other: Value) -> Value:
 def created(value: Value, device: Any) -> Value:
     """A new array's value, which may be a mere broadcast: eagerly it gets memory of its own."""
     moved = placed(value, device)
-    return shapes.copy(value) if moved is value and thread.trace is None else moved
+    eager = thread.trace is None or recipes.tracing()
+    return shapes.copy(value) if moved is value and eager else moved
 
 
 def _sent(data: np.ndarray, device: str) -> Buffer:

@@ -13,12 +13,10 @@ from rabbet.base.errors import DTypeError
 from rabbet.graph.builder import thread
 from rabbet.graph.values import Const, Value
 from rabbet.primitives import elementwise as ew
-from rabbet.primitives import shapes
+from rabbet.primitives import recipes, shapes
 from rabbet.primitives.checks import require
-from rabbet.primitives.pointwise import Elementwise, astype, where
+from rabbet.primitives.pointwise import astype, where
 
-# NumPy rounds these once in the half types too, so the shortcut serves every dtype.
-_EXACT = (np.add, np.subtract, np.multiply, np.divide, np.negative)
 _PYTHON_KINDS = (dtypes.bool_, int, float, complex)
 
 
@@ -45,20 +43,10 @@ def _loop_dtypes(name: str, ufunc: Any, kinds: tuple[tuple[DType, bool], ...]) -
 class Operation:
     """`body` of operands that are cast as NumPy's `ufunc` would cast them."""
 
+    operands: tuple[str, ...] = ("x", "x1", "x2")  # where a number's value changes no step
+
     def __init__(self, name: str, ufunc: Any, body: Callable[..., Value]) -> None:
         self.name, self.ufunc, self.body = name, ufunc, body
-
-    @property
-    def direct(self) -> frozenset[DType]:
-        """The dtypes for which `ufunc` itself is the reference, and so may be called directly."""
-        if isinstance(self.body, Elementwise):
-            if self.body.function is not self.ufunc or self.body.heavy:
-                return frozenset()
-            if isinstance(self.body, ew.Refined):
-                return dtypes.ALL - dtypes.HALF - dtypes.COMPLEX
-        elif self.ufunc is np.reciprocal:
-            return dtypes.FLOAT - dtypes.HALF
-        return dtypes.ALL if self.ufunc in _EXACT else dtypes.ALL - dtypes.HALF
 
     def __call__(self, *operands: Any) -> Value:
         return self.apply([operand(x) for x in operands])
@@ -79,8 +67,10 @@ class Comparison(Operation):
         if any(kind_of(item)[0] not in dtypes.INTEGER for item in items):
             return super().apply(items)
         for place, (item, other) in enumerate((items, items[::-1])):
-            if type(item) is int and isinstance(other, Value):
-                if fits(item, other.dtype):
+            # A recipe is given only numbers that fit.
+            stands_in = isinstance(item, Value) and item.type.weak and recipes.tracing()
+            if (stands_in or type(item) is int) and isinstance(other, Value):
+                if stands_in or fits(item, other.dtype):
                     return self.body(*[widened(x, other.dtype) for x in items])
                 answer = self._answer(place, item)
                 return shapes.identity(shapes.full(other.shape, answer, dtypes.bool_))
@@ -100,9 +90,13 @@ class Comparison(Operation):
 class Power(Operation):
     """NumPy computes a few powers by exact operations, and refuses negative ones of integers."""
 
+    operands = ("x1",)
+
     def apply(self, items: list[Any]) -> Value:
         base, exponent = self.cast(items)
         number = items[1]
+        if isinstance(number, Value) and number.shape == () and recipes.tracing():
+            recipes.decline()
         if isinstance(number, Const) and number.shape == () and not thread.tapes:
             number = number.data.item() if isinstance(number.data, np.ndarray) else number
         known = type(number) in (bool, int, float)

@@ -215,11 +215,11 @@ class Generator(Stateful):
     def spawn(self, n_children: Any) -> list["Generator"]:
         """Generators whose streams are independent of this one and of each other."""
         count = as_int(n_children, "n_children", 0)
-        return [Generator(wrap(shapes.identity(next_key(self._state)))) for _ in range(count)]
+        return [Generator(wrap(shapes.identity(_advance(self._state)))) for _ in range(count)]
 
     def _draw(self, shape: Shape) -> Value:
         skipped = _skipped(shape)
-        return _bits(next_key(self._state), shape, skipped)
+        return _bits(_advance(self._state), shape, skipped)
 
     def _above_zero(self, shape: Shape, dtype: DType) -> Value:
         """Uniform in (0, 1), so that its logarithm is finite and negative."""
@@ -323,7 +323,7 @@ class Generator(Stateful):
         """`x` in a random order along `axis`; for an integer, a random order of `arange(x)`."""
         population = _population(x)
         axis = as_axis(axis, population.ndim)
-        order = _ranked(_bits(next_key(self._state), (population.shape[axis],)))
+        order = _ranked(_bits(_advance(self._state), (population.shape[axis],)))
         return _taken(population, order, axis)
 
     @_whole
@@ -346,7 +346,7 @@ class Generator(Stateful):
             raise ShapeError(f"choice: cannot take {wanted} of {count} items (replace={replace})")
         chances = None if p is None else _probabilities(p, count, enough)
         if not replace:
-            race = _bits(next_key(self._state), (count,))
+            race = _bits(_advance(self._state), (count,))
             if chances is not None:
                 # Exponential waiting times end in the order of successive weighted draws.
                 race = -ew.log(ew.maximum(_unit(race, float64), 2.0**-55)) / chances

@@ -1,5 +1,6 @@
 """Host memory for arrays."""
 
+import ctypes
 import itertools
 import math
 from typing import cast
@@ -32,11 +33,16 @@ def allocate(shape: tuple[int, ...], dtype: DType) -> np.ndarray:
         raise too_large(shape, dtype) from None
     # A view refers to the last array in its chain of bases. A base of another class ends that chain
     # at the result, whose reference count therefore tells whether anything else can see it.
-    return np.ndarray(shape, dtype, raw, -raw.ctypes.data % ALIGNMENT)
+    return np.ndarray(shape, dtype, raw, _to_aligned(raw))
 
 
 class _Block(np.ndarray):
     """The memory behind an aligned array, which only that array refers to."""
+
+
+def _to_aligned(raw: _Block) -> int:
+    """The bytes before its first cache line. `raw.ctypes.data` would cost more than allocating."""
+    return -ctypes.addressof(ctypes.c_char.from_buffer(raw.data)) % ALIGNMENT
 
 
 _recent: list[_Block] = []
@@ -50,7 +56,7 @@ def recycled(shape: tuple[int, ...], dtype: DType) -> np.ndarray:
     global _recent
     size, blocks = math.prod(shape) * dtype.itemsize + ALIGNMENT, _recent
     if (raw := first_unseen(blocks, lambda block: block.size == size)) is not None:
-        return np.ndarray(shape, dtype, raw, -raw.ctypes.data % ALIGNMENT)
+        return np.ndarray(shape, dtype, raw, _to_aligned(raw))
     result = allocate(shape, dtype)
     if not COUNTS_TRUSTED:
         return result
@@ -67,6 +73,8 @@ def owns_memory(data: np.ndarray) -> bool:
 
 def dense_copy(data: np.ndarray, dtype: DType) -> np.ndarray:
     """A dense copy in native byte order. `dtype` differs from the data's by byte order at most."""
+    if data.nbytes < WORTH_ALIGNING:
+        return data.astype(dtype, "C")
     result = allocate(data.shape, dtype)
     result[...] = data
     return result

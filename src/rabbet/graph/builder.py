@@ -12,7 +12,7 @@ import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, cast
 
 import numpy as np
 
@@ -76,6 +76,8 @@ class _Thread(threading.local):
         self.tapes: tuple[Tape, ...] = ()
         self.source: Source | None = None  # stands in for the caller's line while it is set
         self.quietly = _quiet_context().run  # for a call that does not come back into Rabbet
+        # `quietly` where there is no trace and no tape, and else None: one read in place of three.
+        self.unwatched = cast("Callable[..., Any] | None", self.quietly)
 
 
 thread = _Thread()
@@ -101,12 +103,13 @@ def warn(message: str) -> None:
 @contextmanager
 def level(trace: "Trace | None", tapes: tuple[Tape, ...] = ()) -> Iterator[None]:
     """Send primitives to a trace, or with None run them at once, under just these tapes."""
-    before = thread.trace, thread.tapes
-    thread.trace, thread.tapes = trace, tapes
+    before = thread.trace, thread.tapes, thread.unwatched
+    unwatched = thread.quietly if trace is None and not tapes else None
+    thread.trace, thread.tapes, thread.unwatched = trace, tapes, unwatched
     try:
         yield
     finally:
-        thread.trace, thread.tapes = before
+        thread.trace, thread.tapes, thread.unwatched = before
 
 
 def bind(

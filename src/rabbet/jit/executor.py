@@ -1,4 +1,4 @@
-"""Eager work as cached one-node programs: heavy primitives, and everything on a device."""
+"""Eager work as cached programs: heavy primitives and functions, and everything on a device."""
 
 import functools
 from collections.abc import Sequence
@@ -54,6 +54,16 @@ def _program(application: _Application) -> Shared:
 
     graph = build(apply, [type._replace(shape=shape) for type, shape, _ in operands])
     return compiled(graph, {}, device, primitive.name)
+
+
+@functools.lru_cache(MOST_PROGRAMS)
+def _kept(shared: Shared) -> Shared:
+    return shared
+
+
+def program_for(graph: Graph, name: str) -> Shared:
+    """The CPU's program for a whole function. It outlives the fast path's record of it."""
+    return _kept(compiled(graph, {}, "cpu", name))
 
 
 def _run(

@@ -41,7 +41,7 @@ class _Power(Refined):
 
     def _compute(self, *arrays: np.ndarray, **params: Any) -> Any:
         (x, y), result = arrays, np.asarray(super()._compute(*arrays))
-        if x.dtype in FLOAT and (roots := y == 0.5).any():
+        if x.dtype in FLOAT and np.count_nonzero(roots := y == 0.5):
             # For some layouts NumPy takes a square root, which differs from pow at -0 and -inf.
             np.copyto(result, np.abs(x), where=roots & ((x == 0) | np.isinf(x)))
         return result

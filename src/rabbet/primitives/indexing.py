@@ -50,6 +50,8 @@ def _infer_check(index: Type, size: Dim, wrap: bool, message: str) -> Type:
 
 
 def _check(index: np.ndarray, size: int, wrap: bool, message: str) -> np.ndarray:
+    if index.size and index.item(index.argmin()) >= 0 and index.item(index.argmax()) < size:
+        return index.astype(np.int64, copy=False)
     bad = (index >= size) | (index < (-size if wrap else 0))
     if bad.any():
         raise out_of_range(int(index[bad].flat[0]), size, message)
@@ -77,7 +79,14 @@ def _infer_gather(x: Type, *indices: Type, axes: tuple[int, ...]) -> Type:
 
 
 def _leading(x: np.ndarray, axes: tuple[int, ...]) -> np.ndarray:
-    return np.moveaxis(x, axes, range(len(axes)))
+    return x.transpose(*axes, *[axis for axis in range(x.ndim) if axis not in axes])
+
+
+def _gather(x: np.ndarray, *indices: np.ndarray, axes: tuple[int, ...]) -> np.ndarray:
+    if axes == (0,) and x.flags.c_contiguous and x.flags.aligned:  # or `take` would copy all of x
+        return x.take(indices[0], 0)
+    key: tuple[Any, ...] = (*indices, ...)
+    return _leading(x, axes)[key]
 
 
 def _gather_gradient(step: Application, g: Value) -> list[Value | None]:
@@ -94,12 +103,7 @@ def _batch_gather(size: Dim, inputs: Sequence[Value], batched: Any, axes: tuple[
 
 
 gather = Primitive(
-    "gather",
-    _infer_gather,
-    lambda x, *indices, axes: _leading(x, axes)[(*indices, ...)],
-    _gather_gradient,
-    _batch_gather,
-    cost=Cost(4, inline=True),
+    "gather", _infer_gather, _gather, _gather_gradient, _batch_gather, cost=Cost(4, inline=True)
 )
 
 

@@ -9,6 +9,8 @@ from rabbet.graph.nodes import Application, Cost, Primitive
 from rabbet.graph.values import Type, Value
 from rabbet.primitives.shapes import addressable, matrix_transpose, one_dtype, reshaped, with_batch
 
+_BLAS = dtypes.INEXACT - dtypes.HALF
+
 
 def _infer(a: Type, b: Type) -> Type:
     if min(len(a.shape), len(b.shape)) < 2 or a.shape[:-2] != b.shape[:-2]:
@@ -22,6 +24,9 @@ def _infer(a: Type, b: Type) -> Type:
 
 
 def _compute(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    # `dot` has half the overhead, but scales by a single term in a way that loses 0 * NaN.
+    if a.dtype in _BLAS and a.ndim == 2 and len(b) > 1:
+        return a.dot(b)
     wide = dtypes.accumulator(a.dtype)
     return dtypes.convert(dtypes.convert(a, wide) @ dtypes.convert(b, wide), a.dtype)
 

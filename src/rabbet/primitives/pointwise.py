@@ -15,6 +15,8 @@ from rabbet.graph.values import Type, Value, scalar
 from rabbet.primitives.shapes import broadcast_to, common_shape, one_dtype, with_batch
 
 Rule = Callable[..., Any]
+# NumPy itself computes these in float32 for the half types, and rounds once.
+_WIDENED_BY_NUMPY = (np.add, np.subtract, np.multiply, np.divide, np.negative)
 
 
 class Elementwise(Primitive):
@@ -74,8 +76,8 @@ class Elementwise(Primitive):
         return Type(self.result(dtype, **params) if self.result else dtype, shape)
 
     def is_plain(self, dtype: DType) -> bool:
-        """Whether, for a last operand of this dtype, the reference is `function` and no more."""
-        return not (self.widen and dtype in dtypes.HALF)
+        """Whether, for a last operand of this dtype, the reference gives what `function` does."""
+        return not (self.widen and dtype in dtypes.HALF) or self.function in _WIDENED_BY_NUMPY
 
     def _compute(self, *arrays: np.ndarray, **params: Any) -> Any:
         dtype = arrays[-1].dtype

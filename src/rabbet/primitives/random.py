@@ -7,6 +7,8 @@ from rabbet.primitives.pointwise import Elementwise
 
 ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
 KEY_PARITY = 0x1BD11BDA
+# NumPy takes longer over a Python number than over the shift itself.
+_SHIFTS = [np.array(count, np.uint32) for count in range(32)]
 _CHUNK = 1 << 15  # a hundred passes over each chunk, which therefore has to stay in cache
 
 
@@ -23,8 +25,8 @@ def _encrypt(key: np.ndarray, counter: np.ndarray) -> np.ndarray:
     for group in range(1, 6):
         for rotation in ROTATIONS[(group - 1) % 2]:
             x += y
-            carried = y >> (32 - rotation)
-            y <<= rotation
+            carried = y >> _SHIFTS[32 - rotation]
+            y <<= _SHIFTS[rotation]
             y |= carried
             y ^= x
         x += schedule[group % 3]

@@ -1,7 +1,7 @@
 """Reductions over axes, running sums and products, and the positions of extremes."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -30,7 +30,7 @@ class Reduction(Primitive):
 
     def __init__(self, name: str, combine: Elementwise, gradient: Callable[..., Any]) -> None:
         super().__init__(name, self._infer, self._compute, gradient, self._batch)
-        self.combine = combine
+        self.combine, self.ufunc = combine, cast(np.ufunc, combine.function)
 
     def neutral(self, dtype: DType) -> Any:
         """The number that `combine` leaves anything unchanged by."""
@@ -46,14 +46,13 @@ class Reduction(Primitive):
         name = self.name.removeprefix("reduce_")
         return Type(x.dtype, _without(name, x.shape, axes, self.combine in (ew.add, ew.multiply)))
 
-    def is_plain(self, x: Type) -> bool:
-        """Whether the reference is NumPy's own reduction, in the operand's dtype."""
-        return x.dtype not in dtypes.HALF and x.size <= SMALL
+    def may_widen(self, dtype: DType) -> bool:
+        """Whether more than `SMALL` elements may be reduced in a wider dtype than fewer are."""
+        return self.ufunc is np.add and dtypes.accumulator(dtype) == dtypes.float32
 
     def _compute(self, x: np.ndarray, axes: tuple[int, ...]) -> np.ndarray:
-        wide = dtypes.accumulator(x.dtype)
-        ufunc: Any = self.combine.function
-        if ufunc is np.add and wide == dtypes.float32 and x.size > SMALL:
+        wide, ufunc = dtypes.accumulator(x.dtype), self.ufunc
+        if x.size > SMALL and self.may_widen(x.dtype):
             # NumPy sums pairwise along the densest axis only; along others the error would grow.
             pairwise = x.flags.c_contiguous and axes == tuple(range(x.ndim - len(axes), x.ndim))
             if not pairwise and product(x.shape[axis] for axis in axes) > 1024:
@@ -121,10 +120,11 @@ class Cumulative(Primitive):
         self.combine = combine
 
     def _compute(self, x: np.ndarray, axis: int, reverse: bool) -> np.ndarray:
-        wide, turned = dtypes.accumulator(x.dtype), (axis,) * reverse
+        if reverse:
+            return np.flip(self._compute(np.flip(x, axis), axis, False), axis)
+        wide = dtypes.accumulator(x.dtype)
         ufunc: Any = self.combine.function
-        result = ufunc.accumulate(np.flip(x, turned).astype(wide, copy=False), axis, wide)
-        return dtypes.convert(np.flip(result, turned), x.dtype)
+        return dtypes.convert(ufunc.accumulate(x.astype(wide, copy=False), axis, wide), x.dtype)
 
 
 def _running_product_gradient(step: Application, g: Value) -> list[Value]:
@@ -169,11 +169,11 @@ def _position_of(name: str, find: Callable[..., Any]) -> Primitive:
     primitive: Primitive = Primitive(
         name,
         lambda x, axis: Type(dtypes.int64, _without(name, x.shape, (axis,), False)),
-        lambda x, axis: find(dtypes.convert(x, dtypes.accumulator(x.dtype)), axis).astype(np.int64),
+        lambda x, axis: find(x.astype(np.float32) if x.dtype in dtypes.HALF else x, axis),
         batch=lambda size, inputs, _, axis: primitive(*inputs, axis=axis + 1),
     )
     return primitive
 
 
-argmax = _position_of("argmax", np.argmax)
-argmin = _position_of("argmin", np.argmin)
+argmax = _position_of("argmax", np.ndarray.argmax)
+argmin = _position_of("argmin", np.ndarray.argmin)

@@ -203,7 +203,7 @@ def _check_window(outer: Shape, starts: Shape, steps: tuple[int, ...], shape: Sh
             raise ShapeError(f"a window of shape {shape} at {starts} leaves shape {outer}")
 
 
-def _window(starts: Any, steps: Any, shape: Any) -> tuple[Any, ...]:
+def window(starts: Any, steps: Any, shape: Any) -> tuple[Any, ...]:
     stops = [start + step * count for start, step, count in zip(starts, steps, shape)]
     parts = (
         slice(start, stop if stop >= 0 else None, step) if count else slice(0, 0)
@@ -226,7 +226,7 @@ def _slice_gradient(step: Application, g: Value) -> list[Value]:
 slice_: Primitive = Primitive(
     "slice",
     _infer_slice,
-    lambda x, starts, steps, shape: x[_window(starts, steps, shape)],
+    lambda x, starts, steps, shape: x[window(starts, steps, shape)],
     _slice_gradient,
     lambda size, inputs, batched, starts, steps, shape: slice_(
         *inputs, starts=(0, *starts), steps=(1, *steps), shape=(size, *shape)
@@ -241,7 +241,7 @@ def _infer_update(x: Type, update: Type, starts: Shape, steps: tuple[int, ...]) 
 
 
 def update_slice_in_place(x: np.ndarray, update: np.ndarray, starts: Any, steps: Any) -> np.ndarray:
-    x[_window(starts, steps, update.shape)] = update
+    x[window(starts, steps, update.shape)] = update
     return x
 
 

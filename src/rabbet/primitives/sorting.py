@@ -21,15 +21,15 @@ def comparable(x: np.ndarray) -> np.ndarray:
 def _argsort(x: np.ndarray, descending: bool) -> np.ndarray:
     if descending:
         return x.shape[-1] - 1 - _argsort(x[..., ::-1], False)[..., ::-1]
-    return np.argsort(comparable(x), stable=True).astype(np.int64, copy=False)
+    return comparable(x).argsort(stable=True)
 
 
 def _sort(x: np.ndarray, descending: bool) -> np.ndarray:
     if descending:
         return _sort(x[..., ::-1], False)[..., ::-1]
     # Stability, which is slow, shows only in the order of signed zeros and of complex NaNs.
-    stable = x.dtype in dtypes.COMPLEX or (x.dtype in dtypes.FLOAT and not x.all())
-    return dtypes.convert(np.sort(comparable(x), stable=stable), x.dtype)
+    stable = x.dtype in dtypes.COMPLEX or (x.dtype in dtypes.FLOAT and np.count_nonzero(x) < x.size)
+    return dtypes.convert(np.sort(comparable(x), stable=bool(stable)), x.dtype)
 
 
 def _sort_gradient(step: Application, g: Value) -> list[Value]:

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 from rabbet.arrays.convert import as_value, promoted
 from rabbet.arrays.core import Array, wrap
+from rabbet.arrays.fast_path import fast
 from rabbet.arrays.functions.products import contracted
-from rabbet.arrays.remembering import remembered
 from rabbet.base import dtypes
 from rabbet.base.arguments import as_int
 from rabbet.base.errors import ShapeError
@@ -25,7 +25,7 @@ class _Term(NamedTuple):
     labels: list[str]  # one an axis: a letter, or for an axis of `...` its distance from the end
 
 
-@remembered
+@fast()
 def einsum(subscripts: Any, /, *operands: Any, dtype: Any = None, optimize: Any = True) -> Array:
     """Sums of products over labelled axes, as in NumPy: `einsum("bij,bjk->bik", a, b)`.
 

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from rabbet.arrays import shortcuts
 from rabbet.arrays.convert import (
     as_value,
     as_value_of,
     concrete,
+    default_dtype,
     dtype_of,
     fits,
     inexact,
@@ -19,7 +19,7 @@ from rabbet.arrays.convert import (
 )
 from rabbet.arrays.core import Array, wrap, wrap_from
 from rabbet.arrays.devices import CPU, as_device, created, device_of, placed
-from rabbet.arrays.shortcuts import tried
+from rabbet.arrays.fast_path import fast
 from rabbet.base import dtypes
 from rabbet.base.arguments import as_int, as_shape, as_size
 from rabbet.base.dtypes import OF_PYTHON, DType
@@ -48,11 +48,12 @@ def asarray(
         moves = device is not None and as_device(device) != device_of(value)
         if not moves and (dtype is None or dtype == value.dtype):
             return obj.copy() if copy or (value.type.weak and copy is None) else obj
-    elif dtype is device is copy is None and (result := shortcuts.converted(obj)) is not None:
-        return result
     if copy is False:
         return wrap(_borrowed(obj, dtype, device))
-    return wrap(placed(strong(as_value(obj) if dtype is None else as_value_of(obj, dtype)), device))
+    if dtype is None and type(obj) in OF_PYTHON:
+        dtype = default_dtype(obj)
+    value = strong(as_value(obj)) if dtype is None else as_value_of(obj, dtype)
+    return wrap(value if device is None else placed(value, device))
 
 
 def _borrowed(obj: Any, dtype: DType | None, device: Any) -> Value:
@@ -77,25 +78,22 @@ def _filled(shape: Shape, fill: Any, dtype: Any, device: Any) -> Array:
     return made
 
 
+@fast()
 def full(shape: Any, fill_value: Any, dtype: Any = None, *, device: Any = None) -> Array:
     """An array of one value, by default in that value's dtype."""
-    simple = (
-        type(fill_value) is float and device is None and (dtype is None or dtype is dtypes.float32)
-    )
-    result = shortcuts.filled(shape, fill_value, dtype) if simple else None
-    return _filled(as_shape(shape), fill_value, dtype, device) if result is None else result
+    return _filled(as_shape(shape), fill_value, dtype, device)
 
 
+@fast()
 def zeros(shape: Any, dtype: Any = None, *, device: Any = None) -> Array:
     """An array of zeros, float64 by default."""
-    result = shortcuts.filled(shape, 0, dtype) if device is None else None
-    return _filled(as_shape(shape), 0, _dtype(dtype), device) if result is None else result
+    return _filled(as_shape(shape), 0, _dtype(dtype), device)
 
 
+@fast()
 def ones(shape: Any, dtype: Any = None, *, device: Any = None) -> Array:
     """An array of ones, float64 by default."""
-    result = shortcuts.filled(shape, 1, dtype) if device is None else None
-    return _filled(as_shape(shape), 1, _dtype(dtype), device) if result is None else result
+    return _filled(as_shape(shape), 1, _dtype(dtype), device)
 
 
 def empty(shape: Any, dtype: Any = None, *, device: Any = None) -> Array:
@@ -110,13 +108,13 @@ def full_like(x: Any, /, fill_value: Any, dtype: Any = None, *, device: Any = No
     return _filled(like.shape, fill_value, _dtype(dtype, like.dtype), device)
 
 
-@tried(shortcuts.zeros_like)
+@fast()
 def zeros_like(x: Any, /, dtype: Any = None, *, device: Any = None) -> Array:
     """Zeros with the shape of x, and by default its dtype and device."""
     return full_like(x, 0, dtype, device=device)
 
 
-@tried(shortcuts.ones_like)
+@fast()
 def ones_like(x: Any, /, dtype: Any = None, *, device: Any = None) -> Array:
     """Ones with the shape of x, and by default its dtype and device."""
     return full_like(x, 1, dtype, device=device)
@@ -147,14 +145,12 @@ def counting(start: Any, count: Dim, step: int = 1) -> Value:
     return numbers if start == 0 else numbers + as_value(start)
 
 
+@fast()
 def arange(
     start: Any, /, stop: Any = None, step: Any = 1, dtype: Any = None, *, device: Any = None
 ) -> Array:
     """Numbers from `start` up to, but without, `stop`. With one argument, from 0 up to it."""
     start, stop = (0, start) if stop is None else (start, stop)
-    simple = dtype is device is thread.trace is None and type(start) is type(stop) is type(step)
-    if simple and type(step) is int and step and abs(start) + abs(stop) + abs(step) <= 2**20:
-        return shortcuts.held(np.arange(start, stop, step))
     start, stop, step = bounds = _bound(start, "start"), _bound(stop, "stop"), _bound(step, "step")
     if step == 0:
         raise ShapeError("arange: step must not be 0")
@@ -181,6 +177,7 @@ def arange(
     return wrap(placed(astype(Const(data), dtype), device))
 
 
+@fast()
 def linspace(
     start: Any,
     stop: Any,
@@ -192,9 +189,6 @@ def linspace(
     endpoint: bool = True,
 ) -> Array:
     """`num` evenly spaced numbers from `start` to `stop`, which `endpoint=False` leaves out."""
-    simple = dtype is device is None and endpoint and type(start) is type(stop) in (int, float)
-    if simple and (made := shortcuts.made(np.linspace, start * 1.0, stop * 1.0, num)) is not None:
-        return made
     count = as_size(num, "num")
     first, last = map(inexact, promoted(start, stop, 0.0)[:2])
     shape = (count, *shapes.common_shape("linspace", first.shape, last.shape))
@@ -215,14 +209,13 @@ def _offset(k: Any) -> Value:
     return as_value(as_size(k, "k", None))
 
 
+@fast()
 def eye(
     n_rows: Any, n_cols: Any = None, /, k: Any = 0, dtype: Any = None, *, device: Any = None
 ) -> Array:
     """A matrix with ones on diagonal `k` and zeros elsewhere, float64 by default."""
     rows = as_size(n_rows, "n_rows")
     columns = rows if n_cols is None else as_size(n_cols, "n_cols")
-    if device is None and (made := shortcuts.made(np.eye, rows, columns, k)) is not None:
-        return made if dtype is None else made.astype(dtype)
     wanted = shapes.reshaped(shapes.iota(size=rows) + _offset(k), (rows, 1))
     return wrap(placed(astype(ew.equal(wanted, shapes.iota(size=columns)), _dtype(dtype)), device))
 
@@ -235,13 +228,13 @@ def _triangle(name: str, x: Any, k: Any, lower: bool) -> Array:
     return wrap(where(height <= _offset(k) if lower else height >= _offset(k), value, 0))
 
 
-@tried(shortcuts.triangle(np.tril))
+@fast()
 def tril(x: Any, /, k: Any = 0) -> Array:
     """Each matrix with zeros above diagonal `k`."""
     return _triangle("tril", x, k, lower=True)
 
 
-@tried(shortcuts.triangle(np.triu))
+@fast()
 def triu(x: Any, /, k: Any = 0) -> Array:
     """Each matrix with zeros below diagonal `k`."""
     return _triangle("triu", x, k, lower=False)

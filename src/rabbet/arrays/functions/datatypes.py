@@ -6,11 +6,10 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from rabbet.arrays import shortcuts
 from rabbet.arrays.convert import as_value, dtype_of, is_array, is_named, kind_of, operand
 from rabbet.arrays.core import Array, wrap_from
 from rabbet.arrays.devices import placed
-from rabbet.arrays.shortcuts import tried
+from rabbet.arrays.fast_path import fast
 from rabbet.base import dtypes
 from rabbet.base.dtypes import OF_PYTHON, DType
 from rabbet.base.errors import DTypeError
@@ -28,7 +27,7 @@ KINDS = {
 _CASTINGS = ("no", "equiv", "safe", "same_kind", "unsafe")
 
 
-@tried(shortcuts.cast)
+@fast(any_size=True)
 def astype(x: Any, dtype: Any, /, *, copy: bool = True, device: Any = None) -> Array:
     """x in another dtype. Float to integer truncates, saturates, and takes NaN to 0."""
     value = as_value(x)

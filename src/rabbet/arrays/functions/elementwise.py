@@ -9,12 +9,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from rabbet.arrays import operations as op
-from rabbet.arrays import shortcuts
 from rabbet.arrays.convert import as_value, fits, inexact, promoted
 from rabbet.arrays.core import Array, wrap, wrap_from
 from rabbet.arrays.devices import alongside
+from rabbet.arrays.fast_path import fast
 from rabbet.arrays.operations import Operation
-from rabbet.arrays.shortcuts import tried
 from rabbet.base import dtypes
 from rabbet.base.arguments import as_int
 from rabbet.graph.values import Value
@@ -26,16 +25,20 @@ from rabbet.primitives.linalg import conjugated
 def _named(function: Any, operation: Operation, doc: str) -> Any:
     function.__name__ = function.__qualname__ = operation.name
     function.__doc__, function.__module__ = doc, __name__
-    return function
+    return fast(any_size=True, operands=operation.operands)(function)
 
 
 def _unary(operation: Operation, doc: str) -> Callable[[Any], Array]:
-    function = shortcuts.unary(operation.ufunc, operation.direct, lambda x: wrap(operation(x)))
+    def function(x: Any, /) -> Array:
+        return wrap(operation(x))
+
     return _named(function, operation, doc)
 
 
 def _binary(operation: Operation, doc: str) -> Callable[[Any, Any], Array]:
-    function = shortcuts.binary(operation.ufunc, operation.direct, lambda *x: wrap(operation(*x)))
+    def function(x1: Any, x2: Any, /) -> Array:
+        return wrap(operation(x1, x2))
+
     return _named(function, operation, doc)
 
 
@@ -135,6 +138,7 @@ tanh = _of_one("tanh", "The hyperbolic tangent.")
 trunc = _of_one("trunc", "x without its fraction, in x's dtype.", _rounding(ew.trunc))
 
 
+@fast(any_size=True)
 def real(x: Any, /) -> Array:
     """The real part."""
     value = as_value(x)
@@ -149,7 +153,7 @@ def imag(x: Any, /) -> Array:
     return wrap(alongside(shapes.full_like(value, 0), value))
 
 
-@tried(shortcuts.rounded)
+@fast(any_size=True)
 def round(x: Any, /, decimals: int = 0) -> Array:
     """The nearest number with so many decimals; a tie goes to the even one."""
     value = as_value(x)
@@ -167,7 +171,7 @@ def _rounded(x: Value, decimals: int) -> Value:
     return ew.round_(x * scale) / scale if decimals > 0 else ew.round_(x / scale) * scale
 
 
-@tried(shortcuts.clip)
+@fast(any_size=True, operands=("min", "max"))
 def clip(x: Any, /, min: Any = None, max: Any = None) -> Array:
     """x limited to the range from `min` to `max`, either of which may be None. NaN stays NaN."""
     value = as_value(x)
@@ -184,7 +188,7 @@ def clip(x: Any, /, min: Any = None, max: Any = None) -> Array:
     return wrap_from(value, result)
 
 
-@tried(shortcuts.where)
+@fast(any_size=True, operands=("condition", "x1", "x2"))
 def where(condition: Any, x1: Any, x2: Any, /) -> Array:
     """x1 where the condition is true and x2 elsewhere. Only the one chosen gets a gradient."""
     chosen = pointwise.astype(as_value(condition), dtypes.bool_)

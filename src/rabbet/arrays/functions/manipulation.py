@@ -7,11 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from rabbet.arrays import shortcuts
 from rabbet.arrays.convert import as_value, concrete, host_data, is_named, promoted, strong
-from rabbet.arrays.core import Array, wrap, wrap_from
+from rabbet.arrays.core import Array, held, wrap, wrap_from
+from rabbet.arrays.fast_path import fast
 from rabbet.arrays.named import shown
-from rabbet.arrays.shortcuts import tried
 from rabbet.base import dtypes
 from rabbet.base.arguments import as_axes, as_axis, as_sequence, as_shape, as_size
 from rabbet.base.errors import DTypeError, RabbetWarning, ShapeError
@@ -43,7 +42,7 @@ def taken(x: Value, indices: Value, axis: int) -> Value:
     return shapes.permuted(picked, order)
 
 
-@tried(shortcuts.reshape)
+@fast()
 def reshape(x: Any, /, shape: Any, *, copy: bool | None = None) -> Array:
     """The same elements, in row-major order, in another shape. One size may be -1."""
     value, sizes = as_value(x), as_shape(shape, minimum=-1)
@@ -75,7 +74,7 @@ def _may_equal(rounded: Dim, total: Dim) -> bool:
     return False
 
 
-@tried(shortcuts.permute)
+@fast(any_size=True)
 def permute_dims(x: Any, /, axes: Any) -> Array:
     """The array with its axes in another order."""
     value = as_value(x)
@@ -96,7 +95,7 @@ def check_not_swap(rank: int, first: Any, second: Any) -> None:
         warnings.warn_explicit(message, RabbetWarning, file, line, registry=_warned_lines)
 
 
-@tried(shortcuts.moved)
+@fast(any_size=True)
 def moveaxis(x: Any, source: Any, destination: Any, /) -> Array:
     """The array with some axes moved, and the others in their order."""
     value = as_value(x)
@@ -110,7 +109,7 @@ def moveaxis(x: Any, source: Any, destination: Any, /) -> Array:
     return wrap_from(value, shapes.permuted(value, order))
 
 
-@tried(shortcuts.expanded)
+@fast(any_size=True)
 def expand_dims(x: Any, /, axis: Any = 0) -> Array:
     """The array with new axes of size 1, at these positions of the result."""
     value = as_value(x)
@@ -119,7 +118,7 @@ def expand_dims(x: Any, /, axis: Any = 0) -> Array:
     return reshape(value, [1 if place in new else next(sizes) for place in range(rank)])
 
 
-@tried(shortcuts.squeezed)
+@fast()
 def squeeze(x: Any, /, axis: Any = None) -> Array:
     """The array without these axes of size 1, or without all such axes."""
     value = as_value(x)
@@ -165,20 +164,18 @@ def _parts(name: str, arrays: Iterable[Any]) -> list[Value]:
     return promoted(*parts)
 
 
+@fast(any_size=True)
 def concat(arrays: Iterable[Any], /, axis: Any = 0) -> Array:
     """The arrays joined along an axis, or flattened and joined if it is None."""
-    if (result := shortcuts.joined(arrays, axis, False)) is not None:
-        return result
     parts = _parts("concat", arrays)
     if axis is None:
         return wrap(shapes.concat(*map(flat, parts), axis=0))
     return wrap(shapes.concat(*parts, axis=as_axis(axis, parts[0].ndim)))
 
 
+@fast(any_size=True)
 def stack(arrays: Iterable[Any], /, axis: Any = 0) -> Array:
     """Arrays of one shape joined along a new axis."""
-    if (result := shortcuts.joined(arrays, axis, True)) is not None:
-        return result
     parts = _parts("stack", arrays)
     shape, axis = parts[0].shape, as_axis(axis, parts[0].ndim + 1)
     for part in parts:
@@ -193,9 +190,9 @@ def unstack(x: Any, /, axis: Any = 0) -> tuple[Array, ...]:
     value = as_value(x)
     axis = as_axis(axis, value.ndim)
     count = value.shape[axis].__index__()
-    if (data := host_data(x)) is not None:
-        rows = shortcuts.moved(data, axis, 0)
-        return tuple([shortcuts.held(rows[i, ...]) for i in range(count)])
+    if host_data(x) is not None:
+        rows = concrete(shapes.move_axis(value, axis, 0))
+        return tuple([held(rows[i, ...]) for i in range(count)])
     return tuple(squeeze(shapes.slice_axis(value, axis, i, 1), axis) for i in range(count))
 
 
@@ -203,7 +200,7 @@ def flipped(x: Value, axis: int) -> Value:
     return shapes.slice_axis(x, axis, x.shape[axis] - 1, x.shape[axis], -1)
 
 
-@tried(np.flip)
+@fast()
 def flip(x: Any, /, axis: Any = None) -> Array:
     """The array reversed along these axes, or along all."""
     result = value = as_value(x)
@@ -212,7 +209,7 @@ def flip(x: Any, /, axis: Any = None) -> Array:
     return wrap_from(value, result)
 
 
-@tried(shortcuts.rolled)
+@fast()
 def roll(x: Any, /, shift: Any, axis: Any = None) -> Array:
     """The elements moved along axes, or the flattened array; those that leave come round again."""
     value = as_value(x)
@@ -261,7 +258,7 @@ def tile(x: Any, repetitions: Any, /) -> Array:
     return wrap_from(value, result)
 
 
-@tried(shortcuts.repeated)
+@fast()
 def repeat(x: Any, repeats: Any, /, axis: Any = None) -> Array:
     """Each element along an axis repeated: all as often, or each by its own count."""
     source = as_value(x)

@@ -3,11 +3,10 @@
 import math
 from typing import Any
 
-from rabbet.arrays import shortcuts
 from rabbet.arrays.convert import as_value, concrete, inexact
 from rabbet.arrays.core import Array
+from rabbet.arrays.fast_path import fast
 from rabbet.arrays.functions.reductions import reduced, root, sorted_axes, squared_magnitude
-from rabbet.arrays.shortcuts import tried
 from rabbet.base import dtypes
 from rabbet.base.errors import ShapeError
 from rabbet.base.sizes import product
@@ -50,7 +49,7 @@ def _power(x: Value, exponent: float) -> Value:
     return where(ew.equal(x, 0), 0 if exponent > 0 else math.inf, ew.power(x, exponent))
 
 
-@tried(shortcuts.length)
+@fast()
 def vector_norm(x: Any, /, *, axis: Any = None, keepdims: bool = False, ord: Any = 2) -> Array:
     """`sum(abs(x) ** ord) ** (1 / ord)` over axes. 0 counts nonzeros; ±inf gives an extreme."""
     value = inexact(as_value(x))

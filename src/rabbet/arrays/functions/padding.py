@@ -3,14 +3,13 @@
 from collections.abc import Callable
 from typing import Any
 
-from rabbet.arrays import shortcuts
 from rabbet.arrays.convert import as_value, as_value_of, inexact
 from rabbet.arrays.core import Array, wrap_from
+from rabbet.arrays.fast_path import fast
 from rabbet.arrays.functions import reductions
 from rabbet.arrays.functions.creation import counting, linspace
 from rabbet.arrays.functions.manipulation import flipped, taken
 from rabbet.arrays.functions.sorting import sort
-from rabbet.arrays.remembering import remembered
 from rabbet.base import dtypes
 from rabbet.base.arguments import as_axis, as_sequence, as_size
 from rabbet.base.errors import ShapeError
@@ -34,8 +33,7 @@ _OPTIONS: dict[str, dict[str, Any]] = {
 }
 
 
-@shortcuts.tried(shortcuts.padded)
-@remembered
+@fast()
 def pad(x: Any, /, pad_width: Any, mode: str = "constant", **options: Any) -> Array:
     """The array with `pad_width` more elements before and after along each axis, as in NumPy.
 

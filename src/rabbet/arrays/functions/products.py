@@ -3,11 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
-from rabbet.arrays import shortcuts
 from rabbet.arrays.convert import as_value, promoted
 from rabbet.arrays.core import Array, wrap
-from rabbet.arrays.remembering import remembered
-from rabbet.arrays.shortcuts import tried
+from rabbet.arrays.fast_path import fast
 from rabbet.base.arguments import as_axes, as_axis, as_int
 from rabbet.base.errors import ShapeError
 from rabbet.base.sizes import canonical, least, product, same_length
@@ -20,7 +18,7 @@ from rabbet.primitives.pointwise import astype, widened
 from rabbet.primitives.reductions import reduce_sum
 
 
-@shortcuts.multiplying
+@fast(any_size=True)
 def matmul(x1: Any, x2: Any, /) -> Array:
     """`x1 @ x2`: products of matrices, whose stacks broadcast. A vector acts as a row or column."""
     return wrap(multiplied(*promoted(x1, x2)))
@@ -51,7 +49,7 @@ def multiplied(a: Value, b: Value) -> Value:
     return primitives.matmul(*[shapes.broadcast_to(x, (*stack, *x.shape[-2:])) for x in (a, b)])
 
 
-@tried(lambda x: x.mT)
+@fast(any_size=True)
 def matrix_transpose(x: Any, /) -> Array:
     """The array with its last two axes exchanged."""
     value = as_value(x)
@@ -83,7 +81,7 @@ def contracted(
     return shapes.reshaped(result, (*stack, *kept))
 
 
-@remembered
+@fast()
 def tensordot(x1: Any, x2: Any, /, axes: Any = 2) -> Array:
     """The sum of products over x1's last and x2's first `axes` axes, or over two lists of axes."""
     a, b = promoted(x1, x2)
@@ -102,7 +100,7 @@ def vectors_last(x: Value, axis: Any) -> Value:
     return shapes.move_axis(x, as_axis(axis, x.ndim), x.ndim - 1)
 
 
-@remembered
+@fast()
 def vecdot(x1: Any, x2: Any, /, *, axis: Any = -1) -> Array:
     """The dot products of the vectors along an axis, with x1's conjugated."""
     a, b = (vectors_last(x, axis) for x in promoted(x1, x2))

@@ -2,13 +2,10 @@
 
 from typing import Any
 
-import numpy as np
-
-from rabbet.arrays import shortcuts
 from rabbet.arrays.convert import as_value, as_value_of, inexact
 from rabbet.arrays.core import Array, wrap, wrap_from
+from rabbet.arrays.fast_path import fast
 from rabbet.arrays.functions.manipulation import along
-from rabbet.arrays.shortcuts import tried
 from rabbet.base import dtypes
 from rabbet.base.arguments import as_axes, as_axis
 from rabbet.base.errors import ShapeError
@@ -72,43 +69,43 @@ def root(x: Value) -> Value:
     return where(ew.equal(x, 0), 0, ew.sqrt(x))
 
 
-@shortcuts.reducing(np.add)
+@fast(any_size=True)
 def sum(x: Any, /, axis: Any = None, *, dtype: Any = None, keepdims: bool = False) -> Array:
     """The sum. Narrow integers and bools give 64-bit integers unless a dtype is given."""
     return _reduce(primitives.reduce_sum, _summable(x, dtype), axis, keepdims)
 
 
-@shortcuts.reducing(np.multiply)
+@fast(any_size=True)
 def prod(x: Any, /, axis: Any = None, *, dtype: Any = None, keepdims: bool = False) -> Array:
     """The product. Narrow integers and bools give 64-bit integers unless a dtype is given."""
     return _reduce(primitives.reduce_prod, _summable(x, dtype), axis, keepdims)
 
 
-@shortcuts.reducing(np.maximum)
+@fast(any_size=True)
 def max(x: Any, /, axis: Any = None, *, keepdims: bool = False) -> Array:
     """The greatest element, or NaN if there is one. Ties share the gradient."""
     return _reduce(primitives.reduce_max, _inhabited("max", as_value(x), axis), axis, keepdims)
 
 
-@shortcuts.reducing(np.minimum)
+@fast(any_size=True)
 def min(x: Any, /, axis: Any = None, *, keepdims: bool = False) -> Array:
     """The least element, or NaN if there is one. Ties share the gradient."""
     return _reduce(primitives.reduce_min, _inhabited("min", as_value(x), axis), axis, keepdims)
 
 
-@shortcuts.reducing(np.logical_and)
+@fast(any_size=True)
 def all(x: Any, /, axis: Any = None, *, keepdims: bool = False) -> Array:
     """Whether every element is nonzero."""
     return _reduce(primitives.reduce_prod, _truth(x), axis, keepdims)
 
 
-@shortcuts.reducing(np.logical_or)
+@fast(any_size=True)
 def any(x: Any, /, axis: Any = None, *, keepdims: bool = False) -> Array:
     """Whether some element is nonzero."""
     return _reduce(primitives.reduce_sum, _truth(x), axis, keepdims)
 
 
-@tried(shortcuts.count)
+@fast(any_size=True)
 def count_nonzero(x: Any, /, axis: Any = None, *, keepdims: bool = False) -> Array:
     """How many elements are nonzero."""
     return sum(_truth(x), axis, keepdims=keepdims)
@@ -123,7 +120,7 @@ def _mean(x: Value, axes: tuple[int, ...]) -> Value:
     return total / _count(x, axes, total.dtype)
 
 
-@tried(shortcuts.mean)
+@fast(any_size=True)
 def mean(x: Any, /, axis: Any = None, *, dtype: Any = None, keepdims: bool = False) -> Array:
     """The mean; float64 for integers and bools."""
     value = inexact(as_value(x)) if dtype is None else _summable(x, dtype)
@@ -141,13 +138,13 @@ def _spread(x: Any, axis: Any, correction: Any, keepdims: bool, finish: Any) -> 
     return reduced(astype(result, dtypes.real_part(value.dtype)), value, axes, keepdims)
 
 
-@tried(shortcuts.variance)
+@fast()
 def var(x: Any, /, axis: Any = None, *, correction: Any = 0.0, keepdims: bool = False) -> Array:
     """The variance, with the count less `correction` as the divisor."""
     return _spread(x, axis, correction, keepdims, lambda variance: variance)
 
 
-@tried(shortcuts.deviation)
+@fast()
 def std(x: Any, /, axis: Any = None, *, correction: Any = 0.0, keepdims: bool = False) -> Array:
     """The standard deviation, with the count less `correction` as the divisor."""
     return _spread(x, axis, correction, keepdims, root)
@@ -159,13 +156,13 @@ def _position(primitive: Any, x: Any, axis: Any, keepdims: bool) -> Array:
     return reduced(primitive(searched, axis=place), value, sorted_axes(value, axis), keepdims)
 
 
-@tried(shortcuts.argmax)
+@fast(any_size=True)
 def argmax(x: Any, /, axis: Any = None, *, keepdims: bool = False) -> Array:
     """The position of the first greatest element, or of the first NaN."""
     return _position(primitives.argmax, x, axis, keepdims)
 
 
-@tried(shortcuts.argmin)
+@fast(any_size=True)
 def argmin(x: Any, /, axis: Any = None, *, keepdims: bool = False) -> Array:
     """The position of the first least element, or of the first NaN."""
     return _position(primitives.argmin, x, axis, keepdims)
@@ -183,7 +180,7 @@ def _running(primitive: Any, x: Value, axis: Any, initial: int | None) -> Array:
     return wrap(result)
 
 
-@tried(shortcuts.running_sum)
+@fast(any_size=True)
 def cumulative_sum(
     x: Any, /, axis: Any = None, *, dtype: Any = None, include_initial: bool = False
 ) -> Array:

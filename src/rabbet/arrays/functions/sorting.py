@@ -4,13 +4,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rabbet.arrays import shortcuts
 from rabbet.arrays.convert import as_value, concrete, fits, promoted
 from rabbet.arrays.core import Array, wrap
 from rabbet.arrays.devices import device_of, placed
+from rabbet.arrays.fast_path import fast
 from rabbet.arrays.functions.manipulation import along, flat, taken
 from rabbet.arrays.indexing import take
-from rabbet.arrays.shortcuts import tried
 from rabbet.base import dtypes
 from rabbet.base.errors import ShapeError
 from rabbet.graph.values import Const, Value
@@ -27,13 +26,13 @@ def _ordered(primitive: Any, x: Any, axis: Any, descending: bool) -> Array:
     return wrap(shapes.move_axis(result, last, axis))
 
 
-@tried(shortcuts.ordered)
+@fast(any_size=True)
 def sort(x: Any, /, axis: Any = -1, *, descending: bool = False, stable: bool = True) -> Array:
     """The elements in order along an axis. Equal ones keep their order, whatever `stable` is."""
     return _ordered(primitives.sort, x, axis, descending)
 
 
-@tried(shortcuts.order)
+@fast(any_size=True)
 def argsort(x: Any, /, axis: Any = -1, *, descending: bool = False, stable: bool = True) -> Array:
     """The indices that `sort` takes the elements from."""
     return _ordered(primitives.argsort, x, axis, descending)

@@ -7,37 +7,36 @@ import numpy as np
 
 from rabbet.arrays.convert import as_value
 from rabbet.arrays.core import Array, wrap
-from rabbet.arrays.remembering import remembered
+from rabbet.arrays.fast_path import fast
 from rabbet.base.arguments import as_axis
 from rabbet.base.errors import ShapeError
 from rabbet.graph.nodes import Primitive
 from rabbet.graph.values import Value
-from rabbet.nn.functional import shortcuts
 from rabbet.nn.functional.operands import beside, check_option, computed, floating
 from rabbet.primitives import elementwise as ew
 from rabbet.primitives import neural, shapes
 from rabbet.primitives.pointwise import where
 
 
-@shortcuts.relu
+@fast(any_size=True)
 def relu(input: Any, inplace: bool = False) -> Array:
     """max(x, 0). NaN stays NaN."""
     return wrap(ew.relu(as_value(input)))
 
 
-@shortcuts.sigmoid
+@fast(any_size=True)
 def sigmoid(input: Any) -> Array:
     """1 / (1 + exp(-x))."""
     return wrap(ew.sigmoid(floating("sigmoid", input)))
 
 
-@shortcuts.tanh
+@fast(any_size=True)
 def tanh(input: Any) -> Array:
     """The hyperbolic tangent."""
     return wrap(ew.tanh(floating("tanh", input)))
 
 
-@remembered
+@fast()
 def softplus(input: Any, beta: float = 1.0, threshold: float = 20.0) -> Array:
     """log(1 + exp(beta x)) / beta, and x itself where beta x is above `threshold`."""
 
@@ -52,7 +51,7 @@ def softplus(input: Any, beta: float = 1.0, threshold: float = 20.0) -> Array:
     return computed("softplus", input, compute)
 
 
-@remembered
+@fast()
 def gelu(input: Any, approximate: str = "none") -> Array:
     """x times the standard normal distribution function of x, or its "tanh" approximation."""
     check_option("gelu", "approximate", approximate, "none", "tanh")
@@ -70,40 +69,37 @@ def _along(primitive: Primitive, input: Any, axis: Any) -> Array:
     return computed(primitive.name, input, compute)
 
 
-@shortcuts.softmax
-@remembered
+@fast(compiled=True, operands=("input",))
 def softmax(input: Any, axis: Any = -1) -> Array:
     """exp(x), scaled to sum to 1 along `axis`."""
     return _along(neural.softmax, input, axis)
 
 
-@shortcuts.log_softmax
-@remembered
+@fast(compiled=True, operands=("input",))
 def log_softmax(input: Any, axis: Any = -1) -> Array:
     """The logarithm of `softmax`, without its underflow."""
     return _along(neural.log_softmax, input, axis)
 
 
-@remembered
+@fast(compiled=True, operands=("input",))
 def softmin(input: Any, axis: Any = -1) -> Array:
     """The `softmax` of -x."""
     return softmax(wrap(-floating("softmin", input)), axis)
 
 
-@remembered
+@fast()
 def logsigmoid(input: Any) -> Array:
     """The logarithm of `sigmoid`, without its underflow."""
     return computed("logsigmoid", input, lambda x: -neural.softplus(-x))
 
 
-@shortcuts.leaky_relu
-@remembered
+@fast(any_size=True)
 def leaky_relu(input: Any, negative_slope: Any = 0.01, inplace: bool = False) -> Array:
     """x above zero, and `negative_slope` times x elsewhere."""
     return computed("leaky_relu", input, lambda x: where(x > 0, x, x * beside(x, negative_slope)))
 
 
-@remembered
+@fast()
 def prelu(input: Any, weight: Any) -> Array:
     """`leaky_relu` with a learnt slope: one in all, or one for each channel along axis 1."""
 
@@ -127,13 +123,13 @@ def _elu(x: Value, alpha: Any) -> Value:
     return where(x > 0, x, ew.expm1(where(x > 0, 0, x)) * beside(x, alpha))
 
 
-@remembered
+@fast()
 def elu(input: Any, alpha: Any = 1.0, inplace: bool = False) -> Array:
     """x above zero, and alpha (exp(x) - 1) elsewhere."""
     return computed("elu", input, lambda x: _elu(x, alpha))
 
 
-@remembered
+@fast()
 def celu(input: Any, alpha: float = 1.0, inplace: bool = False) -> Array:
     """x above zero, and alpha (exp(x / alpha) - 1) elsewhere."""
     if alpha == 0:
@@ -146,44 +142,43 @@ def celu(input: Any, alpha: float = 1.0, inplace: bool = False) -> Array:
     return computed("celu", input, compute)
 
 
-@remembered
+@fast()
 def selu(input: Any, inplace: bool = False) -> Array:
     """`elu`, with the constants that keep a mean of 0 and a variance of 1 from layer to layer."""
     return computed("selu", input, lambda x: _elu(x, 1.6732632423543772) * 1.0507009873554805)
 
 
-@shortcuts.silu
-@remembered
+@fast(any_size=True)
 def silu(input: Any, inplace: bool = False) -> Array:
     """x sigmoid(x), also called swish."""
     return computed("silu", input, lambda x: x * ew.sigmoid(x))
 
 
-@remembered
+@fast()
 def mish(input: Any, inplace: bool = False) -> Array:
     """x tanh(softplus(x))."""
     return computed("mish", input, lambda x: x * ew.tanh(neural.softplus(x)))
 
 
-@remembered
+@fast()
 def softsign(input: Any) -> Array:
     """x / (1 + |x|)."""
     return computed("softsign", input, lambda x: x / (1 + ew.abs_(x)))
 
 
-@remembered
+@fast()
 def tanhshrink(input: Any) -> Array:
     """x - tanh(x)."""
     return computed("tanhshrink", input, lambda x: x - ew.tanh(x))
 
 
-@remembered
+@fast()
 def hardshrink(input: Any, lambd: float = 0.5) -> Array:
     """Zero where |x| is at most `lambd`, and x elsewhere."""
     return computed("hardshrink", input, lambda x: where(ew.abs_(x) <= beside(x, lambd), 0, x))
 
 
-@remembered
+@fast()
 def softshrink(input: Any, lambd: float = 0.5) -> Array:
     """x, moved towards zero by `lambd` and no further than zero."""
     if lambd < 0:
@@ -196,7 +191,7 @@ def softshrink(input: Any, lambd: float = 0.5) -> Array:
     return computed("softshrink", input, compute)
 
 
-@remembered
+@fast()
 def threshold(input: Any, threshold: float, value: float, inplace: bool = False) -> Array:
     """x above `threshold`, and `value` elsewhere."""
     return computed(
@@ -209,7 +204,7 @@ def _clamped(x: Value, low: float, high: float) -> Value:
     return where(x <= low, low, where(x >= high, high, x))
 
 
-@remembered
+@fast()
 def hardtanh(
     input: Any, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False
 ) -> Array:
@@ -219,25 +214,25 @@ def hardtanh(
     return computed("hardtanh", input, lambda x: _clamped(x, min_val, max_val))
 
 
-@remembered
+@fast()
 def relu6(input: Any, inplace: bool = False) -> Array:
     """x, held between 0 and 6."""
     return hardtanh(input, 0.0, 6.0)
 
 
-@remembered
+@fast()
 def hardsigmoid(input: Any, inplace: bool = False) -> Array:
     """relu6(x + 3) / 6."""
     return computed("hardsigmoid", input, lambda x: _clamped(x + 3, 0, 6) / 6)
 
 
-@remembered
+@fast()
 def hardswish(input: Any, inplace: bool = False) -> Array:
     """x hardsigmoid(x)."""
     return computed("hardswish", input, lambda x: x * _clamped(x + 3, 0, 6) / 6)
 
 
-@remembered
+@fast()
 def glu(input: Any, axis: Any = -1) -> Array:
     """The first half along `axis`, times the sigmoid of the second."""
 

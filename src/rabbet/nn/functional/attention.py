@@ -7,7 +7,7 @@ from rabbet.arrays import random
 from rabbet.arrays.convert import as_value, promoted
 from rabbet.arrays.core import Array, wrap
 from rabbet.arrays.devices import alongside
-from rabbet.arrays.remembering import remembered
+from rabbet.arrays.fast_path import fast
 from rabbet.base import dtypes
 from rabbet.base.errors import DTypeError, ShapeError
 from rabbet.base.sizes import Dim, Shape
@@ -22,7 +22,7 @@ from rabbet.primitives.shapes import broadcast_to, common_shape, reshaped, stop_
 _NAME = "scaled_dot_product_attention"
 
 
-@remembered
+@fast()
 def scaled_dot_product_attention(
     query: Any,
     key: Any,

@@ -4,7 +4,7 @@ from typing import Any
 
 from rabbet.arrays.convert import promoted
 from rabbet.arrays.core import Array
-from rabbet.arrays.remembering import remembered
+from rabbet.arrays.fast_path import fast
 from rabbet.base import dtypes
 from rabbet.base.arguments import as_int
 from rabbet.base.errors import DTypeError, ShapeError
@@ -84,7 +84,7 @@ def _biased(name: str, y: Value, bias: list[Value], like: Value) -> Array:
     return image_result(y + bias[0] if bias else y, like)
 
 
-@remembered
+@fast()
 def convolve(rank: int, *arguments: Any) -> Array:
     """`conv1d`, `conv2d` or `conv3d`, given all of its arguments."""
     *given, stride, padding, dilation, groups = arguments
@@ -104,7 +104,7 @@ def spread(space: Any, window: Window) -> tuple[Any, ...]:
     return tuple((n - 1) * step + reach - low - high for n, step, reach, low, high in axes)
 
 
-@remembered
+@fast()
 def convolve_transposed(rank: int, *arguments: Any) -> Array:
     """`conv_transpose1d`, `2d` or `3d`, given all of its arguments."""
     *given, stride, padding, output_padding, groups, dilation = arguments

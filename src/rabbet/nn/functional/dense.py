@@ -6,13 +6,12 @@ from rabbet.arrays import random
 from rabbet.arrays.convert import as_value, promoted
 from rabbet.arrays.core import Array, wrap
 from rabbet.arrays.devices import alongside
-from rabbet.arrays.remembering import remembered
+from rabbet.arrays.fast_path import fast
 from rabbet.base import dtypes
 from rabbet.base.arguments import as_int, as_size
 from rabbet.base.errors import DTypeError, ShapeError
 from rabbet.base.sizes import Dim, Shape
 from rabbet.graph.values import Value
-from rabbet.nn.functional import shortcuts
 from rabbet.nn.functional.operands import beside, check_fraction, floating, is_zero, result
 from rabbet.primitives import elementwise as ew
 from rabbet.primitives import shapes
@@ -21,8 +20,7 @@ from rabbet.primitives.matmul import stacked_times_matrix
 from rabbet.primitives.pointwise import astype, where, widened
 
 
-@shortcuts.linear
-@remembered
+@fast()
 def linear(input: Any, weight: Any, bias: Any = None) -> Array:
     """input @ weight.T + bias, for a weight of shape (outputs, inputs)."""
     x, w, *offset = promoted(input, weight, *([] if bias is None else [bias]))
@@ -50,8 +48,7 @@ def integer_ids(name: str, role: str, ids: Any) -> Value:
     return value
 
 
-@shortcuts.embedding
-@remembered
+@fast()
 def embedding(input: Any, weight: Any, padding_idx: Any = None) -> Array:
     """The rows of `weight` that `input` names. Row `padding_idx` gets no gradient."""
     table = as_value(weight)
@@ -90,7 +87,7 @@ def checked_labels(name: str, labels: Any, classes: Any) -> Value:
     return check_index(as_value(labels), size=size, wrap=False, message=message)
 
 
-@remembered
+@fast()
 def one_hot(input: Any, num_classes: Any = -1) -> Array:
     """int64 rows with a 1 at each label. With -1, the largest label sets the count (not in jit)."""
     ids, classes = integer_ids("one_hot", "labels", input), as_size(num_classes, "num_classes", -1)

@@ -3,23 +3,19 @@
 `reduction` is "mean", "sum" or "none". Targets and weights are cast to the input's dtype.
 """
 
-import functools
-import inspect
 import warnings
 from typing import Any
 
 from rabbet.arrays.convert import as_value
 from rabbet.arrays.core import Array, wrap
-from rabbet.arrays.remembering import never_remember, remembered
+from rabbet.arrays.fast_path import fast
 from rabbet.arrays.shard import shard
-from rabbet.arrays.shortcuts import Function
 from rabbet.base import dtypes
 from rabbet.base.arguments import as_int
 from rabbet.base.errors import RabbetWarning, ShapeError
 from rabbet.base.sizes import Shape
 from rabbet.graph.builder import user_line
 from rabbet.graph.values import Value
-from rabbet.nn.functional import shortcuts
 from rabbet.nn.functional.dense import checked_labels, integer_ids, marked
 from rabbet.nn.functional.operands import (
     beside,
@@ -30,7 +26,7 @@ from rabbet.nn.functional.operands import (
     is_zero,
 )
 from rabbet.primitives import elementwise as ew
-from rabbet.primitives import neural, shapes
+from rabbet.primitives import neural, recipes, shapes
 from rabbet.primitives.checks import require
 from rabbet.primitives.neural import counted, mean_over
 from rabbet.primitives.pointwise import astype, chain, where, widened
@@ -57,17 +53,6 @@ def _reduced(name: str, losses: Value, reduction: str, shares: Value | None = No
     return wrap(_total(losses) / whole)
 
 
-def _pooling(loss: Function) -> Function:
-    """Take no shortcut in a shard, where every rank must come to the exchange in `_reduced`."""
-    long_way = inspect.unwrap(loss)
-
-    @functools.wraps(loss)
-    def function(*args: Any, **kwargs: Any) -> Any:
-        return (long_way if shard.get() else loss)(*args, **kwargs)
-
-    return function  # type: ignore[return-value]
-
-
 def _pair(name: str, input: Any, target: Any) -> tuple[Value, Value]:
     x = widened(floating(name, input))
     y = beside(x, target)
@@ -76,7 +61,8 @@ def _pair(name: str, input: Any, target: Any) -> tuple[Value, Value]:
         # Broadcasting (n, 1) against (n,) would train, quietly, on every pair of rows.
         if y.ndim > x.ndim or any(a not in (1, b) for a, b in zip(y.shape[::-1], x.shape[::-1])):
             raise ShapeError(f"{message}. Reshape one to match the other.")
-        never_remember()
+        if recipes.tracing():
+            recipes.decline()
         message += ", so the target is repeated."
         file, line, _ = user_line() or ("<unknown>", 0, False)
         warnings.warn_explicit(message, RabbetWarning, file, line, registry=_warned_lines)
@@ -136,9 +122,8 @@ def _label_loss(
     return _reduced(name, losses, reduction, shares)
 
 
-@_pooling
-@shortcuts.cross_entropy
-@remembered
+# In a shard, every rank must come to the exchange in `_reduced`.
+@fast(compiled=True, operands=("input", "target"), unless=shard.get)
 def cross_entropy(
     input: Any,
     target: Any,
@@ -174,8 +159,7 @@ def cross_entropy(
     return _reduced(name, -reduce_sum(chain(chances, log_p), axes=(axis,)), reduction)
 
 
-@_pooling
-@remembered
+@fast(unless=shard.get)
 def nll_loss(
     input: Any,
     target: Any,
@@ -189,15 +173,14 @@ def nll_loss(
     return _label_loss("nll_loss", log_p, target, weight, ignore_index, reduction, 0)
 
 
-@shortcuts.mse_loss
-@remembered
+@fast()
 def mse_loss(input: Any, target: Any, *, reduction: str = "mean") -> Array:
     """The squared difference."""
     error = ew.subtract(*_pair("mse_loss", input, target))
     return _reduced("mse_loss", error * error, reduction)
 
 
-@remembered
+@fast()
 def l1_loss(input: Any, target: Any, *, reduction: str = "mean") -> Array:
     """The absolute difference."""
     return _reduced("l1_loss", ew.abs_(ew.subtract(*_pair("l1_loss", input, target))), reduction)
@@ -211,13 +194,13 @@ def _huber(name: str, input: Any, target: Any, delta: float) -> Value:
     return where(size < delta, error * error * 0.5, (size - 0.5 * delta) * delta)
 
 
-@remembered
+@fast()
 def huber_loss(input: Any, target: Any, reduction: str = "mean", delta: float = 1.0) -> Array:
     """Half the squared difference up to `delta`, and linear beyond it."""
     return _reduced("huber_loss", _huber("huber_loss", input, target, delta), reduction)
 
 
-@remembered
+@fast()
 def smooth_l1_loss(input: Any, target: Any, *, reduction: str = "mean", beta: float = 1.0) -> Array:
     """`huber_loss` with delta = beta, divided by beta. With beta = 0 it is `l1_loss`."""
     if beta == 0:
@@ -226,7 +209,7 @@ def smooth_l1_loss(input: Any, target: Any, *, reduction: str = "mean", beta: fl
     return _reduced("smooth_l1_loss", losses, reduction)
 
 
-@remembered
+@fast()
 def binary_cross_entropy(
     input: Any, target: Any, weight: Any = None, *, reduction: str = "mean"
 ) -> Array:
@@ -238,7 +221,7 @@ def binary_cross_entropy(
     return _reduced(name, _weighted(neural.binary_entropy(p, y), weight), reduction)
 
 
-@remembered
+@fast()
 def binary_cross_entropy_with_logits(
     input: Any, target: Any, weight: Any = None, *, reduction: str = "mean", pos_weight: Any = None
 ) -> Array:
@@ -251,7 +234,7 @@ def binary_cross_entropy_with_logits(
     return _reduced(name, _weighted(losses, weight), reduction)
 
 
-@remembered
+@fast()
 def kl_div(input: Any, target: Any, *, reduction: str = "mean", log_target: bool = False) -> Array:
     """target (log(target) - input), for log-probabilities. "batchmean" is the mean of row sums."""
     check_option("kl_div", "reduction", reduction, "mean", "batchmean", "sum", "none")

@@ -5,14 +5,13 @@ from typing import Any
 
 from rabbet.arrays.convert import as_value
 from rabbet.arrays.core import Array, wrap
+from rabbet.arrays.fast_path import fast
 from rabbet.arrays.handle import read, write
-from rabbet.arrays.remembering import remembered
 from rabbet.base import dtypes
 from rabbet.base.arguments import as_axes, as_int, as_shape
 from rabbet.base.errors import DTypeError, ShapeError
 from rabbet.base.sizes import Dim, product
 from rabbet.graph.values import Value
-from rabbet.nn.functional import shortcuts
 from rabbet.nn.functional.operands import beside, computed, fitting, floating
 from rabbet.nn.lazy import finding_shapes
 from rabbet.primitives import elementwise as ew
@@ -41,8 +40,7 @@ def _trailing(name: str, x: Value, shape: Any, weight: Any, bias: Any, eps: floa
     return y if bias is None else y + fitting(name, "the bias", bias, shape, y.dtype)
 
 
-@shortcuts.layer_norm
-@remembered
+@fast()
 def layer_norm(
     input: Any, normalized_shape: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5
 ) -> Array:
@@ -51,7 +49,7 @@ def layer_norm(
     return computed(name, input, lambda x: _trailing(name, x, normalized_shape, weight, bias, eps))
 
 
-@remembered
+@fast()
 def rms_norm(
     input: Any, normalized_shape: Any, weight: Any = None, eps: float | None = None
 ) -> Array:
@@ -167,7 +165,7 @@ def batch_norm(
     )
 
 
-@remembered
+@fast()
 def batch_norm_across(total: Total, input: Any, *arguments: Any) -> Array:
     """`batch_norm`, with the statistics of all ranks if `total` sums an array over them."""
     running_mean, running_var, weight, bias, training, momentum, eps = arguments
@@ -187,7 +185,7 @@ def batch_norm_across(total: Total, input: Any, *arguments: Any) -> Array:
     return wrap(astype(y, given.dtype))
 
 
-@remembered
+@fast()
 def instance_norm(
     input: Any,
     running_mean: Any = None,
@@ -214,7 +212,7 @@ def instance_norm(
     return computed("instance_norm", input, compute)
 
 
-@remembered
+@fast()
 def group_norm(
     input: Any, num_groups: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5
 ) -> Array:
@@ -234,7 +232,7 @@ def group_norm(
     return computed("group_norm", input, compute)
 
 
-@remembered
+@fast()
 def local_response_norm(
     input: Any, size: Any, alpha: float = 1e-4, beta: float = 0.75, k: float = 1.0
 ) -> Array:
@@ -264,7 +262,7 @@ def _length(x: Value, p: float, axes: Axes, eps: float) -> Value:
     return shapes.unreduced(where(norm < eps, eps, norm), axes, x.shape)
 
 
-@remembered
+@fast()
 def normalize(input: Any, p: float = 2.0, axis: Any = 1, eps: float = 1e-12) -> Array:
     """Divide by the p-norm along `axis`, or by `eps` where that is larger."""
     if not p > 0:
@@ -274,7 +272,7 @@ def normalize(input: Any, p: float = 2.0, axis: Any = 1, eps: float = 1e-12) -> 
     )
 
 
-@remembered
+@fast()
 def cosine_similarity(x1: Any, x2: Any, axis: Any = 1, eps: float = 1e-8) -> Array:
     """The cosine of the angle between two inputs' vectors along `axis`."""
 

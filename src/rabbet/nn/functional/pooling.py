@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from rabbet.arrays.core import Array, wrap
-from rabbet.arrays.remembering import remembered
+from rabbet.arrays.fast_path import fast
 from rabbet.base import dtypes
 from rabbet.base.arguments import as_int, as_sequence
 from rabbet.base.errors import ShapeError
@@ -76,7 +76,7 @@ def _maxima(x: Value, images: Value, window: Window, return_indices: bool) -> An
     return image_result(y, x), wrap(channels_first(places, x))
 
 
-@remembered
+@fast()
 def pool_maxima(rank: int, input: Any, *arguments: Any) -> Any:
     """`max_pool1d`, `2d` or `3d`, given all of its arguments."""
     *settings, ceil_mode, return_indices = arguments
@@ -100,7 +100,7 @@ def _counts(name: str, space: Shape, window: Window, padded: bool) -> np.ndarray
     return functools.reduce(np.multiply.outer, counts)[..., None]
 
 
-@remembered
+@fast()
 def pool_means(rank: int, input: Any, *arguments: Any) -> Array:
     """`avg_pool1d`, `2d` or `3d`, given all of its arguments."""
     size, stride, padding, ceil_mode, count_include_pad, divisor = arguments
@@ -141,7 +141,7 @@ def _even(space: tuple[int, ...], target: tuple[int, ...]) -> Window | None:
     return Window.tiling(tuple(n // count for n, count in zip(space, target)))
 
 
-@remembered
+@fast()
 def adaptive_means(rank: int, input: Any, output_size: Any) -> Array:
     """`adaptive_avg_pool1d`, `2d` or `3d`."""
     name = f"adaptive_avg_pool{rank}d"
@@ -175,7 +175,7 @@ def _global_maxima(x: Value, images: Value, ones: Shape, return_indices: bool) -
     return (result, wrap(channels_first(places, x))) if return_indices else result
 
 
-@remembered
+@fast()
 def adaptive_maxima(rank: int, input: Any, output_size: Any, return_indices: bool) -> Any:
     """`adaptive_max_pool1d`, `2d` or `3d`."""
     name = f"adaptive_max_pool{rank}d"

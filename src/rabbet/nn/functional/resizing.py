@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from rabbet.arrays.core import Array
-from rabbet.arrays.remembering import remembered
+from rabbet.arrays.fast_path import fast
 from rabbet.base.arguments import as_sequence
 from rabbet.base.errors import ShapeError
 from rabbet.base.sizes import Shape
@@ -76,7 +76,7 @@ def _repeated(name: str, images: Value, factors: tuple[float, ...]) -> Value:
     return unpool(images, window=Window.tiling(counts), space=space)
 
 
-@remembered
+@fast()
 def interpolate(
     input: Any,
     size: Any = None,

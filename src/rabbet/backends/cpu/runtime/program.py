@@ -1,6 +1,7 @@
 """Loaded machine code, and the memory that a call of it needs."""
 
 import functools
+import itertools
 import math
 import operator
 import weakref
@@ -112,7 +113,7 @@ class Program:
     def run(self, inputs: tuple[Any, ...], sizes: tuple[int, ...]) -> list[Any]:
         global _idle
         header, nbytes, makers = self.prepared(sizes)
-        made = [make(shape, dtype) for make, shape, dtype in makers] if makers else []
+        made = itertools.starmap(operator.call, makers)
         try:
             space = _idle.pop()
         except IndexError:
