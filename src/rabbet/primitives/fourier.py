@@ -47,8 +47,8 @@ def _gradient(step: Application, g: Value) -> list[Value]:
         return [ew.real(fourier(fitted(g, axis, length), **params | {"kind": "fft"}))]
     if kind != "irfft":
         return [fourier(g, **params)]
-    turned = params | {"kind": "rfft", "norm": OPPOSITE_NORM[params["norm"]]}
-    half = ew.conj(fourier(g, **turned))
+    opposite = params | {"kind": "rfft", "norm": OPPOSITE_NORM[params["norm"]]}
+    half = ew.conj(fourier(g, **opposite))
     # Every frequency stands for its mirror image too, unless it is that itself.
     twice = shapes.positions(half.shape, axis) * 2
     alone = ew.equal(twice, 0) | ew.equal(twice, shapes.size_value(size=length))

@@ -184,9 +184,9 @@ def _cofactors(a: np.ndarray) -> np.ndarray:
 
 
 def _cofactors_rule(a: Value, c: Value, g: Value) -> Value:
-    c, turned = conjugated(c), adjoint(inverse(a))
+    c, transposed = conjugated(c), adjoint(inverse(a))
     total = reduce_sum(g * c, axes=(a.ndim - 2, a.ndim - 1))
-    return _each(total) * turned - _product(c, shapes.matrix_transpose(g), turned)
+    return _each(total) * transposed - _product(c, shapes.matrix_transpose(g), transposed)
 
 
 def _slogdet_rule(
@@ -197,8 +197,8 @@ def _slogdet_rule(
         turn = of_sign * ew.conj(sign)
         g = g + (turn - ew.conj(turn)) * 0.5
     singular = _each(ew.equal(sign, 0))
-    turned = adjoint(inverse(where(singular, identity_like(a), a)))
-    return chain(_each(g), where(singular, np.nan, turned))
+    transposed = adjoint(inverse(where(singular, identity_like(a), a)))
+    return chain(_each(g), where(singular, np.nan, transposed))
 
 
 def _eigh_rule(a: Value, w: Value, v: Value, of_w: Value | None, of_v: Value | None) -> Value:

@@ -123,8 +123,8 @@ def _repeating(x: Value, axis: int, places: Value, mode: str, kind: Any) -> Valu
     first, end = (shapes.slice_axis(x, axis, place, 1) for place in (0, size - 1))
     column = (places.shape[0], *(1,) * (x.ndim - axis - 1))
     periods = shapes.reshaped(ew.floor_divide(places, as_value(2 * half)), column)
-    turned = where(shapes.reshaped(mirrored, column), 2 * end - border, border)
-    return turned + astype(periods, x.dtype) * (2 * (end - first))
+    reflected = where(shapes.reshaped(mirrored, column), 2 * end - border, border)
+    return reflected + astype(periods, x.dtype) * (2 * (end - first))
 
 
 def _median(x: Value, axis: int, keepdims: bool) -> Array:

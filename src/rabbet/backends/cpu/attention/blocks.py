@@ -21,7 +21,7 @@ from rabbet.backends.cpu.attention.operands import (
 from rabbet.backends.cpu.attention.panels import Panel
 from rabbet.backends.cpu.codegen.kernel import Kernel, runs
 from rabbet.base import dtypes
-from rabbet.base.sizes import Dim, Shape, ceil_div, estimate, greatest, least
+from rabbet.base.sizes import LARGE_SIZE, Dim, Shape, ceil_div, estimate, greatest, least
 from rabbet.kernels.ir import Reg
 from rabbet.schedule.buffers import StridedView
 
@@ -48,7 +48,7 @@ class Queries(NamedTuple):
 
 def _width(p: Problem) -> int:
     """Queries in a block. Under a causal mask, a wide one wastes work along the diagonal."""
-    queries = estimate(p.queries, 256)
+    queries = estimate(p.queries)
     most = max(2, (128 if p.causal and queries < 512 else 256) // p.dtype.itemsize // p.lanes)
     vectors = ceil_div(queries, p.lanes)
     return ceil_div(vectors, ceil_div(vectors, most)) * p.lanes
@@ -56,7 +56,7 @@ def _width(p: Problem) -> int:
 
 def _parts(p: Problem, blocks: int) -> int:
     """Into how many tasks a group of heads is cut, so that few threads are left idle."""
-    groups = estimate(math.prod((*p.batch, p.groups)), 1)
+    groups = estimate(math.prod((*p.batch, p.groups)), 1)  # the fewest, to leave no thread idle
     for parts in range(1, blocks):
         if groups * parts >= 0.8 * ceil_div(groups * parts, p.threads) * p.threads:
             return parts
@@ -73,7 +73,7 @@ class Walk:
         self.usual_keys = self.width if p.causal else min(self.height, estimate(p.keys))
         self.blocks: Dim = ceil_div(p.queries, self.width)
         self.units = p.heads // p.groups * self.blocks
-        self.parts = _parts(p, estimate(self.units, 1024))
+        self.parts = _parts(p, estimate(self.units, LARGE_SIZE))  # only an upper limit
         self.keys, self.values = self.panel(p.reach, p.depth), self.panel(p.reach, p.value_depth)
         self.queries, self.scores = self.panel(p.depth), self.panel(self.height)
 

@@ -1,4 +1,4 @@
-"""The forward pass over blocks of queries. What is summed so far fades as the peaks rise."""
+"""The forward pass, by the online softmax: what is summed so far fades as the peaks rise."""
 
 from rabbet.backends.cpu.attention.blocks import Queries, Walk
 from rabbet.backends.cpu.attention.operands import Problem, decayed, share_of, write

@@ -44,12 +44,12 @@ class Filters(NamedTuple):
         """Fill a panel's rows for a run of input channels."""
         k, method, weights = self
         taps, width, lanes = method.problem.taps, method.width, method.lanes
-        turned = method.memory(k, (RUN * taps + lanes) * width)
+        transposed = method.memory(k, (RUN * taps + lanes) * width)
         together = weights.strides[2] == taps
 
         def transpose(first: Dim, count: Dim) -> None:
             source = k.at(weights, group, outputs.start, inputs.start + first)
-            target = method.at(k, turned, first * taps * width)
+            target = method.at(k, transposed, first * taps * width)
             method.transpose(
                 k, source, weights.strides[1], (count * taps, outputs.length), target, width
             )
@@ -60,7 +60,7 @@ class Filters(NamedTuple):
             with k.loop(inputs.length) as channel:
                 transpose(channel, 1)
         with k.loop(inputs.length) as channel, k.loop(width, step=lanes) as column:
-            source = method.at(k, turned, channel * taps * width + column)
+            source = method.at(k, transposed, channel * taps * width + column)
             row = inputs.start + channel
             mask = (
                 None if outputs.length == width else k.first_lanes(outputs.length - column, lanes)
@@ -81,7 +81,7 @@ class Filters(NamedTuple):
         k, method, weights = self
         taps, width, lanes, dtype = method.problem.taps, method.width, method.lanes, method.dtype
         plane, length = method.plane, method.whole(RUN * taps)
-        turned, rows = method.memory(k, RUN * taps * width), method.memory(k, width * length)
+        transposed, rows = method.memory(k, RUN * taps * width), method.memory(k, width * length)
         if others:
             with (
                 k.loop(others.stop, others.start, others.step) as other,
@@ -94,7 +94,7 @@ class Filters(NamedTuple):
                 )
                 k.store(sums, index, total)
         with k.loop(inputs.length) as channel, k.loop(width, step=lanes) as column:
-            target = method.at(k, turned, channel * taps * width + column)
+            target = method.at(k, transposed, channel * taps * width + column)
             method.to_taps(
                 k,
                 lambda point: k.load(
@@ -102,7 +102,7 @@ class Filters(NamedTuple):
                 ),
                 lambda tap, value: k.store(target, tap * width, value),
             )
-        method.transpose(k, turned, width, (outputs.length, inputs.length * taps), rows, length)
+        method.transpose(k, transposed, width, (outputs.length, inputs.length * taps), rows, length)
         with k.loop(outputs.length) as row:
             target = k.at(weights, group, outputs.start + row, inputs.start)
             for column, mask in runs(k, 0, inputs.length * taps, lanes):

@@ -1,4 +1,4 @@
-"""Worker threads, written in the loop IR so that they never need Python.
+"""Worker threads with work stealing, written in the loop IR so that they never need Python.
 
 Each thread has a ticket: the run of tasks that it starts with, as `next + end * 2**32`. A task
 belongs to whoever takes it off a ticket, owners from the front and helpers from the back, so a
