@@ -6,7 +6,7 @@ from rabbet.backends.protocol import KernelInfo
 from rabbet.base.sizes import Dim, estimate
 from rabbet.primitives.costs import VIEWS
 from rabbet.schedule.plan import Plan
-from rabbet.schedule.steps import Call, Loop, Matmul, Step, bodies, leaves
+from rabbet.schedule.steps import Call, Loop, Matmul, Product, Step, bodies, leaves
 
 
 def info_of(step: Step, number: int, place: str, flops: Dim) -> KernelInfo:
@@ -16,7 +16,7 @@ def info_of(step: Step, number: int, place: str, flops: Dim) -> KernelInfo:
     work = [n for n in nodes if n.inputs and n.primitive not in VIEWS] or nodes
     counts = Counter(node.primitive.name for node in work if node.inputs)
     names = " ".join(name if count == 1 else f"{name}×{count}" for name, count in counts.items())
-    if isinstance(step, Call):
+    if isinstance(step, Call | Product) and not isinstance(step, Matmul):
         kind = step.node.primitive.name
         shape = ", ".join(str(var.type) for var in step.node.inputs)
     elif bodies(step):

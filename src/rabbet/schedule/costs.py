@@ -6,7 +6,7 @@ from rabbet.base import dtypes, machine
 from rabbet.base.sizes import Dim, product
 from rabbet.primitives.blocks import block_count
 from rabbet.primitives.costs import multiply_adds
-from rabbet.schedule.steps import Blocks, Call, Expr, Loop, Matmul, Scan, Step
+from rabbet.schedule.steps import Blocks, Call, Expr, Loop, Matmul, Product, Scan, Step
 
 
 def additions(exprs: Iterable[Expr]) -> int:
@@ -24,24 +24,22 @@ def flops(step: Step) -> Dim:
     if isinstance(step, Scan | Blocks):
         repeats = step.length if isinstance(step, Scan) else block_count(step.total, step.size)
         return repeats * sum(map(flops, step.body))
-    if isinstance(step, Call):
+    if isinstance(step, Call | Product):
         return 2 * multiply_adds(step.node)
     assert isinstance(step, Loop)
     points = product(axis.size for axis in step.axes)
-    if isinstance(step, Matmul):
-        return 2 * points * step.a.shape[-1]
     return points * flops_per_point(step.expressions())
 
 
 def slow_cycles(step: Loop | Call, own_flops: Dim = 0) -> Dim:
     """One core's, erring high: each node of a fused loop takes a cycle or more at each point.
 
-    A call's kernels may know their `own_flops` better than its primitive does.
+    A node's own kernels may know their `own_flops` better than its primitive does.
     """
-    if isinstance(step, Call):
-        moved = sum(product(view.shape) for view in step.operands + step.results)
-        return own_flops // (4 * machine.LANES) + moved  # two vectors of multiply-adds a cycle
     if isinstance(step, Matmul):
-        return flops(step) // (2 * machine.LANES)  # one, and nothing for its loads
+        return flops(step) // (2 * machine.LANES)  # a vector of multiply-adds a cycle, and no loads
+    if isinstance(step, Call | Product):
+        moved = sum(product(var.shape) for var in step.node.inputs + step.node.outputs)
+        return own_flops // (4 * machine.LANES) + moved  # two vectors a cycle
     each = sum(max(1, node.primitive.cost.each // machine.FEWEST_LANES) for node in step.nodes)
     return product(axis.size for axis in step.axes) * max(1, each)

@@ -11,11 +11,12 @@ from rabbet.graph.values import Var
 from rabbet.primitives import elementwise as ew
 from rabbet.primitives import shapes
 from rabbet.primitives.indexing import COMBINE, check_index, gather
+from rabbet.primitives.matmul import matmul
 from rabbet.primitives.pointwise import Elementwise, cast, where
 from rabbet.schedule.buffers import StridedView
 from rabbet.schedule.fusion import Group
-from rabbet.schedule.fusion_nodes import FusionGraph
-from rabbet.schedule.kinds import Kind
+from rabbet.schedule.fusion_nodes import FusionGraph, FusionNode
+from rabbet.schedule.kinds import Kind, side_results
 from rabbet.schedule.steps import (
     Axis,
     Check,
@@ -23,6 +24,7 @@ from rabbet.schedule.steps import (
     ExprKind,
     Loop,
     Matmul,
+    Product,
     Store,
     stride_along,
 )
@@ -150,7 +152,7 @@ def loop_of(
     axes = group.domain
     while True:
         loop = _fused(group, _named(axes), _Expressions(graph, locate), stored)
-        if group.kind is Kind.MATMUL:
+        if group.kind is Kind.PRODUCT:
             return loop
         if not (axes := _untangled(loop)):
             return _collapsed(loop)
@@ -161,24 +163,40 @@ def _fused(group: Group, axes: list[Axis], make: _Expressions, stored: Container
     inner, outer = _point(axes), _point([axis for axis in axes if axis.role == "free"])
     for each in group.nodes:
         late = each.kind is Kind.REDUCE or each in group.outer
-        target, point = each.targets[0], outer if late else inner
+        node, point = each.node, outer if late else inner
         if each.kind is Kind.REDUCE:
-            operand = make.at(each.node.inputs[0], inner)
-            value = make.make("total", target.dtype, each.node.primitive, (operand,))
-        elif each.kind is Kind.MATMUL:
-            a, b = (operand.located(make.locate) for operand in each.operands)
-            loop = Matmul([], {}, loop.writes, axes, loop.inner, a=a, b=b)
-            value = make.make("product", target.dtype)
+            operand = make.at(node.inputs[0], inner)
+            values = [make.make("total", each.value.dtype, node.primitive, (operand,))]
+        elif each.kind is Kind.PRODUCT:
+            loop = _as_product(loop, each, make.locate)
+            values = [make.make("product", var.dtype, n) for n, var in enumerate(node.outputs)]
         else:
-            value = make.at(each.copied, point) if each.copied else make.result(each.node, point)
-        if each.window is None:
-            make.defined[target] = value
-        if each.window or target in stored:
-            view = make.locate(target)
-            view = view.window(*each.window, each.value.shape) if each.window else view
-            (loop.outer if late else loop.inner).append(Store(make.element(view, point), value))
-            loop.writes.append((each.value, view))
+            values = [make.at(each.copied, point) if each.copied else make.result(node, point)]
+        for target, value in zip(each.targets, values):
+            if each.kind is Kind.PRODUCT and target in side_results(node):
+                continue
+            if each.window is None:
+                make.defined[target] = value
+            if each.window or target in stored:
+                view = make.locate(target)
+                view = view.window(*each.window, each.value.shape) if each.window else view
+                (loop.outer if late else loop.inner).append(Store(make.element(view, point), value))
+                loop.writes.append((each.copied or target, view))
     return loop
+
+
+def _as_product(loop: Loop, made: FusionNode, locate: Callable[[Var], StridedView]) -> Product:
+    node, sides = made.node, {var: locate(var) for var in side_results(made.node)}
+    return (Matmul if node.primitive is matmul else Product)(
+        [],
+        {},
+        [*loop.writes, *sides.items()],
+        loop.axes,
+        loop.inner,
+        node=node,
+        operands=[operand.located(locate) for operand in made.operands],
+        side_results=list(sides.values()),
+    )
 
 
 def _cumulative(node: Node, make: _Expressions) -> Loop:

@@ -51,7 +51,7 @@ class Groups:
         for siblings in [*readers, *self.graph.writers.values()]:
             for n, node in enumerate(siblings):
                 for other in siblings[max(0, n - _SIBLINGS) : n]:
-                    if Kind.MATMUL not in (self.of[node].kind, self.of[other].kind):
+                    if Kind.PRODUCT not in (self.of[node].kind, self.of[other].kind):
                         self._merge(other, node, _NEIGHBOURS)
         # Scalars, whether or not they are related.
         scalars = [g.nodes[0] for g in self.order.sorted() if g.kind is Kind.MAP and not g.domain]
@@ -74,16 +74,16 @@ def _alone(made: FusionNode) -> Group:
     if made.kind is Kind.REDUCE:
         sizes, axes = made.node.inputs[0].shape, made.node.params["axes"]
         domain = [Axis(size, "reduced" if n in axes else "free") for n, size in enumerate(sizes)]
-    elif made.kind in (Kind.MAP, Kind.MATMUL):
+    elif made.kind in (Kind.MAP, Kind.PRODUCT):
         domain = [Axis(size) for size in made.value.shape]
-    domain = [axis for axis in domain if axis.size != 1 or made.kind is Kind.MATMUL]
+    domain = [axis for axis in domain if axis.size != 1 or made.kind is Kind.PRODUCT]
     return Group(Kind.NONE if Axis(0) in domain else made.kind, [made], domain)
 
 
 def _fused(main: Group, other: Group) -> Group | None:
     """A map joins a map, a reduction or a product. A reduction joins one over the same axes."""
     nodes, outer = main.nodes + other.nodes, main.outer | other.outer
-    if other.kind is Kind.MAP and main.kind in (Kind.MAP, Kind.REDUCE, Kind.MATMUL):
+    if other.kind is Kind.MAP and main.kind in (Kind.MAP, Kind.REDUCE, Kind.PRODUCT):
         domain = _refined(main.domain, other.domain)
         if domain is None and main.kind is Kind.REDUCE:
             domain, outer = _refined(main.domain, other.domain, True), outer | set(other.nodes)
@@ -95,7 +95,7 @@ def _fused(main: Group, other: Group) -> Group | None:
         return None
     if domain is None or len({each for node in nodes for each in node.inlined}) > _MOST_NODES:
         return None
-    if main.kind is Kind.MATMUL:
+    if main.kind is Kind.PRODUCT:
         if main.domain[-1].size != 1 and domain[-1] != main.domain[-1]:
             return None  # the columns are what it computes in vectors
         domain = main.domain

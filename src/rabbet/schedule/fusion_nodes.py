@@ -17,7 +17,7 @@ from rabbet.primitives.indexing import gather
 from rabbet.schedule.assignment import Alias, Operand, unreshaped
 from rabbet.schedule.buffers import StridedView
 from rabbet.schedule.carries import carried
-from rabbet.schedule.kinds import Kind
+from rabbet.schedule.kinds import Kind, side_results
 from rabbet.schedule.materialization import Materialization, StridedRead, strided_reads
 
 # Whether each point reads only the same point of a value, so that one loop can make and read it.
@@ -175,6 +175,7 @@ class FusionGraph:
             self.readers.setdefault(var, []).append(made)
             for writer in self.writers.get(var, ()):
                 whole = writer.window is None and len(self.writers[var]) == 1
+                whole &= writer.kind is not Kind.PRODUCT or var not in side_results(writer.node)
                 made.needs[writer] = pointwise and whole and made.needs.get(writer, True)
         for var in made.targets:
             self.writers.setdefault(var, []).append(made)

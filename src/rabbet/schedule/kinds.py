@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 
 from rabbet.base import dtypes
 from rabbet.graph.nodes import Node
+from rabbet.graph.values import Var
 from rabbet.primitives import shapes
 from rabbet.primitives.blocks import blocks
 from rabbet.primitives.checks import require
@@ -26,6 +27,7 @@ class Capabilities(NamedTuple):
     # The operands of a node with a kernel of its own, whose results are dense. None: the host's.
     operands_of: Callable[[Node], Layout | None]
     spare_bytes: int = 0  # what a program's temporaries may take before they share memory
+    takes_epilogue: Callable[[Node], bool] = lambda _: False  # whether such a kernel does
 
 
 class Kind(Enum):
@@ -36,15 +38,20 @@ class Kind(Enum):
     UPDATE = auto()
     SCATTER = auto()
     CHECK = auto()
-    MATMUL = auto()
+    PRODUCT = auto()  # a matmul, or another kernel that takes an epilogue
     CONTROL = auto()
     CALL = auto()  # of a kernel of its own, or of the host
     NONE = auto()  # no work: it only orders other work
 
 
 _KINDS = {shapes.concat: Kind.CONCAT, shapes.update_slice: Kind.UPDATE, scatter: Kind.SCATTER}
-_KINDS |= {matmul: Kind.MATMUL, check_index: Kind.CHECK, require: Kind.CHECK}
+_KINDS |= {matmul: Kind.PRODUCT, check_index: Kind.CHECK, require: Kind.CHECK}
 _KINDS |= dict.fromkeys([*VIEWS, gather], Kind.MAP)
+
+
+def side_results(product: Node) -> list[Var]:
+    """Those of another shape than the first, which go straight to memory, past the epilogue."""
+    return [var for var in product.outputs if var.shape != product.outputs[0].shape]
 
 
 def kind_of(node: Node, device: Capabilities) -> Kind:
@@ -59,4 +66,4 @@ def kind_of(node: Node, device: Capabilities) -> Kind:
         return Kind.MAP if device.computes(node) else Kind.CALL
     if isinstance(primitive, Reduction | Cumulative):
         return Kind.REDUCE if isinstance(primitive, Reduction) else Kind.CUMULATIVE
-    return _KINDS.get(primitive, Kind.CALL)
+    return Kind.PRODUCT if device.takes_epilogue(node) else _KINDS.get(primitive, Kind.CALL)

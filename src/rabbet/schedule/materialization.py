@@ -16,7 +16,7 @@ from rabbet.primitives.indexing import gather
 from rabbet.schedule.assignment import Assignment, Operand, unreshaped
 from rabbet.schedule.buffers import Storage
 from rabbet.schedule.carries import carried
-from rabbet.schedule.kinds import Capabilities, Kind, kind_of
+from rabbet.schedule.kinds import Capabilities, Kind, kind_of, side_results
 
 _CHEAP = 2  # additions that are better done again than stored and loaded
 _CHEAP_IF_LARGE = 4  # the same for a value that would not stay in a core's own caches
@@ -58,6 +58,8 @@ class Materialization:
                 buffers.materialized.update(node.outputs)
             if kind is Kind.CALL and device.operands_of(node):
                 buffers.dense.update(node.outputs)
+            elif kind is Kind.PRODUCT:
+                buffers.dense.update(side_results(node))
             for read in strided_reads(node, kind, device):
                 if read not in self.operands:
                     self.operands[read] = buffers.operand(*read)
@@ -72,8 +74,9 @@ def strided_reads(node: Node, kind: Kind, device: Capabilities) -> list[StridedR
         carries, loops = carried(node), node.primitive is not cond
         others = [var for n, var in enumerate(node.inputs) if n not in carries]
         return [StridedRead(var, loops and _is_small_transpose(var)) for var in others]
-    dense = kind is Kind.CALL and device.operands_of(node) == "dense"
-    return [StridedRead(var, dense) for var in node.inputs if kind in (Kind.MATMUL, Kind.CALL)]
+    if kind not in (Kind.PRODUCT, Kind.CALL):
+        return []
+    return [StridedRead(var, device.operands_of(node) == "dense") for var in node.inputs]
 
 
 def _is_small_transpose(var: Var) -> bool:

@@ -148,7 +148,7 @@ class _Steps:
                 return [self._control(node, operands, results)]
             reads, writes = dict(zip(node.inputs, operands)), list(zip(first.targets, results))
             return [Call([node], reads, writes, node, operands, results)]
-        made = {each.targets[0] for each in group.nodes}
+        made = {var for each in group.nodes for var in each.targets}
         stored = {var for var in made if self._escapes(var, group)}
         step = loop_of(group, self.groups.graph, self._locate, stored)
         step.nodes = list({inner: None for each in group.nodes for inner in each.inlined})

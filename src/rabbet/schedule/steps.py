@@ -27,7 +27,7 @@ class Expr:
     "apply"     the Elementwise primitive `detail` on `operands`
     "total"     the Reduction `detail` of its operand, over the points so far of the axes that are
                 reduced or running. Half types accumulate in float32.
-    "product"   the element of a Matmul's result
+    "product"   the element of a Product's result number `detail`
     """
 
     kind: ExprKind
@@ -86,11 +86,24 @@ class Loop(Step):
 
 
 @dataclass(eq=False)
-class Matmul(Loop):
-    """A loop over a product's (..., m, n) axes, every one of them listed, that reads "product"."""
+class Product(Loop):
+    """A node with a kernel of its own, and its epilogue: a loop that reads "product", over the axes
+    of the node's first result, every one of them listed.
+    """
 
-    a: StridedView = field(kw_only=True)
-    b: StridedView = field(kw_only=True)
+    node: Node = field(kw_only=True)
+    operands: list[StridedView] = field(kw_only=True)
+    side_results: list[StridedView] = field(kw_only=True)  # of other shapes, which it stores itself
+
+
+class Matmul(Product):
+    @property
+    def a(self) -> StridedView:
+        return self.operands[0]
+
+    @property
+    def b(self) -> StridedView:
+        return self.operands[1]
 
 
 @dataclass(eq=False)

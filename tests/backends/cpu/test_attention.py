@@ -52,6 +52,22 @@ def test_kernels_give_pytorchs_values_and_gradients(problem, dtype, target):
     assert_right(problem, dtype)
 
 
+@pytest.mark.parametrize("queries", [1, 37])
+def test_elementwise_work_on_the_result_is_done_in_attentions_kernel(queries, target):
+    rng = np.random.default_rng(queries)
+    q, k, v = (rng.normal(size=(2, 3, n, 19)).astype(np.float32) for n in (queries, 50, 50))
+    gate = rng.normal(size=(2, queries, 3, 19))
+
+    def gated(q, k, v, gate):
+        return attend(q, k, v).swapaxes(1, 2) * rb.tanh(gate)
+
+    weights = np.exp(q.astype(float) @ k.swapaxes(2, 3) / 19**0.5)
+    out = weights / weights.sum(-1, keepdims=True) @ v
+    assert_near(rb.jit(gated)(q, k, v, gate), out.swapaxes(1, 2) * np.tanh(gate), 1e-5)
+    (kernel,) = re.findall(r" cpu .*: (.*) ->", rb.explain(gated, q, k, v, gate))
+    assert {"attention", "tanh", "multiply"} <= set(kernel.split())
+
+
 @pytest.mark.full
 @pytest.mark.parametrize("seed", range(100))
 def test_random_problems_give_pytorchs_values_and_gradients(seed, target):

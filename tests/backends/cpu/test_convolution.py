@@ -1,3 +1,6 @@
+import functools
+import re
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -122,6 +125,119 @@ def test_bias_relu_and_pooling_leave_nothing_unpooled_in_memory():
     assert "uint8[2, 5, 5, 24]" in text
     assert "[2, 10, 10, 24]" not in text
     assert "unpool" not in text
+
+
+def _kernels(function, *arrays):
+    """The words for what each kernel computes, by `rb.explain`."""
+    rows = re.findall(r" cpu .*: (.*) ->", rb.explain(function, *arrays))
+    return [set(re.findall(r"[a-z_]+", row)) for row in rows]
+
+
+# Of the results, an array like them, and a number for each channel; and a word for what they do.
+EPILOGUES = {
+    "gelu": (lambda f, y, like, c: f.gelu(y + c), "multiply"),
+    "silu": (lambda f, y, like, c: f.silu(y), "multiply"),
+    "relu6": (lambda f, y, like, c: f.relu6(y + c), "add"),
+    "residual": (lambda f, y, like, c: f.relu(y * c + c + like), "relu"),
+    "two results": (lambda f, y, like, c: (f.tanh(y) * like, y - like), "tanh"),
+}
+CONVOLUTIONS = {
+    "Winograd": ("conv2d", (3, 32, 12, 13), (43, 32, 3, 3), {"padding": 1}),
+    "Winograd, dilated": ("conv2d", (4, 40, 13, 17), (32, 40, 3, 3), {"dilation": (2, 1)}),
+    "Winograd, transposed": ("conv_transpose2d", (3, 32, 12, 12), (32, 40, 3, 3), {}),
+    "Direct": ("conv2d", (2, 10, 9, 21), (42, 5, 3, 2), {"stride": 2, "groups": 2}),
+    "Direct, depthwise": ("conv2d", (2, 37, 9, 10), (37, 1, 3, 3), {"groups": 37}),
+    "Direct, transposed": ("conv_transpose2d", (2, 5, 4, 9), (5, 19, 4, 4), {"stride": 2}),
+    "Narrow": ("conv2d", (2, 32, 9, 10), (2, 32, 3, 3), {"stride": 2}),
+    "matmul": ("conv2d", (2, 12, 5, 6), (21, 12, 1, 1), {}),
+}
+
+
+def _check_epilogue(convolution, epilogue, last):
+    (name, x, w, settings), (after, word) = CONVOLUTIONS[convolution], EPILOGUES[epilogue]
+    x, w = normals(rng(12), np.float32, x, w)
+    y = getattr(torch.nn.functional, name)(torch.tensor(x), torch.tensor(w), **settings)
+    like, c = normals(rng(13), np.float32, y.shape, (y.shape[1], 1, 1))
+    arrays = [np.moveaxis(a, 1, -1).copy() if last else a for a in (x, like)] + [w / 8, c]
+
+    def layer(f, move, x, like, w, c):
+        x, like = (move(a, -1, 1) if last else a for a in (x, like))
+        results = after(f, getattr(f, name)(x, w, **settings), like, c)
+        return rb.tree.map(lambda y: move(y, 1, -1) if last else y, results)
+
+    wanted = layer(torch.nn.functional, torch.moveaxis, *(torch.tensor(a).double() for a in arrays))
+    ours = functools.partial(layer, F, rb.moveaxis)
+    assert_near(rb.jit(ours)(*arrays), wanted, 1e-5)
+    (kernel,) = _kernels(ours, *arrays)
+    assert word in kernel and kernel & {"fused_conv", "fused_conv_input", "matmul"}
+
+
+@pytest.mark.parametrize(("n", "convolution"), list(enumerate(CONVOLUTIONS)))
+@pytest.mark.parametrize("last", [True, False])
+def test_each_method_does_elementwise_work_in_its_own_kernel(methods, n, convolution, last):
+    with rb.config.override(guard_pages=True):
+        _check_epilogue(convolution, list(EPILOGUES)[(2 * n + last) % len(EPILOGUES)], last)
+    wanted = "Direct" if convolution == "matmul" and not last else convolution.split(",")[0]
+    assert (type(methods[0]).__name__ if methods else "matmul") == wanted
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("epilogue", EPILOGUES)
+@pytest.mark.parametrize("convolution", CONVOLUTIONS)
+def test_every_epilogue_follows_every_convolution(target, convolution, epilogue):
+    for last in (True, False):
+        _check_epilogue(convolution, epilogue, last)
+
+
+def test_an_activations_gradient_is_done_by_the_convolution_that_gives_its_cotangent():
+    def network(f, x, w, v):
+        return f.conv2d(f.tanh(f.conv2d(x, w, padding=1) / 8), v)
+
+    arrays = normals(rng(14), np.float32, (2, 9, 7, 8), (20, 9, 3, 3), (10, 20, 2, 2))
+    assert_like_pytorch(network, arrays)
+    kernels = _kernels(
+        rb.grad(lambda w, x, v: network(F, x, w, v).sum()), *arrays[1::-1], arrays[2]
+    )
+    assert any({"fused_conv_input", "multiply"} <= kernel for kernel in kernels)
+
+
+def test_work_after_pooling_is_done_in_the_convolutions_kernel():
+    def layer(f, x, w, b):
+        return f.silu(f.max_pool2d(f.conv2d(x, w, b), 2))
+
+    arrays = normals(rng(15), np.float32, (2, 3, 9, 12), (21, 3, 3, 3), (21,))
+    assert_like_pytorch(layer, arrays)
+    assert len(_kernels(lambda *xs: rb.moveaxis(layer(F, *xs), 1, -1), *arrays)) == 1
+
+
+@pytest.mark.parametrize("last", [True, False])
+def test_an_epilogue_may_change_dtype_gather_and_write_part_of_an_array(target, last):
+    x, w, table = normals(rng(16), np.float32, (2, 4, 6, 21), (19, 4, 3, 3), (7,))
+    x, w, axis = x.round(), w.round(), -1 if last else 1  # whole numbers, whose sums are exact
+    y = np.moveaxis(torch.nn.functional.conv2d(torch.tensor(x), torch.tensor(w)).numpy(), 1, axis)
+    picks = rng(17).integers(7, size=y.shape[-1])
+
+    def after(xp, y, table, other):
+        wide = xp.exp(y.astype(xp.float64) / 8) * table[picks]
+        return wide, y > 0, y.astype(xp.float16), xp.concat([other, xp.abs(y)], axis=-1)
+
+    def layer(x, w, *others):
+        return after(rb, rb.moveaxis(F.conv2d(x, w), 1, axis), *others)
+
+    assert_near(rb.jit(layer)(x, w, table, y), after(np, y, table, y), 1e-14)
+    (kernel,) = [words for words in _kernels(layer, x, w, table, y) if "fused_conv" in words]
+    assert {"exp", "abs", "cast"} <= kernel
+
+
+def test_an_epilogue_does_not_overwrite_the_pixels_that_are_still_to_be_read():
+    x, w = normals(rng(18), np.float32, (1, 200, 200, 8), (8, 8, 3, 3))
+
+    def step(f, move, x, w):
+        return x + move(f.conv2d(move(x, -1, 1), w, padding=1), 1, -1)
+
+    wanted = step(torch.nn.functional, torch.moveaxis, torch.tensor(x), torch.tensor(w))
+    in_place = rb.jit(functools.partial(step, F, rb.moveaxis), donate_argnums=0)
+    assert_near(in_place(rb.asarray(x, copy=True), w), wanted)
 
 
 def test_fused_pooling_treats_ties_dead_units_and_nan_as_the_references_do():

@@ -71,7 +71,8 @@ def pooling(on):
 def convolution_with_more(on):
     """What the CPU does within a convolution's kernels. Rounding would come between them."""
     require(not on.writer.exact)
-    text = on.pick(["F.relu({})", "F.relu({})", "{}"]).format(convolution(on))
+    forms = ["F.relu({})", "F.relu({})", "{}", "F.silu({})", "(lambda y: y + rb.tanh(y * 2))({})"]
+    text = on.pick(forms).format(convolution(on))
     return on.pick([text, f"F.max_pool{_rank(on)}d({text}, {_per_axis(on, 1, 2, 2, 2, 3)})"])
 
 

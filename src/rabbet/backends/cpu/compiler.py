@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from rabbet.backends.cpu import extensions  # noqa: F401
-from rabbet.backends.cpu.codegen.emitter import Emitter, is_hosted, operands_of
+from rabbet.backends.cpu.codegen.emitter import Emitter, is_hosted, operands_of, takes_epilogue
 from rabbet.backends.cpu.codegen.polling import work_of
 from rabbet.backends.cpu.convolution.fusion import fuse_convolutions
 from rabbet.backends.cpu.runtime import images, native
@@ -30,7 +30,7 @@ from rabbet.schedule.plan import plan
 _BRIEF = 1 << 18  # work that ends sooner than another thread could take the GIL
 _LONGEST_COMMIT = 1 << 32  # work for each thread, about a second, that Ctrl-C may wait for
 _PROFILED_RUNS = 15
-_DEVICE = Capabilities(can_evaluate, operands_of)
+_DEVICE = Capabilities(can_evaluate, operands_of, takes_epilogue=takes_epilogue)
 
 
 class Compiler:

@@ -6,16 +6,16 @@ from rabbet.backends.cpu.attention.forward import forward
 from rabbet.backends.cpu.codegen.kernel import Job, generator
 from rabbet.graph.nodes import Node
 from rabbet.primitives.attention import attention, attention_backward
-from rabbet.schedule.steps import Call
+from rabbet.schedule.steps import Call, Product
 
 
 def _not_empty(node: Node) -> bool:
     return all(0 not in x.shape for x in node.inputs)
 
 
-@generator(attention, "strided", _not_empty)
-def _attention(job: Job, call: Call) -> None:
-    (decode if has_few_queries(job, call) else forward)(job, call)
+@generator(attention, "strided", _not_empty, epilogue=True)
+def _attention(job: Job, step: Product) -> None:
+    (decode if has_few_queries(job, step) else forward)(job, step)
 
 
 @generator(attention_backward, "strided", _not_empty)

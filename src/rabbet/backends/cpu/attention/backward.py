@@ -46,10 +46,10 @@ def backward(job: Job, call: Call) -> None:
                 keys = walk.keys.as_left_transposed(first)
                 of_queries.multiply(keys, of_scores, depth, count, estimate(depth), adds=True)
             q_rows.fill_transposed(of_queries, depth, size)
-            q_rows.drain(queries.matrix(dq), lambda _: p.scale)
+            q_rows.drain(queries.matrix(dq), p.scale)
         dk, dv = (head_of(x.row(part) if split else x, batch, group) for x in partial)
-        of_keys.drain(dk, lambda _: p.scale)
-        of_values.drain(dv, lambda _: 1)
+        of_keys.drain(dk, p.scale)
+        of_values.drain(dv, 1)
     for parts, total in zip(partial, totals) if split else ():
         _add_up(job, parts, total)
 

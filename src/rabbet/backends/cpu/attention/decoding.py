@@ -21,23 +21,24 @@ from rabbet.backends.cpu.attention.operands import (
 from rabbet.backends.cpu.attention.panels import Panel
 from rabbet.backends.cpu.codegen.kernel import Job, Kernel, runs
 from rabbet.backends.cpu.codegen.shuffles import across_each
+from rabbet.backends.cpu.gemm.epilogue import Epilogue
 from rabbet.base import dtypes, sizes
 from rabbet.base.sizes import Dim, ceil_div, estimate, least
 from rabbet.kernels.ir import Reg
 from rabbet.kernels.math.floats import at_least, at_most
 from rabbet.primitives.attention import lowest_peak
 from rabbet.schedule.buffers import StridedView
-from rabbet.schedule.steps import Call
+from rabbet.schedule.steps import Call, Product
 
 
-def has_few_queries(job: Job, call: Call) -> bool:
+def has_few_queries(job: Job, call: Call | Product) -> bool:
     q = call.operands[0]
     return sizes.at_most(q.shape[-3], max(1, job.target.lanes(q.dtype) // 4))
 
 
-def decode(job: Job, call: Call) -> None:
-    p = Problem(job, call, 3, (1, 1))
-    k, (out, peaks, shares) = job.kernel("attention_decode", p.flops), call.results
+def decode(job: Job, step: Product) -> None:
+    p = Problem(job, step, 3, (1, 1))
+    k, (peaks, shares) = job.kernel("attention_decode", p.flops), step.side_results
     scores = Panel(k, p.dtype, 1, p.keys, spare=0)
     with p.tasks(k, p.heads, p.queries) as (batch, (head, query)):
         group, row = head // (p.heads // p.groups), (*batch, head, query)
@@ -49,7 +50,8 @@ def decode(job: Job, call: Call) -> None:
         share = _weigh(k, scores, count, peak, dropout)
         k.store(k.at(peaks, *row), 0, peak)
         k.store(k.at(shares, *row), 0, share)
-        _mix(k, scores, values, share, head_of(out, batch, head).row(query))
+        index = [*batch, query, head, 0]
+        _mix(k, scores, values).finish(0, p.value_depth, share, Epilogue(k, step), index)
 
 
 def decode_backward(job: Job, call: Call) -> None:
@@ -65,7 +67,7 @@ def decode_backward(job: Job, call: Call) -> None:
         with k.loop(repeats) as turn, k.loop(p.queries) as query:
             head, count = group * repeats + turn, least(p.keys, query + 1) if p.causal else p.keys
             weights, slopes = (x.below(turn * p.queries + query) for x in (all_weights, all_slopes))
-            q, cotangent, of_q = (head_of(x, batch, head).row(query) for x in (p.q, g, dq))
+            q, cotangent = (head_of(x, batch, head).row(query) for x in (p.q, g))
             row, seen = (*batch, head, query), keys.part(0, 0, count)
             _score(k, p, weights, q, p.scale, seen, p.mask and within(p.mask, *row))
             _score(k, p, slopes, cotangent, 1, values.part(0, 0, count), None)
@@ -77,7 +79,7 @@ def decode_backward(job: Job, call: Call) -> None:
                 excess = _kept(k, slopes.get(0, first), dropout, first) - delta
                 slopes.put(0, first, k.select(weight.eq(0), 0, weight * excess * p.scale))
                 weights.put(0, first, _kept(k, weight, dropout, first))
-            _mix(k, slopes, seen, k.literal(1, p.dtype), of_q)
+            _mix(k, slopes, seen).drain(head_of(dq, batch, head).part(0, query, 1), 1)
         for table, source, target in ((all_slopes, p.q, dk), (all_weights, g, dv)):
             rows = within(source, *batch).part(1, group * repeats, repeats)
             _spread(k, table, rows, head_of(target, batch, group))
@@ -145,8 +147,10 @@ def _weigh(k: Kernel, scores: Panel, count: Dim, peak: Reg, dropout: list[Reg]) 
     return share_of(k.across_lanes(k.get(total), Reg.__add__))
 
 
-def _mix(k: Kernel, weights: Panel, values: StridedView, share: Reg, out: StridedView) -> None:
+def _mix(k: Kernel, weights: Panel, values: StridedView) -> Panel:
+    """A row with the weighted sum of the values."""
     lanes, (count, depth) = weights.lanes, values.shape
+    mixed = Panel(k, weights.dtype, 1, depth)
     vectors = ceil_div(estimate(depth), lanes)
     width = ceil_div(vectors, ceil_div(vectors, 8)) * lanes
     with k.loop(depth, step=width) as left:
@@ -154,7 +158,7 @@ def _mix(k: Kernel, weights: Panel, values: StridedView, share: Reg, out: Stride
             (
                 start,
                 k.first_lanes(depth - start, lanes),
-                k.variable(k.literal(0, share.dtype, lanes)),
+                k.variable(k.literal(0, weights.dtype, lanes)),
             )
             for start in (left + offset for offset in range(0, width, lanes))
         ]
@@ -167,5 +171,6 @@ def _mix(k: Kernel, weights: Panel, values: StridedView, share: Reg, out: Stride
             for start, mask, total in sums:
                 value = read(k, values.row(first + n), start, lanes, mask)
                 k.set(total, k.fma(weight, value, k.get(total)))
-        for start, mask, total in sums:
-            write(k, out, start, k.get(total) * share, mask)
+        for start, _, total in sums:
+            mixed.put(0, start, k.get(total))
+    return mixed

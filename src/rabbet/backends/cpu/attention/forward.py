@@ -4,18 +4,19 @@ from rabbet.backends.cpu.attention.blocks import Queries, Walk
 from rabbet.backends.cpu.attention.operands import Problem, decayed, share_of, write
 from rabbet.backends.cpu.attention.panels import Panel
 from rabbet.backends.cpu.codegen.kernel import Job
+from rabbet.backends.cpu.gemm.epilogue import Epilogue
 from rabbet.base.sizes import Dim, estimate
 from rabbet.kernels.math.floats import at_least
 from rabbet.primitives.attention import lowest_peak
-from rabbet.schedule.steps import Call
+from rabbet.schedule.steps import Product
 
 _PEAK, _TOTAL, _FADING = range(3)  # the rows of the softmax's state
 
 
-def forward(job: Job, call: Call) -> None:
-    p = Problem(job, call, 3, (1, 1))
-    k, (out, peaks, shares) = job.kernel("attention", p.flops), call.results
-    walk, depth = Walk(k, p, 1), p.value_depth
+def forward(job: Job, step: Product) -> None:
+    p = Problem(job, step, 3, (1, 1))
+    k, (peaks, shares) = job.kernel("attention", p.flops), step.side_results
+    walk, epilogue, depth = Walk(k, p, 1), Epilogue(k, step), p.value_depth
     state, sums, rows = walk.panel(3), walk.panel(depth), walk.panel(walk.width, depth)
     with walk.tasks() as task, walk.query_blocks(*task) as queries:
         sums.clear(depth)
@@ -34,7 +35,9 @@ def forward(job: Job, call: Call) -> None:
             write(k, queries.rows(peaks), column, state.get(_PEAK, column), mask)
             write(k, queries.rows(shares), column, share, mask)
         rows.fill_transposed(sums, depth, queries.size)
-        rows.drain(queries.matrix(out), lambda row: state.get(_TOTAL, row, 1))
+        with k.loop(queries.size) as row:
+            index = [*queries.batch, queries.first + row, queries.head, 0]
+            rows.finish(row, depth, state.get(_TOTAL, row, 1), epilogue, index)
 
 
 def _raise_peaks(walk: Walk, state: Panel, count: Dim) -> None:

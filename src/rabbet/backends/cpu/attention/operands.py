@@ -14,7 +14,7 @@ from rabbet.kernels.math import floats
 from rabbet.kernels.math.coefficients import EXP
 from rabbet.primitives.attention import noise, split_extras
 from rabbet.schedule.buffers import StridedView
-from rabbet.schedule.steps import Call
+from rabbet.schedule.steps import Call, Product
 
 
 class Problem:
@@ -22,7 +22,9 @@ class Problem:
     counts those over the depth of keys and those over the depth of values.
     """
 
-    def __init__(self, job: Job, call: Call, fixed: int, products: tuple[int, int]) -> None:
+    def __init__(
+        self, job: Job, call: Call | Product, fixed: int, products: tuple[int, int]
+    ) -> None:
         self.q, self.k, self.v = call.operands[:3]
         self.mask, self.dropout = split_extras(call.operands[fixed:])
         self.scale: float = call.node.params["scale"]

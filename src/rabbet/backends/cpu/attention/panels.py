@@ -4,10 +4,11 @@ A panel has spare rows and columns, so no product has an edge. What they hold is
 """
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 
 from rabbet.backends.cpu.attention.operands import write
 from rabbet.backends.cpu.codegen.kernel import Kernel, runs
+from rabbet.backends.cpu.gemm.epilogue import Epilogue
 from rabbet.backends.cpu.gemm.microkernel import Matrix, MicroKernel, Tile, at_run_time, best_tile
 from rabbet.backends.cpu.gemm.packing import Panels, pack, pack_transposed
 from rabbet.base.dtypes import DType
@@ -71,12 +72,17 @@ class Panel:
         panels = Panels(self.pointer, self.width)
         pack_transposed(self.k, self.dtype, source.pointer, source.width, (columns, rows), panels)
 
-    def drain(self, target: StridedView, factor: Callable[[Dim], Reg | float]) -> None:
-        """Write out each row, times `factor(row)`."""
+    def drain(self, target: StridedView, scale: float) -> None:
+        """Write out each row, scaled."""
         with self.k.loop(target.shape[0]) as row:
-            scale = factor(row)
             for column, mask in runs(self.k, 0, target.shape[1], self.lanes):
                 write(self.k, target.row(row), column, self.get(row, column) * scale, mask)
+
+    def finish(
+        self, row: Dim, count: Dim, scale: Reg, epilogue: Epilogue, index: Sequence[Dim]
+    ) -> None:
+        """Pass a row, scaled, through the epilogue as the results from `index` on."""
+        epilogue.row(index, count, lambda column: [self.get(row, column, epilogue.lanes) * scale])
 
     def multiply(
         self,

@@ -22,7 +22,7 @@ from rabbet.schedule.buffers import Storage
 from rabbet.schedule.costs import slow_cycles
 from rabbet.schedule.kinds import Layout
 from rabbet.schedule.plan import Plan
-from rabbet.schedule.steps import Blocks, Call, Cond, Loop, Matmul, Scan, Step, While
+from rabbet.schedule.steps import Blocks, Call, Cond, Loop, Matmul, Product, Scan, Step, While
 
 _LONGEST = 96  # steps in one function: LLVM's time grows faster than a function does
 
@@ -30,6 +30,10 @@ _LONGEST = 96  # steps in one function: LLVM's time grows faster than a function
 def operands_of(node: Node) -> Layout | None:
     found = GENERATORS.get(node.primitive)
     return found.operands if found and found.takes(node) else None
+
+
+def takes_epilogue(node: Node) -> bool:
+    return operands_of(node) is not None and GENERATORS[node.primitive].epilogue
 
 
 def is_hosted(step: Step) -> bool:
@@ -165,9 +169,9 @@ class Emitter:
         began = frame.nanoseconds(k) if self.counters else None
         if isinstance(step, Matmul):
             generate_matmul(job, step)
-        elif isinstance(step, Loop):
+        elif isinstance(step, Loop) and not isinstance(step, Product):
             generate_loop(job, step, [self._handler(Failure.of(c.node)) for c in step.checks])
-        elif hosted:
+        elif isinstance(step, Call) and hosted:
             self._host(k, HostCall(step))
         else:
             GENERATORS[step.node.primitive].generate(job, step)

@@ -26,7 +26,6 @@ from rabbet.kernels.ir import Op, Reg
 from rabbet.schedule.arena import aligned
 from rabbet.schedule.buffers import Storage, StridedView
 from rabbet.schedule.kinds import Layout
-from rabbet.schedule.steps import Call
 
 
 class Kernel(Builder):
@@ -106,21 +105,28 @@ class Job:
 
 
 class Generator(NamedTuple):
-    generate: Callable[[Job, Call], None]
+    generate: Callable[..., None]  # of a Job, and a Call or, with an epilogue, a Product
     operands: Layout
     takes: Callable[[Node], bool]  # the host runs any other node through its reference
+    epilogue: bool
 
 
 GENERATORS: dict[Primitive, Generator] = {}
 
 
 def generator(
-    primitive: Primitive, operands: Layout = "dense", takes: Callable[[Node], bool] = lambda _: True
+    primitive: Primitive,
+    operands: Layout = "dense",
+    takes: Callable[[Node], bool] = lambda _: True,
+    epilogue: bool = False,
 ) -> Callable[[Any], Any]:
-    """Register the function that makes a primitive's kernels. Its results are always dense."""
+    """Register the function that makes a primitive's kernels.
+
+    Its results are dense, or with `epilogue` it hands them to one (`gemm/epilogue.py`).
+    """
 
     def register(generate: Any) -> Any:
-        GENERATORS[primitive] = Generator(generate, operands, takes)
+        GENERATORS[primitive] = Generator(generate, operands, takes, epilogue)
         return generate
 
     return register

@@ -13,7 +13,7 @@ from rabbet.base.dtypes import int64
 from rabbet.base.sizes import USUAL_SIZE, Dim, ceil_div, estimate, substitute, value_range
 from rabbet.kernels.ir import Block, For, Function, If, Op, Reg
 from rabbet.schedule.costs import slow_cycles
-from rabbet.schedule.steps import Blocks, Cond, Loop, Scan, Step
+from rabbet.schedule.steps import Blocks, Cond, Loop, Matmul, Scan, Step
 
 LONG = 1 << 26  # work that may take a good part of a second, if it waits for memory
 BETWEEN_POLLS = 1 << 22  # work that takes a millisecond or less
@@ -27,7 +27,7 @@ def work_of(steps: Iterable[Step]) -> int:
     """A rough upper bound on the work of one run. Whatever has a named size counts as long."""
     total = 0
     for step in steps:
-        if isinstance(step, Loop):
+        if type(step) is Loop or isinstance(step, Matmul):
             size = slow_cycles(step)
         elif isinstance(step, Scan):
             size = step.length * work_of(step.body)

@@ -1,24 +1,32 @@
 """Copies between whole images and a task's scratch memory.
 
 They take care of padding, edges, ragged channels and layout, so that the methods see none of
-those, and they do the work that is fused on either side of a convolution.
+those, and of the pooling that is fused on either side of a convolution.
 """
 
 import itertools
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from functools import partial
+from typing import NamedTuple
 
 from rabbet.backends.cpu.codegen.kernel import Kernel, digits
 from rabbet.backends.cpu.convolution.method import Method, dot, loops
 from rabbet.backends.cpu.convolution.pooling import contest, inside_all, within
+from rabbet.backends.cpu.gemm.epilogue import Epilogue
 from rabbet.base.dtypes import int32, uint8
-from rabbet.base.sizes import Dim, Shape, dense_strides, greatest, least, product
+from rabbet.base.sizes import Dim, Shape, ceil_div, dense_strides, greatest, least, product
 from rabbet.kernels.ir import Reg
 from rabbet.schedule.buffers import StridedView
 
 _MOST_UNROLLED = 8  # vectors
-Grid = tuple[list[Dim], list[int]]  # along each spatial axis, the first position and the step
+
+
+class Grid(NamedTuple):
+    """Evenly spaced positions along each spatial axis."""
+
+    starts: list[Dim]
+    steps: list[int]
 
 
 def _runs(k: Kernel, count: int, lanes: int) -> Iterator[Dim]:
@@ -30,21 +38,17 @@ def _runs(k: Kernel, count: int, lanes: int) -> Iterator[Dim]:
 
 
 class Images(NamedTuple):
-    """Channels-last images. With a `choice` they are pooled, over tiles of the shape `pool`."""
+    """Images of a channels-last `shape`, which are pooled over tiles of the shape `pool`."""
 
-    place: StridedView
+    shape: Shape
     pool: tuple[int, ...]
-    choice: StridedView | None = None
-    planar: bool = False  # consecutive in memory along the last spatial axis
+    planar: bool  # consecutive in memory along the last spatial axis
+    views: Sequence[StridedView] = ()  # of those that are read: the values, and any choice
 
     @property
     def space(self) -> Shape:
         """As it is before pooling, less what pooling leaves out."""
-        return tuple(n * size for n, size in zip(self.place.shape[1:-1], self.pool))
-
-    def pointers(self, k: Kernel, index: Sequence[Dim]) -> tuple[Reg, list[Reg]]:
-        """To an element, and to its choice if it has one."""
-        return k.at(self.place, *index), [k.at(self.choice, *index)] if self.choice else []
+        return tuple(n * size for n, size in zip(self.shape[1:-1], self.pool))
 
 
 class Span(NamedTuple):
@@ -61,19 +65,42 @@ class Box(NamedTuple):
     method: Method
     origin: Sequence[Dim]
 
+    def _corner(self, number: Dim, grid: Grid) -> list[Dim]:
+        """The position in the images of the first pixel of one of the box's lattices."""
+        lattices = [axis.lattices for axis in self.method.problem.axes]
+        number, count = self.origin[0] + number, product(lattices)
+        firsts = digits(self.k, number % count, lattices)
+        return [number // count, *(first + start for first, start in zip(firsts, grid.starts))]
+
     @contextmanager
     def _pixels(
         self, counts: Sequence[int], grid: Grid, limits: Sequence[Dim]
-    ) -> Iterator[tuple[list[Dim], list[Any], Reg]]:
+    ) -> Iterator[tuple[list[Dim], list[Dim], Reg]]:
         """Loops that give each pixel's index, its position in the images, and if it is in them."""
-        k, lattices = self.k, [axis.lattices for axis in self.method.problem.axes]
+        k = self.k
         with loops(k, counts) as index:
-            number = self.origin[0] + index[0]
-            image, lattice = number // product(lattices), number % product(lattices)
-            offsets = zip(digits(k, lattice, lattices), *grid, index[1:])
-            position = [image, *(first + start + n * step for first, start, step, n in offsets)]
+            image, *corner = self._corner(index[0], grid)
+            position = [
+                image,
+                *(at + n * step for at, n, step in zip(corner, index[1:], grid.steps)),
+            ]
             inside = inside_all(k, position, limits)
             yield index, [k.name(k.index(n)) for n in position], inside
+
+    @contextmanager
+    def _results(
+        self, counts: Sequence[int], grid: Grid, limits: Sequence[Dim]
+    ) -> Iterator[tuple[list[Dim], list[Dim]]]:
+        """Loops that give the index and the position of each result that is in the images."""
+        k, lattices = self.k, product(axis.lattices for axis in self.method.problem.axes)
+        with k.loop(least(counts[0], limits[0] * lattices - self.origin[0])) as number:
+            image, *corner = self._corner(number, grid)
+            sides = zip(counts[1:], limits[1:], corner, grid.steps)
+            with loops(
+                k, [least(n, ceil_div(end - at, step)) for n, end, at, step in sides]
+            ) as index:
+                position = [at + n * step for at, n, step in zip(corner, index, grid.steps)]
+                yield [number, *index], [image, *position]
 
     def _patch_starts(self) -> list[Dim]:
         return [
@@ -83,40 +110,44 @@ class Box(NamedTuple):
 
     def _result_grid(self, pool: Sequence[int]) -> Grid:
         steps = [axis.lattices for axis in self.method.problem.axes]
-        return [n // size * step for n, size, step in zip(self.origin[1:], pool, steps)], steps
+        return Grid(
+            [n // size * step for n, size, step in zip(self.origin[1:], pool, steps)], steps
+        )
 
     def load_patch(self, source: Images, span: Span) -> Reg:
         method = self.method
-        grid = self._patch_starts(), [axis.step for axis in method.problem.axes]
+        grid = Grid(self._patch_starts(), [axis.step for axis in method.problem.axes])
         shape = *method.extents, method.channels
         if method.problem.planar:
-            return self._planes(source.place, span, shape, grid)
+            return self._planes(source.views[0], span, shape, grid)
         return self._load(source, span, shape, grid, method.strides)
 
     def load_results(self, source: Images, span: Span) -> Reg:
         method, grid = self.method, self._result_grid([1] * len(source.pool))
         return self._load(source, span, (*method.box, method.width), grid, method.cells)
 
-    def _load(self, source: Images, span: Span, shape: Any, grid: Grid, strides: Any) -> Reg:
+    def _load(
+        self, source: Images, span: Span, shape: Sequence[int], grid: Grid, strides: Sequence[int]
+    ) -> Reg:
         """A channels-last copy, with zeros for the pixels that are not in the images."""
-        k, method, place = self.k, self.method, source.place
+        k, method = self.k, self.method
         pixels, pitch = product(shape[:-1]), strides[len(shape) - 2]
         lanes, target = min(method.lanes, pitch), method.memory(k, (pixels + method.lanes) * pitch)
         if source.planar:
             with k.loop(shape[-1], step=lanes) as done:
                 run = Span(span.start + done, greatest(0, span.length - done))
-                planes = self._planes(place, run, (*shape[:-1], lanes), grid)
+                planes = self._planes(source.views[0], run, (*shape[:-1], lanes), grid)
                 method.transpose(
                     k, planes, pixels, (pixels, lanes), method.at(k, target, done), pitch
                 )
             return target
-        zero, limits = k.literal(0, method.dtype, lanes), (place.shape[0], *source.space)
+        zero, limits = k.literal(0, method.dtype, lanes), (source.shape[0], *source.space)
 
         with self._pixels(shape[:-1], grid, limits) as (index, (image, *position), inside):
             cell = method.at(k, target, dot(index, strides))
             pixel = image, *(n // size for n, size in zip(position, source.pool)), span.start
             # Addresses that are made outside a branch can leave the loops.
-            values, choices = source.pointers(k, pixel)
+            values, *choices = (k.at(view, *pixel) for view in source.views)
             taps = [n % size for n, size in zip(position, source.pool)]
             tap = k.index(dot(taps, dense_strides(source.pool))).convert(int32) if choices else 0
             with k.when(inside):
@@ -132,94 +163,56 @@ class Box(NamedTuple):
                     k.store(cell, channel, zero)
         return target
 
-    def _lines(
-        self, place: StridedView, span: Span, shape: Any, grid: Grid
-    ) -> Iterator[tuple[Dim, Dim, Reg, Reg]]:
-        """Loops over vectors along the last spatial axis. They give the channel, the index in a
-        dense copy that has its channels first, a pointer into the images, and the lanes in them.
-        """
-        k, lanes, starts = self.k, self.method.lanes, grid[0]
-        (*counts, length, channels), (*limits, size, _) = shape, place.shape
+    def _planes(self, view: StridedView, span: Span, shape: Sequence[int], grid: Grid) -> Reg:
+        """A dense copy that has its channels first. Vectors run along the last spatial axis."""
+        k, method, lanes, first = self.k, self.method, self.method.lanes, grid.starts[-1]
+        (*counts, length, channels), (*limits, size, _) = shape, view.shape
         strides = dense_strides((channels, *counts, length))
-        with (
-            k.loop(channels) as channel,
-            self._pixels(counts, grid, limits) as (index, at, inside),
-        ):
+        planes = method.memory(k, product(shape) + lanes)
+        with k.loop(channels) as channel, self._pixels(counts, grid, limits) as (index, at, inside):
             inside = inside & inside_all(k, [channel], [span.length])
-            stop = greatest(0, least(size, starts[-1] + length))
+            stop = greatest(0, least(size, first + length))
             for done in _runs(k, length, lanes):
-                columns = k.lane_numbers(lanes) + k.index(starts[-1] + done)
-                line = k.at(place, *at, starts[-1] + done, span.start + channel)
-                yield (
-                    channel,
-                    dot([channel, *index, done], strides),
-                    line,
-                    within(k, columns, stop) & inside,
-                )
-
-    def _planes(self, place: StridedView, span: Span, shape: Any, grid: Grid) -> Reg:
-        k, method = self.k, self.method
-        planes = method.memory(k, product(shape) + method.lanes)
-        for _, index, line, mask in self._lines(place, span, shape, grid):
-            k.store(planes, index, k.load(line, 0, method.dtype, method.lanes, mask))
+                mask = within(k, k.lane_numbers(lanes) + k.index(first + done), stop) & inside
+                line = k.at(view, *at, first + done, span.start + channel)
+                value = k.load(line, 0, method.dtype, lanes, mask)
+                k.store(planes, dot([channel, *index, done], strides), value)
         return planes
 
-    def _store_planes(
-        self, results: Reg, span: Span, place: StridedView, bias: StridedView | None, relu: bool
-    ) -> None:
-        k, method, grid = self.k, self.method, self._result_grid([1] * len(self.origin))
-        lanes, plane = method.lanes, method.pitch(method.pixels)
-        planes = method.memory(k, (plane + 1) * lanes)
+    def store_planes(self, results: Reg, span: Span, target: Images, epilogue: Epilogue) -> None:
+        """Transpose the results, and pass each line of a plane through the epilogue."""
+        k, method, grid = self.k, self.method, self._result_grid(target.pool)
+        lanes, plane, first = method.lanes, method.pitch(method.pixels), grid.starts[-1]
+        (*counts, length), (*limits, size, _) = method.box, target.shape
+        planes, strides = method.memory(k, (plane + 1) * lanes), dense_strides(method.box)
         with k.loop(span.length, step=lanes) as done:
-            run = Span(span.start + done, least(lanes, span.length - done))
             source = method.at(k, results, done)
             method.transpose(k, source, method.width, (lanes, method.pixels), planes, plane)
-            for channel, index, line, mask in self._lines(
-                place, run, (*method.box, run.length), grid
+            with (
+                k.loop(least(lanes, span.length - done)) as channel,
+                self._results(counts, grid, limits) as (index, (image, *position)),
             ):
-                value = k.load(
-                    planes, index + channel * (plane - method.pixels), method.dtype, lanes
+                line = method.at(k, planes, channel * plane + dot(index, strides))
+                epilogue.row(
+                    [image, span.start + done + channel, *position, first],
+                    length if size % length == 0 else least(length, size - first),
+                    lambda n: [k.load(line, n, method.dtype, epilogue.lanes)],
                 )
-                if bias is not None:
-                    value = value + k.load(k.at(bias, run.start), channel, method.dtype, fixed=True)
-                k.store(line, 0, k.select(value <= 0, 0, value) if relu else value, mask)
 
-    def store_results(
-        self, results: Reg, span: Span, target: Images, bias: StridedView | None, relu: bool
-    ) -> None:
-        """Store max_pool(relu(results + bias)), or the parts of that which are asked for."""
-        if target.planar:
-            self._store_planes(results, span, target.place, bias, relu)
-            return
-        k, method, pool, place = self.k, self.method, (1, *target.pool), target.place
-        dtype, lanes = method.dtype, method.lanes
-        masks = {n: k.first_lanes(span.length - n, lanes) for n in range(0, method.width, lanes)}
-        biases = {
-            n: k.load(k.at(bias, span.start), n, dtype, lanes, mask)
-            for n, mask in masks.items()
-            if bias is not None
-        }
+    def store_pixels(self, results: Reg, span: Span, target: Images, epilogue: Epilogue) -> None:
+        """Pass each pixel's channels through the epilogue: a tile's maxima and their choice."""
+        k, method, pool, lanes = self.k, self.method, (1, *target.pool), epilogue.lanes
         taps = [dot(tap, method.cells) for tap in itertools.product(*map(range, pool))]
         counts, grid = [n // size for n, size in zip(method.box, pool)], self._result_grid(pool[1:])
 
-        def finished(cell: Reg, n: int) -> tuple[Reg, Reg]:
-            value = k.load(cell, taps[-1] + n, dtype, lanes)
+        def pooled(cell: Reg, n: Dim) -> list[Reg]:
+            value = k.load(cell, taps[-1] + n, method.dtype, lanes)
             choice = k.literal(len(taps) - 1, int32, lanes)
             for tap in reversed(range(len(taps) - 1)):
-                other = k.load(cell, taps[tap] + n, dtype, lanes)
+                other = k.load(cell, taps[tap] + n, method.dtype, lanes)
                 value, choice = contest(k, value, choice, other, tap)
-            if biases:
-                value = value + biases[n]
-            if relu:
-                return k.select(value <= 0, 0, value), k.select(value <= 0, 0, choice)
-            return value, choice
+            return [value, choice.convert(uint8)]
 
-        with self._pixels(counts, grid, place.shape[:-1]) as (index, at, inside):
+        with self._results(counts, grid, target.shape[:-1]) as (index, position):
             cell = method.at(k, results, dot([n * m for n, m in zip(index, pool)], method.cells))
-            values, choices = target.pointers(k, [*at, span.start])
-            with k.when(inside):
-                for n, mask in masks.items():
-                    value, choice = finished(cell, n)
-                    k.store(values, n, value, mask)
-                    for pointer in choices:
-                        k.store(pointer, n, choice.convert(uint8), mask)
+            epilogue.row([*position, span.start], span.length, partial(pooled, cell))

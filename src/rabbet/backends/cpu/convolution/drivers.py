@@ -18,13 +18,14 @@ from rabbet.backends.cpu.convolution.geometry import (
 )
 from rabbet.backends.cpu.convolution.method import Operands
 from rabbet.backends.cpu.convolution.planning import best_plan
+from rabbet.backends.cpu.gemm.epilogue import Epilogue
 from rabbet.backends.cpu.gemm.prefetch import PrefetchQueue, Region
 from rabbet.base.settings import config
-from rabbet.base.sizes import Dim, ceil_div, estimate, greatest, least, product
+from rabbet.base.sizes import Dim, Shape, ceil_div, estimate, greatest, least, product
 from rabbet.kernels.ir import Reg
 from rabbet.primitives.windows import Window
 from rabbet.schedule.buffers import StridedView
-from rabbet.schedule.steps import Call
+from rabbet.schedule.steps import Call, Product
 
 # A low bound on a named size, since a box larger than the image wastes work. With the usual guess,
 # two 3x3 layers on 32x32 images trained in twice the time (one thread of AMD Zen 3, best of 12).
@@ -56,7 +57,7 @@ class _Driver:
             for axis, n in zip(axes, results.space)
         ]
         axes = tuple(axis._replace(lattices=n) for axis, n in zip(axes, lattices))
-        shape = results.place.shape[0] * product(lattices), *map(ceil_div, results.space, lattices)
+        shape = results.shape[0] * product(lattices), *map(ceil_div, results.space, lattices)
         pooled = (1,) * len(axes) if self.gradient else results.pool
         self.problem = Problem(
             job.target,
@@ -77,7 +78,7 @@ class _Driver:
         self.counts = list(map(ceil_div, shape, self.method.box))
         self.boxes, self.panels = product(self.counts), ceil_div(self.outputs, self.method.width)
         phases = product(len(axis.phases) for axis in axes)
-        pixels = results.place.shape[0] * product(results.space)
+        pixels = results.shape[0] * product(results.space)
         self.flops = 2 * product(sizes) * pixels // phases
 
     @contextmanager
@@ -94,23 +95,24 @@ class _Driver:
         index = digits(k, number, [self.counts[0] + spare, *self.counts[1:]])
         return Box(k, self.method, [n * size for n, size in zip(index, self.method.box)])
 
-    def queue(self, k: Kernel, number: Dim, *leads: float) -> PrefetchQueue | None:
+    def queue(self, k: Kernel, number: Dim, results: Sequence[Region]) -> PrefetchQueue | None:
         """Boxes go through channels-last images in the order of memory, a band at a time.
 
-        So a box prefetches its share of the source and of the results, so many bands ahead.
+        So a box prefetches its share of the source and of the `results`, some bands ahead.
         """
-        regions, method = [], self.method
-        entire = method.depth >= self.inputs, self.plan.panels == self.panels
-        for images, lead, whole in zip((self.source, self.results), leads, entire):
-            if images.planar or not whole or self.groups > 1 or self.problem.depthwise:
-                continue
-            for place in filter(None, (images.place, images.choice)):
-                nbytes = product(place.shape) * place.dtype.itemsize
-                if isinstance(nbytes, int) and nbytes > self.job.target.cache_bytes:
+        if self.groups > 1 or self.problem.depthwise:
+            return None
+        method, cache, regions = self.method, self.job.target.cache_bytes, []
+        for images, arrays, whole, bands in (
+            (self.source, _arrays(k, self.source), method.depth >= self.inputs, 1.5),
+            (self.results, results, self.plan.panels == self.panels, 1),
+        ):
+            for start, nbytes, *_ in arrays if whole and not images.planar else ():
+                if isinstance(nbytes, int) and nbytes > cache:
                     share = ceil_div(nbytes, self.boxes)
-                    ahead = int(lead * product(self.counts[2:]) * share)
-                    if share < self.job.target.cache_bytes // 4:
-                        regions.append(Region(k.offset(k.at(place), number * share + ahead), share))
+                    ahead = int(bands * product(self.counts[2:]) * share)
+                    if share < cache // 4:
+                        regions.append(Region(k.offset(start, number * share + ahead), share))
         periods = self.plan.panels * method.periods(method.work(self.gradient))
         return PrefetchQueue.of(k, regions, periods) if regions else None
 
@@ -129,16 +131,21 @@ class _Driver:
 
 
 class _Results(_Driver):
-    def emit(self, bias: StridedView | None = None, relu: bool = False) -> None:
+    def emit(self, step: Product) -> None:
         job, method, taken = self.job, self.method, self.plan.panels
         packed = None if self.boxes == 1 else self.pack()
         k = job.kernel("conv", self.flops)
+        epilogue, (*space, _) = Epilogue(k, step), self.results.shape
+        streams = [
+            Region(epilogue.pointer(stream, [0] * len(step.axes)), product(space) * stream.by_row)
+            for stream in epilogue.streams
+        ]
         far = self.panels * method.filter_size * method.itemsize > job.target.cache_bytes // 4
         with self.tasks(k, self.boxes, self.groups, ceil_div(self.panels, taken)) as task:
             (number, group, block), results = task, method.memory(k, method.pixels * method.width)
             box, (first, count) = self.box(k, number), part(block, taken, self.panels)
             source = self.patch(box, group, Span(0, self.inputs), first)
-            queue = self.queue(k, number, 1.5, 0.5)
+            queue = self.queue(k, number, streams)
             with k.loop(count) as offset:
                 panel = first + offset
                 if packed is None:
@@ -148,7 +155,8 @@ class _Results(_Driver):
                 else:
                     filters = k.at(packed, group, panel)
                 method.apply(k, Operands(source, filters, results, queue), far)
-                box.store_results(results, self.channels(group, panel), self.results, bias, relu)
+                store = box.store_planes if self.results.planar else box.store_pixels
+                store(results, self.channels(group, panel), self.results, epilogue)
 
     def pack_run(self, k: Kernel, group: Dim, panel: Dim, run: Dim, filters: Reg) -> None:
         inputs = part(run, RUN, self.inputs)
@@ -185,7 +193,7 @@ class _WeightGradient(_Driver):
             with k.loop(stop - start, certain=True) as done:
                 box = self.box(k, start + done)
                 source = self.patch(box, group, part(chunk, method.depth, self.inputs), first)
-                queue = self.queue(k, start + done, 1.5, 1)
+                queue = self.queue(k, start + done, _arrays(k, self.results))
                 with k.loop(count) as n:
                     results = box.load_results(self.results, self.channels(group, first + n))
                     adds = 0 if boxes == splits else done
@@ -215,44 +223,53 @@ def _grouped(weights: StridedView, groups: int) -> Any:
     return weights.reshaped((groups, outputs // groups, inputs, product(size)))
 
 
-def _images(
-    place: StridedView, planar: bool, pool: Any = None, choice: StridedView | None = None
+def _images(shape: Shape, planar: bool, pool: tuple[int, ...] | None = None) -> Images:
+    """`shape` is as they lie in memory."""
+    shape = (shape[0], *shape[2:], shape[1]) if planar else shape
+    return Images(shape, pool or (1,) * (len(shape) - 2), planar)
+
+
+def _read(
+    views: Sequence[StridedView], planar: bool, pool: tuple[int, ...] | None = None
 ) -> Images:
-    rank = len(place.shape) - 2
-    place = place.permuted([0, *range(2, rank + 2), 1]) if planar else place
-    return Images(place, pool or (1,) * rank, choice, planar)
+    shape = views[0].shape
+    views = [view.permuted([0, *range(2, len(shape)), 1]) if planar else view for view in views]
+    return _images(shape, planar, pool)._replace(views=views)
+
+
+def _arrays(k: Kernel, images: Images) -> list[Region]:
+    return [Region(k.at(view), product(view.shape) * view.dtype.itemsize) for view in images.views]
 
 
 def _axes(window: Window, source: Images) -> tuple[Axis, ...]:
     """Planes are read in whole runs."""
-    skips = [gap == 1 or not compact(source.place.shape[-1], window) for gap in window.dilation]
+    skips = [gap == 1 or not compact(source.shape[-1], window) for gap in window.dilation]
     return forward_axes(window, [*skips[:-1], skips[-1] and not source.planar])
 
 
-@generator(fused_conv)
-def _forward(job: Job, call: Call) -> None:
-    (x, w, *bias), (y, *choice), params = call.operands, call.results, call.node.params
-    source = _images(x, params["planar_images"])
-    results = _images(y, params["planar_results"], params["pool"], *choice)
+@generator(fused_conv, epilogue=True)
+def _forward(job: Job, step: Product) -> None:
+    (x, w), params = step.operands, step.node.params
+    source = _read([x], params["planar_images"])
+    results = _images(step.node.outputs[0].shape, params["planar_results"], params["pool"])
     axes = _axes(params["window"], source)
-    driver = _Results(job, axes, source, _grouped(w, params["groups"]), results)
-    driver.emit(bias[0] if bias else None, params["relu"])
+    _Results(job, axes, source, _grouped(w, params["groups"]), results).emit(step)
 
 
-@generator(fused_conv_input)
-def _input_gradient(job: Job, call: Call) -> None:
-    (g, w, *choice), params = call.operands, call.node.params
-    source = _images(g, params["planar_results"], params["pool"], *choice)
-    results = _images(call.results[0], params["planar_images"])
+@generator(fused_conv_input, epilogue=True)
+def _input_gradient(job: Job, step: Product) -> None:
+    (g, w, *choice), params = step.operands, step.node.params
+    source = _read([g, *choice], params["planar_results"], params["pool"])
+    results = _images(step.node.outputs[0].shape, params["planar_images"])
     weights = _grouped(w, params["groups"]).permuted((0, 2, 1, 3))
     axes = transposed_axes(params["window"], params["space"])
-    _Results(job, axes, source, weights, results).emit()
+    _Results(job, axes, source, weights, results).emit(step)
 
 
 @generator(fused_conv_weight)
 def _weight_gradient(job: Job, call: Call) -> None:
     (x, g, *choice), params = call.operands, call.node.params
-    source = _images(x, params["planar_images"])
-    results = _images(g, params["planar_results"], params["pool"], *choice)
+    source = _read([x], params["planar_images"])
+    results = _read([g, *choice], params["planar_results"], params["pool"])
     axes = _axes(params["window"], source)
     _WeightGradient(job, axes, source, _grouped(call.results[0], params["groups"]), results).emit()

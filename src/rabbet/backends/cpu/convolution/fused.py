@@ -1,4 +1,4 @@
-"""Convolutions with the work that their kernels take on, for float32 and float64.
+"""Convolutions with the layouts and pooling that their kernels take on, for float32 and float64.
 
 planar_images, planar_results: those are (batch, channels, *space), be they operands or outputs.
 pool: the shape of the tiles that are pooled. In the gradients it is the results that come pooled,
@@ -10,7 +10,6 @@ from typing import Any
 from rabbet.graph.interpreter import build, interpret
 from rabbet.graph.nodes import Primitive
 from rabbet.graph.values import Type, Value
-from rabbet.primitives import elementwise as ew
 from rabbet.primitives.convolution import conv, conv_input, conv_weight
 from rabbet.primitives.pooling import max_pool, unpool
 from rabbet.primitives.shapes import move_axis
@@ -32,10 +31,9 @@ def _results(g: Value, choice: Any, space: Any, params: dict[str, Any]) -> Value
     return unpool(g, *choice, window=tiles, space=space)
 
 
-def _forward(x: Value, w: Value, *bias: Value, **params: Any) -> Any:
+def _forward(x: Value, w: Value, **params: Any) -> Any:
     x = _read(x, params["planar_images"])
-    y = sum(bias, conv(x, w, window=params["window"], groups=params["groups"]))
-    y = ew.relu(y) if params["relu"] else y
+    y = conv(x, w, window=params["window"], groups=params["groups"])
     if params["pool"]:
         return max_pool.bind(y, window=Window.tiling(params["pool"]))
     return [_written(y, params["planar_results"])]
@@ -64,7 +62,7 @@ def _standing_for(name: str, body: Any) -> Primitive:
     return Primitive(name, infer, reference)
 
 
-# (images, weights[, bias]) -> results[, choice]
+# (images, weights) -> results[, choice]
 fused_conv = _standing_for("fused_conv", _forward)
 fused_conv_input = _standing_for("fused_conv_input", _input_gradient)
 fused_conv_weight = _standing_for("fused_conv_weight", _weight_gradient)

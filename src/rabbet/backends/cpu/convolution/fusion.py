@@ -1,4 +1,7 @@
-"""The pass that turns convolutions, and the work around them, into what the CPU has kernels for."""
+"""The pass that turns convolutions into what the CPU has kernels for.
+
+It chooses their layouts and fuses pooling. Elementwise work is left for the planner to fuse.
+"""
 
 from collections.abc import Sequence
 from functools import partial
@@ -9,17 +12,17 @@ from rabbet.backends.cpu.convolution.geometry import FEW_CHANNELS, compact
 from rabbet.backends.cpu.convolution.padding import fold_padding
 from rabbet.base import dtypes
 from rabbet.base.settings import config
-from rabbet.base.sizes import Shape, product
+from rabbet.base.sizes import Shape, at_most, product
 from rabbet.graph.nodes import Graph, Node, Primitive
 from rabbet.graph.rewriting import Rule, made_by, rewrite
-from rabbet.graph.values import Value
+from rabbet.graph.values import Value, Var
+from rabbet.passes.simplify import views
 from rabbet.passes.simplify.rules import repeated_number, simplify
-from rabbet.passes.simplify.views import distinct
 from rabbet.primitives import elementwise as ew
 from rabbet.primitives import shapes
 from rabbet.primitives.convolution import conv, conv_input, conv_weight
 from rabbet.primitives.matmul import matmul
-from rabbet.primitives.pointwise import astype, where
+from rabbet.primitives.pointwise import Elementwise, astype, where
 from rabbet.primitives.pooling import max_pool, unpool
 from rabbet.primitives.reductions import reduce_sum
 from rabbet.primitives.shapes import matrix_transpose, move_axis, reshaped
@@ -122,6 +125,11 @@ def _tiles(window: Window) -> tuple[int, ...] | None:
     return window.size if fits else None
 
 
+def _makes_planes(node: Node) -> bool:
+    axes = node.params["axes"] if node.primitive is shapes.transpose else ()
+    return axes == (0, len(axes) - 1, *range(1, len(axes) - 1))
+
+
 def _planes(x: Value) -> Value | None:
     """What `x` is a channels-last view of."""
     node = made_by(x, shapes.transpose)
@@ -145,59 +153,93 @@ def _results(g: Value, window: Window) -> tuple[Sequence[Value], dict[str, Any]]
 
 
 def _fused(graph: Graph) -> Graph:
-    outputs, fuses = set(graph.outputs), "fuse" not in config.disabled_passes
+    fuses = "fuse" not in config.disabled_passes
 
-    def visit(node: Node, operands: tuple[Any, ...]) -> Any:
+    def visit(node: Node, operands: tuple[Value, ...]) -> Sequence[Value] | None:
         if node.primitive in _CONVOLUTIONS:
-            return _started(node, *operands)
-        for old, new in zip(node.inputs, operands):
-            open_ = fuses and (made_by(new, fused_conv) or made_by(new, fused_conv_input))
-            alone = len(graph.users[old]) == 1 and old not in outputs
-            if open_ and alone and (found := _extended(new, node, operands)):
-                return found
+            return _with_kernel(node, operands, planar=fuses and _suits_planes(node, graph))
+        # Near ties make the choice differ from the reference's, which debug mode would report.
+        if node.primitive is max_pool and fuses and not config.debug:
+            pool = _tiles(node.params["window"])
+            return _pooled(graph, node.inputs[0], operands[0], pool) if pool else None
         return None
 
-    return rewrite(graph, visit, merge=True, bodies=_fused)
+    return rewrite(graph, visit, _view_rules, merge=True, bodies=_fused)
 
 
-def _started(node: Node, a: Value, b: Value) -> Sequence[Value] | None:
-    w, params = node.outputs[0] if node.primitive is conv_weight else b, node.params
+def _view_rules(primitive: Primitive) -> list[Rule]:
+    """These move the work after a planar result to the planes, where it can be fused."""
+    if isinstance(primitive, Elementwise):
+        return [views.before_views]
+    return [views.RULES[primitive]] if primitive in (shapes.transpose, shapes.reshape) else []
+
+
+def _with_kernel(node: Node, operands: Sequence[Value], planar: bool) -> Sequence[Value] | None:
+    """With `planar`, the images that it makes have their channels first in memory."""
+    (a, b), params = operands, node.params
+    w = node.outputs[0] if node.primitive is conv_weight else b
     if not all(isinstance(size, int) for size in (*w.shape, params["groups"])):
         return None
     window = params["window"]
     if node.primitive is conv_input:
         (g, *choice), reading = _results(a, window)
-        return fused_conv_input.bind(g, b, *choice, **params, planar_images=False, **reading)
-    x, planar = _source(a, window, compact(a.shape[-1], window))
-    if node.primitive is conv:
-        plain = {"planar_results": False, "pool": None, "relu": False}
-        return fused_conv.bind(x, b, **params, planar_images=planar, **plain)
-    results, reading = _results(b, window)
-    return fused_conv_weight.bind(x, *results, **params, planar_images=planar, **reading)
+        y = fused_conv_input(g, b, *choice, **params, planar_images=planar, **reading)
+    else:
+        x, planes = _source(a, window, compact(a.shape[-1], window))
+        if node.primitive is conv_weight:
+            results, reading = _results(b, window)
+            return fused_conv_weight.bind(x, *results, **params, planar_images=planes, **reading)
+        y = fused_conv(x, b, **params, planar_images=planes, planar_results=planar, pool=None)
+    return [move_axis(y, 1, y.ndim - 1) if planar else y]
 
 
-def _extended(y: Any, user: Node, operands: Sequence[Value]) -> Sequence[Value] | None:
-    """The convolution behind `y`, with its one user's work."""
-    primitive, params, inputs = y.node.primitive, y.node.params, y.node.inputs
-    forward, dilation = primitive is fused_conv, params["window"].dilation
-    planar = "planar_results" if forward else "planar_images"
-    if params[planar] or (forward and params["pool"]):
+def _suits_planes(convolution: Node, graph: Graph) -> bool:
+    """Whether its images, and the elementwise work on them, are best made with channels first.
+
+    So they are if that is how they are all wanted. Few channels need less of a reason, since the
+    epilogue's vectors would be nearly empty.
+    """
+    (y,), exits = convolution.outputs, list[Node]()
+    if convolution.primitive is conv_weight or convolution.params["window"].dilation[-1] != 1:
+        return False
+    few, region, pending = at_most(y.shape[-1], FEW_CHANNELS - 1), {y}, [y]
+    while pending:
+        var = pending.pop()
+        for user in graph.users[var]:
+            if not isinstance(user.primitive, Elementwise):
+                exits.append(user)
+            elif user.outputs[0] not in region:
+                region.add(user.outputs[0])
+                pending.append(user.outputs[0])
+        if not few and (var in graph.outputs or not all(map(_makes_planes, exits))):
+            return False
+    if y.shape[-1] == 1:
+        return all(user.primitive is not max_pool for user in exits)
+    others = {x for var in region - {y} if var.node for x in var.node.inputs} - region
+    alike = all(made_by(x, shapes.broadcast) or _planes(x) is not None for x in others)
+    return alike and any(map(_makes_planes, exits))
+
+
+def _pooled(graph: Graph, old: Var, y: Value, pool: tuple[int, ...]) -> Sequence[Value] | None:
+    """The maxima of `y`, and their choice, from the kernel of the convolution behind it.
+
+    Work in between that keeps the order of a tile's values is done after, on the maxima alone.
+    `y` stands for `old` of the graph, where nothing else may need it.
+    """
+    if len(graph.users[old]) > 1 or old in graph.outputs or old.node is None:
         return None
-    if user.primitive is shapes.transpose and dilation[-1] == 1:
-        turns = user.params["axes"] == (0, y.ndim - 1, *range(1, y.ndim - 1))
-        return primitive.bind(*inputs, **params | {planar: True}) if turns else None
-    if not forward:
-        return None
-    if user.primitive is ew.add and len(inputs) == 2 and not params["relu"]:
-        bias = distinct(operands[operands[0] is y])
-        if bias.type.size == bias.shape[-1] == y.shape[-1]:
-            return fused_conv.bind(*inputs, reshaped(bias, y.shape[-1:]), **params)
-    if user.primitive is ew.relu:
-        return fused_conv.bind(*inputs, **params | {"relu": True})
-    # Near ties make the choice differ from the reference's, which debug mode would report.
-    if user.primitive is max_pool and not config.debug:
-        pool = _tiles(user.params["window"])
-        channels = inputs[1].shape[1] * params["groups"]
-        if pool and (max(dilation) == 1 or compact(channels, params["window"])):
-            return fused_conv.bind(*inputs, **params | {"pool": pool})
+    if node := made_by(y, fused_conv):
+        window, channels = node.params["window"], node.inputs[1].shape[1] * node.params["groups"]
+        plain = not (node.params["pool"] or node.params["planar_results"])
+        if plain and (max(window.dilation) == 1 or compact(channels, window)):
+            return fused_conv.bind(*node.inputs, **node.params | {"pool": pool})
+    elif made_by(old, ew.relu) and (node := made_by(y, ew.relu)):
+        if found := _pooled(graph, old.node.inputs[0], node.inputs[0], pool):
+            maxima = ew.relu(found[0])
+            return maxima, where(maxima <= 0, 0, found[1])  # zeros tie, and the first is chosen
+    elif made_by(old, ew.add) and (node := made_by(y, ew.add)):
+        for before, x, other in zip(old.node.inputs, node.inputs, reversed(node.inputs)):
+            bias = views.distinct(other)
+            if product(bias.shape[1:-1]) == 1 and (found := _pooled(graph, before, x, pool)):
+                return found[0] + shapes.broadcast_to(bias, found[0].shape), found[1]
     return None

@@ -10,7 +10,7 @@ from rabbet.kernels import scalars
 from rabbet.kernels.evaluate import Evaluator
 from rabbet.kernels.ir import Reg
 from rabbet.schedule.costs import additions
-from rabbet.schedule.steps import Expr, Matmul, stride_along, walk
+from rabbet.schedule.steps import Expr, Product, stride_along, walk
 
 
 class Stream(NamedTuple):
@@ -25,10 +25,10 @@ class Stream(NamedTuple):
 class Epilogue:
     """An index has a position on each axis of the step. Vectors run along the last."""
 
-    def __init__(self, k: Kernel, step: Matmul) -> None:
+    def __init__(self, k: Kernel, step: Product) -> None:
         self.k, self.step, self.exprs = k, step, step.expressions()
         self.written = {store.target.detail for store in step.inner}
-        dtype = step.a.dtype
+        dtype = step.node.outputs[0].dtype
         self.lanes = min(k.target.lanes(dtype), widest_lanes(self.exprs, k.target))
         down, across = step.axes[-2:]
         read = set(walk(store.value for store in step.inner))
@@ -51,17 +51,15 @@ class Epilogue:
     def row(
         self, index: Sequence[Dim], count: Dim, results: Callable[[Dim], Sequence[Reg]]
     ) -> None:
-        """Finish `count` points from `index` on. `results(n)` gives a vector of each result of the
-        product, n points further on.
+        """Finish `count` points from `index` on. `results(n)` gives `lanes` points of each of the
+        product's results, n points further on. It may read past the last.
         """
-        once = self.k.target.cheap_masks and additions(self.exprs) > LONG_BODY
-        for done, mask in runs(self.k, 0, count, self.lanes, once):
-            self.vector([*index[:-1], index[-1] + done], results(done), mask)
-
-    def vector(self, index: Sequence[Dim], results: Sequence[Reg], mask: Reg | None) -> None:
-        k, position, along = self.k, self._position(index), self.step.axes[-1].name
-        point = Evaluator(k, k.pointer, self.written, position, along, results[0].lanes, mask)
-        for expr in self.exprs:
-            if expr.kind == "product":
-                point.values[expr] = scalars.rounded(results[expr.detail or 0], expr.dtype)
-        point.store(self.step.inner)
+        k, (*outer, first), along = self.k, index, self.step.axes[-1].name
+        once = k.target.cheap_masks and additions(self.exprs) > LONG_BODY
+        for done, mask in runs(k, 0, count, self.lanes, once):
+            position, values = self._position([*outer, first + done]), results(done)
+            point = Evaluator(k, k.pointer, self.written, position, along, self.lanes, mask)
+            for expr in self.exprs:
+                if expr.kind == "product":
+                    point.values[expr] = scalars.rounded(values[expr.detail], expr.dtype)
+            point.store(self.step.inner)
