@@ -58,9 +58,9 @@ def test_random_settings_give_pytorchs_values_and_gradients(target, check, count
         ("Winograd", (3, 32, 12, 12), (80, 32, 3, 3), {"padding": 1}),
         ("Winograd", (4, 40, 12, 17), (32, 40, 3, 5), {"padding": 2, "dilation": (2, 1)}),
         ("Narrow", (2, 32, 9, 10), (2, 32, 3, 3), {"stride": 2}),
-        ("Direct", (2, 70, 9, 10), (70, 1, 3, 3), {"groups": 70, "stride": (1, 2)}),
+        ("Direct", (2, 70, 9, 10), (70, 1, 3, 8), {"groups": 70, "stride": (1, 2)}),
         ("Direct", (2, 76, 9, 10), (76, 4, 3, 3), {"groups": 19, "stride": (2, 1)}),
-        ("Direct", (2, 6, 9, 10), (12, 1, 3, 3), {"groups": 6}),
+        ("Direct", (2, 6, 9, 10), (12, 1, 3, 9), {"groups": 6}),
         ("Direct", (1, 300, 5, 5), (70, 300, 3, 3), {"stride": 2}),
     ],
 )
@@ -68,6 +68,46 @@ def test_each_method_is_within_the_documented_bound(methods, method, x, w, setti
     arrays = normals(rng(0), np.float32, x, w)
     assert_like_pytorch(lambda f, *xs: f.conv2d(*xs, **settings), arrays, "", 1e-5, last=True)
     assert type(methods[0]).__name__ == method
+
+
+@pytest.mark.parametrize("count", [3, pytest.param(80, marks=pytest.mark.full)])
+def test_depthwise_kernels_copy_no_patches_and_give_pytorchs_results(target, methods, count):
+    for seed in range(count):
+        draw = rng([target, count, seed])
+        rank, channels = draw.choice([1, 2, 2, 2, 3]), int(draw.choice([2, 8, 19, 32, 70]))
+        size, stride, dilation, padding = (
+            tuple(draw.choice(options, rank).tolist())
+            for options in (
+                [2, 3, 3, 5, 7],
+                [1, 1, 2, 2, 3, 4],
+                [1, 1, 1, 2],
+                [0, 1, 1, 3, 14 // rank],
+            )
+        )
+        least = np.maximum((np.array(size) - 1) * dilation + 1 - 2 * np.array(padding), 2)
+        space = least + draw.integers([1, 60, 30, 6][rank], size=rank)
+        shapes = (64 if target == 2 else 3, channels, *space), (channels, 1, *size), channels
+
+        def layer(f, x, w, b, settings=(stride, padding, dilation, channels), rank=rank):
+            return f.tanh(getattr(f, f"conv{rank}d")(f.tanh(x), w / 8, b, *settings))
+
+        arrays = normals(draw, np.float32 if seed % 4 else np.float64, *shapes)
+        assert_like_pytorch(layer, arrays, (seed, shapes), 1e-5 if seed % 4 else None, last=True)
+    assert not methods
+
+
+def test_depthwise_kernels_serve_a_named_batch_and_height(methods):
+    def total(x, w):
+        return (F.conv2d(rb.moveaxis(x, -1, 1), w, None, 2, 1, groups=12) ** 2).sum()
+
+    (w,), gradient = normals(rng(12), np.float32, (12, 1, 3, 3)), rb.grad(total, (0, 1))
+    with rb.config.override(threads=4, guard_pages=True):
+        program = rb.jit(gradient).compile(rb.Spec(("n", "h", 31, 12), rb.float32), w)
+        for x in normals(rng(13), np.float32, (0, 4, 31, 12), (1, 1, 31, 12), (5, 38, 31, 12)):
+            with rb.config.override(backend="interpreter"):
+                expected = gradient(x, w)
+            assert_near(program(x, w), expected, 1e-5, least=0)
+    assert not methods
 
 
 @pytest.mark.parametrize("taps", [2, 3, 4, 5])
@@ -146,7 +186,7 @@ CONVOLUTIONS = {
     "Winograd, dilated": ("conv2d", (4, 40, 13, 17), (32, 40, 3, 3), {"dilation": (2, 1)}),
     "Winograd, transposed": ("conv_transpose2d", (3, 32, 12, 12), (32, 40, 3, 3), {}),
     "Direct": ("conv2d", (2, 10, 9, 21), (42, 5, 3, 2), {"stride": 2, "groups": 2}),
-    "Direct, depthwise": ("conv2d", (2, 37, 9, 10), (37, 1, 3, 3), {"groups": 37}),
+    "depthwise": ("conv2d", (2, 37, 9, 10), (37, 1, 3, 3), {"groups": 37}),
     "Direct, transposed": ("conv_transpose2d", (2, 5, 4, 9), (5, 19, 4, 4), {"stride": 2}),
     "Narrow": ("conv2d", (2, 32, 9, 10), (2, 32, 3, 3), {"stride": 2}),
     "matmul": ("conv2d", (2, 12, 5, 6), (21, 12, 1, 1), {}),
@@ -177,8 +217,10 @@ def _check_epilogue(convolution, epilogue, last):
 def test_each_method_does_elementwise_work_in_its_own_kernel(methods, n, convolution, last):
     with rb.config.override(guard_pages=True):
         _check_epilogue(convolution, list(EPILOGUES)[(2 * n + last) % len(EPILOGUES)], last)
-    wanted = "Direct" if convolution == "matmul" and not last else convolution.split(",")[0]
-    assert (type(methods[0]).__name__ if methods else "matmul") == wanted
+    if convolution.islower():  # for channels-last images these need no method
+        assert [type(method).__name__ for method in methods[:1]] == ([] if last else ["Direct"])
+    else:
+        assert type(methods[0]).__name__ == convolution.split(",")[0]
 
 
 @pytest.mark.full

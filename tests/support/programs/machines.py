@@ -8,7 +8,7 @@ import pytest
 import rabbet as rb
 from rabbet.backends.cpu.attention import blocks as attention_blocks
 from rabbet.backends.cpu.codegen import emitter, loops, totals
-from rabbet.backends.cpu.convolution import drivers, planning
+from rabbet.backends.cpu.convolution import depthwise, drivers, planning
 from rabbet.backends.cpu.gemm import blocking, matmul
 from rabbet.backends.cpu.target import TARGETS, host_targets
 from rabbet.base import machine as constants
@@ -32,6 +32,7 @@ _PASSES = [
 _CPU = [
     [(blocking, "_DEEPEST", 128), (blocking, "_LEAST_TASK", 100)],
     [(loops, "_WIDEST_STRIP", 64), (loops, "_LEAST_TASK", 50)],
+    [(depthwise, "_LONGEST_TILE", 4), (depthwise, "_MOST_TERMS", 4)],
     [(totals, "_MOST_TERMS", 16)],
     [(emitter, "_LONGEST", 4)],
     [(attention_blocks, "_BLOCK_BYTES", 2048)],

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from rabbet.backends.cpu.codegen.kernel import Job, Kernel, digits, generator
+from rabbet.backends.cpu.convolution import depthwise
 from rabbet.backends.cpu.convolution.boxes import Box, Images, Span
 from rabbet.backends.cpu.convolution.filters import RUN, Filters, as_one_group, part
 from rabbet.backends.cpu.convolution.fused import fused_conv, fused_conv_input, fused_conv_weight
@@ -249,6 +250,8 @@ def _axes(window: Window, source: Images) -> tuple[Axis, ...]:
 
 @generator(fused_conv, epilogue=True)
 def _forward(job: Job, step: Product) -> None:
+    if depthwise.suits(job, step, step.node.outputs[0].shape):
+        return depthwise.results(job, step, transposed=False)
     (x, w), params = step.operands, step.node.params
     source = _read([x], params["planar_images"])
     results = _images(step.node.outputs[0].shape, params["planar_results"], params["pool"])
@@ -258,6 +261,8 @@ def _forward(job: Job, step: Product) -> None:
 
 @generator(fused_conv_input, epilogue=True)
 def _input_gradient(job: Job, step: Product) -> None:
+    if depthwise.suits(job, step, step.node.outputs[0].shape):
+        return depthwise.results(job, step, transposed=True)
     (g, w, *choice), params = step.operands, step.node.params
     source = _read([g, *choice], params["planar_results"], params["pool"])
     results = _images(step.node.outputs[0].shape, params["planar_images"])
@@ -268,6 +273,8 @@ def _input_gradient(job: Job, step: Product) -> None:
 
 @generator(fused_conv_weight)
 def _weight_gradient(job: Job, call: Call) -> None:
+    if depthwise.suits(job, call, call.operands[1].shape):
+        return depthwise.filter_gradient(job, call)
     (x, g, *choice), params = call.operands, call.node.params
     source = _read([x], params["planar_images"])
     results = _read([g, *choice], params["planar_results"], params["pool"])

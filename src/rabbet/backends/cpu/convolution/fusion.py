@@ -1,6 +1,7 @@
 """The pass that turns convolutions into what the CPU has kernels for.
 
-It chooses their layouts and fuses pooling. Elementwise work is left for the planner to fuse.
+It lets kernels read and write images that `passes/layouts.py` has left with their channels first,
+and fuses padding and pooling. Elementwise work is left for the planner to fuse.
 """
 
 from collections.abc import Sequence
