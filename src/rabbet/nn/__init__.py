@@ -98,6 +98,7 @@ from rabbet.nn.layers.transformer import (
 )
 from rabbet.nn.module import Module
 from rabbet.nn.parameter import Parameter
+from rabbet.nn.pytorch import from_torch
 
 __all__ = [
     "CELU",
@@ -192,6 +193,7 @@ __all__ = [
     "TransformerEncoderLayer",
     "Unflatten",
     "Upsample",
+    "from_torch",
     "functional",
     "init",
     "load_chainer",

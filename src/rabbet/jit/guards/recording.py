@@ -72,6 +72,24 @@ class Recorder:
             self._paused = before
 
 
+@contextmanager
+def unrecorded() -> Iterator[None]:
+    """For a long run of library code that reads none of the user's state."""
+    recorder, hook = _thread.recorder, sys.gettrace()
+    if recorder is None:
+        yield
+        return
+    is_ours = getattr(hook, "__module__", None) == __name__  # and halves Python 3.11's speed
+    try:
+        if is_ours:
+            sys.settrace(None)
+        with recorder.paused():
+            yield
+    finally:
+        if is_ours:
+            sys.settrace(hook)
+
+
 # A hook may be installed and yet silent, as it is at a debugger's prompt.
 _probe = eval(compile("lambda: None", "<rabbet's probe>", "eval"))
 

@@ -1,0 +1,1 @@
+"""Models from other libraries. Each is imported only when it is used."""

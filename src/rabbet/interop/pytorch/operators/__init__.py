@@ -1,0 +1,16 @@
+"""ATen's operators as functions of arrays, by family."""
+
+from rabbet.interop.pytorch.operators import (
+    creation,
+    elementwise,
+    indexing,
+    neural,
+    products,
+    recurrent,
+    reductions,
+    shapes,
+)
+from rabbet.interop.pytorch.operators.table import Table
+
+_FAMILIES = creation, elementwise, indexing, neural, products, recurrent, reductions, shapes
+TABLE = Table.joined(family.table for family in _FAMILIES)

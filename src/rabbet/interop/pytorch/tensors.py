@@ -1,0 +1,65 @@
+"""Tensors as NumPy arrays and back, without copies, and the two libraries' dtypes."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rabbet.arrays import Array
+from rabbet.base import dtypes
+from rabbet.base.dtypes import DType
+from rabbet.interop.pytorch.errors import Unsupported
+
+# Complex tensors are left out: they may be conjugated lazily, and so may their gradients.
+_NAMES = "bool uint8 int8 int16 int32 int64 float16 bfloat16 float32 float64"
+DTYPES: dict[Any, DType] = {getattr(torch, name): dtypes.BY_NAME[name] for name in _NAMES.split()}
+TORCH_DTYPES = {ours: theirs for theirs, ours in DTYPES.items()}
+
+
+def dtype_of(tensor: Tensor) -> DType:
+    if tensor.dtype not in DTYPES:
+        raise Unsupported(f"tensors of {tensor.dtype}")
+    return DTYPES[tensor.dtype]
+
+
+def check_plain(tensor: Tensor) -> None:
+    """Refuse all but a strided tensor in the host's memory."""
+    dtype_of(tensor)
+    if tensor.device.type != "cpu":
+        raise Unsupported(f"tensors on the device {tensor.device}")
+    if tensor.layout != torch.strided or tensor.is_nested or tensor.is_neg():
+        raise Unsupported("sparse, nested and lazily negated tensors")
+
+
+def to_numpy(tensor: Tensor) -> np.ndarray:
+    if tensor.dtype is torch.bfloat16:
+        return tensor.detach().view(torch.int16).numpy().view(dtypes.bfloat16)
+    return tensor.detach().numpy()
+
+
+def from_numpy(data: np.ndarray) -> Tensor:
+    if data.dtype == dtypes.bfloat16:
+        return torch.from_numpy(data.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(data)
+
+
+def promoted_dtype(*operands: Any) -> DType:
+    """PyTorch's rule: the highest kind wins, and within it tensors with axes, then those without,
+    then Python's numbers.
+    """
+
+    def kind(dtype: DType) -> int:
+        return 2 if dtype in dtypes.FLOAT else int(dtype != dtypes.bool_)
+
+    ranked = []
+    for x in operands:
+        if isinstance(x, Array) and not x._value.type.weak:
+            ranked.append((kind(x.dtype), 1 + bool(x.ndim), TORCH_DTYPES[x.dtype]))
+        elif isinstance(x, float) or (isinstance(x, Array) and x.dtype in dtypes.FLOAT):
+            ranked.append((2, 0, torch.get_default_dtype()))
+        else:
+            ranked.append((0, 0, torch.bool) if isinstance(x, bool) else (1, 0, torch.int64))
+    top = max(rank[:2] for rank in ranked)
+    first, *others = [rank[2] for rank in ranked if rank[:2] == top]
+    return DTYPES[torch.promote_types(first, others[0]) if others else first]
