@@ -71,7 +71,7 @@ def test_a_slice_that_finds_no_row_does_not_broadcast():
     with pytest.raises(ValueError, match=r"does not broadcast to shape \(3, 4\)"):
         function(x[:1])
     with pytest.raises(ValueError, match="do not broadcast"):
-        over_rows(lambda x: x - x[:2])
+        over_rows(lambda x: x - rb.ones((2, 4)))
 
 
 @pytest.mark.parametrize("extreme", [rb.max, rb.min, rb.argmax, rb.argmin])

@@ -21,6 +21,7 @@ import rabbet as rb
 from rabbet.arrays.convert import as_value
 from rabbet.arrays.core import wrap
 from rabbet.base import dtypes
+from rabbet.base.errors import ShapeError
 from rabbet.base.sizes import named
 from rabbet.graph.interpreter import build
 from rabbet.graph.nodes import PRIMITIVES
@@ -137,6 +138,12 @@ def _sizes(name, dtype):
 @enters("require", only=dtypes.BOOL)
 def _require(name, dtype):
     yield Case(name, (np.ones(ROW, dtype),), np.ones(ROW, dtype), {"message": "never"})
+
+
+@enters("conform")
+def _conform(name, dtype):
+    x = _matrix(dtype)
+    yield Case(name, (x,), x, {"shape": x.shape, "message": "never", "error": ShapeError})
 
 
 @enters("check_index", only=dtypes.INTEGER)

@@ -26,7 +26,7 @@ from rabbet.arrays.selection import (
 from rabbet.base import dtypes
 from rabbet.base.dtypes import OF_PYTHON, DType
 from rabbet.base.errors import DTypeError, ShapeError
-from rabbet.base.sizes import Shape
+from rabbet.base.sizes import Shape, may_agree
 from rabbet.graph.builder import thread
 from rabbet.graph.values import Const, Value
 from rabbet.primitives import pointwise, shapes
@@ -59,7 +59,7 @@ def _stretched(update: Value, shape: Shape) -> Value:
     while len(sizes) > len(shape) and sizes[0] == 1:
         sizes = sizes[1:]
     pairs = zip(sizes[::-1], shape[::-1])
-    if len(sizes) > len(shape) or not all(a == b or shapes.stretches(a) for a, b in pairs):
+    if len(sizes) > len(shape) or not all(may_agree(a, b) or shapes.stretches(a) for a, b in pairs):
         raise ShapeError(
             f"cannot assign a value of shape {update.shape} to a part of shape {shape}"
         )

@@ -7,6 +7,7 @@ from typing import Any
 
 from rabbet.arrays import core
 from rabbet.arrays.convert import as_value
+from rabbet.base.errors import TraceError
 from rabbet.base.sizes import Dim, Size, greatest
 from rabbet.graph.builder import thread
 
@@ -76,6 +77,13 @@ class NamedSize:
     def __index__(self) -> int:
         return operator.index(self._rabbet_size)
 
+    def __float__(self) -> float:
+        raise TraceError(
+            f"the named size {self} has no value until the compiled function is called, so float() "
+            "and the functions of `math` cannot take it. Write `size ** 0.5` or rb.sqrt(size) for "
+            "math.sqrt(size), and rb.log(size) for math.log(size): the program computes those."
+        )
+
     def __bool__(self) -> bool:
         return bool(self._rabbet_size)
 
@@ -84,6 +92,8 @@ class NamedSize:
 
     def __pos__(self) -> "NamedSize":
         return self
+
+    __floor__ = __ceil__ = __trunc__ = __pos__
 
     def __abs__(self) -> Any:
         return shown(greatest(self._rabbet_size, -self._rabbet_size))

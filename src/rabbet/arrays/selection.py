@@ -11,11 +11,12 @@ from rabbet.arrays.functions.creation import counting
 from rabbet.arrays.handle import Handle
 from rabbet.base import dtypes
 from rabbet.base.arguments import MOST_AXES, as_int, as_size
-from rabbet.base.errors import BoundsError, ShapeError
-from rabbet.base.sizes import Dim, Shape, at_most, greatest, least, steps_in
+from rabbet.base.errors import BoundsError, ShapeError, SliceError
+from rabbet.base.sizes import Dim, Shape, at_most, ceil_div, greatest, least, steps_in
 from rabbet.graph.builder import thread
 from rabbet.graph.values import Const, Value, Var
 from rabbet.primitives import shapes
+from rabbet.primitives.agreement import conformed
 from rabbet.primitives.indexing import check_index, gather, out_of_range
 from rabbet.primitives.pointwise import cast
 
@@ -148,6 +149,7 @@ def select(shape: Shape, entries: list[Any]) -> Selection:
             if safe:
                 starts[axis], steps[axis], counts[axis] = start, step, count
             else:
+                _stay_within(source[axis], start, step, count, axis - lead)
                 runs[axis] = checked(counting(start, count, step), source[axis], axis - lead, False)
             layout.append(axis)
         else:
@@ -312,6 +314,14 @@ def _resolved(entry: slice, size: Dim) -> tuple[Dim, int, Dim, bool]:
     start, stop = (None if bound is None else -1 - bound for bound in (start, stop))
     first, count, safe = _named_run(start, stop, -step, size)
     return size - 1 - first, step, count, safe
+
+
+def _stay_within(size: Dim, start: Dim, step: int, count: Dim, axis: int) -> None:
+    """Have a call refused at which a slice would be shorter than `count` with fixed sizes."""
+    if step > 0:
+        fits = least(count, ceil_div(greatest(size - greatest(start, 0), 0), step))
+        message = f"a slice of {count} from {start} does not fit axis {axis}, which has size {size}"
+        conformed(shapes.full((fits,), False, dtypes.bool_), (count,), lambda: message, SliceError)
 
 
 def _signed(bound: Any, size: Dim) -> Any:

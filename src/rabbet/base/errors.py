@@ -25,6 +25,10 @@ class BoundsError(RabbetError, IndexError):
     """An index out of range, or one that is not valid."""
 
 
+class SliceError(ShapeError, BoundsError):
+    """A slice whose named bound lies beyond its axis, where a fixed one would be cut short."""
+
+
 class AllocationError(RabbetError, MemoryError):
     """An array too large to allocate."""
 

@@ -152,13 +152,28 @@ def _divide(a: Dim, b: Dim) -> tuple[Dim, Dim]:
     quotient, rest = _split(a, atoms, factor)
     if rest == 0 or (at_most(0, rest) and at_most(rest + 1, b)):
         return quotient, rest
+    if shared := next((a for a in atoms if all(a in term for term in terms_of(rest))), None):
+        # 4 b n // (8 b) is n // 2, which is what `reshape(b, -1, 8)` asks.
+        whole, part = _divide(_split(rest, (shared,), 1)[0], _split(b, (shared,), 1)[0])
+        return quotient + whole, part * Size({(shared,): 1})
     if isinstance(b, int):
         # In (20 i + j) // 60 with j < 20, j cannot change the quotient: it is i // 3.
         for unit in sorted({math.gcd(n, b) for n in terms_of(rest).values()} - {1, b})[::-1]:
             coarse, fine = _split(rest, (), unit)
             if at_most(0, fine) and at_most(fine + 1, unit):
                 return quotient + coarse // (b // unit), coarse % (b // unit) * unit + fine
+        # (n // 2 + 1) // 2 is (n + 2) // 4, so that two strides of 2 are seen to be one of 4.
+        inner = rest - (offset := terms_of(rest).get((), 0))
+        if (atom := _lone_atom(inner)) and atom.op == "//" and isinstance(atom.args[1], int):
+            whole = (atom.args[0] + offset * atom.args[1]) // (atom.args[1] * b)
+            return quotient + whole, _operation("%", rest, b)
     return quotient + _operation("//", rest, b), _operation("%", rest, b)
+
+
+def _lone_atom(size: Dim) -> Atom | None:
+    """The atom that a size is, if it is one."""
+    (atoms, factor), *others = terms_of(size).items()
+    return atoms[0] if len(atoms) == factor == 1 and not others else None
 
 
 def _split(size: Dim, atoms: Monomial, factor: int) -> tuple[Dim, Dim]:
@@ -232,6 +247,9 @@ def at_most(a: Dim, b: Dim) -> bool:
             without = gap - from_terms({atoms: factor})
             if limits and value_range(weight)[1] <= 0:
                 return any(at_most(0, without + weight * limit) for limit in limits)
+            if atom.op == "//" and isinstance(divisor := atom.args[1], int) and not others:
+                # a // d is at most a / d, and a whole number above -1 is at least 0.
+                return at_most(1 - divisor, without * divisor + weight * atom.args[0])
     return False
 
 
@@ -333,9 +351,21 @@ def _far_out(size: Dim) -> Dim:
     return (line.base - last) * line.slope(last) + line.at(last)
 
 
-def same_length(a: Dim, b: Dim) -> bool:
-    """Whether two axes are equally long wherever both exist, as n - 1 and max(n - 1, 0) are."""
-    return canonical(greatest(a, 0)) == canonical(greatest(b, 0))
+def may_agree(a: Dim, b: Dim) -> bool:
+    """Whether two sizes are worth comparing at each call, as min(512, n) and n are.
+
+    They are not if they differ whenever no name is 0. Nor are they if each is a number or a bare
+    name: a Spec gave those, and so said that they vary apart.
+    """
+    if a == b or all(isinstance(n, int) or is_name(n) for n in (a, b)):
+        return a == b
+    gap = substitute(a - b, {name: named(name) + 1 for name in names_in((a, b))})
+    return not (at_most(1, gap) or at_most(gap, -1))
+
+
+def is_name(size: Dim) -> bool:
+    atom = _lone_atom(size)
+    return atom is not None and atom.op == "name"
 
 
 def product(sizes: Iterable[Dim]) -> Any:

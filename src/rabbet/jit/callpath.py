@@ -16,7 +16,7 @@ from rabbet.arrays.handle import DONATED
 from rabbet.arrays.moments import written_together
 from rabbet.base import trees
 from rabbet.base.ownership import COUNTS_TRUSTED, FREE_THREADED, references, shared_test
-from rabbet.base.sizes import Size, substitute
+from rabbet.base.sizes import Size, is_name, substitute
 from rabbet.base.trees import Structure
 from rabbet.graph.values import Const
 from rabbet.jit import operands
@@ -162,7 +162,7 @@ class Writer(Checker):
                     f"if {v}.checked not in {self.constant(slot.marks)}: {v} = {fits}.fit({v})"
                 )
         for size in {size for slot in staged.slots for size in slot.shape}:
-            if isinstance(size, Size) and not operands.is_plain_name(size):
+            if isinstance(size, Size) and not is_name(size):
                 given = f"sizes[{self.constant(repr(size))}]"
                 self.miss_if(f"{given} != substitute({self.constant(size)}, sizes)")
         return data

@@ -16,6 +16,7 @@ from rabbet.jit.function import Bound, Compiled, Jitted, jit
 from rabbet.jit.operands import dense, foreign_value
 from rabbet.jit.placement import device_of, move
 from rabbet.jit.signature import Arguments, Form, Verbatim
+from rabbet.jit.size_limits import after_size_check
 from rabbet.jit.staging import Staged, stage
 
 
@@ -105,7 +106,9 @@ def explain(fun: Callable[..., Any], /, *args: Any, format: str = "text", **kwar
         raise ValueError(f"explain: format must be 'text' or 'dot', not {format!r}")
     staged, arguments = _staged(fun, args, kwargs)
     with level(None):
-        report = backend_for(staged.device).explain(staged.graph, staged.reusable())
+        report = backend_for(staged.device).explain(
+            after_size_check(staged.graph), staged.reusable()
+        )
     inputs = [arguments.path(n) for n in staged.leaves]
     inputs += [f"captured {type(handle).__name__}" for handle in staged.captured]
     for i in staged.donated:

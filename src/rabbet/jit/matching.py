@@ -9,10 +9,10 @@ from rabbet.arrays.core import wrap
 from rabbet.arrays.handle import peek
 from rabbet.base import dtypes, trees
 from rabbet.base.errors import DTypeError, ShapeError
-from rabbet.base.sizes import Dim, Size, names_in, substitute
+from rabbet.base.sizes import Dim, Size, is_name, names_in, substitute
 from rabbet.graph.builder import warn
 from rabbet.graph.values import Type
-from rabbet.jit.operands import Slot, is_plain_name
+from rabbet.jit.operands import Slot
 from rabbet.jit.signature import Arguments, Form, form_of, static_key
 from rabbet.primitives.shapes import identity
 from rabbet.transforms.leaves import flatten_whole
@@ -128,7 +128,7 @@ def _bind_sizes(
             f"shape {shape}"
         )
     for wanted, given in zip(slot.shape, shape):
-        if isinstance(wanted, Size) and is_plain_name(wanted):
+        if is_name(wanted):
             first, where = sizes.setdefault(repr(wanted), (given, n))
             if first != given:
                 raise ShapeError(

@@ -7,7 +7,7 @@ import numpy as np
 
 from rabbet.base.dtypes import as_dtype
 from rabbet.base.memory import dense_copy, owns_memory
-from rabbet.base.sizes import Size, names_in
+from rabbet.base.sizes import Size
 from rabbet.graph.values import Const, Type
 from rabbet.jit.locks import ForkSafeLock
 from rabbet.jit.placement import device_of, duplicate
@@ -103,10 +103,6 @@ def slot_for(type: Type, device: str) -> Slot:
         with _making.lock:
             slot = _slots.setdefault((type, device), Slot(type, device))
     return slot
-
-
-def is_plain_name(size: Size) -> bool:
-    return names_in(size) == {repr(size)}
 
 
 def copied(data: np.ndarray) -> np.ndarray:

@@ -10,6 +10,7 @@ from rabbet.jit.guards.checks import Attributes, Contents, Guard
 from rabbet.jit.locks import ForkSafeLock
 from rabbet.jit.programs import Shared, compiled
 from rabbet.jit.signature import Arguments, Form, Signature, form_of, slot_of
+from rabbet.jit.size_limits import after_size_check
 from rabbet.jit.staging import Staged, is_slice
 
 config._listeners.append(stateful.note_change)
@@ -73,8 +74,8 @@ class Specialization:
         """The program. A plan that only ever runs under eager `grad` does not need it."""
         with self._compiling.lock:
             if self._shared is None:
-                staged = self.staged
-                self._shared = compiled(staged.graph, staged.reusable(), staged.device, self.name)
+                staged, graph = self.staged, after_size_check(self.staged.graph)
+                self._shared = compiled(graph, staged.reusable(), staged.device, self.name)
             return self._shared
 
     def path(self, arguments: Arguments, taped: bool) -> callpath.Path:

@@ -9,10 +9,11 @@ from rabbet.base import dtypes
 from rabbet.base.dtypes import DType
 from rabbet.base.errors import DTypeError, ShapeError
 from rabbet.base.memory import dense_copy, too_large
-from rabbet.base.sizes import Dim, Shape, at_most, least, product, same_length
+from rabbet.base.sizes import Dim, Shape, at_most, least, may_agree, product
 from rabbet.graph.nodes import FREE, Application, Primitive
 from rabbet.graph.nodes import constant as constant
 from rabbet.graph.values import Type, Value, Var, scalar
+from rabbet.primitives.agreement import common_size, conformed
 from rabbet.primitives.checks import require
 
 
@@ -95,7 +96,7 @@ def stretches(size: Dim) -> bool:
 
 
 def common_shape(name: str, *shapes: Shape) -> Shape:
-    """The shape that all of `shapes` broadcast to."""
+    """The shape that all of `shapes` broadcast to, if named sizes agree when it comes to a call."""
     distinct = set(shapes) - {()}
     if len(distinct) < 2:
         return distinct.pop() if distinct else ()
@@ -106,14 +107,15 @@ def common_shape(name: str, *shapes: Shape) -> Shape:
             if result[axis] == 1:
                 result[axis] = size
             elif size != result[axis] and not stretches(size):
-                if same_length(size, result[axis]):
-                    continue
-                if not stretches(result[axis]):
+                if stretches(result[axis]):
+                    result[axis] = size
+                elif may_agree(size, result[axis]):
+                    result[axis] = common_size((result[axis], size))
+                else:
                     raise ShapeError(
                         f"{name}: the shapes {' and '.join(map(str, shapes))} do not broadcast: "
                         f"axis {axis - rank} has sizes {result[axis]} and {size}."
                     )
-                result[axis] = size
     return tuple(result)
 
 
@@ -311,19 +313,25 @@ def broadcast_to(x: Value, shape: Shape) -> Value:
 
 def _stretchable(x: Value, shape: Shape) -> Value:
     """x with the size 1 along each axis of a named size that stretches to `shape`, and with the
-    size in `shape` along each that is only spelt otherwise.
+    size in `shape` along each that may agree with it.
 
     Where that size is 0 the axis is padded, and a check sees to it that nothing reads the padding.
     """
-    message = f"at this call's sizes, shape {x.shape} does not broadcast to shape {shape}"
-    for axis, size, wanted in zip(range(x.ndim)[::-1], x.shape[::-1], shape[::-1]):
-        if size not in (1, wanted) and stretches(size):
+    given, fitted = x.shape, list(x.shape)
+    for axis, size, wanted in zip(range(x.ndim)[::-1], given[::-1], shape[::-1]):
+        if size in (1, wanted):
+            continue
+        fitted[axis] = 1 if stretches(size) else wanted
+        if stretches(size):
             if size != least(1, wanted):
+                message = _cannot_broadcast(given, shape)
                 require(size_value(size=wanted * (1 - size)) <= 0, message=message, of_sizes=True)
             x = concat(x, full(resized(x.shape, axis, 1 - size), 0, x.dtype), axis=axis)
-        elif size not in (1, wanted) and same_length(size, wanted):
-            x = slice_axis(x, axis, 0, wanted)
-    return x
+    return conformed(x, tuple(fitted), lambda: _cannot_broadcast(given, shape))
+
+
+def _cannot_broadcast(given: Shape, shape: Shape) -> str:
+    return f"at this call's sizes, shape {given} does not broadcast to shape {shape}"
 
 
 def permuted(x: Value, axes: Sequence[int]) -> Value:

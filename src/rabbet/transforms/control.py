@@ -19,6 +19,7 @@ from rabbet.graph.nodes import Graph
 from rabbet.graph.values import Type, Value
 from rabbet.primitives import control as primitives
 from rabbet.primitives import shapes
+from rabbet.primitives.agreement import agreeing
 from rabbet.primitives.control import split, strong_types
 from rabbet.primitives.pointwise import astype
 from rabbet.primitives.tape import alias
@@ -69,6 +70,8 @@ def scan(
     as_int(int(unroll) if isinstance(unroll, bool) else unroll, "unroll", 0)
     carry = Carry("scan", init)
     inputs, x_structure = flattened(xs, "scan: xs", None)
+    if all(x.ndim for x in inputs):
+        inputs = agreeing("scan", *[(x, 0) for x in inputs])
     steps = _length(inputs, x_structure, length)
     if _runs_in_python() and steps:
         return _scan_in_python(f, carry, inputs, x_structure, steps, bool(reverse))

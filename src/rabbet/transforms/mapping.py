@@ -17,6 +17,7 @@ from rabbet.base.replicas import Replica
 from rabbet.base.sizes import Dim
 from rabbet.graph.builder import thread, warn
 from rabbet.graph.values import Type, Value
+from rabbet.primitives.agreement import agreeing
 from rabbet.primitives.batching import Flagged, replay_batched
 from rabbet.primitives.shapes import move_axis, with_batch
 from rabbet.transforms.carries import is_handle
@@ -65,6 +66,8 @@ class _Rows:
             self._mapped[key] = leaves, structure, places
 
     def size(self, axis_size: Any) -> Dim:
+        rows = agreeing("vmap", *[(value, 0) for value in self.values.values()])
+        self.values = dict(zip(self.values, rows))
         sizes = {path: value.shape[0] for path, value in self.values.items()}
         if axis_size is not None:
             sizes["axis_size"] = as_size(axis_size, "axis_size")

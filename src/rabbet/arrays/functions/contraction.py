@@ -15,6 +15,7 @@ from rabbet.base.errors import ShapeError
 from rabbet.base.sizes import Dim, estimate, product
 from rabbet.graph.values import Value
 from rabbet.primitives import shapes
+from rabbet.primitives.agreement import common_size, conformed
 from rabbet.primitives.indexing import gather
 from rabbet.primitives.pointwise import astype
 from rabbet.primitives.reductions import reduce_sum
@@ -47,6 +48,7 @@ def einsum(subscripts: Any, /, *operands: Any, dtype: Any = None, optimize: Any 
         values = [astype(as_value(x), dtypes.as_dtype(dtype)) for x in operands]
     terms = [_Term(value, _labels(text, value)) for text, value in zip(texts, values)]
     output = _output(right if arrow else None, terms)
+    terms = _agreeing(terms)
     sizes = _sizes(terms)
     terms = [_distinct(term, sizes) for term in terms]
     while len(terms) > 1:
@@ -98,6 +100,24 @@ def _output(text: str | None, terms: list[_Term]) -> list[str]:
     if spare and "..." not in text:
         raise ShapeError(f"einsum: the operands have `...`, so the result {text!r} needs it too")
     return output
+
+
+def _agreeing(terms: list[_Term]) -> list[_Term]:
+    """The terms with one spelling of each label's named size."""
+    spellings: dict[str, list[Dim]] = {}
+    for value, labels in terms:
+        for label, size in zip(labels, value.shape):
+            spellings.setdefault(label, []).extend([size] * (size != 1))
+
+    def message() -> str:
+        return f"einsum: the shapes {' and '.join(str(x.shape) for x, _ in terms)} do not fit"
+
+    def fitted(value: Value, labels: list[str]) -> _Term:
+        sizes = zip(labels, value.shape)
+        shape = tuple(1 if n == 1 else common_size(spellings[label]) for label, n in sizes)
+        return _Term(conformed(value, shape, message), labels)
+
+    return [fitted(*term) for term in terms]
 
 
 def _sizes(terms: list[_Term]) -> dict[str, Dim]:

@@ -1,6 +1,5 @@
 """Rearranging, joining and repeating arrays."""
 
-import math
 import warnings
 from collections.abc import Iterable
 from typing import Any
@@ -15,11 +14,12 @@ from rabbet.base import dtypes
 from rabbet.base.arguments import as_axes, as_axis, as_sequence, as_shape, as_size
 from rabbet.base.errors import DTypeError, RabbetWarning, ShapeError
 from rabbet.base.memory import allocate
-from rabbet.base.sizes import Dim, at_most, canonical, least, names_in, product, substitute
+from rabbet.base.sizes import Dim, at_most, canonical, least, may_agree, product
 from rabbet.graph.builder import user_line
 from rabbet.graph.values import Const, Value
 from rabbet.primitives import elementwise as ew
 from rabbet.primitives import shapes
+from rabbet.primitives.agreement import agreeing, conformed
 from rabbet.primitives.checks import require
 from rabbet.primitives.indexing import gather
 
@@ -49,29 +49,15 @@ def reshape(x: Any, /, shape: Any, *, copy: bool | None = None) -> Array:
     if -1 in sizes:
         known = product(size for size in sizes if size != -1)
         total = value.type.size
-        if sizes.count(-1) > 1 or known == 0 or not _may_equal(total // known * known, total):
+        if sizes.count(-1) > 1 or known == 0 or not may_agree(total // known * known, total):
             raise ShapeError(f"reshape: an array of shape {value.shape} cannot take shape {sizes}")
         sizes = shapes.resized(sizes, sizes.index(-1), total // known)
-    wanted, total = product(sizes), value.type.size
-    if wanted != total and _may_equal(wanted, total):
-        message = f"reshape: at this call's sizes, shape {value.shape} cannot take shape {sizes}"
-        require(ew.equal(as_value(wanted), as_value(total)), message=message, of_sizes=True)
-        value = shapes.slice_axis(flat(value), 0, 0, wanted)
+    wanted, total, given = product(sizes), value.type.size, value.shape
+    if wanted != total and may_agree(wanted, total):
+        message = f"reshape: at this call's sizes, shape {given} cannot take shape {sizes}"
+        value = conformed(flat(value), (wanted,), lambda: message)
     result = wrap(shapes.reshape(value, shape=sizes))
     return result.copy() if copy else result
-
-
-def _may_equal(rounded: Dim, total: Dim) -> bool:
-    """Whether the sizes are equal if the divisions in them are exact, like n // 2 * 2 and n."""
-    if rounded == total or isinstance(rounded, int):
-        return rounded == total
-    # Multiples of every small number and of large powers of two, each dividing the next.
-    names, unit = sorted(names_in(rounded) | names_in(total)), math.factorial(1024)
-    for order in (names, names[::-1]):
-        values = {name: unit**power for power, name in enumerate(order, 1)}
-        if substitute(rounded, values) == substitute(total, values):
-            return True
-    return False
 
 
 @fast(any_size=True)
@@ -165,18 +151,27 @@ def _parts(name: str, arrays: Iterable[Any]) -> list[Value]:
 
 
 @fast(any_size=True)
+def _alike(name: str, parts: list[Value], but: int | None = None) -> list[Value]:
+    """The parts with the same named sizes along every axis, or all but one."""
+    if len({part.ndim for part in parts}) == 1:
+        for axis in range(parts[0].ndim):
+            parts = parts if axis == but else agreeing(name, *[(x, axis) for x in parts])
+    return parts
+
+
 def concat(arrays: Iterable[Any], /, axis: Any = 0) -> Array:
     """The arrays joined along an axis, or flattened and joined if it is None."""
     parts = _parts("concat", arrays)
     if axis is None:
         return wrap(shapes.concat(*map(flat, parts), axis=0))
-    return wrap(shapes.concat(*parts, axis=as_axis(axis, parts[0].ndim)))
+    axis = as_axis(axis, parts[0].ndim)
+    return wrap(shapes.concat(*_alike("concat", parts, axis), axis=axis))
 
 
 @fast(any_size=True)
 def stack(arrays: Iterable[Any], /, axis: Any = 0) -> Array:
     """Arrays of one shape joined along a new axis."""
-    parts = _parts("stack", arrays)
+    parts = _alike("stack", _parts("stack", arrays))
     shape, axis = parts[0].shape, as_axis(axis, parts[0].ndim + 1)
     for part in parts:
         if part.shape != shape:

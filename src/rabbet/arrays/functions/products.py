@@ -8,10 +8,11 @@ from rabbet.arrays.core import Array, wrap
 from rabbet.arrays.fast_path import fast
 from rabbet.base.arguments import as_axes, as_axis, as_int
 from rabbet.base.errors import ShapeError
-from rabbet.base.sizes import canonical, least, product, same_length
+from rabbet.base.sizes import canonical, least, product
 from rabbet.graph.values import Value
 from rabbet.primitives import matmul as primitives
 from rabbet.primitives import shapes
+from rabbet.primitives.agreement import agreeing
 from rabbet.primitives.indexing import gather
 from rabbet.primitives.linalg import conjugated
 from rabbet.primitives.pointwise import astype, widened
@@ -28,14 +29,13 @@ def multiplied(a: Value, b: Value) -> Value:
     """`a @ b` for values of one dtype."""
     if not a.ndim or not b.ndim:
         raise ShapeError(f"matmul takes no scalars (shapes {a.shape} and {b.shape}). Use `*`.")
+    a, b = agreeing("matmul", (a, -1), (b, -2 if b.ndim > 1 else 0))
     inner = b.shape[-2 if b.ndim > 1 else 0]
     if a.shape[-1] != inner:
-        if not same_length(a.shape[-1], inner):
-            raise ShapeError(
-                f"matmul: the first operand has {a.shape[-1]} columns (shape {a.shape}) but the "
-                f"second has {inner} rows (shape {b.shape})."
-            )
-        a = shapes.broadcast_to(a, (*a.shape[:-1], inner))
+        raise ShapeError(
+            f"matmul: the first operand has {a.shape[-1]} columns (shape {a.shape}) but the "
+            f"second has {inner} rows (shape {b.shape})."
+        )
     if b.ndim == 1:
         column = shapes.reshape(b, shape=(inner, 1))
         return shapes.reshaped(primitives.stacked_times_matrix(a, column), a.shape[:-1])
@@ -89,6 +89,8 @@ def tensordot(x1: Any, x2: Any, /, axes: Any = 2) -> Array:
         count = as_int(axes, "axes", 0)
         axes = (range(-count, 0), range(count))
     first, second = (as_axes(given, x.ndim, "axes") for given, x in zip(axes, (a, b), strict=True))
+    for left, right in zip(first, second):
+        a, b = agreeing("tensordot", (a, left), (b, right))
     if [a.shape[axis] for axis in first] != [b.shape[axis] for axis in second]:
         raise ShapeError(
             f"tensordot: axes {first} of shape {a.shape} do not match axes {second} of {b.shape}"
@@ -103,8 +105,8 @@ def vectors_last(x: Value, axis: Any) -> Value:
 @fast()
 def vecdot(x1: Any, x2: Any, /, *, axis: Any = -1) -> Array:
     """The dot products of the vectors along an axis, with x1's conjugated."""
-    a, b = (vectors_last(x, axis) for x in promoted(x1, x2))
-    if a.shape[-1] != b.shape[-1] and not same_length(a.shape[-1], b.shape[-1]):
+    a, b = agreeing("vecdot", *[(vectors_last(x, axis), -1) for x in promoted(x1, x2)])
+    if a.shape[-1] != b.shape[-1]:
         raise ShapeError(f"vecdot: the vectors have {a.shape[-1]} and {b.shape[-1]} elements")
     terms = conjugated(widened(a)) * widened(b)
     return wrap(astype(reduce_sum(terms, axes=(terms.ndim - 1,)), a.dtype))

@@ -15,6 +15,7 @@ from rabbet.graph.values import Value
 from rabbet.nn.functional.operands import beside, check_option, computed, floating
 from rabbet.primitives import elementwise as ew
 from rabbet.primitives import neural, shapes
+from rabbet.primitives.agreement import conformed
 from rabbet.primitives.pointwise import where
 
 
@@ -239,8 +240,10 @@ def glu(input: Any, axis: Any = -1) -> Array:
     def compute(x: Value) -> Value:
         along = as_axis(axis, x.ndim)
         half = x.shape[along] // 2
+        message = f"glu: axis {along} of shape {x.shape} must have an even size"
+        x = conformed(x, shapes.resized(x.shape, along, 2 * half), lambda: message)
         if 2 * half != x.shape[along]:
-            raise ShapeError(f"glu: axis {along} of shape {x.shape} must have an even size")
+            raise ShapeError(message)
         first, second = (shapes.slice_axis(x, along, start, half) for start in (0, half))
         return first * ew.sigmoid(second)
 

@@ -14,6 +14,7 @@ from rabbet.base.sizes import Dim, Shape
 from rabbet.graph.values import Value
 from rabbet.nn.functional.operands import beside, check_fraction, floating, is_zero
 from rabbet.primitives import elementwise as ew
+from rabbet.primitives.agreement import agreeing
 from rabbet.primitives.attention import attention, attention_weights, repeat_heads, swap_heads
 from rabbet.primitives.neural import counted
 from rabbet.primitives.pointwise import astype, where, widened
@@ -56,6 +57,8 @@ def attend(
     """Attention, and a function that gives the weights that it used."""
     check_fraction(_NAME, "dropout_p", dropout_p)
     q, k, v = (floating(_NAME, wrap(x)) for x in promoted(query, key, value))
+    if min(k.ndim, v.ndim) > 1:
+        k, v = agreeing(_NAME, (k, -2), (v, -2))
     lead = _leading_shape(q.shape, k.shape, v.shape, grouped)
     table = (*lead, q.shape[-2], k.shape[-2])
     extras = [] if mask is None else [_mask(mask, table)]

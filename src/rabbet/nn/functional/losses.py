@@ -27,6 +27,7 @@ from rabbet.nn.functional.operands import (
 )
 from rabbet.primitives import elementwise as ew
 from rabbet.primitives import neural, recipes, shapes
+from rabbet.primitives.agreement import conformed
 from rabbet.primitives.checks import require
 from rabbet.primitives.neural import counted, mean_over
 from rabbet.primitives.pointwise import astype, chain, where, widened
@@ -56,6 +57,7 @@ def _reduced(name: str, losses: Value, reduction: str, shares: Value | None = No
 def _pair(name: str, input: Any, target: Any) -> tuple[Value, Value]:
     x = widened(floating(name, input))
     y = beside(x, target)
+    y = conformed(y, x.shape, lambda: f"{name}: the target needs shape {x.shape}")
     if y.ndim and y.shape != x.shape:
         message = f"{name}: the input has shape {x.shape} but the target has {y.shape}"
         # Broadcasting (n, 1) against (n,) would train, quietly, on every pair of rows.
@@ -98,6 +100,7 @@ def _label_loss(
 ) -> Array:
     axis, shape = _class_axis(name, log_p)
     labels, classes = as_value(target), log_p.shape[axis]
+    labels = conformed(labels, shape, lambda: f"{name}: the labels need shape {shape}")
     if labels.shape != shape:
         raise ShapeError(
             f"{name}: an input of shape {log_p.shape} has its {classes} classes along axis {axis} "

@@ -10,6 +10,7 @@ from rabbet.base.dtypes import DType
 from rabbet.base.errors import DTypeError, ShapeError
 from rabbet.base.sizes import Shape
 from rabbet.graph.values import Value
+from rabbet.primitives.agreement import conformed
 from rabbet.primitives.pointwise import astype, widened
 from rabbet.primitives.shapes import identity
 
@@ -31,7 +32,7 @@ def beside(x: Value, other: Any) -> Value:
 
 def fitting(name: str, role: str, other: Any, shape: Shape, dtype: DType) -> Value:
     """A further argument that must have `shape`."""
-    value = as_value(other)
+    value = conformed(as_value(other), shape, lambda: f"{name}: {role} needs shape {shape}")
     if value.shape != shape:
         raise ShapeError(f"{name}: {role} has shape {value.shape}, but the input needs {shape}.")
     return astype(value, dtype)

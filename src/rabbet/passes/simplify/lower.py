@@ -4,11 +4,14 @@ from functools import cache
 from typing import Any
 
 from rabbet.base import dtypes
+from rabbet.base.sizes import Shape, least
 from rabbet.graph.nodes import Primitive
 from rabbet.graph.rewriting import Rule
 from rabbet.graph.values import Value
 from rabbet.primitives import elementwise as ew
 from rabbet.primitives import shapes
+from rabbet.primitives.agreement import conform
+from rabbet.primitives.checks import require
 from rabbet.primitives.composite import Composite, inline
 from rabbet.primitives.matmul import matmul
 from rabbet.primitives.pointwise import astype, where
@@ -67,6 +70,19 @@ def _exact_matmul(_: Primitive, a: Value, b: Value) -> Value | None:
     return sum_of_products(a, b) if plain else None
 
 
+def _checked_sizes(_: Primitive, x: Value, shape: Shape, message: str, **__: object) -> Value:
+    """A check may run after the work that it guards, so that work reads x cut or padded to fit."""
+    for axis, (size, wanted) in enumerate(zip(x.shape, shape)):
+        if size != wanted:
+            gap = shapes.size_value(size=size - wanted)
+            require(ew.equal(gap, 0), message=message, of_sizes=True)
+            x = shapes.slice_axis(x, axis, 0, common := least(size, wanted))
+            if common != wanted:
+                padding = full(shapes.resized(x.shape, axis, wanted - common), 0, x.dtype)
+                x = shapes.concat(x, padding, axis=axis)
+    return x
+
+
 @cache
 def required(primitive: Primitive) -> list[Rule]:
     if isinstance(primitive, Composite):
@@ -77,6 +93,8 @@ def required(primitive: Primitive) -> list[Rule]:
         return [_trivial_run]
     if primitive in (shapes.identity, shapes.copy, shapes.stop_gradient):
         return [_unchanged]
+    if primitive is conform:
+        return [_checked_sizes]
     if primitive in (argmax, argmin):
         return [_first_extreme]
     return [_exact_matmul] if primitive is matmul else []
