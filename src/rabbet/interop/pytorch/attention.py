@@ -6,6 +6,7 @@ and the table of scores is dead code unless something else reads it.
 
 import enum
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from rabbet import arrays as rb
@@ -102,7 +103,7 @@ def _finish(state: Attention, weights: Alias, value: Array, result: Alias) -> No
         out = rb.where(
             rb.all(hidden[None] if not mask.ndim else hidden, -1, keepdims=True), math.nan, out
         )
-    finish = (lambda x: x) if state.recorded else stop_gradient
+    finish: Callable[[Array], Array] = (lambda x: x) if state.recorded else stop_gradient
     result.replace(finish(out))
     if stage is Stage.DROPPED:
         weights.replace(finish(table().astype(weights.read().dtype)))

@@ -6,13 +6,13 @@ memory, and the program itself puts them back.
 
 from typing import Any, NamedTuple
 
+from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import optimization_hint, statically_known_true
 
 from rabbet import arrays as rb
 from rabbet.arrays import Array
 from rabbet.interop.pytorch.operators.shapes import strided
 from rabbet.interop.pytorch.symbols import Symbols
-from rabbet.interop.pytorch.tensors import Tensor
 from rabbet.primitives.shapes import inverse_order
 
 
