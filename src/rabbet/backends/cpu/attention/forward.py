@@ -26,7 +26,7 @@ def forward(job: Job, step: Product) -> None:
         with walk.key_blocks(queries) as (first, count):
             _raise_peaks(walk, state, count)
             _weigh(walk, state, queries, first, count)
-            values, fading = walk.values.as_left_transposed(first), state.below(_FADING)
+            values, fading = walk.values.as_left_transposed(first), state.at(_FADING)
             sums.multiply(values, walk.scores, depth, count, estimate(depth), True, fading)
         with k.loop(queries.size, step=p.lanes) as column:
             share = share_of(state.get(_TOTAL, column))

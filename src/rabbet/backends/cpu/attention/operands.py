@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from rabbet.backends.cpu.codegen.kernel import Job, Kernel, digits
+from rabbet.backends.cpu.codegen.kernel import Job, Kernel
 from rabbet.base import dtypes
 from rabbet.base.dtypes import DType
 from rabbet.base.sizes import Dim, Shape, estimate, least, product
@@ -44,11 +44,7 @@ class Problem:
     @contextmanager
     def tasks(self, k: Kernel, *sizes: Dim) -> Iterator[tuple[Shape, Shape]]:
         """Each index of the batch and of `sizes`, as a task where the work is worth sharing."""
-        shape = (*self.batch, *sizes)
-        whole, alone = product(shape), self.threads == 1
-        task = k.tasks(1 if alone else whole)
-        with k.loop(whole if alone else 1) as turn:
-            index = digits(k, task + turn, shape)
+        with k.each_task((*self.batch, *sizes), self.threads > 1) as index:
             yield tuple(index[: len(self.batch)]), tuple(index[len(self.batch) :])
 
 

@@ -7,9 +7,9 @@ import copy
 from collections.abc import Iterator, Sequence
 
 from rabbet.backends.cpu.attention.operands import write
-from rabbet.backends.cpu.codegen.kernel import Kernel, runs
+from rabbet.backends.cpu.codegen.kernel import Kernel, runs, unrolled
 from rabbet.backends.cpu.gemm.epilogue import Epilogue
-from rabbet.backends.cpu.gemm.microkernel import Matrix, MicroKernel, Tile, at_run_time, best_tile
+from rabbet.backends.cpu.gemm.microkernel import Matrix, MicroKernel, best_tile
 from rabbet.backends.cpu.gemm.packing import Panels, pack, pack_transposed
 from rabbet.base.dtypes import DType
 from rabbet.base.sizes import Dim, ceil_div
@@ -40,8 +40,8 @@ class Panel:
         part.pointer = self.at(first)
         return part
 
-    def at(self, row: Dim, column: Dim = 0) -> Reg:
-        return self.k.offset(self.pointer, (row * self.width + column) * self.dtype.itemsize)
+    def at(self, row: Dim) -> Reg:
+        return self.k.offset(self.pointer, row * self.width * self.dtype.itemsize)
 
     def as_left(self, first_row: Dim = 0) -> Matrix:
         """As the A of a product, from a row on."""
@@ -51,12 +51,7 @@ class Panel:
         return Matrix(self.at(first_row), 1, self.width)
 
     def vectors(self) -> Iterator[Dim]:
-        """The first column of each vector of a row: unrolled, if there are few."""
-        if isinstance(self.width, int) and self.width <= 8 * self.lanes:
-            yield from range(0, self.width, self.lanes)
-        else:
-            with self.k.loop(self.width, step=self.lanes) as column:
-                yield column
+        return unrolled(self.k, self.width, self.lanes)
 
     def clear(self, count: Dim, first: Dim = 0) -> None:
         with self.k.loop(count) as row:
@@ -92,30 +87,15 @@ class Panel:
         steps: Dim,
         usual: int,
         adds: bool = False,
-        scales: "Panel | None" = None,
+        scales: Reg | None = None,
     ) -> None:
-        """Set the first `rows` rows to a b. With `adds` they keep what they held, times any first
-        row of `scales`. The tile is chosen for a multiple of `usual` rows; the last overshoots.
+        """Set the first `rows` rows to a b. With `adds` they keep what they held, times any
+        `scales`. The tile is chosen for a multiple of `usual` rows; the last overshoots.
         """
-        k, lanes = self.k, self.lanes
+        lanes = self.lanes
         vectors = self.width // lanes if isinstance(self.width, int) else 2
-        tile = best_tile(k.target, usual, vectors)
-
-        def column_of(tile: Tile, left: Dim) -> None:
-            MicroKernel(
-                self.dtype,
-                tile,
-                a,
-                Matrix.of_vectors(b.at(0, left), lanes, by_step=b.width),
-                Matrix.of_vectors(self.at(0, left), lanes, by_row=self.width),
-                at_run_time(k, steps),
-                at_run_time(k, rows),
-                adds=adds,
-                scales=scales.at(0, left) if scales else None,
-            ).call(k)
-
-        rest = vectors % tile.vectors
-        with k.loop(self.width - rest * lanes, step=tile.vectors * lanes) as left:
-            column_of(tile, left)
-        if rest:
-            column_of(Tile(tile.rows, rest), self.width - rest * lanes)
+        tile = best_tile(self.k.target, usual, vectors)
+        right = Matrix.of_vectors(b.pointer, lanes, by_step=b.width)
+        sums = Matrix.of_vectors(self.pointer, lanes, by_row=self.width)
+        call = MicroKernel(self.dtype, tile, a, right, sums, steps, rows, adds=adds, scales=scales)
+        call.across(self.k, self.width, vectors % tile.vectors * lanes)

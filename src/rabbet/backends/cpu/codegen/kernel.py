@@ -13,12 +13,13 @@ A primitive gets kernels of its own like this:
 """
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 from rabbet.backends.cpu.target import Target
 from rabbet.base import machine
 from rabbet.base.dtypes import DType, int64
-from rabbet.base.sizes import Dim, at_most, unravel
+from rabbet.base.sizes import Dim, at_most, product, unravel
 from rabbet.graph.nodes import Node, Primitive
 from rabbet.graph.values import Type
 from rabbet.kernels.builder import Builder
@@ -26,6 +27,8 @@ from rabbet.kernels.ir import Op, Reg
 from rabbet.schedule.arena import aligned
 from rabbet.schedule.buffers import Storage, StridedView
 from rabbet.schedule.kinds import Layout
+
+_MOST_UNROLLED = 8  # vectors
 
 
 class Kernel(Builder):
@@ -68,6 +71,13 @@ class Kernel(Builder):
         """
         self.count = count
         return 0 if count == 1 else self.name(self.task, count - 1)
+
+    @contextmanager
+    def each_task(self, counts: Sequence[Dim], shared: bool) -> Iterator[list[Dim]]:
+        """Each index of a grid, as a task if the work is `shared`, or else all in one task."""
+        total = product(counts)
+        with nullcontext(self.tasks(total)) if shared else self.loop(total) as task:
+            yield digits(self, task, counts)
 
     def scratch(self, nbytes: Dim) -> Reg:
         """Aligned memory that the task has to itself. Its size cannot depend on the task."""
@@ -160,6 +170,15 @@ def runs(
     else:
         with builder.when(builder.index(tail) > 0):
             yield start + (count - tail), builder.first_lanes(tail, lanes)
+
+
+def unrolled(builder: Builder, count: Dim, lanes: int) -> Iterator[Dim]:
+    """Each vector's first position, with no masks: in a loop, unless there are few."""
+    if isinstance(count, int) and count <= _MOST_UNROLLED * lanes:
+        yield from range(0, count, lanes)
+    else:
+        with builder.loop(count, step=lanes) as done:
+            yield done
 
 
 def lanes_for(size: Dim, most: int) -> int:

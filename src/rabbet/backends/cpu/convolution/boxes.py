@@ -10,16 +10,15 @@ from contextlib import contextmanager
 from functools import partial
 from typing import NamedTuple
 
-from rabbet.backends.cpu.codegen.kernel import Kernel, digits
+from rabbet.backends.cpu.codegen.kernel import Kernel, digits, unrolled
 from rabbet.backends.cpu.convolution.method import Method, dot, loops
 from rabbet.backends.cpu.convolution.pooling import contest, inside_all, within
 from rabbet.backends.cpu.gemm.epilogue import Epilogue
+from rabbet.backends.cpu.gemm.packing import Panels, pack_transposed
 from rabbet.base.dtypes import int32, uint8
 from rabbet.base.sizes import Dim, Shape, ceil_div, dense_strides, greatest, least, product
 from rabbet.kernels.ir import Reg
 from rabbet.schedule.buffers import StridedView
-
-_MOST_UNROLLED = 8  # vectors
 
 
 class Grid(NamedTuple):
@@ -28,13 +27,8 @@ class Grid(NamedTuple):
     starts: list[Dim]
     steps: list[int]
 
-
-def _runs(k: Kernel, count: int, lanes: int) -> Iterator[Dim]:
-    if count <= _MOST_UNROLLED * lanes:
-        yield from range(0, count, lanes)
-    else:
-        with k.loop(count, step=lanes) as done:
-            yield done
+    def moved(self, corner: Sequence[Dim], index: Sequence[Dim]) -> list[Dim]:
+        return [at + n * step for at, n, step in zip(corner, index, self.steps)]
 
 
 class Images(NamedTuple):
@@ -80,10 +74,7 @@ class Box(NamedTuple):
         k = self.k
         with loops(k, counts) as index:
             image, *corner = self._corner(index[0], grid)
-            position = [
-                image,
-                *(at + n * step for at, n, step in zip(corner, index[1:], grid.steps)),
-            ]
+            position = [image, *grid.moved(corner, index[1:])]
             inside = inside_all(k, position, limits)
             yield index, [k.name(k.index(n)) for n in position], inside
 
@@ -96,27 +87,20 @@ class Box(NamedTuple):
         with k.loop(least(counts[0], limits[0] * lattices - self.origin[0])) as number:
             image, *corner = self._corner(number, grid)
             sides = zip(counts[1:], limits[1:], corner, grid.steps)
-            with loops(
-                k, [least(n, ceil_div(end - at, step)) for n, end, at, step in sides]
-            ) as index:
-                position = [at + n * step for at, n, step in zip(corner, index, grid.steps)]
-                yield [number, *index], [image, *position]
-
-    def _patch_starts(self) -> list[Dim]:
-        return [
-            axis.low + first // len(axis.phases) * axis.stride * axis.step
-            for axis, first in zip(self.method.problem.axes, self.origin[1:])
-        ]
+            present = [least(n, ceil_div(end - at, step)) for n, end, at, step in sides]
+            with loops(k, present) as index:
+                yield [number, *index], [image, *grid.moved(corner, index)]
 
     def _result_grid(self, pool: Sequence[int]) -> Grid:
         steps = [axis.lattices for axis in self.method.problem.axes]
-        return Grid(
-            [n // size * step for n, size, step in zip(self.origin[1:], pool, steps)], steps
-        )
+        starts = [n // size * step for n, size, step in zip(self.origin[1:], pool, steps)]
+        return Grid(starts, steps)
 
     def load_patch(self, source: Images, span: Span) -> Reg:
-        method = self.method
-        grid = Grid(self._patch_starts(), [axis.step for axis in method.problem.axes])
+        method, axes = self.method, self.method.problem.axes
+        firsts = zip(axes, self.origin[1:])
+        starts = [a.low + first // len(a.phases) * a.stride * a.step for a, first in firsts]
+        grid = Grid(starts, [axis.step for axis in axes])
         shape = *method.extents, method.channels
         if method.problem.planar:
             return self._planes(source.views[0], span, shape, grid)
@@ -137,9 +121,8 @@ class Box(NamedTuple):
             with k.loop(shape[-1], step=lanes) as done:
                 run = Span(span.start + done, greatest(0, span.length - done))
                 planes = self._planes(source.views[0], run, (*shape[:-1], lanes), grid)
-                method.transpose(
-                    k, planes, pixels, (pixels, lanes), method.at(k, target, done), pitch
-                )
+                panel = Panels(method.at(k, target, done), pitch)
+                pack_transposed(k, method.dtype, planes, pixels, (pixels, lanes), panel)
             return target
         zero, limits = k.literal(0, method.dtype, lanes), (source.shape[0], *source.space)
 
@@ -151,7 +134,7 @@ class Box(NamedTuple):
             taps = [n % size for n, size in zip(position, source.pool)]
             tap = k.index(dot(taps, dense_strides(source.pool))).convert(int32) if choices else 0
             with k.when(inside):
-                for channel in _runs(k, shape[-1], lanes):
+                for channel in unrolled(k, shape[-1], lanes):
                     mask = k.first_lanes(span.length - channel, lanes)
                     value = k.load(values, channel, method.dtype, lanes, mask)
                     for pointer in choices:
@@ -159,7 +142,7 @@ class Box(NamedTuple):
                         value = k.select(chosen.convert(int32).eq(tap), value, 0)
                     k.store(cell, channel, value)
             with k.otherwise():
-                for channel in _runs(k, shape[-1], lanes):
+                for channel in unrolled(k, shape[-1], lanes):
                     k.store(cell, channel, zero)
         return target
 
@@ -172,7 +155,7 @@ class Box(NamedTuple):
         with k.loop(channels) as channel, self._pixels(counts, grid, limits) as (index, at, inside):
             inside = inside & inside_all(k, [channel], [span.length])
             stop = greatest(0, least(size, first + length))
-            for done in _runs(k, length, lanes):
+            for done in unrolled(k, length, lanes):
                 mask = within(k, k.lane_numbers(lanes) + k.index(first + done), stop) & inside
                 line = k.at(view, *at, first + done, span.start + channel)
                 value = k.load(line, 0, method.dtype, lanes, mask)
@@ -186,8 +169,8 @@ class Box(NamedTuple):
         (*counts, length), (*limits, size, _) = method.box, target.shape
         planes, strides = method.memory(k, (plane + 1) * lanes), dense_strides(method.box)
         with k.loop(span.length, step=lanes) as done:
-            source = method.at(k, results, done)
-            method.transpose(k, source, method.width, (lanes, method.pixels), planes, plane)
+            source, shape = method.at(k, results, done), (lanes, method.pixels)
+            pack_transposed(k, method.dtype, source, method.width, shape, Panels(planes, plane))
             with (
                 k.loop(least(lanes, span.length - done)) as channel,
                 self._results(counts, grid, limits) as (index, (image, *position)),

@@ -17,7 +17,7 @@ from rabbet.backends.cpu.codegen.kernel import Job, Kernel, digits, runs
 from rabbet.backends.cpu.convolution.method import dot, loops
 from rabbet.backends.cpu.convolution.pooling import inside_all
 from rabbet.backends.cpu.gemm.epilogue import Epilogue
-from rabbet.backends.cpu.gemm.prefetch import LINE, prefetch
+from rabbet.backends.cpu.gemm.prefetch import LINE, Region, prefetch
 from rabbet.base.dtypes import int64
 from rabbet.base.sizes import Dim, Shape, ceil_div, dense_strides, estimate, least, product
 from rabbet.kernels.ir import Reg
@@ -57,14 +57,6 @@ class _Vector(NamedTuple):
     channel: Dim
     mask: Reg | None
     terms: tuple[_Term, ...]
-
-
-class _Stream(NamedTuple):
-    """A tile's part of an array that the kernel goes through in order."""
-
-    start: Reg
-    nbytes: int
-    written: bool = False
 
 
 def suits(job: Job, step: Product | Call, results: Shape) -> bool:
@@ -154,21 +146,22 @@ class _Depthwise:
                 terms.append(_Term(source, result, tap))
         return tuple(sorted(terms))
 
-    def vectors_of(self, k: Kernel, tile: _Tile, streams: list[_Stream]) -> Iterator[_Vector]:
+    def vectors_of(self, k: Kernel, tile: _Tile, streams: list[Region]) -> Iterator[_Vector]:
         """A branch for each run of tiles with the same terms, and in it a loop over channels."""
         streams = self._fresh_rows(k, tile) + streams
         for terms, run in itertools.groupby(range(self.tiles), self._terms):
             numbers = list(run)
             with k.when(inside_all(k, [tile.number - numbers[0]], [len(numbers)])):
                 for channel, mask in runs(k, 0, self.channels, self.lanes, once=True):
-                    for start, nbytes, written in streams:
+                    for start, length, *_, written in streams:
+                        nbytes = estimate(length)
                         share = ceil_div(nbytes, self.vectors)
                         later = k.offset(start, channel // self.lanes * share)
                         for line in range(0, share, LINE):
                             prefetch(k, later, max(nbytes, _AHEAD) + line, written)
                     yield _Vector(channel, mask, terms)
 
-    def _fresh_rows(self, k: Kernel, tile: _Tile) -> list[_Stream]:
+    def _fresh_rows(self, k: Kernel, tile: _Tile) -> list[Region]:
         """Those of the source that no earlier row of results has read."""
         window, (image, *row) = self.window, tile.row
         axes = zip(row, window.stride, window.reach, window.before)
@@ -180,7 +173,7 @@ class _Depthwise:
         count = 1 if self.transposed or not row else min(window.stride[-2], window.size[-2])
         apart = self.source.strides[-3] * self.itemsize
         nbytes = self.advance * self.channels * self.itemsize
-        return [_Stream(k.offset(start, -n * apart), nbytes) for n in range(count)]
+        return [Region(k.offset(start, -n * apart), nbytes) for n in range(count)]
 
     @contextmanager
     def row_of_taps(
@@ -214,14 +207,7 @@ def results(job: Job, step: Product, transposed: bool) -> None:
     epilogue, sums = Epilogue(k, step), k.scratch(length * pitch * plan.itemsize)
     with plan.tiles_of(k, k.tasks(tasks), tasks) as tile:
         first = tile.number * length
-        streams = [
-            _Stream(
-                epilogue.pointer(stream, [*tile.row, first, 0]),
-                length * plan.channels * stream.element.dtype.itemsize,
-                stream.written,
-            )
-            for stream in epilogue.streams
-        ]
+        streams = list(epilogue.regions([*tile.row, first, 0], 1, length * plan.channels))
         for vector in plan.vectors_of(k, tile, streams):
             totals = [k.variable(k.literal(0, dtype, lanes)) for _ in range(length)]
             with plan.row_of_taps(k, tile, vector, k.at(filters)) as (taps, terms):
@@ -252,7 +238,7 @@ def filter_gradient(job: Job, call: Call) -> None:
         k.store(k.at(partial, task), index, k.literal(0, dtype, lanes))
     with plan.tiles_of(k, task, tasks) as tile:
         start = k.at(g, *tile.row, tile.number * plan.length)
-        stream = _Stream(start, plan.length * channels * plan.itemsize)
+        stream = Region(start, plan.length * channels * plan.itemsize)
         for vector in plan.vectors_of(k, tile, [stream]):
             gs = {
                 n: k.load(start, n * channels + vector.channel, dtype, lanes, vector.mask)

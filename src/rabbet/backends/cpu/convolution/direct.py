@@ -16,7 +16,7 @@ from rabbet.backends.cpu.codegen.kernel import Kernel, lanes_for
 from rabbet.backends.cpu.codegen.shuffles import across_each
 from rabbet.backends.cpu.convolution.geometry import Problem
 from rabbet.backends.cpu.convolution.method import Load, Method, Operands, Store, Work, dot
-from rabbet.backends.cpu.gemm.microkernel import MOST_ROWS, Matrix, Tile, most_rows
+from rabbet.backends.cpu.gemm.microkernel import MOST_ROWS, Matrix, MicroKernel, Tile, most_rows
 from rabbet.base.dtypes import int64
 from rabbet.base.sizes import Dim, ceil_div, dense_strides, least, product
 from rabbet.graph.values import Literal, Type
@@ -117,24 +117,21 @@ class Direct(Method):
         with k.loop(len(lengths)) as phase, k.loop(parts) as part:
             start = _entry(k, bounds, phase) + part * most
             corner = self.at(k, results, _entry(k, list(_grid(self.phases, strides).flat), phase))
-            by_row = _table(k, cells) if len(lengths) > 1 else spacing
-            self.multiply(
-                k,
-                self._patch(source, _table(k, pixels), _table(k, terms, start)),
-                Matrix.of_vectors(self.at(k, filters, start * length), self.lanes, by_step=length),
-                Matrix.of_vectors(corner, self.lanes, by_row),
-                (pixels.size, least(most, _entry(k, bounds, phase + 1) - start)),
-                queue,
-                adds=part,
-                next_b=self.at(k, filters, (start + most) * length) if far else None,
-            )
+            a = self._patch(source, _table(k, pixels), _table(k, terms, start))
+            b = Matrix.of_vectors(self.at(k, filters, start * length), self.lanes, by_step=length)
+            c = Matrix.of_vectors(corner, self.lanes, _table(k, cells) if lengths[1:] else spacing)
+            steps = least(most, _entry(k, bounds, phase + 1) - start)
+            call = MicroKernel(self.dtype, self.tile, a, b, c, steps, adds=part, queue=queue)
+            next_b = self.at(k, filters, (start + most) * length) if far else None
+            self.multiply(k, pixels.size, call._replace(next_b=next_b))
 
     def accumulate(self, k: Kernel, operands: Operands, adds: Dim) -> None:
         source, sums, results, queue = operands
         pixels, terms = self._offsets()
-        a = self._patch(source, _table(k, terms), _table(k, pixels))
+        a, b = self._patch(source, _table(k, terms), _table(k, pixels)), self._gradients(results)
         c = Matrix.of_vectors(sums, self.lanes, by_row=self.run * self.width)
-        self.multiply(k, a, self._gradients(results), c, (terms.size, self.pixels), queue, adds)
+        call = MicroKernel(self.dtype, self.tile, a, b, c, self.pixels, adds=adds, queue=queue)
+        self.multiply(k, terms.size, call)
 
     def to_points(self, k: Kernel, load: Load, store: Store) -> None:
         order = [tap for phase in self._taps() for tap, _ in phase]

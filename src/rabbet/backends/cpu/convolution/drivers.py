@@ -1,8 +1,8 @@
 """The kernels of a convolution and of its gradients: loops over boxes and panels."""
 
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 from rabbet.backends.cpu.codegen.kernel import Job, Kernel, digits, generator
@@ -82,13 +82,8 @@ class _Driver:
         pixels = results.shape[0] * product(results.space)
         self.flops = 2 * product(sizes) * pixels // phases
 
-    @contextmanager
-    def tasks(self, k: Kernel, *counts: Dim) -> Iterator[list[Dim]]:
-        if self.plan.shared:
-            yield digits(k, k.tasks(product(counts)), counts)
-        else:
-            with k.loop(product(counts)) as task:
-                yield digits(k, task, counts)
+    def tasks(self, k: Kernel, *counts: Dim) -> AbstractContextManager[list[Dim]]:
+        return k.each_task(counts, self.plan.shared)
 
     def box(self, k: Kernel, number: Dim) -> Box:
         # With named sizes there may be more splits than boxes. The rest lie beyond the images.
@@ -108,7 +103,8 @@ class _Driver:
             (self.source, _arrays(k, self.source), method.depth >= self.inputs, 1.5),
             (self.results, results, self.plan.panels == self.panels, 1),
         ):
-            for start, nbytes, *_ in arrays if whole and not images.planar else ():
+            for start, length, rows, *_ in arrays if whole and not images.planar else ():
+                nbytes = length * rows
                 if isinstance(nbytes, int) and nbytes > cache:
                     share = ceil_div(nbytes, self.boxes)
                     ahead = int(bands * product(self.counts[2:]) * share)
@@ -136,11 +132,8 @@ class _Results(_Driver):
         job, method, taken = self.job, self.method, self.plan.panels
         packed = None if self.boxes == 1 else self.pack()
         k = job.kernel("conv", self.flops)
-        epilogue, (*space, _) = Epilogue(k, step), self.results.shape
-        streams = [
-            Region(epilogue.pointer(stream, [0] * len(step.axes)), product(space) * stream.by_row)
-            for stream in epilogue.streams
-        ]
+        epilogue, pixels = Epilogue(k, step), product(self.results.shape[:-1])
+        streams = list(epilogue.regions([0] * len(step.axes), pixels, self.results.shape[-1]))
         far = self.panels * method.filter_size * method.itemsize > job.target.cache_bytes // 4
         with self.tasks(k, self.boxes, self.groups, ceil_div(self.panels, taken)) as task:
             (number, group, block), results = task, method.memory(k, method.pixels * method.width)

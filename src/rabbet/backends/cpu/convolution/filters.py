@@ -5,6 +5,7 @@ from typing import NamedTuple
 from rabbet.backends.cpu.codegen.kernel import Job, Kernel, runs
 from rabbet.backends.cpu.convolution.boxes import Span
 from rabbet.backends.cpu.convolution.method import Method, loops
+from rabbet.backends.cpu.gemm.packing import Panels, pack_transposed
 from rabbet.base.sizes import Dim, least
 from rabbet.kernels.ir import Reg
 from rabbet.schedule.buffers import StridedView
@@ -49,10 +50,9 @@ class Filters(NamedTuple):
 
         def transpose(first: Dim, count: Dim) -> None:
             source = k.at(weights, group, outputs.start, inputs.start + first)
-            target = method.at(k, transposed, first * taps * width)
-            method.transpose(
-                k, source, weights.strides[1], (count * taps, outputs.length), target, width
-            )
+            panel = Panels(method.at(k, transposed, first * taps * width), width)
+            shape = count * taps, outputs.length
+            pack_transposed(k, method.dtype, source, weights.strides[1], shape, panel)
 
         if together:
             transpose(0, inputs.length)
@@ -102,7 +102,8 @@ class Filters(NamedTuple):
                 ),
                 lambda tap, value: k.store(target, tap * width, value),
             )
-        method.transpose(k, transposed, width, (outputs.length, inputs.length * taps), rows, length)
+        shape = outputs.length, inputs.length * taps
+        pack_transposed(k, dtype, transposed, width, shape, Panels(rows, length))
         with k.loop(outputs.length) as row:
             target = k.at(weights, group, outputs.start + row, inputs.start)
             for column, mask in runs(k, 0, inputs.length * taps, lanes):

@@ -9,8 +9,7 @@ from typing import Any, NamedTuple
 
 from rabbet.backends.cpu.codegen.kernel import Kernel
 from rabbet.backends.cpu.convolution.geometry import Problem
-from rabbet.backends.cpu.gemm.microkernel import Matrix, MicroKernel, Tile, at_run_time
-from rabbet.backends.cpu.gemm.packing import Panels, pack_transposed
+from rabbet.backends.cpu.gemm.microkernel import MicroKernel, Tile
 from rabbet.backends.cpu.gemm.prefetch import LINE, PERIOD, PrefetchQueue
 from rabbet.base.sizes import Dim, ceil_div, dense_strides, estimate, least, product
 from rabbet.kernels.builder import Builder
@@ -108,15 +107,6 @@ class Method(ABC):
     def memory(self, k: Kernel, elements: int) -> Reg:
         return k.scratch(elements * self.itemsize)
 
-    def transpose(
-        self, k: Kernel, source: Reg, stride: Dim, shape: tuple[Dim, Dim], target: Reg, width: int
-    ) -> None:
-        """Copy a matrix of this shape, whose columns lie `stride` apart, to rows of `width`.
-
-        Both of its sizes are rounded up to whole vectors in the target.
-        """
-        pack_transposed(k, self.dtype, source, stride, shape, Panels(target, width))
-
     def at(self, k: Kernel, pointer: Reg, elements: Dim) -> Reg:
         return k.offset(pointer, elements * self.itemsize)
 
@@ -124,39 +114,19 @@ class Method(ABC):
         """Where a panel has a vector of output channels."""
         return point * self.plane + channel * self.width + column
 
-    def multiply(
-        self,
-        k: Kernel,
-        a: Matrix,
-        b: Matrix,
-        c: Matrix,
-        shape: tuple[int, Dim],
-        queue: PrefetchQueue | None,
-        adds: Dim = 0,
-        next_b: Reg | None = None,
-    ) -> None:
-        """C = A B, or C += A B where `adds` is not 0, for an A of this shape."""
-        (rows, steps), (tallest, vectors), top = shape, self.tile, 0
-        calls = max(1, rows * estimate(steps) // _LONGEST_CALL)
-        lines = ceil_div(vectors * k.target.vector_bytes, LINE * ceil_div(rows, tallest))
+    def multiply(self, k: Kernel, rows: int, call: MicroKernel) -> None:
+        """Call the micro-kernel for so many rows, in strips that are no taller than its tile."""
+        (tallest, vectors), top = call.tile, 0
+        calls = max(1, rows * estimate(call.steps) // _LONGEST_CALL)
+        if call.next_b is not None:
+            lines = ceil_div(vectors * k.target.vector_bytes, LINE * ceil_div(rows, tallest))
+            call = call._replace(next_lines=lines)
         for count, height in _strips(rows, tallest):
-            bottom, length = top + count * height, max(1, rows // calls // height) * height
-            with k.loop(bottom, top, length) as first:
-                MicroKernel(
-                    self.dtype,
-                    Tile(height, vectors),
-                    a,
-                    b,
-                    c,
-                    at_run_time(k, steps),
-                    bottom=at_run_time(k, least(first + length, bottom)),
-                    top=at_run_time(k, first),
-                    adds=adds,
-                    queue=queue,
-                    next_b=next_b,
-                    next_lines=0 if next_b is None else lines,
-                ).call(k)
-            top = bottom
+            end, length = top + count * height, max(1, rows // calls // height) * height
+            with k.loop(end, top, length) as first:
+                bottom = least(first + length, end)
+                call._replace(tile=Tile(height, vectors), top=first, bottom=bottom).call(k)
+            top = end
 
     def cycles(self, work: Work) -> float:
         """Of a panel's arithmetic."""

@@ -15,7 +15,7 @@ import numpy as np
 from rabbet.backends.cpu.codegen.kernel import Kernel
 from rabbet.backends.cpu.convolution.geometry import Problem
 from rabbet.backends.cpu.convolution.method import Load, Method, Operands, Store, Work, dot, loops
-from rabbet.backends.cpu.gemm.microkernel import Matrix, Tile, most_rows
+from rabbet.backends.cpu.gemm.microkernel import Matrix, MicroKernel, Tile, most_rows
 from rabbet.backends.cpu.gemm.prefetch import LINE
 from rabbet.backends.cpu.target import Target
 from rabbet.base.dtypes import DType
@@ -214,7 +214,8 @@ class Winograd(Method):
             b = Matrix.of_vectors(self.at(k, filters, point * self.plane), lanes, by_step=width)
             c = Matrix.of_vectors(self.at(k, products, point * self.result_plane), lanes, width)
             next_b = self.at(k, filters, (point + 1) * self.plane) if far else None
-            self.multiply(k, a, b, c, (self.tiles, self.depth), queue, next_b=next_b)
+            call = MicroKernel(self.dtype, self.tile, a, b, c, self.depth, queue=queue)
+            self.multiply(k, self.tiles, call._replace(next_b=next_b))
         self._tiles(k, "results", products, results, back=True)
 
     def accumulate(self, k: Kernel, operands: Operands, adds: Dim) -> None:
@@ -226,7 +227,8 @@ class Winograd(Method):
             a = Matrix(self.at(k, source, point * self.data_plane), 1, self.row)
             b = Matrix.of_vectors(self.at(k, products, point * self.result_plane), lanes, 0, width)
             c = Matrix.of_vectors(self.at(k, sums, point * self.plane), lanes, by_row=width)
-            self.multiply(k, a, b, c, (self.depth, self.tiles), queue, adds)
+            call = MicroKernel(self.dtype, self.tile, a, b, c, self.tiles, adds=adds, queue=queue)
+            self.multiply(k, self.depth, call)
 
     def _tap(self, index: tuple[int, ...]) -> Dim:
         """The number of the tap at an offset."""

@@ -1,25 +1,16 @@
 """The work that is fused after a product, done on each row of results while it is in the cache."""
 
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Sequence
 
 from rabbet.backends.cpu.codegen.kernel import Kernel, runs
 from rabbet.backends.cpu.codegen.vectorization import LONG_BODY, widest_lanes
+from rabbet.backends.cpu.gemm.prefetch import Region
 from rabbet.base.sizes import Dim, substitute
 from rabbet.kernels import scalars
 from rabbet.kernels.evaluate import Evaluator
 from rabbet.kernels.ir import Reg
 from rabbet.schedule.costs import additions
-from rabbet.schedule.steps import Expr, Product, stride_along, walk
-
-
-class Stream(NamedTuple):
-    """An array like the product's result, with consecutive rows, that the epilogue goes through."""
-
-    element: Expr
-    by_row: Dim  # bytes
-    read: bool
-    written: bool
+from rabbet.schedule.steps import Product, stride_along, walk
 
 
 class Epilogue:
@@ -31,22 +22,25 @@ class Epilogue:
         dtype = step.node.outputs[0].dtype
         self.lanes = min(k.target.lanes(dtype), widest_lanes(self.exprs, k.target))
         down, across = step.axes[-2:]
-        read = set(walk(store.value for store in step.inner))
-        self.streams = [
-            Stream(expr, by_row * expr.dtype.itemsize, expr in read, expr.detail in self.written)
+        # Its streams are the arrays that it goes through row by row, with each one's stride.
+        self.streams = {
+            expr: by_row
             for expr in self.exprs
             if expr.kind == "load" and not expr.operands
             if stride_along(expr.address, across.name) == 1
             if (by_row := stride_along(expr.address, down.name)) is not None and by_row != 0
-        ]
+        }
+        self.streams_read = len(self.streams.keys() & walk(store.value for store in step.inner))
 
     def _position(self, index: Sequence[Dim]) -> dict[str, Dim]:
         return {axis.name: n for axis, n in zip(self.step.axes, index, strict=True)}
 
-    def pointer(self, stream: Stream, index: Sequence[Dim]) -> Reg:
-        element = stream.element
-        address = substitute(element.address, self._position(index))
-        return self.k.offset(self.k.pointer(element.detail), address * element.dtype.itemsize)
+    def regions(self, index: Sequence[Dim], rows: Dim, columns: Dim) -> Iterator[Region]:
+        """What it will touch of each stream, for a block of results from `index` on."""
+        for expr, by_row in self.streams.items():
+            address, size = substitute(expr.address, self._position(index)), expr.dtype.itemsize
+            start = self.k.offset(self.k.pointer(expr.detail), address * size)
+            yield Region(start, columns * size, rows, by_row * size, expr.detail in self.written)
 
     def row(
         self, index: Sequence[Dim], count: Dim, results: Callable[[Dim], Sequence[Reg]]

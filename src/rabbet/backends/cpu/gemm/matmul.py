@@ -9,14 +9,14 @@ from contextlib import nullcontext
 from functools import partial
 from typing import NamedTuple
 
-from rabbet.backends.cpu.codegen.kernel import Job, digits
+from rabbet.backends.cpu.codegen.kernel import Job
 from rabbet.backends.cpu.gemm.blocking import Problem, blocking
 from rabbet.backends.cpu.gemm.epilogue import Epilogue
 from rabbet.backends.cpu.gemm.microkernel import Matrix, MicroKernel, at_run_time
 from rabbet.backends.cpu.gemm.packing import Panels, layout, pack
 from rabbet.backends.cpu.gemm.prefetch import LINE, PERIOD, PrefetchQueue, Region
 from rabbet.base import dtypes
-from rabbet.base.sizes import Dim, at_most, ceil_div, estimate, greatest, least, product, unravel
+from rabbet.base.sizes import Dim, at_most, ceil_div, estimate, greatest, least, product
 from rabbet.kernels.ir import Reg
 from rabbet.schedule.steps import Matmul
 
@@ -35,12 +35,6 @@ class _Strip(NamedTuple):
     following: list[Region]  # the part of A to prefetch meanwhile
 
 
-class _BlockOfB(NamedTuple):
-    start: Reg
-    by_step: Dim
-    by_column: Dim  # for the first column of a panel
-
-
 class _Matmul:
     def __init__(self, job: Job, step: Matmul) -> None:
         self.step, a, b = step, step.a, step.b
@@ -50,17 +44,19 @@ class _Matmul:
         sizes = [product(self.batch), self.m, self.inner, self.n]
         self.k = job.kernel("matmul", 2 * product(sizes))
         self.epilogue = Epilogue(self.k, step)
-        streams = self.epilogue.streams
         batch, m, inner, n = [max(1, estimate(size)) for size in sizes]
         # Steps that lie far apart crowd into a few sets of the cache, and into many pages.
         apart = estimate(a.strides[-1]) * size >= 4 * LINE and inner > 32 and n > 4 * self.lanes
         self.packs_a = apart or a.dtype != self.wide
         direct = layout(b) == "rows" and b.dtype == self.wide and isinstance(self.n, int)
-        read = sum(stream.read for stream in streams)
+        read = self.epilogue.streams_read
         problem = Problem(size, batch, m, inner, n, self.packs_a, not direct, read)
         self.plan = blocking(job.target, job.threads, problem)
         self.rows, self.width = self.plan.tile.rows, self.plan.tile.vectors * self.lanes
-        moved = batch * (m * inner + inner * n + m * n * len(streams)) * size
+        # Columns for a narrower tile. Packed panels are padded, so that it needs no mask.
+        unit = self.lanes if self.plan.packs else 1
+        self.rest = ceil_div(self.n, unit) * unit % self.width if isinstance(self.n, int) else 0
+        moved = batch * (m * inner + inner * n + m * n * len(self.epilogue.streams)) * size
         near = job.target.cache_bytes // (8 if self.plan.shared else 1)
         self.prefetches = moved > near and inner >= PERIOD and m > 2 * self.rows
 
@@ -74,12 +70,10 @@ class _Matmul:
             for (size, _, n), most in zip(sides, longest)
         ]
         self.tallest, self.widest = longest
-        total = product(self.batch) * counts[0] * counts[1]
-        if plan.shared:
-            self.block(k.tasks(total), counts)
-        else:
-            with k.loop(total) as task:
-                self.block(task, counts)
+        # Consecutive tasks, which go to one thread, share their rows.
+        with k.each_task([*self.batch, *counts], plan.shared) as (*index, down, across):
+            self.left, self.columns = self.span(across, counts[1], self.n, self.width, self.widest)
+            self.block(index, *self.span(down, counts[0], self.m, self.rows, self.tallest))
 
     def span(self, number: Dim, count: Dim, size: Dim, unit: int, most: int) -> tuple[Dim, Dim]:
         """The start and length of one of `count` blocks, each a whole number of units."""
@@ -95,14 +89,9 @@ class _Matmul:
         start = k.name(k.index(ends[0]))
         return start, k.name(k.index(least(ends[1], size) - start), most)
 
-    def block(self, task: Dim, counts: list[Dim]) -> None:
+    def block(self, index: list[Dim], top: Dim, height: Dim) -> None:
         k, plan, step = self.k, self.plan, self.step
-        # Consecutive tasks, which go to one thread, share their rows.
-        matrix, down, across = unravel(task, (product(self.batch), *counts))
-        index = digits(k, matrix, self.batch)
-        top, height = self.span(down, counts[0], self.m, self.rows, self.tallest)
-        self.left, self.columns = self.span(across, counts[1], self.n, self.width, self.widest)
-        deep = not at_most(self.inner, plan.depth)
+        deep, passed = not at_most(self.inner, plan.depth), partial(at_run_time, k)
         size, self.stride = self.wide.itemsize, self.widest + self.lanes
         sums = k.scratch((self.tallest if deep else self.rows) * self.stride * size)
         with k.loop(greatest(self.inner, 1), step=plan.depth) as start:
@@ -115,21 +104,35 @@ class _Matmul:
                 corner, queue = [*index, top + a.row, self.left], None
                 if self.prefetches:
                     regions = a.following + self.next_block_of_b(index, start, a.row)
-                    regions += self.streams(corner, k.select(last, k.index(self.rows), 0))
+                    finished = k.name(k.select(last, k.index(self.rows), 0), self.rows)
+                    regions += self.epilogue.regions(corner, finished, self.columns)
                     periods = ceil_div(self.columns, self.width) * ceil_div(steps, PERIOD)
                     queue = PrefetchQueue.of(k, regions, periods)
-                self.multiply(a, b, c, present, steps, start, queue)
+                # Strides are passed, so that all matmuls with one tile share a micro-kernel.
+                MicroKernel(
+                    self.wide,
+                    plan.tile,
+                    Matrix(a.start, passed(a.by_row), passed(a.by_step)),
+                    Matrix.of_vectors(b.start, self.lanes, by_step=passed(b.width)),
+                    Matrix.of_vectors(c, self.lanes, by_row=passed(self.stride)),
+                    steps,
+                    adds=passed(start),
+                    present_rows=passed(present),
+                    queue=queue,
+                ).across(
+                    k, self.columns, self.rest, by_column=b.stride // b.width if plan.packs else 1
+                )
                 with k.when(last) if deep else nullcontext():
                     self.finish(c, corner, present)
 
-    def block_of_b(self, source: Reg, steps: Dim) -> _BlockOfB:
+    def block_of_b(self, source: Reg, steps: Dim) -> Panels:
         if not self.plan.packs:
-            return _BlockOfB(source, self.step.b.strides[-2], 1)
+            return Panels(source, self.step.b.strides[-2])
         depth = ceil_div(self.plan.depth, self.lanes) * self.lanes
         packed = self.k.scratch(depth * self.widest * self.wide.itemsize)
         panels = Panels(packed, self.width, depth * self.width)
         pack(self.k, self.step.b, source, (steps, self.columns), panels)
-        return _BlockOfB(packed, self.width, depth)
+        return panels
 
     def strips(self, source: Reg, height: Dim, steps: Dim) -> Iterator[_Strip]:
         k, a, rows, size = self.k, self.step.a, self.rows, self.wide.itemsize
@@ -177,64 +180,6 @@ class _Matmul:
         )
         where = k.offset(k.at(b, *index, top, left), done * stride * item)
         return [Region(where, length * item, k.name(present, share), stride * item)]
-
-    def streams(self, corner: list[Dim], rows: Reg) -> list[Region]:
-        """What the epilogue will read and write of a strip."""
-        count = self.k.name(rows, self.rows)
-        return [
-            Region(
-                self.epilogue.pointer(stream, corner),
-                self.columns * stream.element.dtype.itemsize,
-                count,
-                stream.by_row,
-                stream.written,
-            )
-            for stream in self.epilogue.streams
-        ]
-
-    def multiply(
-        self,
-        a: _Strip,
-        b: _BlockOfB,
-        c: Reg,
-        rows: Dim,
-        steps: Dim,
-        adds: Dim,
-        queue: PrefetchQueue | None,
-    ) -> None:
-        """One strip by each panel. All matmuls with one shape of tile share a micro-kernel."""
-        k, plan, size, lanes = self.k, self.plan, self.wide.itemsize, self.lanes
-        passed = partial(at_run_time, k)
-
-        def tile(column: Dim, columns: int) -> None:
-            panel = k.offset(b.start, column * b.by_column * size)
-            MicroKernel(
-                self.wide,
-                plan.tile._replace(vectors=ceil_div(columns, lanes)),
-                Matrix(a.start, passed(a.by_row), passed(a.by_step)),
-                Matrix.of_vectors(panel, lanes, by_step=passed(b.by_step)),
-                Matrix.of_vectors(k.offset(c, column * size), lanes, by_row=passed(self.stride)),
-                passed(steps),
-                bottom=self.rows,
-                adds=passed(adds),
-                present_rows=passed(rows),
-                present_columns=columns if columns % lanes and not plan.packs else None,
-                queue=queue,
-            ).call(k)
-
-        tail = self.n % self.width if isinstance(self.n, int) else 0
-        if (tail and not plan.packs) or 0 < tail <= self.width - self.lanes:
-            whole = self.columns // self.width * self.width
-        else:
-            whole, tail = self.columns, 0
-        if whole != 0 and not (tail and self.n == tail):
-            with k.loop(whole, step=self.width) as column:
-                tile(column, self.width)
-        if tail and isinstance(self.columns, int):
-            tile(whole, tail)
-        elif tail:
-            with k.when(k.index(whole) < k.index(self.columns)):
-                tile(whole, tail)
 
     def finish(self, sums: Reg, corner: list[Dim], rows: Dim) -> None:
         k, lanes, (*index, top, left) = self.k, self.epilogue.lanes, corner

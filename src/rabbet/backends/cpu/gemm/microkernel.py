@@ -1,26 +1,25 @@
 """The micro-kernel: a tile of sums in registers, to which each step adds a column of A times a row
 of B.
 
-It is a function of its own, since inside a whole kernel LLVM may spill the sums. A call's integers
-are compiled into it and the rest are its parameters, so calls of the same form share their code.
+It is a function of its own, since inside a whole kernel LLVM may spill the sums. The strides that
+are integers are compiled into it and the rest are passed, so calls of one form share their code.
 """
 
-from collections.abc import Callable
+from contextlib import nullcontext
 from enum import Enum
 from functools import cache
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from rabbet.backends.cpu.codegen.kernel import Kernel
 from rabbet.backends.cpu.gemm.prefetch import LINE, PERIOD, PrefetchQueue, prefetch
 from rabbet.backends.cpu.target import Target
 from rabbet.base.dtypes import DType, int64
 from rabbet.base.sizes import Dim, Size, ceil_div, least
+from rabbet.base.trees import map_leaves
 from rabbet.kernels.builder import Builder
 from rabbet.kernels.ir import Function, Reg
 
 MOST_ROWS = 10  # that each take a general register for their address
-
-Record = TypeVar("Record", bound=tuple[object, ...])
 
 
 class Tile(NamedTuple):
@@ -86,7 +85,7 @@ class MicroKernel(NamedTuple):
     b: Matrix
     c: Matrix
     steps: Dim
-    bottom: Dim
+    bottom: Dim | None = None  # None for a single tile
     top: Dim = 0
     adds: Dim = 0  # unless this is 0, C's earlier value is added
     scales: Reg | None = None  # points to a factor for each column of that earlier value
@@ -96,8 +95,36 @@ class MicroKernel(NamedTuple):
     next_b: Reg | None = None  # the next panel, of which each step prefetches `next_lines`
     next_lines: int = 0
 
+    def across(self, k: Kernel, columns: Dim, rest: int, by_column: Dim = 1) -> None:
+        """Call it for each panel of B. The last columns may be a `rest` that gets a narrower tile.
+
+        The panel that starts at a column lies `column * by_column` elements into B.
+        """
+        lanes, size = self.c.lanes, self.dtype.itemsize
+        width = self.tile.vectors * lanes
+
+        def panel(column: Dim, count: int) -> None:
+            self._replace(
+                tile=Tile(self.tile.rows, ceil_div(count, lanes)),
+                b=self.b._replace(start=k.offset(self.b.start, column * by_column * size)),
+                c=self.c._replace(start=k.offset(self.c.start, column * size)),
+                scales=None if self.scales is None else k.offset(self.scales, column * size),
+                present_columns=count if count % lanes else None,
+            ).call(k)
+
+        whole = columns // width * width if rest else columns
+        if whole != 0:
+            with k.loop(whole, step=width) as column:
+                panel(column, width)
+        if rest:
+            there = k.index(whole) < k.index(columns)
+            with nullcontext() if isinstance(columns, int) else k.when(there):
+                panel(whole, rest)
+
     def call(self, k: Kernel) -> None:
-        arguments: list[Reg | Size] = []
+        call, arguments = self._replace(steps=at_run_time(k, self.steps)), list[Reg | Size]()
+        if self.bottom is not None:
+            call = call._replace(top=at_run_time(k, self.top), bottom=at_run_time(k, self.bottom))
 
         def as_slot(leaf: object) -> object:
             if not isinstance(leaf, Reg | Size):
@@ -105,7 +132,7 @@ class MicroKernel(NamedTuple):
             arguments.append(leaf)
             return _Slot.POINTER if isinstance(leaf, Reg) else _Slot.SIZE
 
-        k.call(_function(k.target, _map_leaves(as_slot, self)), *arguments)
+        k.call(_function(k.target, map_leaves(as_slot, call)), *arguments)
 
 
 def at_run_time(k: Builder, size: Dim) -> Size:
@@ -120,13 +147,8 @@ class _Slot(Enum):
     SIZE = 2
 
 
-def _map_leaves(function: Callable[[object], object], record: Record) -> Record:
-    parts = [_map_leaves(function, x) if isinstance(x, tuple) else function(x) for x in record]
-    return tuple.__new__(type(record), parts)
-
-
 def _multiply_add(k: Builder, a: Reg, b: Reg, total: Reg) -> Reg:
-    """One step for one vector of sums: the only arithmetic that products do on their operands.
+    """One step for one vector of sums: all the arithmetic that the tile does on A and B.
 
     A dot product of two or four narrow elements into each lane goes here. To all the rest, such a
     group is one element of the sums' size, which `packing` lays down and a step takes.
@@ -143,8 +165,9 @@ def _function(target: Target, form: MicroKernel) -> Function:
             return k.name(k.parameter(int64))
         return k.parameter(None) if leaf is _Slot.POINTER else leaf
 
-    call = _map_leaves(as_parameter, form)
-    with k.loop(call.bottom, call.top, call.tile.rows, certain=True) as top:
+    call = map_leaves(as_parameter, form)
+    bottom = call.tile.rows if call.bottom is None else call.bottom
+    with k.loop(bottom, call.top, call.tile.rows, certain=True) as top:
         _Sums(k, call, top).compute()
     return k.function
 
