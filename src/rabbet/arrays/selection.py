@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from rabbet.arrays.convert import as_value, concrete, is_array, is_named
-from rabbet.arrays.functions.creation import counting
 from rabbet.arrays.handle import Handle
 from rabbet.base import dtypes
 from rabbet.base.arguments import MOST_AXES, as_int, as_size
@@ -205,6 +204,13 @@ def select(shape: Shape, entries: list[Any]) -> Selection:
         tuple(result),
         is_slice=not block,
     )
+
+
+def counting(start: Any, count: Dim, step: int = 1) -> Value:
+    """`count` int64 numbers. Those from 0 by 1 stay a bare iota, which the passes recognise."""
+    numbers = shapes.iota(size=count)
+    numbers = numbers if step == 1 else numbers * step
+    return numbers if start == 0 else numbers + as_value(start)
 
 
 def _meshed(

@@ -20,12 +20,13 @@ from rabbet.arrays.convert import (
 from rabbet.arrays.core import Array, wrap, wrap_from
 from rabbet.arrays.devices import CPU, as_device, created, device_of, placed
 from rabbet.arrays.fast_path import fast
+from rabbet.arrays.selection import counting
 from rabbet.base import dtypes
 from rabbet.base.arguments import as_int, as_shape, as_size
 from rabbet.base.dtypes import OF_PYTHON, DType
 from rabbet.base.errors import DTypeError, RangeError, ShapeError
 from rabbet.base.memory import too_large
-from rabbet.base.sizes import Dim, Shape, greatest, steps_in
+from rabbet.base.sizes import Shape, greatest, steps_in
 from rabbet.graph.builder import thread
 from rabbet.graph.values import Const, Value
 from rabbet.primitives import elementwise as ew
@@ -136,13 +137,6 @@ def _bound(number: Any, name: str) -> Any:
     if not isinstance(number, int | float):
         raise DTypeError(f"arange: {name} must be a real number, not {number!r}")
     return number
-
-
-def counting(start: Any, count: Dim, step: int = 1) -> Value:
-    """`count` int64 numbers. Those from 0 by 1 stay a bare iota, which the passes recognise."""
-    numbers = shapes.iota(size=count)
-    numbers = numbers if step == 1 else numbers * step
-    return numbers if start == 0 else numbers + as_value(start)
 
 
 @fast()

@@ -7,9 +7,10 @@ from rabbet.arrays.convert import as_value, as_value_of, inexact
 from rabbet.arrays.core import Array, wrap_from
 from rabbet.arrays.fast_path import fast
 from rabbet.arrays.functions import reductions
-from rabbet.arrays.functions.creation import counting, linspace
+from rabbet.arrays.functions.creation import linspace
 from rabbet.arrays.functions.manipulation import flipped, taken
 from rabbet.arrays.functions.sorting import sort
+from rabbet.arrays.selection import counting
 from rabbet.base import dtypes
 from rabbet.base.arguments import as_axis, as_sequence, as_size
 from rabbet.base.errors import ShapeError
