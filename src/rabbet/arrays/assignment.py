@@ -4,7 +4,6 @@ from typing import Any
 
 import numpy as np
 
-from rabbet.arrays import operations
 from rabbet.arrays.claims import exclusively, overwrite
 from rabbet.arrays.convert import as_value, as_value_of, fits, host_data, kind_of, operand, strong
 from rabbet.arrays.core import Array, wrap, wrap_from
@@ -24,16 +23,13 @@ from rabbet.arrays.selection import (
     spare_axes,
 )
 from rabbet.base import dtypes
-from rabbet.base.dtypes import OF_PYTHON, DType
+from rabbet.base.dtypes import DType
 from rabbet.base.errors import DTypeError, ShapeError
 from rabbet.base.sizes import Shape, may_agree
 from rabbet.graph.builder import thread
 from rabbet.graph.values import Const, Value
 from rabbet.primitives import pointwise, shapes
 from rabbet.primitives.indexing import COMBINE, scatter, scatter_in_place
-
-# These cannot fail once NumPy has begun to write.
-_SAFE_IN_PLACE = (operations.add, operations.subtract, operations.multiply, operations.divide)
 
 
 def _check_cast(name: str, source: DType, target: DType, casting: str) -> None:
@@ -198,17 +194,13 @@ def _assign_where(x: Array, chosen: Value, update: Value) -> None:
     exclusively([x], lambda: set_item(x, ..., pointwise.where(chosen, update, read(x))))
 
 
-def combine_in_place(x: Array, operation: operations.Operation, other: Any) -> bool:
-    """Do `x += other` or its like in x's own memory, if that cannot be told from the long way."""
-    right = other if type(other) in OF_PYTHON else host_data(other)
-    if right is None or other is x or operation not in _SAFE_IN_PLACE:
-        return False
-    return overwrite(x, _combined_in_place, operation.ufunc, right)
-
-
-def _combined_in_place(data: np.ndarray, ufunc: np.ufunc, right: Any) -> bool:
-    # NumPy does not follow Rabbet's rules for promoting the half types.
-    if data.dtype in dtypes.HALF or (type(right) is np.ndarray and right.dtype in dtypes.HALF):
+def combined_in_place(data: np.ndarray, ufunc: np.ufunc, right: Any) -> bool:
+    """`data += right` or its like, unless NumPy would promote a half type by other rules."""
+    dtype = data.dtype
+    if type(right) is not np.ndarray:
+        if dtype in dtypes.HALF:
+            return False
+    elif right.dtype is not dtype and (dtype in dtypes.HALF or right.dtype in dtypes.HALF):
         return False
     thread.quietly(ufunc, data, right, data)
     return True

@@ -218,7 +218,7 @@ def _needs_claim(held: Any) -> bool:
 
 def overwrite(handle: "Handle", change: Callable[[Any, Any, Any], bool], a: Any, b: Any) -> bool:
     """`change(data, a, b)` on a handle's NumPy array, or False if anything else can see that."""
-    if thread.trace is not None or thread.tapes:
+    if thread.unwatched is None:
         return False
     claim = Claim()
     claim.handles, claim.overwrites = (handle,), True

@@ -7,7 +7,7 @@ from typing import Any, Self
 import numpy as np
 
 from rabbet.arrays import operations as op
-from rabbet.arrays.claims import exclusively
+from rabbet.arrays.claims import exclusively, overwrite
 from rabbet.arrays.convert import as_value, concrete, host_data, is_operand, kind_of, operand
 from rabbet.arrays.devices import device_of, placed
 from rabbet.arrays.fast_path import REFUSALS, blame, fast
@@ -17,7 +17,7 @@ from rabbet.arrays.lost_writes import check_held, check_target
 from rabbet.arrays.moments import data_to_pickle, value_to_copy
 from rabbet.base import dtypes
 from rabbet.base.arguments import as_axis
-from rabbet.base.dtypes import DType
+from rabbet.base.dtypes import OF_PYTHON, DType
 from rabbet.base.errors import DTypeError, ShapeError
 from rabbet.base.sizes import product
 from rabbet.graph.builder import thread
@@ -26,6 +26,7 @@ from rabbet.primitives import recipes, shapes
 
 _new = object.__new__
 _ORDERED = dtypes.REAL | dtypes.BOOL
+_SAFE_IN_PLACE = (op.add, op.subtract, op.multiply, op.divide)  # these cannot fail half-way
 Operator = Callable[["Array", Any], "Array"]
 
 
@@ -72,20 +73,25 @@ def _operator(operation: op.Operation, swapped: bool = False) -> Operator:
 
 
 def _operators(operation: op.Operation) -> tuple[Operator, Operator, Operator]:
-    forward, name = _operator(operation), operation.name
+    forward, name, ufunc = _operator(operation), operation.name, operation.ufunc
 
-    def long_way(x: "Array", other: Any) -> "Array":
+    def long_way(x: "Array", other: Any, /) -> "Array":
         return exclusively([x], lambda: assignment.store(x, forward(x, other), name))
 
     def in_place(self: "Array", other: Any, /) -> "Array":
+        right = other if type(other) in OF_PYTHON else host_data(other)
         try:
-            if assignment.combine_in_place(self, operation, other):
+            if right is not None and overwrite(self, assignment.combined_in_place, ufunc, right):
                 return self
         except REFUSALS as error:
             blame(error, long_way, self, other)
         return long_way(self, other)
 
-    return forward, _operator(operation, swapped=True), in_place
+    return (
+        forward,
+        _operator(operation, swapped=True),
+        in_place if operation in _SAFE_IN_PLACE else long_way,
+    )
 
 
 def _unary(operation: op.Operation) -> Callable[["Array"], "Array"]:
@@ -512,7 +518,7 @@ class Array(Handle):
         _no_out(out)
         return reductions.mean(self, axis, dtype=dtype, keepdims=keepdims)
 
-    @fast()
+    @fast(any_size=True)
     def var(
         self,
         axis: Any = None,
@@ -526,7 +532,7 @@ class Array(Handle):
         x = self if dtype is None else self.astype(dtype)
         return reductions.var(x, axis, correction=ddof, keepdims=keepdims)
 
-    @fast()
+    @fast(any_size=True)
     def std(
         self,
         axis: Any = None,
@@ -584,7 +590,9 @@ class Array(Handle):
         return reductions.cumulative_prod(self.ravel() if axis is None else self, axis, dtype=dtype)
 
 
-# These modules make Arrays, so they can be imported only once the class exists.
+# The ring of imports that remains: Array's methods call these modules' functions, which make Arrays
+# and so need the class first. To break it, methods would have to be attached from outside, where no
+# reader or type checker finds them. What needs no Array, such as the fast path, stays out of it.
 from rabbet.arrays import assignment, indexing, interchange, named  # noqa: E402
 from rabbet.arrays.functions import (  # noqa: E402
     creation,

@@ -18,6 +18,7 @@ from rabbet.arrays import child_streams
 from rabbet.arrays.claims import exclusively
 from rabbet.arrays.convert import as_value
 from rabbet.arrays.core import Array, wrap
+from rabbet.arrays.fast_path import fast
 from rabbet.arrays.handle import read, write
 from rabbet.arrays.shard import shard
 from rabbet.arrays.stateful import Stateful
@@ -92,9 +93,16 @@ def _bits(key: Value, shape: Shape, skipped: Dim = 0) -> Value:
 
 def _unit(bits: Value, dtype: DType) -> Value:
     """Evenly spaced numbers in [0, 1) from the leading bits, as many as the dtype holds."""
+    return _leading_bits(wrap(bits), dtype)._value
+
+
+@fast(any_size=True)
+def _leading_bits(array: Array, dtype: DType) -> Array:
     digits = {float64: 53, float32: 24, dtypes.float16: 11, dtypes.bfloat16: 8}[dtype]
-    leading = astype(ew.right_shift(bits, 64 - digits), int64 if digits > 31 else dtypes.int32)
-    return astype(astype(leading, dtypes.accumulator(dtype)) * 2.0**-digits, dtype)
+    leading = astype(
+        ew.right_shift(array._value, 64 - digits), int64 if digits > 31 else dtypes.int32
+    )
+    return wrap(astype(astype(leading, dtypes.accumulator(dtype)) * 2.0**-digits, dtype))
 
 
 def _high_product(a: Value, b: Value) -> Value:

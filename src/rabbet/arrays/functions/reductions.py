@@ -138,13 +138,13 @@ def _spread(x: Any, axis: Any, correction: Any, keepdims: bool, finish: Any) -> 
     return reduced(astype(result, dtypes.real_part(value.dtype)), value, axes, keepdims)
 
 
-@fast()
+@fast(any_size=True)
 def var(x: Any, /, axis: Any = None, *, correction: Any = 0.0, keepdims: bool = False) -> Array:
     """The variance, with the count less `correction` as the divisor."""
     return _spread(x, axis, correction, keepdims, lambda variance: variance)
 
 
-@fast()
+@fast(any_size=True)
 def std(x: Any, /, axis: Any = None, *, correction: Any = 0.0, keepdims: bool = False) -> Array:
     """The standard deviation, with the count less `correction` as the divisor."""
     return _spread(x, axis, correction, keepdims, root)

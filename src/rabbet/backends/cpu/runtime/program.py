@@ -1,7 +1,6 @@
 """Loaded machine code, and the memory that a call of it needs."""
 
 import functools
-import itertools
 import math
 import operator
 import weakref
@@ -113,7 +112,9 @@ class Program:
     def run(self, inputs: tuple[Any, ...], sizes: tuple[int, ...]) -> list[Any]:
         global _idle
         header, nbytes, makers = self.prepared(sizes)
-        made = itertools.starmap(operator.call, makers)
+        made = []
+        for make, shape, dtype in makers:  # A comprehension would cost one more call.
+            made.append(make(shape, dtype))
         try:
             space = _idle.pop()
         except IndexError:
@@ -122,6 +123,10 @@ class Program:
             del space
             space = _workspace(nbytes)
         items = (self.handle, header, space, *inputs, *made, *self.extras)
+        if not self.in_place:
+            self.enter(items)
+            _idle.append(space)
+            return made
         results = [*self.results_in(items)]
         # Python handles a signal after each call, but not after unpacking. Once the program has
         # written to its inputs, nothing may raise before the caller has the results.
