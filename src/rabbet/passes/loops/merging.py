@@ -16,8 +16,6 @@ _Table = dict[Hashable, int]
 
 def merge_repeats(graph: Graph) -> Graph:
     """The graph in which one scan gives the results of all that repeat it, at every depth."""
-    if not has_control(graph):
-        return graph
     repeats = _find_repeats(graph)
     ready: dict[Node, Sequence[Value]] = {}
 
@@ -26,8 +24,10 @@ def merge_repeats(graph: Graph) -> Graph:
             ready.update(_run_together(node, repeats[node], operands))
         return ready.pop(node, None)
 
+    merged = rewrite(graph, visit) if any(repeats.values()) else graph
     # Bodies come last, since two that are joined may repeat each other's scans.
-    return rewrite(rewrite(graph, visit) if any(repeats.values()) else graph, bodies=merge_repeats)
+    nested = any(has_control(body) for node in merged.nodes for body in node.graphs())
+    return rewrite(merged, bodies=merge_repeats) if nested else merged
 
 
 def _find_repeats(graph: Graph) -> dict[Node, dict[Node, list[int]]]:
