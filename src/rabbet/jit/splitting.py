@@ -4,16 +4,14 @@ from collections.abc import Sequence
 from itertools import compress
 from typing import Any, NamedTuple
 
+from rabbet.base.forks import import_whole
 from rabbet.graph.interpreter import build, replay
 from rabbet.graph.nodes import Graph, Node
 from rabbet.graph.subgraphs import descendants, nodes_for
 from rabbet.graph.values import Value, Var
-from rabbet.passes.loops.merging import merge_repeats
-from rabbet.passes.pipeline import optimize
-from rabbet.passes.simplify.rules import simplify
-from rabbet.primitives.calls import saves_memory
-from rabbet.primitives.control import has_control, strong_types
+from rabbet.primitives.control import strong_types
 from rabbet.primitives.control.residuals import to_save
+from rabbet.primitives.costs import multiply_adds
 from rabbet.primitives.shapes import full_like
 from rabbet.primitives.tape import pullback
 
@@ -45,17 +43,20 @@ class Split:
         types = [var.type for var in graph.inputs] + strong_types(
             [*compress(graph.outputs, seeded)]
         )
-        joint = _shared_work_merged(build(there_and_back, types))
+        pipeline = import_whole("rabbet.passes.pipeline")  # which `import rabbet` does without
+        joint = pipeline.optimize_for_splitting(build(there_and_back, types))
         inputs, self._seeds = joint.inputs[:count], joint.inputs[count:]
         outputs, gradients = joint.outputs[: len(seeded)], joint.outputs[len(seeded) :]
         late = descendants(joint, self._seeds)
         early = [node for node in joint.nodes if late.isdisjoint(node.inputs)]
         later = [node for node in joint.nodes if not late.isdisjoint(node.inputs)]
         needed = [x for x in (*gradients, *(x for n in later for x in n.inputs)) if x not in late]
-        saved = to_save(early, [], needed, set(inputs))
+        heavy = {node for node in early if node.primitive.heavy or multiply_adds(node) != 0}
+        saved = to_save(early, [], needed, set(inputs), heavy)
         self.forward = Graph(inputs, tuple(early), (*outputs, *saved)).pruned()
         again = nodes_for(needed, {*inputs, *saved}).union(later)
         used = {*gradients, *(x for node in again for x in node.inputs)}
+        self._backwards: dict[tuple[bool, ...], Backward] = {}
         self.read = [var in used for var in inputs]
         self._backward = Graph(
             (*compress(inputs, self.read), *saved, *self._seeds),
@@ -63,10 +64,12 @@ class Split:
             gradients,
         )
 
-    def backward(self, given: Sequence[bool]) -> Backward:
+    def backward(self, given: tuple[bool, ...]) -> Backward:
         """For the cotangents of just some of the seeded outputs. The others are zero, and the graph
         is linear in them, so the work that follows from those alone is left out.
         """
+        if given in self._backwards:
+            return self._backwards[given]
         graph, first = self._backward, len(self._backward.inputs) - len(self._seeds)
         live = descendants(graph, compress(self._seeds, given))
         dead = descendants(graph, self._seeds) - live
@@ -88,14 +91,5 @@ class Split:
         inputs: list[Var] = [*graph.inputs[:first], *compress(self._seeds, given)]
         of_reached = iter(kept)
         reached = [has and next(of_reached) for has in self._reached]
-        return Backward(build(function, [var.type for var in inputs]), reached)
-
-
-def _shared_work_merged(joint: Graph) -> Graph:
-    """The gradient's rules repeat some of the forward pass, which is then saved and not repeated.
-
-    The later passes would drop a checkpoint's barrier, and join a loop to its own gradient.
-    """
-    if has_control(joint):
-        return merge_repeats(simplify(joint, last=False))
-    return simplify(joint, last=False) if saves_memory(joint) else optimize(joint)
+        found = Backward(build(function, [var.type for var in inputs]), reached)
+        return self._backwards.setdefault(given, found)

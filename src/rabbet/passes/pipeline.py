@@ -15,6 +15,7 @@ from rabbet.passes.loops.motion import move_out_of_loops
 from rabbet.passes.loops.pairing import paired
 from rabbet.passes.loops.pruning import prune
 from rabbet.passes.simplify.rules import simplify
+from rabbet.primitives.calls import saves_memory
 from rabbet.primitives.control import has_control
 
 always_verify = False  # as in debug mode; the tests set it
@@ -63,3 +64,13 @@ def optimize(graph: Graph, supplied: Mapping[str, Callable[[Graph], Graph]] = {}
             if checked:
                 verify(graph, name)
     return graph
+
+
+def optimize_for_splitting(joint: Graph) -> Graph:
+    """For a function and its gradient that will run apart. Work that both do is merged.
+
+    The later passes would drop a checkpoint's barrier, and join a loop to its own gradient.
+    """
+    if has_control(joint) or saves_memory(joint):
+        return merge_repeats(simplify(joint, last=False))
+    return optimize(joint)

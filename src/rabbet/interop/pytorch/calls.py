@@ -56,7 +56,7 @@ class Function:
     def backward(self, given: tuple[bool, ...]) -> tuple[Program, list[bool]]:
         assert self.split is not None
         if given not in self._backwards:
-            graph, reached = self.split.backward(list(compress(given, self.seeded)))
+            graph, reached = self.split.backward(tuple(compress(given, self.seeded)))
             self._backwards[given] = Program(graph), reached
         return self._backwards[given]
 

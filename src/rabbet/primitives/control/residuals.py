@@ -9,12 +9,17 @@ from rabbet.primitives import costs
 
 
 def to_save(
-    forward: Sequence[Node], carries: Sequence[Var], needed: Iterable[Var], free: Collection[Var]
+    forward: Sequence[Node],
+    carries: Sequence[Var],
+    needed: Iterable[Var],
+    free: Collection[Var],
+    once: Collection[Node] = (),
 ) -> list[Var]:
     """The values that are cheapest to save, counting the work of getting `needed` from them.
 
     Those in `free` are at hand anyway. A carry is a value like any other here, so a history is
-    never saved whole for the sake of the few rows that a step reads from it.
+    never saved whole for the sake of the few rows that a step reads from it. No node in `once` is
+    repeated.
     """
     # On the source's side are the values that the backward loop needs, and the nodes it repeats.
     network = Network()
@@ -31,7 +36,9 @@ def to_save(
                 network.add(var, node, costs.stacking(var) + 2 * penalty)
         for var in node.inputs:
             network.add(node, var)
-        network.add(node, SINK, UNCUT if node.ordered or node.checks else costs.work(node))
+        network.add(
+            node, SINK, UNCUT if node.ordered or node.checks or node in once else costs.work(node)
+        )
     inside = network.cut()
     candidates = [*carries, *(var for node in forward for var in node.outputs)]
     return [x for x in candidates if x in inside and x not in free and x.node not in inside]
