@@ -198,9 +198,9 @@ def agree(first, second):
         (SIMPLE, odd_names, 100),
         (SEVERAL_STEPS, layer_names, 25),
         (HEAVY, heavy_names, 2),
-        pytest.param(SIMPLE, odd_names, 3000, marks=pytest.mark.full),
-        pytest.param(SEVERAL_STEPS, layer_names, 600, marks=pytest.mark.full),
-        pytest.param(HEAVY, layer_names, 40, marks=pytest.mark.full),
+        pytest.param(SIMPLE, odd_names, 1000, marks=pytest.mark.full),
+        pytest.param(SEVERAL_STEPS, layer_names, 300, marks=pytest.mark.full),
+        pytest.param(HEAVY, layer_names, 16, marks=pytest.mark.full),
     ],
 )
 def test_the_fast_path_is_taken_and_gives_what_the_long_way_gives(

@@ -150,7 +150,6 @@ def _parts(name: str, arrays: Iterable[Any]) -> list[Value]:
     return promoted(*parts)
 
 
-@fast(any_size=True)
 def _alike(name: str, parts: list[Value], but: int | None = None) -> list[Value]:
     """The parts with the same named sizes along every axis, or all but one."""
     if len({part.ndim for part in parts}) == 1:
@@ -159,6 +158,7 @@ def _alike(name: str, parts: list[Value], but: int | None = None) -> list[Value]
     return parts
 
 
+@fast(any_size=True)
 def concat(arrays: Iterable[Any], /, axis: Any = 0) -> Array:
     """The arrays joined along an axis, or flattened and joined if it is None."""
     parts = _parts("concat", arrays)
