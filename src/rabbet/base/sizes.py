@@ -112,6 +112,11 @@ def terms_of(size: Dim) -> dict[Monomial, int]:
     return size.terms if isinstance(size, Size) else {(): size}
 
 
+def fixed_part(size: Dim) -> int:
+    """The term that has no name in it."""
+    return size.terms.get((), 0) if isinstance(size, Size) else size
+
+
 def from_terms(terms: Mapping[Monomial, int]) -> Dim:
     kept = {atoms: factor for atoms, factor in terms.items() if factor}
     if not any(kept):
@@ -163,7 +168,7 @@ def _divide(a: Dim, b: Dim) -> tuple[Dim, Dim]:
             if at_most(0, fine) and at_most(fine + 1, unit):
                 return quotient + coarse // (b // unit), coarse % (b // unit) * unit + fine
         # (n // 2 + 1) // 2 is (n + 2) // 4, so that two strides of 2 are seen to be one of 4.
-        inner = rest - (offset := terms_of(rest).get((), 0))
+        inner = rest - (offset := fixed_part(rest))
         if (atom := _lone_atom(inner)) and atom.op == "//" and isinstance(atom.args[1], int):
             whole = (atom.args[0] + offset * atom.args[1]) // (atom.args[1] * b)
             return quotient + whole, _operation("%", rest, b)

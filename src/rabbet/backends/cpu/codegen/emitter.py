@@ -1,11 +1,14 @@
 """A plan as one native function: its loops and branches, and the launch of each kernel."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from itertools import groupby
+from typing import Any, NamedTuple, TypeVar
 
 from rabbet.backends.cpu.codegen import polling
-from rabbet.backends.cpu.codegen.kernel import GENERATORS, Job, Kernel
+from rabbet.backends.cpu.codegen.kernel import GENERATORS, Job
+from rabbet.backends.cpu.codegen.launches import Argument, Launch, Launcher, Moved
 from rabbet.backends.cpu.codegen.loops import generate_loop
+from rabbet.backends.cpu.codegen.repeats import pattern_of
 from rabbet.backends.cpu.codegen.watching import Watch
 from rabbet.backends.cpu.gemm.matmul import generate_matmul
 from rabbet.backends.cpu.runtime import frame
@@ -13,7 +16,16 @@ from rabbet.backends.cpu.runtime.host import Failure, Handler, HostCall
 from rabbet.backends.cpu.target import Target
 from rabbet.base import dtypes, machine
 from rabbet.base.settings import config
-from rabbet.base.sizes import LARGE_SIZE, Dim, ceil_div, estimate, greatest, least, substitute
+from rabbet.base.sizes import (
+    LARGE_SIZE,
+    Dim,
+    Shape,
+    ceil_div,
+    estimate,
+    greatest,
+    least,
+    substitute,
+)
 from rabbet.graph.nodes import Node
 from rabbet.graph.values import Type
 from rabbet.kernels.ir import Reg
@@ -25,6 +37,10 @@ from rabbet.schedule.plan import Plan
 from rabbet.schedule.steps import Blocks, Call, Cond, Loop, Matmul, Product, Scan, Step, While
 
 _LONGEST = 96  # steps in one function: LLVM's time grows faster than a function does
+_FEWEST_IN_TABLE = 48  # steps. Fewer compile soon enough as code, which launches a little sooner.
+
+_Part = Step | list[Loop | Call]  # a step, or a run of steps that are launched from a table
+T = TypeVar("T")
 
 
 def operands_of(node: Node) -> Layout | None:
@@ -41,6 +57,10 @@ def is_hosted(step: Step) -> bool:
     return isinstance(step, Call) and operands_of(step.node) is None
 
 
+def _commits(step: Step) -> bool:
+    return any(view.storage.role == "input" for _, view in step.writes)
+
+
 class _Context(NamedTuple):
     """Where steps run: on all threads, or on one within a block of rows."""
 
@@ -48,35 +68,16 @@ class _Context(NamedTuple):
     base: Storage  # whose memory from `start` on is free for a job's use
     start: Dim
     largest: dict[str, Dim]
+    lengths: Shape = ()  # of the scans around them, which bound the counters in their addresses
 
 
-class _Sequence(Kernel):
-    """A kernel that runs others. It finds storages through the frame, when it needs them."""
+class _Generated(NamedTuple):
+    """The kernels of a step, which serve every step of its pattern."""
 
-    def __init__(self, name: str, target: Target, slot: Callable[[Storage], int | None]) -> None:
-        super().__init__(name, target)
-        self.slot, self.room, self.outgoing = slot, 32, self.local(8 * 32)
-
-    def pointer(self, storage: Storage) -> Reg:
-        root, offset = (storage, 0) if self.slot(storage) is not None else storage.located()
-        number = self.slot(root)
-        base = self.memory if number is None else self.load(self.frame, frame.ARRAYS + number, None)
-        return self.offset(base, offset)
-
-    def _word(self, x: Storage | str | int) -> Reg:
-        if isinstance(x, Storage):
-            return self.pointer(x)
-        return self.resolve(x) if isinstance(x, str) else self.index(x)
-
-    def table_of(self, arguments: Iterable[Storage | str | int]) -> Reg:
-        """Storages, names and numbers, in memory."""
-        values = list(map(self._word, arguments))
-        if len(values) > self.room:
-            self.room = 2 * len(values)
-            self.outgoing = self.local(8 * self.room)
-        for number, value in enumerate(values):
-            self.store(self.outgoing, number, value)
-        return self.outgoing
+    job: Job
+    origins: dict[Storage, int]  # those of the step that they were made for
+    work: Dim
+    polls: bool
 
 
 class Emitter:
@@ -95,6 +96,7 @@ class Emitter:
         self.counters = Storage(Type(dtypes.int64, (0,)), "counters") if timed else None
         self.handlers: list[Handler] = []
         self.jobs: list[tuple[Step, Dim, int]] = []  # with its operations, and the copies at once
+        self.generated: dict[Hashable, _Generated] = {}
         self.nbytes = plan.nbytes
         self.scratch_bytes: Dim = 0
         self.abreast = 1
@@ -106,8 +108,8 @@ class Emitter:
             self.main.resolve(name)
         self.steps(self.main, plan.steps, _Context(threads, plan.arena, plan.nbytes, {}))
 
-    def _sequence(self, name: str) -> _Sequence:
-        return _Sequence(name, self.target, self._slot)
+    def _sequence(self, name: str) -> Launcher:
+        return Launcher(name, self.target, self._slot)
 
     def _slot(self, storage: Storage) -> int | None:
         apart = config.guard_pages and storage.role == "temporary"
@@ -123,17 +125,31 @@ class Emitter:
         self.handlers.append(handler)
         return len(self.handlers)
 
-    def steps(self, k: _Sequence, steps: Sequence[Step], context: _Context) -> None:
+    def steps(self, k: Launcher, steps: Sequence[Step], context: _Context) -> None:
+        parts: list[_Part] = []
+        for plain, group in groupby(steps, self._only_launches):
+            run = list(group)
+            leaves = [step for step in run if isinstance(step, Loop | Call)]
+            parts += [leaves] if plain and len(run) >= _FEWEST_IN_TABLE else run
+        self._parts(k, parts, context)
+
+    def _only_launches(self, step: Step) -> bool:
+        watched = config.debug or self.counters
+        return isinstance(step, Loop | Call) and not (is_hosted(step) or watched)
+
+    def _parts(self, k: Launcher, steps: Sequence[_Part], context: _Context) -> None:
         if len(steps) > _LONGEST:
             size = max(_LONGEST, ceil_div(len(steps), _LONGEST))
             for start in self._polled(k, range(0, len(steps), size)):
                 part = self._sequence("steps")
-                self.steps(part, steps[start : start + size], context)
+                self._parts(part, steps[start : start + size], context)
                 k.call(part.function, k.table_of(part.arguments), 0, k.memory, k.frame)
                 frame.return_if_failed(k, k.frame)
             return
         for step in self._polled(k, steps):
-            if isinstance(step, Loop | Call):
+            if isinstance(step, list):
+                self._table(k, step, context)
+            elif isinstance(step, Loop | Call):
                 self._leaf(k, step, context)
             elif isinstance(step, Scan):
                 self._scan(k, step, context)
@@ -147,94 +163,129 @@ class Emitter:
             elif isinstance(step, Blocks):
                 self._blocks(k, step)
 
-    def _polled(self, k: _Sequence, parts: Iterable[Any]) -> Iterator[Any]:
-        """The parts of a sequence, with a poll before each that follows long work."""
+    def _poll_due(self, parts: Iterable[T]) -> Iterator[tuple[T, bool]]:
+        """The parts of a sequence, each with whether it follows long work without a poll."""
         polled = self.work
         for part in parts:
-            if self.work - polled > polling.LONG // 4 and not self.committed:
-                polling.poll(k)
+            if due := self.work - polled > polling.LONG // 4 and not self.committed:
                 polled = self.work
+            yield part, due
+
+    def _polled(self, k: Launcher, parts: Iterable[T]) -> Iterator[T]:
+        for part, due in self._poll_due(parts):
+            if due:
+                polling.poll(k)
             yield part
 
-    def _host(self, k: _Sequence, handler: Any) -> None:
+    def _host(self, k: Launcher, handler: Any) -> None:
         k.call("rabbet_host", k.frame, k.table_of([self._handler(handler), *handler.arguments]))
         frame.return_if_failed(k, k.frame)
 
-    def _leaf(self, k: _Sequence, step: Loop | Call, context: _Context) -> None:
-        job = Job(self.target, context.threads, context.base, context.start)
-        hosted = is_hosted(step)
-        watch = Watch(step, len(self.jobs)) if config.debug and not hosted else None
+    def _table(self, k: Launcher, steps: list[Loop | Call], context: _Context) -> None:
+        launches = []
+        for step, due in self._poll_due(steps):
+            for number, launch in enumerate(self._launches(k, step, context)):
+                launches.append(launch._replace(polls_first=True) if due and not number else launch)
+        k.launch_all(launches, context.threads)
+
+    def _leaf(self, k: Launcher, step: Loop | Call, context: _Context) -> None:
+        number, hosted = len(self.jobs), is_hosted(step)
+        watch = Watch(step, number) if config.debug and not hosted else None
         if watch:
             self._host(k, watch.before)
         began = frame.nanoseconds(k) if self.counters else None
-        if isinstance(step, Matmul):
-            generate_matmul(job, step)
-        elif isinstance(step, Loop) and not isinstance(step, Product):
-            generate_loop(job, step, [self._handler(Failure.of(c.node)) for c in step.checks])
-        elif isinstance(step, Call) and hosted:
+        if isinstance(step, Call) and hosted:
             self._host(k, HostCall(step))
+            self._count(step, 0, substitute(slow_cycles(step, 0), context.largest))
         else:
-            GENERATORS[step.node.primitive].generate(job, step)
-        inside = context.base.role == "scratch"
-        work = substitute(slow_cycles(step, job.flops), context.largest)
-        polls = self._count(step, work)
-        for kernel in job.kernels:
-            start = job.end if inside else 0
-            if polls:
-                polling.add_polls(kernel, k, work)
-            self._launch(k, kernel, context.threads, start, polls)
-            needed = substitute(start + kernel.scratch_bytes, context.largest)
-            self.scratch_bytes = greatest(self.scratch_bytes, needed)
-        if not inside:
-            self.nbytes = greatest(self.nbytes, job.end)
+            for launch in self._launches(k, step, context):
+                k.launch(launch, context.threads)
         if self.counters and began is not None:
-            counters = k.offset(k.pointer(self.counters), 16 * len(self.jobs))
+            counters = k.offset(k.pointer(self.counters), 16 * number)
             frame.atomic_add(k, counters, 1)
             frame.atomic_add(k, frame.word(k, counters, 1), frame.nanoseconds(k) - began)
-        self.jobs.append((step, substitute(job.flops, context.largest), self.abreast))
-        if isinstance(step, Loop) and step.checks:
-            frame.return_if_failed(k, k.frame)
         if watch:
             self._host(k, watch.after)
 
-    def _count(self, step: Loop | Call, work: Dim) -> bool:
-        """Add a step's work to the program's, and say whether its kernels should poll."""
-        commits = any(view.storage.role == "input" for _, view in step.writes)
+    def _launches(self, k: Launcher, step: Loop | Call, context: _Context) -> list[Launch]:
+        checks = step.checks if isinstance(step, Loop) else []
+        failures = [self._handler(Failure.of(check.node)) for check in checks]
+        may_poll = not (self.committed or _commits(step))
+        pattern, origins = pattern_of(step)
+        key = pattern, tuple(failures), may_poll, context.base, context.start, context.lengths
+        if (made := self.generated.get(key)) is None:
+            made = self.generated[key] = self._generate(step, origins, failures, may_poll, context)
+        job, work, polls = made.job, made.work, made.polls
+        self._count(step, substitute(job.flops, context.largest), work)
+        own: dict[Storage | str, Argument] = {
+            first: Moved(storage, (origin - was) * storage.type.dtype.itemsize)
+            for (first, was), (storage, origin) in zip(made.origins.items(), origins.items())
+        }
+        if polls and not isinstance(work, int):
+            own[polling.SLACK] = polling.slack_for(k, work)
+        start = job.end if context.base.role == "scratch" else 0
+        launches = []
+        for kernel in job.kernels:
+            arguments = [own.get(x, x) for x in kernel.arguments]
+            may_fail = polls or (bool(checks) and kernel is job.kernels[-1])
+            launches.append(
+                Launch(kernel.function, arguments, kernel.count, start, polls, may_fail)
+            )
+        return launches
+
+    def _generate(
+        self,
+        step: Loop | Call,
+        origins: dict[Storage, int],
+        failures: list[int],
+        may_poll: bool,
+        context: _Context,
+    ) -> _Generated:
+        job = Job(self.target, context.threads, context.base, context.start)
+        if isinstance(step, Matmul):
+            generate_matmul(job, step)
+        elif isinstance(step, Call | Product):
+            GENERATORS[step.node.primitive].generate(job, step)
+        else:
+            generate_loop(job, step, failures)
+        inside = context.base.role == "scratch"
+        work = substitute(slow_cycles(step, job.flops), context.largest)
+        # A needless poll costs little, so named sizes are taken at a bound and not at the guess.
+        polls = may_poll and estimate(work, LARGE_SIZE) > polling.LONG
+        for kernel in job.kernels:
+            if polls:
+                polling.add_polls(kernel, work)
+            needed = substitute((job.end if inside else 0) + kernel.scratch_bytes, context.largest)
+            self.scratch_bytes = greatest(self.scratch_bytes, needed)
+        if not inside:
+            self.nbytes = greatest(self.nbytes, job.end)
+        return _Generated(job, origins, work, polls)
+
+    def _count(self, step: Loop | Call, flops: Dim, work: Dim) -> None:
+        """Add a step's work to the program's."""
+        self.jobs.append((step, flops, self.abreast))
+        commits = _commits(step)
         self.committed |= commits
         plain = type(step) is Loop and all(axis.role != "reduced" for axis in step.axes)
         if self.committed and not (commits and plain):
             # A loop's work is counted as if it had no vectors, and here that would cost memory.
             self.late_work += estimate(work) // (machine.FEWEST_LANES if type(step) is Loop else 1)
-        # A needless poll costs little, so named sizes are taken at a bound and not at the guess.
-        self.work += (most := estimate(work, LARGE_SIZE))
-        return most > polling.LONG and not self.committed
+        self.work += estimate(work, LARGE_SIZE)
 
-    def _launch(self, k: _Sequence, kernel: Kernel, threads: int, start: Dim, polls: bool) -> None:
-        """`start` is where the free part of this thread's scratch begins."""
-        table = k.table_of(kernel.arguments)
-        if threads > 1 and kernel.count != 1:
-            address = k.emit("address", (), (None, 1), kernel.function)
-            k.call("rabbet_dispatch", k.frame, address, table, kernel.count, int(polls))
-        else:
-            with k.loop(kernel.count) as task:
-                k.call(kernel.function, table, task, k.offset(k.memory, start), k.frame)
-        if polls:
-            frame.return_if_failed(k, k.frame)
-
-    def _poll(self, k: _Sequence, turn: Reg, steps: list[Step], length: Dim | None) -> None:
+    def _poll(self, k: Launcher, turn: Reg, steps: list[Step], length: Dim | None) -> None:
         work = polling.work_of(steps)
         if isinstance(length, int) and work * length < polling.BETWEEN_POLLS:
             self.work += work * length
         else:
             polling.poll_every(k, turn, min(1024, polling.BETWEEN_POLLS // max(work, 1)))
 
-    def _scan(self, k: _Sequence, step: Scan, context: _Context) -> None:
+    def _scan(self, k: Launcher, step: Scan, context: _Context) -> None:
         with k.loop(step.length) as turn:
             k.names[step.counter] = k.index(step.length - 1 - turn if step.reverse else turn)
             self._poll(k, k.index(turn), step.body, step.length)
-            self.steps(k, step.body, context)
+            self.steps(k, step.body, context._replace(lengths=(*context.lengths, step.length)))
 
-    def _while(self, k: _Sequence, step: While, context: _Context) -> None:
+    def _while(self, k: Launcher, step: While, context: _Context) -> None:
         turn = k.variable(k.index(0))
         with k.repeat():
             self.steps(k, step.test, context)
@@ -243,7 +294,7 @@ class Emitter:
             k.set(turn, k.get(turn) + 1)
             self.steps(k, step.body, context)
 
-    def _blocks(self, k: _Sequence, step: Blocks) -> None:
+    def _blocks(self, k: Launcher, step: Blocks) -> None:
         block = self._sequence("block")
         count = block_count(step.total, step.size)
         number = block.tasks(count)
@@ -259,4 +310,4 @@ class Emitter:
         if self.work - before > polling.LONG:
             polling.poll_every(block, block.task + 1, polling.BETWEEN_POLLS // each)
         self.abreast = 1
-        self._launch(k, block, 2, 0, polls=True)
+        k.launch(Launch(block.function, [*block.arguments], block.count, 0, True, True), 2)

@@ -18,7 +18,7 @@ from rabbet.schedule.steps import Blocks, Cond, Loop, Matmul, Scan, Step
 LONG = 1 << 26  # work that may take a good part of a second, if it waits for memory
 BETWEEN_POLLS = 1 << 22  # work that takes a millisecond or less
 _STEP = 100  # the least work of a step
-_SLACK = "#slack"  # what is added to the length of a strip
+SLACK = "#slack"  # what is added to the length of a strip
 _STRIP = 1 << 20  # statements between two polls in a kernel
 _CALL = 1 << 13  # the least that a call counts for
 
@@ -50,16 +50,19 @@ def poll_every(k: Kernel, turn: Reg, period: int) -> None:
         poll(k)
 
 
-def add_polls(k: Kernel, caller: Kernel, work: Dim) -> None:
+def slack_for(caller: Kernel, work: Dim) -> Reg:
+    """The argument `SLACK`, for a kernel that polls and whose `work` has named sizes."""
+    return caller.select(caller.index(work) > LONG, caller.index(0), 1 << 62)
+
+
+def add_polls(k: Kernel, work: Dim) -> None:
     """Let a finished kernel stop between its tasks, and between strips of its long loops.
 
     If named sizes make its step's `work` short after all, each loop is a single strip.
     """
     if isinstance(work, int):
-        k.names[_SLACK] = k.index(0)
-    else:
-        caller.names[_SLACK] = caller.select(caller.index(work) > LONG, caller.index(0), 1 << 62)
-    slack = k.resolve(_SLACK)
+        k.names[SLACK] = k.index(0)
+    slack = k.resolve(SLACK)
     statements = _poll_within(k, k.entry)
     k.block, body, k.entry.statements = k.entry, k.entry.statements, []
     frame.return_if_failed(k, k.frame)
@@ -118,7 +121,7 @@ def _in_strips(k: Kernel, loop: For, turns: int) -> For:
     body = loop.body
     k.block = strip = Block(body.parent, body.depth, True, body.certain, assigned=body.assigned)
     first, body.certain = Reg(k, int64, 1, strip), True
-    span = k.emit("mul", (loop.step, k.index(turns)), (int64, 1)) + k.resolve(_SLACK)
+    span = k.emit("mul", (loop.step, k.index(turns)), (int64, 1)) + k.resolve(SLACK)
     following = first + span
     more = following < loop.stop
     strip.statements.append(loop._replace(start=first, stop=k.select(more, following, loop.stop)))
