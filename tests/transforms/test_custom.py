@@ -121,3 +121,10 @@ def test_a_faulty_rule_is_named_once_a_gradient_is_wanted(inside, rules, message
     assert float(inside(f)(rb.asarray(1.0))) == 1
     with pytest.raises(rb.RabbetError, match=message):
         rb.grad(inside(f))(rb.asarray(1.0))
+
+
+@both_modes
+def test_an_argument_that_fwd_returns_as_it_is_gets_only_the_rules_gradient(mode):
+    clipped = rb.custom_vjp(lambda x: x)
+    clipped.defvjp(lambda x: (x, None), lambda _, g: (rb.clip(g, -1, 1),))
+    assert float(mode(rb.grad(lambda x: clipped(x) * 5))(rb.asarray(2.0))) == 1

@@ -137,13 +137,14 @@ class custom_vjp:
             tape.tracked |= hidden
         with level(thread.trace, tuple([other for other in thread.tapes if other is not tape])):
             results = tuple(map(alias, outputs))
+        passed = [y in hidden for y in outputs]  # an argument that is returned as it is
 
         def gradient(step: Application, *cotangents: Value | None) -> list[Value | None]:
             given = [fresh(alongside(or_zeros(g, y), y)) for g, y in zip(cotangents, step.outputs)]
             saved = trees.unflatten(around, _copied(residuals))
             found = self._backward(operands, nondiff, saved, trees.unflatten(structure, given))
             # The outputs' own cotangents reach only what fwd took from a closure.
-            return [*cotangents, *found]
+            return [*(None if own else g for own, g in zip(passed, cotangents)), *found]
 
         call = copy.copy(custom_call)
         call.gradient = gradient
