@@ -66,3 +66,12 @@ def assert_as_eager(function, *arguments, falls_back=None, tolerance=1e-4, **opt
 
 def leaf(*shape, seed=0):
     return torch.randn(shape, generator=torch.Generator().manual_seed(seed)).requires_grad_()
+
+
+class Applying(torch.nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, *args):
+        return self.function(*args)

@@ -315,11 +315,6 @@ def test_a_draw_that_pytorch_makes_is_the_same_in_its_gradient():
 
 
 def test_what_cannot_be_translated_runs_in_pytorch_as_a_whole():
-    class Reversed(torch.autograd.Function):
-        forward = staticmethod(lambda ctx, x: x * 1)
-        backward = staticmethod(lambda ctx, g: -g)
-
-    assert_as_eager(lambda x: Reversed.apply(x.sin()), leaf(3), falls_back="a whole graph")
     assert_as_eager(lambda x: (x * 1j).exp().real, leaf(3), falls_back="complex64")
     with notes() as noted:
         assert compiled(torch.sin)(torch.ones(3, device="meta")).is_meta

@@ -6,7 +6,7 @@ import pickle
 import numpy as np
 import pytest
 import torch
-from support.torch_backend import leaf, tensors_in
+from support.torch_backend import Applying, leaf, tensors_in
 
 import rabbet as rb
 import rabbet.nn.functional as F
@@ -32,15 +32,6 @@ class Net(torch.nn.Module):
     def forward(self, x, scale=1.0):
         self.calls = self.calls + 1
         return self.head(self.tied(self.body(x)) + self.shift) * scale
-
-
-class Applying(torch.nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, *args):
-        return self.function(*args)
 
 
 def assert_close(ours, theirs, tolerance=1e-4):
@@ -172,15 +163,6 @@ def test_a_branch_on_data_works_eagerly_and_is_refused_under_jit():
     np.testing.assert_array_equal(model(-abs(X)), abs(X))
     with pytest.raises(rb.TraceError, match=r"not known yet.*test_modules.py"):
         rb.jit(model)(X)
-
-
-def test_a_custom_backward_is_not_dropped_in_silence():
-    class Reversed(torch.autograd.Function):
-        forward = staticmethod(lambda ctx, x: x.view_as(x))
-        backward = staticmethod(lambda ctx, g: -g)
-
-    with pytest.raises(rb.TraceError, match=r"torch.autograd.Function"):
-        nn.from_torch(Applying(Reversed.apply))(X)
 
 
 def test_a_parameter_from_outside_the_module_is_refused():

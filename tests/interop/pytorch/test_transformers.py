@@ -39,6 +39,7 @@ OTHERS = {
     "AlbertForMaskedLM": ENCODER | {"embedding_size": 8},
     "BartForConditionalGeneration": BART,
     "BeitForImageClassification": PICTURE,
+    "BloomForCausalLM": TEXT | {"hidden_size": 16, "n_layer": 1, "n_head": 2},
     "CohereForCausalLM": DECODER,
     "ConvBertForMaskedLM": ENCODER | {"embedding_size": 16, "conv_kernel_size": 3},
     "ConvNextForImageClassification": STAGES,

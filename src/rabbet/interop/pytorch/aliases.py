@@ -1,7 +1,10 @@
 """Tensors share memory and arrays do not, so a write through a view is passed on by hand."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 from rabbet import arrays as rb
 from rabbet.arrays import Array
@@ -18,6 +21,21 @@ _straight_through: Composite = Composite(
     lambda step, g: [g, None],
     lambda size, inputs, batched: _straight_through(*with_batch(size, inputs, batched)),
 )
+
+# The living aliases that were made or changed, each with its earlier attributes, or with none.
+Journal = WeakKeyDictionary["Alias", dict[str, Any]]
+_journals: ContextVar[tuple[Journal, ...]] = ContextVar("journals", default=())
+
+
+@contextlib.contextmanager
+def journal() -> Iterator[Journal]:
+    """For code that runs in an inner trace, whose arrays must not be left in any alias."""
+    changes: Journal = WeakKeyDictionary()
+    token = _journals.set((*_journals.get(), changes))
+    try:
+        yield changes
+    finally:
+        _journals.reset(token)
 
 
 class View(NamedTuple):
@@ -40,6 +58,8 @@ class Alias:
         self.form: Any = None  # of a root: a tensor with its sizes and strides
         self._seen = self.root.writes
         self.attention: Any = None  # how far it has come as attention that is written out
+        for changes in _journals.get():
+            changes[self] = {}
 
     def read(self) -> Array:
         if self.view and self._seen != self.root.writes:
@@ -56,7 +76,12 @@ class Alias:
         return self._differentiable
 
     def _hold(self, array: Array) -> None:
+        self._enter_journals()
         self._array, self._seen, self.attention = array, self.root.writes, None
+
+    def _enter_journals(self) -> None:
+        for changes in _journals.get():
+            changes.setdefault(self, dict(vars(self)))
 
     def write(self, array: Array, differentiable: bool, recorded: bool) -> None:
         """`recorded`: autograd sees the write. If not, each alias keeps its own history."""
@@ -73,6 +98,7 @@ class Alias:
                 break
             array, recorded = _put(alias.view, array), recorded and not alias.view.detached
             alias = alias.view.parent
+        self.root._enter_journals()
         self.root.writes += 1
         self.root.recorded_write |= recorded and (differentiable or alias.differentiable)
         for alias, array, differentiable in changes:

@@ -20,6 +20,7 @@ from rabbet.graph.values import Type, Value
 from rabbet.interop.pytorch.aliases import Alias
 from rabbet.interop.pytorch.crossing import Order, Span, borrowing, is_dense, may_repeat
 from rabbet.interop.pytorch.errors import Unsupported
+from rabbet.interop.pytorch.higher_order import running
 from rabbet.interop.pytorch.symbols import SYMBOLIC, as_dim
 from rabbet.interop.pytorch.tensors import check_plain, dtype_of
 from rabbet.interop.pytorch.translation import Translation
@@ -116,7 +117,7 @@ class Capture:
                 if number.node.expr.is_Symbol:
                     translation.symbols[str(number.node.expr)] = wrap(identity(value, weak=True))
         recorded = torch.is_grad_enabled()
-        with torch.set_grad_enabled(recorded), translation.running():
+        with torch.set_grad_enabled(recorded), running(translation):
             returned = module(*arguments)
             self.grad_enabled = torch.is_grad_enabled()  # as the graph leaves it
         results: list[Value] = []

@@ -11,7 +11,7 @@ from torch.fx.experimental.symbolic_shapes import optimization_hint, statically_
 
 from rabbet import arrays as rb
 from rabbet.arrays import Array
-from rabbet.interop.pytorch.operators.shapes import strided
+from rabbet.interop.pytorch.operators.shapes import span_length, strided
 from rabbet.interop.pytorch.symbols import Symbols
 from rabbet.primitives.shapes import inverse_order
 
@@ -55,10 +55,6 @@ class Span(NamedTuple):
 
     def stored_tensor(self, tensor: Tensor) -> Tensor:
         return tensor.as_strided((span_length(tensor.shape, tensor.stride()),), (1,))
-
-
-def span_length(shape: Any, strides: Any) -> Any:
-    return sum((size - 1) * stride for size, stride in zip(shape, strides)) + 1
 
 
 def is_dense(tensor: Tensor) -> bool:

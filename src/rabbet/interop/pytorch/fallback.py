@@ -17,6 +17,9 @@ from rabbet.graph.values import Type, Value
 from rabbet.interop.pytorch.tensors import from_numpy, to_numpy
 from rabbet.primitives.tape import or_zeros
 
+Key, _keys = torch._C.DispatchKey, torch._C.DispatchKeySet
+_INCLUDED = _keys(Key.BackendSelect) | _keys(Key.ADInplaceOrView)  # as in a new thread
+
 
 @dataclass(frozen=True, eq=False)
 class Call:
@@ -35,7 +38,7 @@ def as_in_plain_eager() -> Iterator[None]:
     with (
         _disable_current_modes(),
         torch.inference_mode(False),
-        torch.autocast("cpu", enabled=False),
+        torch._C._ForceDispatchKeyGuard(_INCLUDED, _keys(Key.AutocastCPU)),
     ):
         yield
 

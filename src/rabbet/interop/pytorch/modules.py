@@ -7,7 +7,6 @@ tensors are placeholders with no memory. `forward` translates the template's.
 import contextlib
 import copy
 import functools
-import traceback
 from collections.abc import Iterator
 from typing import Any
 
@@ -22,9 +21,10 @@ from rabbet import arrays as rb
 from rabbet.arrays import Array
 from rabbet.arrays.stateful import holds_arrays, seen_attributes
 from rabbet.base.errors import DTypeError, TraceError
-from rabbet.graph.builder import NOT_THE_USERS, thread, warn
+from rabbet.graph.builder import thread, warn
 from rabbet.interop.pytorch.aliases import Alias
-from rabbet.interop.pytorch.errors import Unsupported
+from rabbet.interop.pytorch.errors import Unsupported, place_of
+from rabbet.interop.pytorch.higher_order import running
 from rabbet.interop.pytorch.tensors import TORCH_DTYPES, dtype_of, to_numpy
 from rabbet.interop.pytorch.translation import Translation
 from rabbet.jit.locks import ForkSafeLock
@@ -33,7 +33,6 @@ from rabbet.nn.parameter import Parameter
 from rabbet.transforms import stop_gradient
 
 _running = ForkSafeLock()  # Templates are shared by threads, and so are PyTorch's flags.
-_PYTORCHS = torch.__path__[0]
 
 
 class Template:
@@ -73,7 +72,7 @@ class Converted(Module):
                 return run.call(self, args, kwargs)
             except Unsupported as error:
                 raise TraceError(
-                    f"from_torch cannot convert {error}, at {_place(error)}"
+                    f"from_torch cannot convert {error}, at {place_of(error)}"
                 ) from error
 
 
@@ -182,7 +181,7 @@ class _Run:
             torch.inference_mode(False),
             torch.enable_grad(),
             torch.autocast("cpu", dtype, dtype is not None, cache_enabled=False),
-            self._translation.running(),
+            running(self._translation),
         ):
             result = module._template.module(*args, **kwargs)
         if self._shape_env is not None:
@@ -252,13 +251,6 @@ def _as_when_compiling() -> Iterator[None]:
     finally:
         torch.compiler._is_compiling_flag = before[0]
         torch.backends.mha.set_fastpath_enabled(before[1])
-
-
-def _place(error: BaseException) -> str:
-    frames = traceback.extract_tb(error.__traceback__)
-    ours = (*NOT_THE_USERS, _PYTORCHS)
-    frame = next((f for f in reversed(frames) if not f.filename.startswith(ours)), None)
-    return "one of PyTorch's own layers" if frame is None else f"{frame.filename}:{frame.lineno}"
 
 
 def _placeholder(like: Tensor, is_parameter: bool) -> Tensor:

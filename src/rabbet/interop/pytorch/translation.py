@@ -25,7 +25,7 @@ from rabbet.base import dtypes
 from rabbet.base.errors import BoundsError, RabbetError
 from rabbet.graph.values import Type
 from rabbet.interop.pytorch import attention, fallback
-from rabbet.interop.pytorch.aliases import Alias, View
+from rabbet.interop.pytorch.aliases import Alias, View, journal
 from rabbet.interop.pytorch.errors import Unsupported
 from rabbet.interop.pytorch.operators import TABLE, shapes
 from rabbet.interop.pytorch.operators.table import Entry, Like, cast
@@ -77,7 +77,7 @@ class Translation(TorchDispatchMode):  # type: ignore[misc]
         self.symbols, self.fell_back = Symbols(), fell_back
         self._real: dict[int, tuple[Tensor, Tensor]] = {}  # each with the fake that stands for it
         self._constants: set[Alias] = set()
-        self._depth = 0  # of decompositions
+        self.decomposing = 0  # how many decompositions are under way
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -87,6 +87,20 @@ class Translation(TorchDispatchMode):  # type: ignore[misc]
     def running(self) -> Iterator[None]:
         with self.fakes, torch._C._AutoDispatchBelowAutograd(), self:
             yield
+
+    @contextlib.contextmanager
+    def aside(self, what: str) -> Iterator[None]:
+        """For code that is traced now, and runs at another time or never. It leaves no mark."""
+        real = dict(self._real)
+        with journal() as changes:
+            try:
+                yield
+                if any(old and old["writes"] != alias.writes for alias, old in changes.items()):
+                    raise Unsupported(f"{what} that writes to a tensor from outside")
+            finally:
+                self._real = real
+                for alias, old in changes.items():
+                    vars(alias).update(old)
 
     def tensor(self, alias: Alias, shape: Any = None, strides: Any = None) -> Tensor:
         """A fake tensor that holds an array, with PyTorch's own sizes if they are symbolic."""
@@ -110,7 +124,7 @@ class Translation(TorchDispatchMode):  # type: ignore[misc]
     def alias(self, tensor: Tensor) -> Alias:
         alias: Alias | None = getattr(self._fake(tensor), "_rabbet", None)
         if alias is None:
-            raise Unsupported("a tensor that no operator made")
+            raise Unsupported("a tensor that no translated operator gives")
         return alias
 
     def _fake(self, tensor: Tensor) -> Tensor:
@@ -135,7 +149,7 @@ class Translation(TorchDispatchMode):  # type: ignore[misc]
         if op._opname.removeprefix("sym_") in _QUESTIONS or op.namespace == "profiler":
             return op(*args, **kwargs or {})
         if not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled():
-            raise Unsupported("a torch.autograd.Function, whose own backward would be lost")
+            raise Unsupported("an autograd function in C++, whose own backward would be lost")
         with unrecorded():
             given = by_name(op, args, kwargs or {})
             arguments = pytree.tree_map_only(Tensor, self._fake, given)
@@ -159,7 +173,7 @@ class Translation(TorchDispatchMode):  # type: ignore[misc]
                 raise
             except RabbetError as error:
                 reason = error
-        if self.fell_back is None or self._depth:
+        if self.fell_back is None or self.decomposing:
             raise Unsupported(f"{op} ({reason})") from reason
         result = self._in_pytorch(op, arguments)
         self.fell_back.setdefault(str(op), str(reason))
@@ -214,7 +228,7 @@ class Translation(TorchDispatchMode):  # type: ignore[misc]
         def compute(first: Any) -> list[Array]:
             arrays = entry.function(**operands | {entry.parameters[0]: first})
             arrays = [arrays] if isinstance(arrays, Array) else arrays or []
-            return [_fitted(array, like) for array, like in zip(arrays, likes, strict=True)]
+            return [_fitted(array, like) for array, like in zip(arrays, likes)]
 
         arrays = [
             cast(y, like.dtype) for y, like in zip(compute(operands[entry.parameters[0]]), likes)
@@ -288,24 +302,24 @@ class Translation(TorchDispatchMode):  # type: ignore[misc]
         return target
 
     @contextlib.contextmanager
-    def _decomposing(self) -> Iterator[None]:
+    def _in_parts(self) -> Iterator[None]:
         """If a part has no translation, it is the whole operator that PyTorch runs."""
-        self._depth += 1
+        self.decomposing += 1
         try:
             with self:
                 yield
         finally:
-            self._depth -= 1
+            self.decomposing -= 1
 
     def _decomposed(self, op: Operator, arguments: Arguments) -> Any:
         args, kwargs = by_position(op, arguments)
         if is_composite(op):
-            with ambient_autocast(op), self._decomposing():
+            with ambient_autocast(op), self._in_parts():
                 return op.decompose(*args, **kwargs)
         if op not in decomposition_table or op._schema.is_mutable or op._opname in _OWN_GRADIENT:
             return NotImplemented
         results = self._faked(op, arguments)
-        with self._decomposing():
+        with self._in_parts():
             found = decomposition_table[op](*args, **kwargs)
         if found is NotImplemented or op.is_view:
             return found

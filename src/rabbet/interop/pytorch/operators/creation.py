@@ -109,3 +109,8 @@ def _bernoulli(x: Array, like: Like, p: Array | float | None = None) -> Array:
 @table("dropout")
 def _dropout(x: Array, p: float, train: bool) -> Array:
     return F.dropout(x, p, train) if train and p else x
+
+
+@table("randperm")
+def _randperm(n: Scalar) -> Array:
+    return random.permutation(n)

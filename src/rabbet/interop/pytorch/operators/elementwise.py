@@ -48,6 +48,15 @@ def _erf(x: Array) -> Array:
     return wrap(erf(as_value(x)))
 
 
+def _erfc(x: Array) -> Array:
+    """In the right tail, where 1 - erf has no digits left, by Laplace's continued fraction."""
+    x = cast(x, dtypes.float64)
+    fraction = tail = rb.clip(x, 2, 30)
+    for n in range(40, 0, -1):
+        fraction = tail + n / 2 / fraction
+    return rb.where(x > 2, rb.exp(-tail * tail) / (math.sqrt(math.pi) * fraction), 1 - _erf(x))
+
+
 def _sign(x: Array) -> Array:
     return rb.where(rb.isnan(x), 0, rb.sign(x))
 
@@ -66,6 +75,7 @@ _UNARY: dict[str, Callable[[Array], Array]] = {
     "rsqrt": lambda x: 1 / rb.sqrt(x),
     "exp2": lambda x: rb.pow(2, x),
     "erf": _erf,
+    "erfc": _erfc,
     "sigmoid": F.sigmoid,
     "relu": F.relu,
     "relu6": F.relu6,
@@ -158,6 +168,15 @@ def _floor_divide(x: Array, other: Array | Scalar, like: Like) -> Array:
 @table("remainder")
 def _remainder(x: Array, other: Array | Scalar, like: Like) -> Array:
     return _operand(x, like) % _divisor(other, like)
+
+
+@table("fmod")
+def _fmod(x: Array, other: Array | Scalar, like: Like) -> Array:
+    """With the dividend's sign."""
+    x, divisor = _operand(x, like), _divisor(other, like)
+    if like.dtype in dtypes.FLOAT:
+        return rb.where(rb.signbit(x), -(-x % abs(divisor)), x % abs(divisor))
+    return x - _div(x, divisor, like, "trunc") * divisor
 
 
 @table("pow")

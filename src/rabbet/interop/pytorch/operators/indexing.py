@@ -1,5 +1,6 @@
 """Reading and writing by tensors of indices. One that is out of range raises IndexError."""
 
+import math
 from typing import Any
 
 from rabbet import arrays as rb
@@ -10,6 +11,7 @@ from rabbet.base import dtypes
 from rabbet.base.arguments import as_size
 from rabbet.interop.pytorch.operators.shapes import window
 from rabbet.interop.pytorch.operators.table import Like, Scalar, Table, cast, refuse_unless
+from rabbet.interop.pytorch.tensors import promoted_dtype
 from rabbet.nn import functional as F
 from rabbet.primitives.indexing import check_index
 
@@ -96,6 +98,42 @@ def _scatter_add(x: Array, dim: int, index: Array, src: Array) -> Array:
     return x.at[_everywhere(x, dim, index)].add(_corner(src, index, x.dtype))
 
 
+def _reduced(x: Array, key: tuple[Any, ...], src: Array, reduce: str, include_self: bool) -> Array:
+    refuse_unless(x.dtype in dtypes.FLOAT and reduce != "prod", "integers and products")
+    counts = rb.zeros_like(x).at[key].add(rb.ones_like(src))
+    start = {"amax": -math.inf, "amin": math.inf}.get(reduce, 0)
+    place = (x if include_self else rb.where(counts > 0, start, x)).at[key]
+    total = {"amax": place.max, "amin": place.min}.get(reduce, place.add)(src)
+    return total / rb.maximum(counts + int(include_self), 1) if reduce == "mean" else total
+
+
+@table("scatter_reduce.two")
+def _scatter_reduce(
+    x: Array, dim: int, index: Array, src: Array, reduce: str, include_self: bool
+) -> Array:
+    src = _corner(src, index, x.dtype)
+    return _reduced(x, _everywhere(x, dim, index), src, reduce, include_self)
+
+
+@table("index_reduce")
+def _index_reduce(
+    x: Array, dim: int, index: Array, source: Array, reduce: str, include_self: bool
+) -> Array:
+    return _reduced(x, _along(x, dim, index), source, reduce, include_self)
+
+
+@table("searchsorted")
+def _searchsorted(edges: Array, self: Any, out_int32: bool, right: bool, side: str | None) -> Array:
+    refuse_unless(edges.ndim == 1, "several sequences")
+    edges, keys = (cast(x, promoted_dtype(edges, self)) for x in (edges, self))
+    return rb.searchsorted(edges, keys, "right" if right or side == "right" else "left")
+
+
+@table("bucketize")
+def _bucketize(x: Array | Scalar, boundaries: Array, out_int32: bool, right: bool) -> Array:
+    return _searchsorted(boundaries, x, out_int32, right, None)
+
+
 @table("masked_scatter")
 def _masked_scatter(x: Array, mask: Array, source: Array, like: Like) -> Array:
     chosen = rb.reshape(rb.broadcast_to(mask, like.shape), -1)
@@ -107,6 +145,36 @@ def _masked_scatter(x: Array, mask: Array, source: Array, like: Like) -> Array:
 @table("embedding")
 def _embedding(weight: Array, indices: Array, padding_idx: int) -> Array:
     return F.embedding(indices, weight, None if padding_idx == -1 else padding_idx)
+
+
+@table("embedding_bag")
+def _embedding_bag(
+    weight: Array,
+    indices: Array,
+    offsets: Array,
+    mode: int,
+    per_sample_weights: Array | None,
+    include_last_offset: bool,
+    like: Like,
+    padding_idx: int | None = None,
+) -> Array:
+    """The padding, and whatever lies beyond the last bag, go to one more bag that is dropped."""
+    count, rows = like.shape[0], F.embedding(indices, weight)
+    bags = rb.searchsorted(offsets, rb.arange(indices.shape[0]), "right") - 1
+    if padding_idx is not None:
+        bags = rb.where(indices == padding_idx % weight.shape[0], count, bags)
+    if per_sample_weights is not None:
+        rows = rows * per_sample_weights[:, None]
+    empty = rb.zeros((count + 1, weight.shape[1]), dtype=weight.dtype)
+    if mode == 2:  # Of equal greatest rows, the first gets all of the gradient.
+        best = _reduced(empty, (bags,), rows, "amax", False)
+        places = rb.where(rows == best[bags], rb.arange(rows.shape[0])[:, None], rows.shape[0])
+        first = rb.full(empty.shape, rows.shape[0]).at[bags].min(places)
+        rows = rb.where(
+            (rb.arange(rows.shape[0])[:, None] == first[bags]) | rb.isnan(rows), rows, 0
+        )
+    total = _reduced(empty, (bags,), rows, "mean" if mode == 1 else "sum", False)
+    return window(total, 0, 0, count)
 
 
 @table("one_hot")

@@ -54,3 +54,9 @@ def _linear(x: Array, weight: Array, bias: Array | None) -> Array:
 @table("einsum")
 def _einsum(equation: str, tensors: list[Array], path: list[int] | None, like: Like) -> Array:
     return rb.einsum(equation, *(cast(x, like.dtype) for x in tensors))
+
+
+@table("bilinear")
+def _bilinear(input1: Array, input2: Array, weight: Array, bias: Array | None) -> Array:
+    product = rb.einsum("...i,oij,...j->...o", input1, weight, input2)
+    return product if bias is None else product + bias

@@ -117,3 +117,9 @@ def _topk(x: Array, k: Scalar, dim: int, largest: bool, sorted: bool) -> list[Ar
     refuse_unless(x.ndim, "a tensor with no axes")
     order = window(rb.argsort(x, axis=dim, descending=largest), dim, 0, k)
     return [rb.take_along_axis(x, order, axis=dim), order]
+
+
+@table("_cdist_forward")
+def _cdist(x1: Array, x2: Array, p: float, compute_mode: int | None) -> Array:
+    refuse_unless(p in (1, 2), "other norms than 1 and 2")
+    return vector_norm(x1[..., None, :] - x2[..., None, :, :], axis=-1, ord=p)

@@ -104,6 +104,21 @@ def strided(flat: Array, shape: Sizes, strides: Sizes, offset: Scalar = 0) -> Ar
     return flat[places]
 
 
+def _within(arguments: dict[str, Any]) -> None:
+    """An array has no memory, so the view must stay among the elements of a contiguous tensor."""
+    x, reach = arguments["self"], span_length(arguments["size"], arguments["stride"])
+    refuse_unless(x.is_contiguous() and reach <= x.numel(), "it depends on the layout of memory")
+
+
+def span_length(shape: Sizes, strides: Sizes) -> Scalar:
+    return sum((size - 1) * stride for size, stride in zip(shape, strides)) + 1
+
+
+@table("as_strided", _within)
+def _as_strided(x: Array, size: Sizes, stride: Sizes) -> Array:
+    return strided(rb.reshape(x, -1), size, stride)
+
+
 @table("cat")
 def _cat(tensors: list[Array], dim: int, like: Like) -> Array:
     parts = [cast(x, like.dtype) for x in tensors if x.ndim == len(like.shape)]

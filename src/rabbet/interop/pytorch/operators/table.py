@@ -3,7 +3,8 @@
 Its first parameter takes the operator's first argument, and the others go by their names in the
 operator's schema. An argument that it does not name must have its default, so an option is never
 ignored. With a parameter `like`, it is told the shape and dtype that PyTorch gives the result (of
-several, the first). Its result is cast to that dtype.
+several, the first). Its result is cast to that dtype. It may leave out last results that serve only
+PyTorch's own backward, and code that reads one of those is refused.
 """
 
 import inspect
