@@ -125,7 +125,8 @@ def _tasks(target: Target, p: Problem, share: _Share, packs_b: bool, shared: boo
     room, rows = _room(target), share.strips * share.tile.rows
     # A that stays in the cache can pass over B a little at a time. Any other is best read once.
     a_is_cached = rows * p.k * p.itemsize <= 1.5 * room and not p.packs_a
-    deepest = _DEEPEST // p.itemsize
+    # Shallow blocks of B can be wider, and A is packed again for each.
+    deepest = _DEEPEST // p.itemsize // (2 if p.packs_a else 1)
     whole = p.k <= (deepest if a_is_cached else deepest // 2)
     depth = p.k if whole else ceil_div(p.k, ceil_div(p.k, deepest // 4))
 

@@ -143,18 +143,34 @@ class _Matmul:
                 following = Region(below, steps * item, rows, by_row * item)
                 yield _Strip(row, start, by_row, by_step, [following] if by_step == 1 else [])
             return
-        width = 3 * LINE // size
+        width = 6 * LINE // size
         group, transposed = width // rows * rows, a.permuted([*range(len(self.batch)), -1, -2])
-        packed = k.scratch(ceil_div(self.plan.depth, self.lanes) * self.lanes * width * size)
+        depth = ceil_div(self.plan.depth, self.lanes) * self.lanes
+        # A strip with a panel to itself stays in the first-level cache.
+        narrow = by_row == 1 and rows <= self.lanes
+        apart = depth * rows + LINE // size
+        packed = k.scratch((group // rows * apart if narrow else depth * width) * size)
         with k.loop(height, step=group) as first:
             count, start = least(group, height - first), k.offset(source, first * by_row * item)
-            pack(k, transposed, start, (steps, count), Panels(packed, width))
+            pack(
+                k,
+                transposed,
+                start,
+                (steps, count),
+                Panels(packed, rows, apart) if narrow else Panels(packed, width),
+            )
             with k.loop(count, step=rows, certain=True) as row:
                 share = ceil_div(self.plan.depth, group // rows)
                 beside = k.offset(source, (first + group + row // rows * share * by_step) * item)
                 following = Region(beside, group * item, share, by_step * item)
-                start = k.offset(packed, row * size)
-                yield _Strip(first + row, start, 1, width, [following] if by_row == 1 else [])
+                start = k.offset(packed, (row // rows * apart if narrow else row) * size)
+                yield _Strip(
+                    first + row,
+                    start,
+                    1,
+                    rows if narrow else width,
+                    [following] if by_row == 1 else [],
+                )
 
     def next_block_of_b(self, index: list[Dim], start: Dim, row: Dim) -> list[Region]:
         """This strip's share of the next block of B: the one below this, or else beside it."""

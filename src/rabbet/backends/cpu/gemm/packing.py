@@ -1,6 +1,6 @@
 """Copies of a product's operands in panels, which the micro-kernel reads consecutively."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cache
 from typing import Literal, NamedTuple
 
@@ -15,6 +15,7 @@ from rabbet.kernels.builder import Builder
 from rabbet.kernels.ir import Function, Reg
 from rabbet.schedule.buffers import StridedView
 
+_BAND = 8  # rows that are copied to each panel in turn
 _AHEAD = 8  # rows that are prefetched
 
 Layout = Literal["rows", "columns", "neither"]  # which of a matrix's are consecutive in memory
@@ -24,7 +25,8 @@ class Panels(NamedTuple):
     """Runs of `width` columns of a matrix, `stride` elements apart.
 
     The width is a whole number of vectors, and each panel has room for as many rows as fill some
-    vectors. What a panel holds beyond the matrix is unspecified.
+    vectors. If the matrix has consecutive rows the width may also be less than a vector, with room
+    for one after the last row. What a panel holds beyond the matrix is unspecified.
     """
 
     start: Reg
@@ -73,11 +75,16 @@ def _packer(target: Target, dtype: DType, layout: Layout) -> Function:
         each = k.name(k.lane_numbers(lanes)) + column
         return load(k.index(row * row_stride + each * column_stride), mask)
 
-    panel = k.variable(panels)
-    with k.loop(columns, step=width) as first:
-        start, count = k.get(panel), least(width, columns - first)
-        k.set(panel, k.offset(start, panel_stride * wide.itemsize))
-        if layout == "columns":
+    def each_panel() -> Iterator[tuple[Reg, Dim, Dim]]:
+        """A loop that gives its start, its first column and its count of columns."""
+        panel = k.variable(panels)
+        with k.loop(columns, step=width) as first:
+            start = k.get(panel)
+            k.set(panel, k.offset(start, panel_stride * wide.itemsize))
+            yield start, first, least(width, columns - first)
+
+    if layout == "columns":
+        for start, first, count in each_panel():
             with k.loop(count, step=lanes) as done, k.loop(rows, step=lanes) as row:
                 mask, last = k.first_lanes(rows - row, lanes), count - 1
                 lines = [
@@ -86,10 +93,15 @@ def _packer(target: Target, dtype: DType, layout: Layout) -> Function:
                 ]
                 for n, line in enumerate(transposed(k, lines)):
                     k.store(start, (row + n) * width + done, line)
-        else:
-            with k.loop(rows) as row, k.loop(count, step=lanes) as done:
-                ahead = ((row + _AHEAD) * row_stride + first + done) * dtype.itemsize
-                k.emit("prefetch", (source, k.index(ahead)))
-                line = along_row(row, first + done, k.first_lanes(count - done, lanes))
-                k.store(start, row * width + done, line)
+        return k.function
+    # A few rows at a time, so that both the source and each panel are gone through in runs.
+    with k.loop(rows, step=_BAND) as top:
+        for start, first, count in each_panel():
+            with k.loop(count, step=lanes) as done:
+                mask = k.first_lanes(columns - first - done, lanes)
+                with k.loop(least(_BAND, rows - top), certain=True) as n:
+                    row = top + n
+                    ahead = ((row + _AHEAD) * row_stride + first + done) * dtype.itemsize
+                    k.emit("prefetch", (source, k.index(ahead)))
+                    k.store(start, row * width + done, along_row(row, first + done, mask))
     return k.function
