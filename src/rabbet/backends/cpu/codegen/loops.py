@@ -1,7 +1,9 @@
 """Kernels for fused loops: the choice of a vector axis, the order of the others, and the tasks."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
+from typing import NamedTuple
 
 from rabbet.backends.cpu.codegen.kernel import Job, Kernel, runs
 from rabbet.backends.cpu.codegen.shuffles import across_each, transposed
@@ -11,6 +13,7 @@ from rabbet.backends.cpu.runtime import frame
 from rabbet.base import dtypes
 from rabbet.base.sizes import (
     Dim,
+    at_most,
     ceil_div,
     dense_strides,
     estimate,
@@ -26,9 +29,18 @@ from rabbet.schedule.steps import Axis, Expr, Loop, Store, stride_along, walk
 _TASKS_PER_THREAD = 4  # so that a thread which is held up can have work stolen
 _LEAST_TASK = 20_000  # cycles, for any task beyond a thread's first
 _WIDEST_STRIP = 2048  # columns whose sums stay in the first-level cache
+_BAND, _TALL_BAND = 8, 64  # rows that are summed apart: of a wide strip, and of a narrow one
 _AHEAD = 4096  # bytes
 
 Position = dict[str, Dim]
+
+
+class _Band(NamedTuple):
+    """Consecutive points along the reduced axis `name`."""
+
+    first: Position
+    name: str
+    rows: Dim
 
 
 def generate_loop(job: Job, loop: Loop, errors: Sequence[int] = ()) -> None:
@@ -227,9 +239,10 @@ class _Nest:
                 for n in range(0, count, lanes)
             ]
             held = [self.sums(lanes, others).in_registers() for _ in strips]
-            for inner in self.points(others, position):
-                for (where, mask), sums in zip(strips, held):
-                    self.accumulate(self.at(inner | where, along, lanes, mask), sums)
+            for band in self.bands(others, position, _TALL_BAND if held[0].long else 1):
+                with self.subtotals(held, band) as (inner, parts):
+                    for (where, mask), sums in zip(strips, parts):
+                        self.accumulate(self.at(inner | where, along, lanes, mask), sums)
             for (where, mask), sums in zip(strips, held):
                 self.finish(self.at(position | where, along, lanes, mask), sums.values())
             return
@@ -240,24 +253,62 @@ class _Nest:
             span = start + done, least(room, count - done)
             with k.loop(span[1], step=lanes) as column:
                 held_in(column).clear()
-            for inner in self.points(others, position):
-                for point in self.vectors(inner, span):
-                    self.fetch_below(point, others[-1], room // lanes * k.target.vector_bytes)
-                    self.accumulate(point, held_in(point.position[along.name] - span[0]))
+            for band in self.bands(others, position, _BAND if held_in(0).long else 1):
+                for first, mask in runs(k, *span, lanes, self.once):
+                    with self.subtotals([held_in(first - span[0])], band) as (inner, (sums,)):
+                        point = self.at(inner | {along.name: first}, along, lanes, mask)
+                        self.fetch_below(point, band, room // lanes * k.target.vector_bytes)
+                        self.accumulate(point, sums)
             for point in self.vectors(position, span):
                 self.finish(point, held_in(point.position[along.name] - span[0]).values())
 
-    def fetch_below(self, point: Evaluator, axis: Axis, row_bytes: int) -> None:
-        """Ask for a later row's part of a strip, since the processor cannot foresee the jump."""
-        k, along = self.k, self.simd.along
+    def bands(self, axes: Sequence[Axis], position: Position, height: int) -> Iterator[_Band]:
+        """Loops over reduced axes, `height` points of the last at a time."""
+        name = axes[-1].name if axes else ""
+        if height == 1:
+            yield from (_Band(point, name, 1) for point in self.points(axes, position))
+            return
+        start, count = self.ranges[name]
+        for outer in self.points(axes[:-1], position):
+            with self.k.loop(count, step=height) as done:
+                rows = height if count % height == 0 else least(height, count - done)
+                yield _Band(outer | {name: start + done}, name, rows)
+
+    @contextmanager
+    def subtotals(self, held: list[Sums], band: _Band) -> Iterator[tuple[Position, list[Sums]]]:
+        """A loop over a band, whose terms meet in registers. So the float64 accumulators of a
+        long sum are touched just once.
+        """
+        first, name, rows = band
+        if rows == 1:
+            yield first, held
+            return
+        parts = [Sums(self.k, each.totals, each.lanes, 1, False).in_registers() for each in held]
+        with self.k.loop(rows, certain=True) as row:
+            yield first | {name: first[name] + row}, parts
+        for sums, part in zip(held, parts):
+            sums.absorb(part)
+
+    def fetch_below(self, point: Evaluator, band: _Band, row_bytes: int) -> None:
+        """Ask for a later band's part of a strip, since the processor cannot foresee the jump."""
+        k, along, (first, name, rows) = self.k, self.simd.along, band
         assert along
-        later = point.position[axis.name] + ceil_div(_AHEAD, row_bytes)
+        height, column = estimate(rows), point.position[along.name]
+        later = first[name] + max(height, ceil_div(_AHEAD, row_bytes))
+        row = point.position[name] - first[name]
+        whole_rows = self.ranges[along.name][1] == along.size and at_most(along.size, _WIDEST_STRIP)
         for load in walk(self.simd.totals):
             if load.kind != "load" or load.operands or stride_along(load.address, along.name) != 1:
                 continue
-            if stride_along(load.address, axis.name) != 0:
-                address = substitute(load.address, {**point.position, axis.name: later})
-                k.emit("prefetch", (k.pointer(load.detail), k.index(address * load.dtype.itemsize)))
+            if (stride := stride_along(load.address, name)) == 0:
+                continue
+            where = {name: later + row}
+            if whole_rows and stride == along.size:
+                # The band is one run of memory, which comes faster in order.
+                where = {name: later, along.name: column * height + row * point.lanes}
+            address = substitute(load.address, {**point.position, **where})
+            line = k.pointer(load.detail), k.index(address * load.dtype.itemsize)
+            k.emit("prefetch", line, None, 2 if height > 1 else None)  # the cache that has room
 
     def rows(self, free: Sequence[Axis], along: Axis, others: Sequence[Axis]) -> None:
         """Reduce along the vectors. Several rows' vectors become one vector of results."""

@@ -94,7 +94,7 @@ class Sums:
 
     def absorb(self, other: "Sums") -> None:
         pairs = zip(self.totals, self.values(), other.values())
-        self.assign([self.combiner(total)(a, b) for total, a, b in pairs])
+        self.assign([self.combiner(total)(a, b.convert(a.dtype)) for total, a, b in pairs])
 
     def narrowed(self, values: Sequence[Reg]) -> list[Reg]:
         """Accumulated values, rounded to the totals' dtypes."""
