@@ -67,6 +67,15 @@ def test_a_long_float32_sum_keeps_its_accuracy():
     agree(lambda xp, x: (xp.sum(x), xp.sum(x, axis=0)), np.full((400_000, 3), 0.1, np.float32))
 
 
+@pytest.mark.parametrize("shape", [(2051, 19), (3, 701, 75), (1029, 2100)], ids=str)
+def test_long_columns_end_within_a_band_of_rows(shape):
+    def work(xp, x):
+        y, axes = x[..., 1:, :] * 2, tuple(range(x.ndim - 1))
+        return xp.sum(y * y, axis=axes), xp.max(y, axis=axes), y
+
+    agree(work, normal(*shape))
+
+
 PRODUCTS = [(5, 7, 3), (6, 64, 64), (13, 33, 130), (128, 300, 625), (61, 2500, 70), (700, 20, 10)]
 
 
@@ -78,6 +87,10 @@ def test_products_in_every_layout(m, k, n, dtype):
 
     arrays = [normal(*shape, dtype=dtype) for shape in [(m, k), (k, n), (k, m), (n, k), (n,)]]
     agree(work, *arrays, tolerance=2e-3 if dtype == np.float16 else 2e-5)
+
+
+def test_a_transposed_operand_ends_within_a_strip_and_a_band():
+    agree(lambda xp, at, b: at.T @ b, normal(301, 203), normal(301, 75))
 
 
 def test_stacked_products():
