@@ -46,10 +46,10 @@ class Size:
         return self._text
 
     def __hash__(self) -> int:
-        return hash(repr(self))
+        return hash(self._text or repr(self))
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Size) and repr(self) == repr(other)
+        return self is other or (type(other) is Size and repr(self) == repr(other))
 
     def __add__(self, other: Dim) -> Dim:
         if other == 0:

@@ -6,6 +6,7 @@ of each primitive that is applied at its own level, be that eager or a trace.
 
 import contextlib
 import contextvars
+import functools
 import os
 import sys
 import threading
@@ -17,6 +18,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, cast
 import numpy as np
 
 from rabbet.base import upward
+from rabbet.base.dtypes import DType
 from rabbet.base.errors import RabbetError, RabbetWarning, TraceError
 from rabbet.base.memory import too_large
 from rabbet.graph import nodes
@@ -181,6 +183,11 @@ def leaked(value: Any) -> TraceError:
     )
 
 
+@functools.lru_cache(1024)
+def _scalar_literal(dtype: DType, bits: bytes) -> Literal:
+    return Literal(np.frombuffer(bits, dtype).reshape(()))
+
+
 class Trace:
     """A graph being built.
 
@@ -225,8 +232,7 @@ class Trace:
     def lift(self, value: Value) -> Var:
         """`value` as a Var of this trace. Data becomes a constant."""
         if isinstance(value, Const):
-            params = {"value": Literal(on_host(value.data)), "weak": value.weak}
-            return self.record(nodes.constant, (), params)[0]
+            return self._constant(on_host(value.data), value.weak)
         assert isinstance(value, Var)
         if value.trace is self:
             return value
@@ -235,10 +241,17 @@ class Trace:
         self.parent.lift(value)
         return self.capture(value, value)
 
+    def _constant(self, data: np.ndarray, weak: bool) -> Var:
+        value = Literal(data) if data.ndim else _scalar_literal(data.dtype, data.tobytes())
+        return self.record(nodes.constant, (), {"value": value, "weak": weak})[0]
+
+    def lifted(self, values: Sequence[Value]) -> tuple[Var, ...]:
+        return tuple([x if type(x) is Var and x.trace is self else self.lift(x) for x in values])
+
     def record(
         self, primitive: "Primitive", inputs: tuple[Value, ...], params: dict[str, Any]
     ) -> tuple[Var, ...]:
-        operands = tuple([self.lift(value) for value in inputs])
+        operands = self.lifted(inputs)
         if self.rewrite and (replaced := self.rewrite(primitive, operands, params)) is not None:
             return replaced
         return self.append(primitive.node(operands, params, user_line()))

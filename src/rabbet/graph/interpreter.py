@@ -36,17 +36,18 @@ def replay(
     `apply(node, operands)` may give a node's outputs itself, or None for the usual ones.
     """
     values: dict[Var, Any] = dict(zip(graph.inputs, inputs, strict=True))
-    last_use = {var: node for node in graph.nodes for var in node.inputs}
+    frees = thread.trace is None  # A trace's values hold no data.
+    last_use = {var: node for node in graph.nodes for var in node.inputs} if frees else {}
     kept, source = set(graph.outputs), thread.source
     try:
         for node in graph.nodes:
             thread.source = node.source or source
-            operands = tuple([values[var] for var in node.inputs])
+            operands = tuple(map(values.__getitem__, node.inputs))
             outputs = apply(node, operands) if apply else None
             if outputs is None:
                 outputs = bind(node.primitive, operands, node.params)
             values.update(zip(node.outputs, outputs, strict=True))
-            for var in node.inputs:
+            for var in node.inputs if frees else ():
                 if last_use[var] is node and var not in kept:
                     values.pop(var, None)
     finally:

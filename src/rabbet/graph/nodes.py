@@ -135,26 +135,32 @@ class Node:
         source: "builder.Source | None" = None,
     ) -> None:
         self.primitive, self.inputs, self.params, self.source = primitive, inputs, params, source
-        self.outputs = tuple([Var(type, self) for type in types])
+        self.outputs: tuple[Var, ...] = (
+            (Var(types[0], self),) if len(types) == 1 else tuple([Var(x, self) for x in types])
+        )
 
     def __repr__(self) -> str:
         return f"<{self.primitive} {', '.join(str(var.type) for var in self.outputs)}>"
 
-    def graphs(self) -> Iterator["Graph"]:
+    def graphs(self) -> list["Graph"]:
         """The bodies and branches among the parameters."""
+        found: list[Graph] = []
         for param in self.params.values():
-            if isinstance(param, Graph):
-                yield param
-            elif type(param) is tuple and param and isinstance(param[0], Graph):
-                yield from param
+            if type(param) is Graph:
+                found.append(param)
+            elif type(param) is tuple and param and type(param[0]) is Graph:
+                found += param
+        return found
 
     @property
     def ordered(self) -> bool:
-        return self.primitive.ordered or any(graph.ordered for graph in self.graphs())
+        graphs = self.graphs()
+        return self.primitive.ordered or (bool(graphs) and any(x.ordered for x in graphs))
 
     @property
     def checks(self) -> bool:
-        return self.primitive.checks or any(graph.checks for graph in self.graphs())
+        graphs = self.graphs()
+        return self.primitive.checks or (bool(graphs) and any(x.checks for x in graphs))
 
 
 @dataclass(frozen=True, eq=False, repr=False)

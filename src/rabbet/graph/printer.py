@@ -5,11 +5,14 @@ import hashlib
 import weakref
 from typing import Any
 
+import numpy as np
+
 from rabbet.graph.nodes import Graph
-from rabbet.graph.values import Type, Var
+from rabbet.graph.values import Literal, Type, Var
 
 _digests: weakref.WeakKeyDictionary[Graph, str] = weakref.WeakKeyDictionary()
 _text_of = functools.lru_cache(1024)(Type.__str__)  # NumPy is slow to name a dtype
+_repr_of = functools.lru_cache(1024, typed=True)(repr)  # and to print a number
 
 
 def format_graph(graph: Graph, sources: bool = False, indent: str = "") -> str:
@@ -17,22 +20,29 @@ def format_graph(graph: Graph, sources: bool = False, indent: str = "") -> str:
     names: dict[Var, str] = {}
 
     def declare(variables: tuple[Var, ...]) -> str:
+        parts = []
         for var in variables:
-            names[var] = f"%{len(names)}"
-        return ", ".join(f"{names[var]}: {_text_of(var.type)}" for var in variables)
+            name = names[var] = f"%{len(names)}"
+            parts.append(f"{name}: {_text_of(var.type)}")
+        return ", ".join(parts)
 
     def show(param: Any) -> str:
+        if type(param) is int:
+            return repr(param)
         if isinstance(param, Graph):
             return format_graph(param, sources, indent + "  ")
+        if isinstance(param, np.dtype) or (type(param) is Literal and not param.data.ndim):
+            return _repr_of(param)
         return f"({', '.join(map(show, param))})" if type(param) is tuple else repr(param)
 
     lines = [f"({declare(graph.inputs)}) {{"]
     for node in graph.nodes:
         arguments = [names[var] for var in node.inputs]
-        arguments += [f"{name}={show(param)}" for name, param in node.params.items()]
+        for name, param in node.params.items():
+            arguments.append(f"{name}={show(param)}")
         comment = f"  # {node.source}" if sources and node.source else ""
         lines.append(
-            f"  {declare(node.outputs)} = {node.primitive}({', '.join(arguments)}){comment}"
+            f"  {declare(node.outputs)} = {node.primitive.name}({', '.join(arguments)}){comment}"
         )
     lines += [f"  return {', '.join(names[var] for var in graph.outputs)}", "}"]
     return f"\n{indent}".join(lines)

@@ -1,6 +1,7 @@
 """The one way to rewrite a graph: each node is made again in a new graph, unless it is replaced."""
 
 import copy
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,6 +15,8 @@ Visit = Callable[[Node, tuple[Any, ...]], Sequence[Value] | None]
 # (primitive, *operands, **params) -> a value or a list of them to use in its place, or None.
 Rule = Callable[..., Any]
 Rules = Callable[[Primitive], Sequence[Rule]]
+
+_type_of = operator.attrgetter("type")
 
 
 def rewrite(
@@ -39,29 +42,36 @@ def rewrite(
 
     def old_node(node: Node, operands: tuple[Value, ...]) -> Sequence[Value] | None:
         nonlocal visiting
-        if bodies and bodies_first and any(node.graphs()):
+        if bodies and bodies_first and node.graphs():
             node = copy.copy(node)
             node.params = map_graphs(node.params, bodies)
         visiting = True
         found = visit(node, operands) if visit else None
         visiting = False
-        return (
-            node.primitive.bind(*operands, **node.params)
-            if found is None and bodies_first
-            else found
-        )
+        if found is not None:
+            return found
+        trace: Any = thread.trace
+        return new_node(node.primitive, trace.lifted(operands), node.params, node)
 
-    def new_node(primitive: Primitive, operands: tuple[Var, ...], params: dict[str, Any]) -> Any:
+    def new_node(
+        primitive: Primitive,
+        operands: tuple[Var, ...],
+        params: dict[str, Any],
+        old: Node | None = None,
+    ) -> tuple[Var, ...]:
         key = (primitive, operands, *params.items())
-        if merge and key in made:
-            return made[key]
+        if merge and (outputs := made.get(key)) is not None:
+            return outputs
         trace: Any = thread.trace
         for rule in rules(primitive) if rules else ():
             found = rule(primitive, *operands, **params)
             if found is not None:
-                return tuple(map(trace.lift, found if isinstance(found, list | tuple) else [found]))
-        node = primitive.node(operands, params, user_line())
-        if bodies and not (visiting or bodies_first) and any(node.graphs()):
+                return trace.lifted(found if isinstance(found, list | tuple) else [found])
+        if old and list(map(_type_of, operands)) == list(map(_type_of, old.inputs)):
+            node = Node(primitive, operands, params, list(map(_type_of, old.outputs)), user_line())
+        else:
+            node = primitive.node(operands, params, user_line())
+        if bodies and not (visiting or bodies_first) and node.graphs():
             node = primitive.node(operands, map_graphs(params, bodies), node.source)
         outputs = trace.append(node)
         if merge and not node.ordered:

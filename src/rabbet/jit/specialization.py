@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from rabbet.arrays import stateful
+from rabbet.base.collector import collector_paused
 from rabbet.base.settings import config
 from rabbet.jit import callpath, nan_guard
 from rabbet.jit.guards.checks import Attributes, Contents, Guard
@@ -81,16 +82,20 @@ class Specialization:
     def path(self, arguments: Arguments, taped: bool) -> callpath.Path:
         key = (tuple(arguments.forms), taped, len(self.staged.guards))
         if key not in self._paths:
-            writer = callpath.Writer(self.staged, self.signature, arguments.forms)
-            writer.check(self.versioned, stateful.version)
-            if taped:
-                writer.run_taped()
-            else:
-                writer.run(self.shared(), self._runner())
-            if self.staged.graph.ordered and (guards := self.staged.guards):
-                writer.add(f"{writer.constant(_drop_bookkeeping)}({writer.constant(guards)})")
-            self._paths[key] = writer.finish(self.name)
+            self._paths[key] = self._written(arguments, taped)
         return self._paths[key]
+
+    @collector_paused()
+    def _written(self, arguments: Arguments, taped: bool) -> callpath.Path:
+        writer = callpath.Writer(self.staged, self.signature, arguments.forms)
+        writer.check(self.versioned, stateful.version)
+        if taped:
+            writer.run_taped()
+        else:
+            writer.run(self.shared(), self._runner())
+        if self.staged.graph.ordered and (guards := self.staged.guards):
+            writer.add(f"{writer.constant(_drop_bookkeeping)}({writer.constant(guards)})")
+        return writer.finish(self.name)
 
     def _runner(self) -> Callable[..., list[Any]]:
         program = self.shared().program

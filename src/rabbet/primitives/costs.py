@@ -50,7 +50,7 @@ def arithmetic(node: Node) -> int:
 
 def work(node: Node) -> int:
     """Of running a node once."""
-    if bodies := list(node.graphs()):
+    if bodies := node.graphs():
         once = sum(work(inner) for body in bodies for inner in body.nodes)
         return machine.STARTING + once * estimate(node.params.get("length", 1))
     return arithmetic(node) + (0 if node.primitive.cost.inline else machine.STARTING)

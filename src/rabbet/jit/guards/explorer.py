@@ -17,7 +17,7 @@ from rabbet.jit.guards import checks
 from rabbet.jit.guards.accesses import ANY, By, Mode, Steps
 from rabbet.jit.guards.authors import Authors
 from rabbet.jit.guards.checks import MISSING, Guard
-from rabbet.jit.guards.lookup import attributes_of, declared, functions_in
+from rabbet.jit.guards.lookup import attributes_of, declared, functions_in, names_of
 from rabbet.jit.guards.places import Flows, Place, Use
 
 ATOMS = frozenset({int, float, complex, bool, str, bytes, type(None)})
@@ -186,9 +186,12 @@ class Explorer:
     def escape(self, holder: Any, trail: Trail) -> None:
         if id(holder) not in self._escaped:
             self._escaped[id(holder)] = holder, trail
-            for paths in self._loose.values():
+            names = names_of(holder)  # at once, since most paths fit none of a model's many layers
+            for name, paths in self._loose.items():
+                has = name in names or name in (ANY, "__dict__", "__class__")
                 for (steps, use), strict in paths.items():
-                    self._try(holder, trail, steps, use, strict)
+                    if has or use.access.probes or use.access.mode is Mode.WRITE:
+                        self._try(holder, trail, steps, use, strict)
 
     def _try(self, holder: Any, origin: Trail, steps: Steps, use: Use, strict: bool) -> None:
         name, kind = steps[0].key, type(holder)

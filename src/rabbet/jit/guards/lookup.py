@@ -1,7 +1,7 @@
 """Looking up attributes without running the user's code, as `inspect.getattr_static` does."""
 
 from types import CellType, FunctionType
-from typing import Any
+from typing import Any, cast
 
 from rabbet.jit.guards.checks import MISSING, Cell
 
@@ -19,6 +19,13 @@ def declared(kind: type, name: str) -> tuple[type | None, Any]:
         if name in vars(base):
             return base, vars(base)[name]
     return None, MISSING
+
+
+def names_of(thing: object) -> set[str]:
+    """Every attribute that an object has in its own dict or from a class."""
+    kind = thing if issubclass(type(thing), type) else type(thing)
+    bases = cast(type, kind).__mro__
+    return set(attributes_of(thing) or ()).union(*map(vars, bases))
 
 
 def contents_of(cell: CellType) -> Any:
