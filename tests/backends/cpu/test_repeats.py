@@ -17,6 +17,12 @@ LAYERS = {
 }
 
 
+@pytest.fixture(autouse=True)
+def _tables_for_short_steps(monkeypatch):
+    """So that these models need not be large."""
+    monkeypatch.setattr(emitter, "_MOST_IN_CODE", 0)
+
+
 @pytest.fixture
 def emitted(monkeypatch):
     """For each program, its steps, the steps that kernels were generated for, and its lines."""

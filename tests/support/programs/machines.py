@@ -35,7 +35,7 @@ _CPU = [
     [(depthwise, "_LONGEST_TILE", 4), (depthwise, "_MOST_TERMS", 4)],
     [(totals, "_MOST_TERMS", 16)],
     [(emitter, "_LONGEST", 4)],
-    [(emitter, "_FEWEST_IN_TABLE", 2)],
+    [(emitter, "_FEWEST_IN_TABLE", 2), (emitter, "_MOST_IN_CODE", 0)],
     [(attention_blocks, "_BLOCK_BYTES", 2048)],
 ]
 _SHARING = [(blocks, "_LEAST_WORK", 0)]

@@ -37,7 +37,10 @@ from rabbet.schedule.plan import Plan
 from rabbet.schedule.steps import Blocks, Call, Cond, Loop, Matmul, Product, Scan, Step, While
 
 _LONGEST = 96  # steps in one function: LLVM's time grows faster than a function does
-_FEWEST_IN_TABLE = 48  # steps. Fewer compile soon enough as code, which launches a little sooner.
+# A launch from a table takes some 25 ns longer than one in code, which takes LLVM a millisecond.
+_FEWEST_IN_TABLE = 48  # steps in a row
+_MOST_IN_CODE = 512  # steps in a row that are so short that the 25 ns would show
+_SHORT = 1 << 15  # a step's work
 
 _Part = Step | list[Loop | Call]  # a step, or a run of steps that are launched from a table
 T = TypeVar("T")
@@ -55,6 +58,12 @@ def takes_epilogue(node: Node) -> bool:
 def is_hosted(step: Step) -> bool:
     """Whether the host runs a step, through its primitive's reference."""
     return isinstance(step, Call) and operands_of(step.node) is None
+
+
+def _suits_table(steps: list[Step]) -> bool:
+    if len(steps) < _FEWEST_IN_TABLE:
+        return False
+    return len(steps) > _MOST_IN_CODE or polling.work_of(steps) > _SHORT * len(steps)
 
 
 def _commits(step: Step) -> bool:
@@ -130,7 +139,7 @@ class Emitter:
         for plain, group in groupby(steps, self._only_launches):
             run = list(group)
             leaves = [step for step in run if isinstance(step, Loop | Call)]
-            parts += [leaves] if plain and len(run) >= _FEWEST_IN_TABLE else run
+            parts += [leaves] if plain and _suits_table(run) else run
         self._parts(k, parts, context)
 
     def _only_launches(self, step: Step) -> bool:

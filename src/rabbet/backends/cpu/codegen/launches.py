@@ -111,15 +111,16 @@ class Launcher(Kernel):
             row = self.offset(start, at * 8)
             count = self.load(row, _WORDS, int64)
             self.set(place, at + count * 2 + _HEAD)
-            with self.when(self.load(row, _POLLS_FIRST, int64).ne(0)):
-                polling.poll(self)
+            if any(launch.polls_first for launch in launches):
+                with self.when(self.load(row, _POLLS_FIRST, int64).ne(0)):
+                    polling.poll(self)
             with self.loop(self.name(count), certain=True) as n:
                 source, addend = (self.load(row, _HEAD + 2 * n + half, int64) for half in (0, 1))
-                own = source < 0
-                where = self.select(own, computed, self.frame)
-                base = self.load(where, self.select(own, -1 - source, source), None)
+                base = self.load(self.select(source < 0, computed, self.frame), source, None)
                 self.store(words, n, self.offset(base, addend))
             self._run(words, self.load(row, _POLLS, int64), threads)
+            if any(launch.may_fail for launch in launches):
+                frame.return_if_failed(self, self.frame)
 
     def _run(self, words: Reg, polls: Reg, threads: int) -> None:
         function, table = self.load(words, _FUNCTION, None), frame.word(self, words, _ARGUMENTS)
@@ -132,14 +133,13 @@ class Launcher(Kernel):
         else:
             with self.loop(self.name(count)) as task:
                 self.call(function, table, task, memory, self.frame)
-        frame.return_if_failed(self, self.frame)
 
 
 class _Rows:
     """A table of launches. Each word of a launch is a source plus a number.
 
-    Source n is word n of the frame, and source -1 - n is word n of `computed`, where the program
-    puts what only it can know: the addresses of kernels, and whatever depends on a name.
+    A source is the number of a word of the frame. A negative one counts back from `computed`, where
+    the program puts what only it can know: the addresses of kernels, and what depends on a name.
     """
 
     def __init__(self, k: Launcher) -> None:
@@ -182,7 +182,8 @@ class _Rows:
         return self.sources[key]
 
     def computed(self) -> Reg:
-        memory = self.k.local(8 * len(self.values))
+        nbytes = 8 * len(self.values)
+        end = self.k.offset(self.k.local(nbytes), nbytes)
         for number, value in enumerate(self.values):
-            self.k.store(memory, number, value)
-        return memory
+            self.k.store(end, -1 - number, value)
+        return end
