@@ -40,6 +40,7 @@ def _vectors(problem: Problem) -> int:
     return min(range(1, min(count, target.registers // 5) + 1), key=cycles)
 
 
+@cache
 def _parts(size: int, unit: int, most: int = _LARGEST_BOX) -> list[int]:
     """Lengths of equal parts that cover `size`, each some third less than the one before."""
     units, found = ceil_div(size, unit), set()

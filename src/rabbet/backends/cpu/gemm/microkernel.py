@@ -208,45 +208,42 @@ class _Sums:
             ahead = k.offset(call.next_b, done * call.next_lines * LINE)
             for line in range(call.next_lines):
                 prefetch(k, ahead, (step * call.next_lines + line) * LINE)
-        right = self.load(call.b, 0, step, call.present_columns)
+        right = self.load(call.b, 0, self.times(call.b.by_step, step), call.present_columns)
+        along = self.times(call.a.by_step, step)
         for row, sums in enumerate(self.rows):
             present = row if call.present_rows is None else least(row, call.present_rows - 1)
-            for total, a, b in zip(sums, self.load(call.a, present, step), right):
+            for total, a, b in zip(sums, self.load(call.a, present, along), right):
                 k.set(total, _multiply_add(k, a, b, k.get(total)))
 
     def add_c(self) -> None:
-        k, call = self.k, self.call
-        scales = (
-            [] if call.scales is None else self.load(call.c._replace(start=call.scales, by_row=0))
-        )
+        k, c, start = self.k, self.call.c, self.call.scales
+        scales = [] if start is None else self.load(c._replace(start=start, by_row=0), 0)
         for row, sums in enumerate(self.rows):
-            for n, (total, earlier) in enumerate(zip(sums, self.load(call.c, row))):
+            for n, (total, earlier) in enumerate(zip(sums, self.load(c, row))):
                 new = k.get(total)
                 k.set(total, k.fma(earlier, scales[n], new) if scales else earlier + new)
 
-    def locate(self, matrix: Matrix, row: Dim, step: Dim = 0) -> tuple[Reg, Dim]:
-        """A pointer and an index. Rows that lie a known distance apart share their pointer."""
+    def times(self, stride: Dim | Reg, n: Dim) -> Reg:
+        """In bytes."""
         k = self.k
+        elements = k.load(stride, n, int64, fixed=True) if isinstance(stride, Reg) else n * stride
+        return k.index(elements) * self.call.dtype.itemsize
 
-        def times(stride: Dim | Reg, n: Dim) -> Dim:
-            if isinstance(stride, Reg):
-                return k.name(k.load(stride, n, int64, fixed=True))
-            return n * stride
-
-        near = row if isinstance(matrix.by_row, int) and isinstance(row, int) else 0
-        distance = times(matrix.by_row, self.top + row - near) * self.call.dtype.itemsize
-        index = times(matrix.by_step, step) + (times(matrix.by_row, near) if near != 0 else 0)
-        return k.offset(matrix.start, distance), index
+    def locate(self, matrix: Matrix, row: Dim) -> tuple[Reg, int]:
+        """A pointer and an index. Rows that lie a known distance apart share their pointer."""
+        first, index = self.top + row, 0
+        if isinstance(matrix.by_row, int) and isinstance(row, int):
+            first, index = self.top, row * matrix.by_row
+        return self.k.offset(matrix.start, self.times(matrix.by_row, first)), index
 
     def load(
-        self, matrix: Matrix, row: Dim = 0, step: Dim = 0, columns: int | None = None
+        self, matrix: Matrix, row: Dim, along: Reg | int = 0, columns: int | None = None
     ) -> list[Reg]:
-        """What each vector of a row of the tile takes."""
-        k, (pointer, index), lanes = self.k, self.locate(matrix, row, step), matrix.lanes
-        vectors, loaded = self.call.tile.vectors, []
+        """What each vector of a row of the tile takes, so many bytes along the steps."""
+        k, (pointer, index), lanes = self.k, self.locate(matrix, row), matrix.lanes
+        pointer, vectors, loaded = k.offset(pointer, along), self.call.tile.vectors, []
         for n in range(vectors if matrix.by_vector else 1):
             mask = None if columns is None else k.first_lanes(columns - n * lanes, lanes)
-            loaded.append(
-                k.load(pointer, index + n * matrix.by_vector, self.call.dtype, lanes, mask)
-            )
+            at = index + n * matrix.by_vector
+            loaded.append(k.load(pointer, at, self.call.dtype, lanes, mask))
         return loaded * (vectors // len(loaded))
