@@ -12,6 +12,7 @@ nav:
   - index.md
   - Start:
       - tutorial.md
+      - pytorch.md
       - migrating.md
   - Manual:
       - arrays.md

@@ -30,7 +30,7 @@ from rabbet.schedule.plan import plan
 _BRIEF = 1 << 18  # work that ends sooner than another thread could take the GIL
 _LONGEST_COMMIT = 1 << 32  # work for each thread, about a second, that Ctrl-C may wait for
 _PROFILED_RUNS = 15
-_DEVICE = Capabilities(can_evaluate, operands_of, takes_epilogue=takes_epilogue)
+CAPABILITIES = Capabilities(can_evaluate, operands_of, takes_epilogue=takes_epilogue)
 
 
 class Compiler:
@@ -43,11 +43,11 @@ class Compiler:
         own = {"convolutions": fuse_convolutions}
         if not (config.debug or config.guard_pages):  # which look at whole arrays
             size = partial(Rows.block_size, threads=self.threads, cache=self.target.cache_bytes)
-            own["blocks"] = lambda graph: split_scans(graph, _DEVICE, size)
+            own["blocks"] = lambda graph: split_scans(graph, CAPABILITIES, size)
         names, graph = size_names(graph), optimize(graph, own)
         # Writing late unfuses updates and keeps gradients longer, so only a long program does it.
         for late in (False, True):
-            made = plan(graph, reusable, _DEVICE, late)
+            made = plan(graph, reusable, CAPABILITIES, late)
             emitter = Emitter(made, names, self.target, self.threads, timed)
             if emitter.late_work <= _LONGEST_COMMIT * self.threads:
                 break
