@@ -33,7 +33,7 @@ Kind = tuple[object, object]
 PATIENCE = 8  # calls that go the long way first, which together cost about what a recipe does
 MOST_KINDS = 8192
 REFUSALS = (IndexError, TypeError, ValueError, OverflowError, MemoryError)  # NumPy's
-_MOST_ITEMS = 256  # of a list or tuple in a key
+_MOST_ITEMS = 2048  # of a list or tuple in a key
 # Equal values of these types mean the same, unlike 0.0 and -0.0.
 _EXACT = frozenset({int, bool, str, type(None), type, *map(type, dtypes.ALL)})
 _OTHER: Kind = (object, None)  # the kind, and the data, of any argument that no recipe takes

@@ -15,7 +15,7 @@ from rabbet.base.arguments import as_axes, as_axis, as_sequence, as_shape, as_si
 from rabbet.base.errors import DTypeError, RabbetWarning, ShapeError
 from rabbet.base.memory import allocate
 from rabbet.base.sizes import Dim, at_most, canonical, least, may_agree, product
-from rabbet.graph.builder import user_line
+from rabbet.graph.builder import thread, user_line
 from rabbet.graph.values import Const, Value
 from rabbet.primitives import elementwise as ew
 from rabbet.primitives import shapes
@@ -176,6 +176,9 @@ def stack(arrays: Iterable[Any], /, axis: Any = 0) -> Array:
     for part in parts:
         if part.shape != shape:
             raise ShapeError(f"stack: the shapes {shape} and {part.shape} differ")
+    if thread.trace is None and axis < len(shape):  # which spares an operation for each part
+        joined = shapes.concat(*parts, axis=axis)
+        return wrap(shapes.reshape(joined, shape=(*shape[:axis], len(parts), *shape[axis:])))
     shape = (*shape[:axis], 1, *shape[axis:])
     return wrap(shapes.concat(*[shapes.reshape(part, shape=shape) for part in parts], axis=axis))
 
