@@ -32,13 +32,14 @@ def opencl():
 
 
 @pytest.fixture
-def stand_in(opencl):
+def stand_in(opencl, monkeypatch):
     """The device "cuda", on a stand-in for the driver."""
     pytest.importorskip("cuda.bindings")
     from support.cuda_stand_in import standing_in
 
     with standing_in() as driver:
         yield driver
+        monkeypatch.undo()  # Any later, it would put back what a test has patched of the stand-in.
 
 
 @pytest.fixture(params=["stand-in", pytest.param("gpu", marks=pytest.mark.gpu)])
