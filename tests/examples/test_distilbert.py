@@ -31,7 +31,8 @@ def test_it_learns_under_the_trainer_with_only_the_back_ends_name_set(tmp_path, 
         ]
 
     settings = {"num_train_epochs": 4, "per_device_train_batch_size": 7, "save_strategy": "no"}
-    arguments = transformers.TrainingArguments(tmp_path, torch_compile_backend="rabbet", **settings)
+    model.compile(backend="rabbet")
+    arguments = transformers.TrainingArguments(tmp_path, **settings)
     trainer = transformers.Trainer(model, arguments, train_dataset=rows("TRAINING"))
     with notes() as noted:
         trainer.train()
