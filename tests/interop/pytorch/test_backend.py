@@ -2,6 +2,7 @@
 
 import copy
 import math
+import os
 
 import numpy as np
 import pytest
@@ -351,3 +352,19 @@ def test_the_dropped_weights_that_are_returned_are_those_that_were_used():
     out, weights = compiled(written_out)(q, k, v, torch.zeros(5), 0.5)
     assert (weights == 0).any()
     torch.testing.assert_close(out, weights @ v)
+
+
+def test_pytorchs_threads_rest_during_a_long_program_and_then_work_again(monkeypatch):
+    x, before = torch.ones(1 << 20), torch.get_num_threads()
+    monkeypatch.setattr("rabbet.interop.pytorch.threads.WORTH_PAUSING", 0)
+    function = compiled(torch.neg)
+    function(x)
+    torch.set_num_threads(9)
+    try:
+        assert x.sum() == x.numel()
+        running = len(os.listdir("/proc/self/task"))
+        function(x)
+        assert len(os.listdir("/proc/self/task")) < running  # GNU's OpenMP ends them
+        assert torch.get_num_threads() == 9 and x.sum() == x.numel()
+    finally:
+        torch.set_num_threads(before)

@@ -1,5 +1,6 @@
 """Calling a captured graph with tensors, as one node of PyTorch's autograd."""
 
+import time
 from collections.abc import Sequence
 from itertools import compress
 from typing import Any
@@ -12,6 +13,7 @@ from rabbet.base.sizes import substitute
 from rabbet.graph.interpreter import build, replay
 from rabbet.graph.nodes import Graph
 from rabbet.graph.values import Value
+from rabbet.interop.pytorch import threads
 from rabbet.interop.pytorch.capture import Capture, Output
 from rabbet.interop.pytorch.crossing import Order, Span
 from rabbet.interop.pytorch.tensors import from_numpy, to_numpy
@@ -29,12 +31,18 @@ class Program:
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
         self._shared: Shared | None = None
+        self._seconds = 0.0  # that its last run took
 
     def __call__(self, arrays: Sequence[np.ndarray], sizes: Sizes) -> list[np.ndarray]:
         if self._shared is None:
             self._shared = compiled(self._graph, {}, "cpu", "a graph of torch.compile")
         program = self._shared.program
-        return program.run(tuple(arrays), tuple([sizes[name] for name in program.size_names]))
+        if self._seconds > threads.WORTH_PAUSING:
+            threads.pause_pytorchs()
+        start = time.perf_counter()
+        results = program.run(tuple(arrays), tuple([sizes[name] for name in program.size_names]))
+        self._seconds = time.perf_counter() - start
+        return results
 
 
 class Function:
