@@ -358,9 +358,9 @@ def test_pytorchs_threads_rest_during_a_long_program_and_then_work_again(monkeyp
     x, before = torch.ones(1 << 20), torch.get_num_threads()
     monkeypatch.setattr("rabbet.interop.pytorch.threads.WORTH_PAUSING", 0)
     function = compiled(torch.neg)
-    function(x)
     torch.set_num_threads(9)
     try:
+        function(x)
         assert x.sum() == x.numel()
         running = len(os.listdir("/proc/self/task"))
         function(x)
