@@ -308,7 +308,7 @@ def reshaped(x: Value, shape: Shape) -> Value:
 def broadcast_to(x: Value, shape: Shape) -> Value:
     if x.shape == shape:
         return x
-    return broadcast(_stretchable(x, shape) if type(x) is Var else x, shape=shape)
+    return broadcast(_stretchable(x, shape) if type(x) is Var and x.shape else x, shape=shape)
 
 
 def _stretchable(x: Value, shape: Shape) -> Value:
