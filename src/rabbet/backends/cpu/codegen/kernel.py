@@ -1,15 +1,6 @@
 """What a generator of CPU code works with: a job, and the kernels that it runs in turn.
 
-A primitive gets kernels of its own like this:
-
-    @generator(double, operands="dense")
-    def _double(job: Job, call: Call) -> None:
-        (x,), (y,) = call.operands, call.results
-        k = job.kernel("double", flops=product(x.shape))
-        row, width = k.tasks(x.shape[0]), x.shape[1]
-        for start, mask in runs(k, 0, width, lanes := job.target.lanes(x.dtype)):
-            value = k.load(k.at(x), row * width + start, x.dtype, lanes, mask)
-            k.store(k.at(y), row * width + start, value + value, mask)
+`docs/contributing.md` shows how a primitive gets kernels of its own.
 """
 
 from collections.abc import Callable, Iterator, Sequence
