@@ -9,13 +9,13 @@ from math import exp
 import pytest
 
 import rabbet as rb
-from rabbet.arrays import lost_gradients
+from rabbet.graph import builder
 
 TOOLS = types.SimpleNamespace(root=math.sqrt, number=float)
 
 
 def warnings_of(use):
-    lost_gradients._warned_lines.clear()
+    builder._warned_lines.clear()
     with warnings.catch_warnings(record=True) as notes:
         warnings.simplefilter("always")
         rb.grad(lambda x: (use(x * 2), x)[1])(rb.ones(()))

@@ -4,29 +4,9 @@
 from rabbet.arrays.core import Array
 
 # isort: split
+from math import e, inf, nan, pi
+
 from rabbet.arrays.assignment import copyto
-from rabbet.arrays.constants import (
-    bfloat16,
-    bool,
-    complex64,
-    complex128,
-    e,
-    float16,
-    float32,
-    float64,
-    inf,
-    int8,
-    int16,
-    int32,
-    int64,
-    nan,
-    newaxis,
-    pi,
-    uint8,
-    uint16,
-    uint32,
-    uint64,
-)
 from rabbet.arrays.devices import devices
 from rabbet.arrays.functions import elementwise
 from rabbet.arrays.functions.contraction import einsum
@@ -99,6 +79,25 @@ from rabbet.arrays.functions.sorting import (
 )
 from rabbet.arrays.indexing import take, take_along_axis
 from rabbet.arrays.interchange import from_dlpack
+from rabbet.base.dtypes import (
+    bfloat16,
+    complex64,
+    complex128,
+    float16,
+    float32,
+    float64,
+    int8,
+    int16,
+    int32,
+    int64,
+    uint8,
+    uint16,
+    uint32,
+    uint64,
+)
+from rabbet.base.dtypes import bool_ as bool
+
+newaxis = None
 
 __all__ = [
     "Array",

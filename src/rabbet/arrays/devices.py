@@ -1,6 +1,5 @@
 """Where arrays live: every `device=`, `x.device` and `to_device` comes through here."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -78,21 +77,15 @@ def _sent(data: np.ndarray, device: str) -> Buffer:
     return filled.data
 
 
-def _enclosing(trace: Trace | None) -> Iterator[Trace]:
-    while trace is not None:
-        yield trace
-        trace = trace.parent
-
-
-def _run_on(innermost: Trace, device: str) -> None:
+def _run_on(trace: Trace | None, device: str) -> None:
     """A program runs on one device, which is the CPU until something names another."""
-    for trace in _enclosing(innermost):
+    while trace is not None:
         if trace.device not in (CPU, device):
             raise DeviceError(
                 f"this {trace.kind} runs on {trace.device}, so no array in it can be on {device}. "
                 "Move arrays before or after the call."
             )
-        trace.device = device
+        trace.device, trace = device, trace.parent
 
 
 def _transfer_gradient(step: Application, g: Value) -> list[Value]:

@@ -2,7 +2,6 @@
 
 import functools
 import sys
-import warnings
 from typing import Any
 
 import numpy as np
@@ -14,15 +13,14 @@ from rabbet.arrays.devices import CPU, device_of
 from rabbet.arrays.functions.creation import asarray
 from rabbet.arrays.handle import peek
 from rabbet.base import dtypes, upward
-from rabbet.base.errors import RabbetWarning, StateError
+from rabbet.base.errors import StateError
 from rabbet.base.memory import dense_copy
-from rabbet.graph.builder import thread, user_line
+from rabbet.graph.builder import thread, warn
 from rabbet.graph.values import Const
 
 API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
 DLPACK_CPU = (1, 0)
 _DEFAULT_STREAM = 1  # as DLPack numbers CUDA's
-_warned_lines: dict[Any, Any] = {}
 
 
 def namespace(api_version: str | None) -> Any:
@@ -33,12 +31,10 @@ def namespace(api_version: str | None) -> Any:
 
 def _warn_if_tracked(x: Array) -> None:
     if any(x._value in getattr(tape, "tracked", ()) for tape in thread.tapes):
-        file, line, _ = user_line() or ("<unknown>", 0, False)
-        message = (
+        warn(
             "no gradient flows through an array that leaves Rabbet. Use Rabbet's functions on it, "
             "or say that this is meant with rb.stop_gradient."
         )
-        warnings.warn_explicit(message, RabbetWarning, file, line, registry=_warned_lines)
 
 
 def to_numpy(x: Array, dtype: Any, copy: bool | None) -> np.ndarray:

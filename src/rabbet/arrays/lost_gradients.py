@@ -9,15 +9,13 @@ import functools
 import inspect
 import math
 import sys
-import warnings
 from collections.abc import Iterator
 from itertools import takewhile
 from types import BuiltinFunctionType, CodeType, FrameType
 from typing import Any
 
 from rabbet.arrays.handle import Handle, peek
-from rabbet.base.errors import RabbetWarning
-from rabbet.graph.builder import thread, user_line
+from rabbet.graph.builder import thread, warn
 
 # Conversions that are meant, and functions whose results have no gradient to lose.
 _HARMLESS = (
@@ -26,20 +24,17 @@ _HARMLESS = (
     *(cmath.isnan, cmath.isinf, cmath.isfinite, cmath.isclose),
 )
 _VARIABLES = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FAST", "LOAD_DEREF")
-_warned_lines: dict[Any, Any] = {}
 
 
 def check_conversion(x: Handle) -> None:
     """For `__float__` and `__complex__` to call under a tape."""
     tracked = any(peek(x) in getattr(tape, "tracked", ()) for tape in thread.tapes)
     if tracked and not _is_harmless(sys._getframe(2)):
-        file, line, _ = user_line() or ("<unknown>", 0, False)
-        message = (
+        warn(
             "no gradient flows through a function that takes an array as a Python number. Use "
             "Rabbet's functions on it, as in rb.exp(x) for math.exp(x), or say that this is meant "
             "with float(x)."
         )
-        warnings.warn_explicit(message, RabbetWarning, file, line, registry=_warned_lines)
 
 
 def _is_harmless(frame: FrameType) -> bool:

@@ -102,7 +102,8 @@ class Power(Operation):
         known = type(number) in (bool, int, float)
         if base.dtype in dtypes.SIGNED and not (known and number >= 0):
             message = "pow: an integer has no negative integer power. Convert it to a float."
-            require(shapes.broadcast_to(exponent >= 0, _common(base, exponent)), message=message)
+            shape = shapes.common_shape("pow", base.shape, exponent.shape)
+            require(shapes.broadcast_to(exponent >= 0, shape), message=message)
         elif known and number == 2:
             return base * base
         elif known and number == 1:
@@ -110,10 +111,6 @@ class Power(Operation):
         elif known and number in (0.5, -1) and base.dtype in dtypes.FLOAT:
             return ew.sqrt(base) if number == 0.5 else 1 / base
         return ew.power(base, exponent)
-
-
-def _common(a: Value, b: Value) -> Any:
-    return shapes.common_shape("pow", a.shape, b.shape)
 
 
 add = Operation("add", np.add, ew.add)

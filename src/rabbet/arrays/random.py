@@ -19,6 +19,7 @@ from rabbet.arrays.claims import exclusively
 from rabbet.arrays.convert import as_value
 from rabbet.arrays.core import Array, wrap
 from rabbet.arrays.fast_path import fast
+from rabbet.arrays.functions.manipulation import taken
 from rabbet.arrays.handle import read, write
 from rabbet.arrays.shard import shard
 from rabbet.arrays.stateful import Stateful
@@ -332,7 +333,7 @@ class Generator(Stateful):
         population = _population(x)
         axis = as_axis(axis, population.ndim)
         order = _ranked(_bits(_advance(self._state), (population.shape[axis],)))
-        return _taken(population, order, axis)
+        return wrap(taken(population, order, axis))
 
     @_whole
     def shuffle(self, x: Array, axis: Any = 0) -> None:
@@ -363,7 +364,7 @@ class Generator(Stateful):
             index = astype(_high_product(self._draw(shape), counted(count, uint64)), int64)
         else:
             index = _bucket(chances, _unit(self._draw(shape), float64))
-        return _taken(population, index, axis)
+        return wrap(taken(population, index, axis))
 
 
 def _bound(bound: Any, less: int, dtype: DType, name: str) -> Value:
@@ -424,13 +425,6 @@ def _bucket(chances: Value, unit: Value) -> Value:
 
 def _ranked(keys: Value) -> Value:
     return argsort(keys, descending=False)
-
-
-def _taken(population: Value, index: Value, axis: int) -> Array:
-    picked = gather(population, index, axes=(axis,))
-    before = range(index.ndim, index.ndim + axis)
-    order = [*before, *range(index.ndim), *range(before.stop, picked.ndim)]
-    return wrap(shapes.permuted(picked, order))
 
 
 def _resumed(state: int) -> Generator:

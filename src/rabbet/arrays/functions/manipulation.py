@@ -1,6 +1,5 @@
 """Rearranging, joining and repeating arrays."""
 
-import warnings
 from collections.abc import Iterable
 from typing import Any
 
@@ -12,18 +11,16 @@ from rabbet.arrays.fast_path import fast
 from rabbet.arrays.named import shown
 from rabbet.base import dtypes
 from rabbet.base.arguments import as_axes, as_axis, as_sequence, as_shape, as_size
-from rabbet.base.errors import DTypeError, RabbetWarning, ShapeError
+from rabbet.base.errors import DTypeError, ShapeError
 from rabbet.base.memory import allocate
 from rabbet.base.sizes import Dim, at_most, canonical, least, may_agree, product
-from rabbet.graph.builder import thread, user_line
+from rabbet.graph.builder import thread, warn
 from rabbet.graph.values import Const, Value
 from rabbet.primitives import elementwise as ew
 from rabbet.primitives import shapes
 from rabbet.primitives.agreement import agreeing, conformed
 from rabbet.primitives.checks import require
 from rabbet.primitives.indexing import gather
-
-_warned_lines: dict[Any, Any] = {}
 
 
 def flat(x: Value) -> Value:
@@ -76,9 +73,7 @@ def check_not_swap(rank: int, first: Any, second: Any) -> None:
     if rank > 2:
         raise ShapeError(f"this array has {rank} axes, and {advice}")
     if as_axes((first, second), rank, "axes") == (0, 1):
-        file, line, _ = user_line() or ("<unknown>", 0, False)
-        message = f"transpose({first}, {second}) leaves a matrix as it is: {advice}"
-        warnings.warn_explicit(message, RabbetWarning, file, line, registry=_warned_lines)
+        warn(f"transpose({first}, {second}) leaves a matrix as it is: {advice}")
 
 
 @fast(any_size=True)

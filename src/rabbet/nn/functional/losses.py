@@ -3,7 +3,6 @@
 `reduction` is "mean", "sum" or "none". Targets and weights are cast to the input's dtype.
 """
 
-import warnings
 from typing import Any
 
 from rabbet.arrays.convert import as_value
@@ -12,9 +11,9 @@ from rabbet.arrays.fast_path import fast
 from rabbet.arrays.shard import shard
 from rabbet.base import dtypes
 from rabbet.base.arguments import as_int
-from rabbet.base.errors import RabbetWarning, ShapeError
+from rabbet.base.errors import ShapeError
 from rabbet.base.sizes import Shape
-from rabbet.graph.builder import user_line
+from rabbet.graph.builder import warn
 from rabbet.graph.values import Value
 from rabbet.nn.functional.dense import checked_labels, integer_ids, marked
 from rabbet.nn.functional.operands import (
@@ -32,8 +31,6 @@ from rabbet.primitives.checks import require
 from rabbet.primitives.neural import counted, mean_over
 from rabbet.primitives.pointwise import astype, chain, where, widened
 from rabbet.primitives.reductions import reduce_sum
-
-_warned_lines: dict[Any, Any] = {}
 
 
 def _total(x: Value) -> Value:
@@ -65,9 +62,7 @@ def _pair(name: str, input: Any, target: Any) -> tuple[Value, Value]:
             raise ShapeError(f"{message}. Reshape one to match the other.")
         if recipes.tracing():
             recipes.decline()
-        message += ", so the target is repeated."
-        file, line, _ = user_line() or ("<unknown>", 0, False)
-        warnings.warn_explicit(message, RabbetWarning, file, line, registry=_warned_lines)
+        warn(f"{message}, so the target is repeated.")
     return x, shapes.broadcast_to(y, x.shape)
 
 
