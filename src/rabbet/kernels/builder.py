@@ -5,6 +5,7 @@ loop that it does not depend on, so no printer needs an optimiser behind it. Ind
 expressions over the names of loops and of bound registers.
 """
 
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -14,11 +15,7 @@ from rabbet.base.dtypes import DType, bool_, int32, int64
 from rabbet.base.sizes import Atom, Dim, Size, at_most, named, terms_of, value_range
 from rabbet.kernels.ir import Block, For, Function, If, Op, Reg, Repeat, Variable
 
-_FOLDED: dict[str, Callable[[int, int], int]] = {
-    "add": lambda a, b: a + b,
-    "sub": lambda a, b: a - b,
-    "mul": lambda a, b: a * b,
-}
+_FOLDED = {"add": operator.add, "sub": operator.sub, "mul": operator.mul}
 
 
 class Builder:

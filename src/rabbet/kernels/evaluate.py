@@ -37,12 +37,8 @@ class Evaluator:
         lanes: int = 1,
         mask: Reg | None = None,
     ) -> None:
-        self.builder, self.pointer, self.written, self.position = (
-            builder,
-            pointer,
-            written,
-            position,
-        )
+        self.builder, self.pointer = builder, pointer
+        self.written, self.position = written, position
         self.along, self.lanes, self.mask = along if lanes > 1 else None, lanes, mask
         self.values: dict[Expr, Reg] = {}
 

@@ -68,8 +68,8 @@ class Rule(NamedTuple):
         return (self.boolean, self.integer, self.floating, None)[dtypes.kind_rank(dtype)]
 
 
-def _any_kind(function: Callable[..., Reg], exact: bool = True, typed: bool = False) -> Rule:
-    return Rule(function, function, function, exact, typed)
+def _any_kind(function: Callable[..., Reg], typed: bool = False) -> Rule:
+    return Rule(function, function, function, exact=True, typed=typed)
 
 
 def _whole(code: str) -> Rule:

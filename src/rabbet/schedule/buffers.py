@@ -74,8 +74,10 @@ class StridedView(NamedTuple):
             self.storage, shapes.resized(self.shape, axis, count), self.strides, offset
         )
 
-    def row(self, number: Dim) -> "StridedView":
-        return StridedView(self.storage, self.shape[1:], self.strides[1:], self.address((number,)))
+    def row(self, *index: Dim) -> "StridedView":
+        """What lies at a position along the first axes."""
+        shape, strides = self.shape[len(index) :], self.strides[len(index) :]
+        return StridedView(self.storage, shape, strides, self.address(index))
 
     def permuted(self, axes: Sequence[int]) -> "StridedView":
         shape, strides = (tuple([sizes[axis] for axis in axes]) for sizes in self[1:3])

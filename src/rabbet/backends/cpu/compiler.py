@@ -82,11 +82,10 @@ class Compiler:
         return image._replace(code=code)
 
     def _infos(self, emitter: Emitter) -> list[KernelInfo]:
-        infos = []
-        for number, (step, flops, _) in enumerate(emitter.jobs):
-            place = "host" if is_hosted(step) else "cpu"
-            infos.append(info_of(step, number, place, flops))
-        return infos
+        return [
+            info_of(step, number, "host" if is_hosted(step) else "cpu", flops)
+            for number, (step, flops, _) in enumerate(emitter.jobs)
+        ]
 
     def explain(self, graph: Graph, reusable: Mapping[int, int]) -> Report:
         graph, emitter = self._emit(graph, reusable)

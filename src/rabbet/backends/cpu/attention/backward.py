@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from rabbet.backends.cpu.attention.blocks import Queries, Walk
-from rabbet.backends.cpu.attention.operands import Problem, decayed, head_of, read, write
+from rabbet.backends.cpu.attention.operands import Problem, decayed, head_of, kept, read, write
 from rabbet.backends.cpu.attention.panels import SPARE, Panel
 from rabbet.backends.cpu.codegen.kernel import Job, runs
 from rabbet.base.sizes import Dim, ceil_div, estimate, least, product
@@ -70,19 +70,15 @@ def _through_softmax(
         with k.loop(count) as key:
             # The forward pass may have summed a score in another order.
             weight = decayed(at_most(scores.get(key, column) - peak, 0)) * share
-            excess = walk.kept(table.get(key, column), dropout, first + key) - delta
+            excess = kept(k, table.get(key, column), dropout, first + key) - delta
             table.put(key, column, weight * excess)
-            scores.put(key, column, walk.kept(weight, dropout, first + key))
+            scores.put(key, column, kept(k, weight, dropout, first + key))
 
 
 def _add_up(job: Job, parts: StridedView, total: StridedView) -> None:
-    k, size, lanes = (
-        job.kernel("attention_parts"),
-        product(total.shape),
-        job.target.lanes(parts.dtype),
-    )
-    lines, line = parts.reshaped((parts.shape[0], size)), total.reshaped((size,))
-    assert lines and line
+    k, size = job.kernel("attention_parts"), product(total.shape)
+    lanes = job.target.lanes(parts.dtype)
+    lines, line = parts.in_shape((parts.shape[0], size)), total.in_shape((size,))
     first = k.tasks(ceil_div(size, _RUN)) * _RUN
     for start, mask in runs(k, first, least(_RUN, size - first), lanes):
         value = k.variable(k.literal(0, parts.dtype, lanes))

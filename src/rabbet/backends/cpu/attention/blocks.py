@@ -9,15 +9,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
-from rabbet.backends.cpu.attention.operands import (
-    Problem,
-    bias_of,
-    biased,
-    head_of,
-    is_dropped,
-    read,
-    within,
-)
+from rabbet.backends.cpu.attention.operands import Problem, bias_of, biased, head_of, read
 from rabbet.backends.cpu.attention.panels import Panel
 from rabbet.backends.cpu.codegen.kernel import Kernel, runs
 from rabbet.base import dtypes
@@ -43,7 +35,7 @@ class Queries(NamedTuple):
 
     def rows(self, place: StridedView) -> StridedView:
         """Their part of an array whose axes start with heads and queries."""
-        return within(place, *self.batch, self.head).part(0, self.first, self.size)
+        return place.row(*self.batch, self.head).part(0, self.first, self.size)
 
 
 def _width(p: Problem) -> int:
@@ -163,8 +155,3 @@ class Walk:
 
     def dropout(self, queries: Queries, column: Dim) -> list[Reg]:
         return [self.lanes_of(place, queries, column) for place in self.p.dropout or ()]
-
-    def kept(self, value: Reg, dropout: list[Reg], key: Dim) -> Reg:
-        if not dropout:
-            return value
-        return self.k.select(is_dropped(dropout[0], dropout[1], self.k.index(key)), 0, value)

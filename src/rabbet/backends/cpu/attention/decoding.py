@@ -12,17 +12,16 @@ from rabbet.backends.cpu.attention.operands import (
     biased,
     decayed,
     head_of,
-    is_dropped,
+    kept,
     read,
     share_of,
-    within,
     write,
 )
 from rabbet.backends.cpu.attention.panels import Panel
 from rabbet.backends.cpu.codegen.kernel import Job, Kernel, runs
 from rabbet.backends.cpu.codegen.shuffles import across_each
 from rabbet.backends.cpu.gemm.epilogue import Epilogue
-from rabbet.base import dtypes, sizes
+from rabbet.base import sizes
 from rabbet.base.sizes import Dim, ceil_div, estimate, least
 from rabbet.kernels.ir import Reg
 from rabbet.kernels.math.floats import at_least, at_most
@@ -44,7 +43,7 @@ def decode(job: Job, step: Product) -> None:
         group, row = head // (p.heads // p.groups), (*batch, head, query)
         count = least(p.keys, query + 1) if p.causal else p.keys
         keys, values = (head_of(x, batch, group).part(0, 0, count) for x in (p.k, p.v))
-        mask = p.mask and within(p.mask, *row)
+        mask = p.mask and p.mask.row(*row)
         peak = _score(k, p, scores, head_of(p.q, batch, head).row(query), p.scale, keys, mask)
         dropout = [k.load(k.at(x, *row), 0, x.dtype) for x in p.dropout or ()]
         share = _weigh(k, scores, count, peak, dropout)
@@ -69,19 +68,19 @@ def decode_backward(job: Job, call: Call) -> None:
             weights, slopes = (x.below(turn * p.queries + query) for x in (all_weights, all_slopes))
             q, cotangent = (head_of(x, batch, head).row(query) for x in (p.q, g))
             row, seen = (*batch, head, query), keys.part(0, 0, count)
-            _score(k, p, weights, q, p.scale, seen, p.mask and within(p.mask, *row))
+            _score(k, p, weights, q, p.scale, seen, p.mask and p.mask.row(*row))
             _score(k, p, slopes, cotangent, 1, values.part(0, 0, count), None)
             peak, share, delta, *dropout = (
                 k.load(k.at(x, *row), 0, x.dtype) for x in (*statistics, *(p.dropout or ()))
             )
             with k.loop(count, step=p.lanes) as first:
                 weight = decayed(at_most(weights.get(0, first) - peak, 0)) * share
-                excess = _kept(k, slopes.get(0, first), dropout, first) - delta
+                excess = kept(k, slopes.get(0, first), dropout, first, p.lanes) - delta
                 slopes.put(0, first, k.select(weight.eq(0), 0, weight * excess * p.scale))
-                weights.put(0, first, _kept(k, weight, dropout, first))
+                weights.put(0, first, kept(k, weight, dropout, first, p.lanes))
             _mix(k, slopes, seen).drain(head_of(dq, batch, head).part(0, query, 1), 1)
         for table, source, target in ((all_slopes, p.q, dk), (all_weights, g, dv)):
-            rows = within(source, *batch).part(1, group * repeats, repeats)
+            rows = source.row(*batch).part(1, group * repeats, repeats)
             _spread(k, table, rows, head_of(target, batch, group))
 
 
@@ -92,16 +91,9 @@ def _spread(k: Kernel, table: Panel, rows: StridedView, out: StridedView) -> Non
         for start, mask in runs(k, 0, depth, lanes):
             total = k.variable(k.literal(0, table.dtype, lanes))
             with k.loop(heads) as head, k.loop(queries) as query:
-                part = read(k, within(rows, query, head), start, lanes, mask)
+                part = read(k, rows.row(query, head), start, lanes, mask)
                 k.set(total, k.fma(table.get(head * queries + query, key, 1), part, k.get(total)))
             write(k, out.row(key), start, k.get(total), mask)
-
-
-def _kept(k: Kernel, value: Reg, dropout: list[Reg], first: Dim) -> Reg:
-    if not dropout:
-        return value
-    keys = k.lane_numbers(value.lanes, dtypes.uint32) + k.index(first).convert(dtypes.uint32)
-    return k.select(is_dropped(dropout[0], dropout[1], keys), 0, value)
 
 
 def _score(
@@ -143,7 +135,7 @@ def _weigh(k: Kernel, scores: Panel, count: Dim, peak: Reg, dropout: list[Reg]) 
     with k.loop(count, step=scores.lanes) as first:
         weight = decayed(scores.get(0, first) - peak)
         k.set(total, k.get(total) + weight)
-        scores.put(0, first, _kept(k, weight, dropout, first))
+        scores.put(0, first, kept(k, weight, dropout, first, scores.lanes))
     return share_of(k.across_lanes(k.get(total), Reg.__add__))
 
 

@@ -1,7 +1,7 @@
 """The forward pass, by the online softmax: what is summed so far fades as the peaks rise."""
 
 from rabbet.backends.cpu.attention.blocks import Queries, Walk
-from rabbet.backends.cpu.attention.operands import Problem, decayed, share_of, write
+from rabbet.backends.cpu.attention.operands import Problem, decayed, kept, share_of, write
 from rabbet.backends.cpu.attention.panels import Panel
 from rabbet.backends.cpu.codegen.kernel import Job
 from rabbet.backends.cpu.gemm.epilogue import Epilogue
@@ -56,13 +56,11 @@ def _weigh(walk: Walk, state: Panel, queries: Queries, first: Dim, count: Dim) -
     k, scores = walk.k, walk.scores
     with k.loop(walk.width, step=walk.p.lanes) as column:
         peak, fading = state.get(_PEAK, column), decayed(state.get(_FADING, column))
-        total, dropout = (
-            k.variable(k.literal(0, peak.dtype, peak.lanes)),
-            walk.dropout(queries, column),
-        )
+        total = k.variable(k.literal(0, peak.dtype, peak.lanes))
+        dropout = walk.dropout(queries, column)
         with k.loop(count) as key:
             weight = decayed(scores.get(key, column) - peak)
             k.set(total, k.get(total) + weight)
-            scores.put(key, column, walk.kept(weight, dropout, first + key))
+            scores.put(key, column, kept(k, weight, dropout, first + key))
         state.put(_FADING, column, fading)
         state.put(_TOTAL, column, k.fma(state.get(_TOTAL, column), fading, k.get(total)))

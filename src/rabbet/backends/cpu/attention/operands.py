@@ -1,7 +1,8 @@
 """An attention node's sizes and arrays, its division into tasks, and reading its operands."""
 
 import math
-from collections.abc import Iterator
+import operator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from rabbet.backends.cpu.codegen.kernel import Job, Kernel
@@ -48,15 +49,9 @@ class Problem:
             yield tuple(index[: len(self.batch)]), tuple(index[len(self.batch) :])
 
 
-def within(place: StridedView, *index: Dim) -> StridedView:
-    for number in index:
-        place = place.row(number)
-    return place
-
-
 def head_of(place: StridedView, batch: Shape, head: Dim) -> StridedView:
     """One head's matrix, with a row for each position."""
-    return within(place, *batch).permuted((1, 0, 2)).row(head)
+    return place.row(*batch).permuted((1, 0, 2)).row(head)
 
 
 def read(k: Kernel, line: StridedView, start: Dim, lanes: int, mask: Reg | None) -> Reg:
@@ -92,8 +87,13 @@ def biased(score: Reg, bias: Reg, mask: StridedView) -> Reg:
     return floats.select(bias < 0, bias, score) if mask.dtype == dtypes.bool_ else score + bias
 
 
-def is_dropped(seed: Reg, limit: Reg, key: Reg) -> Reg:
-    return noise(seed, key.convert(dtypes.uint32), lambda x, distance: x >> distance) < limit
+def kept(k: Kernel, value: Reg, dropout: Sequence[Reg], key: Dim, keys: int = 1) -> Reg:
+    """Zero where dropout drops a weight. The lanes are of one key, or of so many from it on."""
+    if not dropout:
+        return value
+    seed, limit = dropout
+    numbers = k.lane_numbers(keys, dtypes.uint32) + k.index(key).convert(dtypes.uint32)
+    return k.select(noise(seed, numbers, operator.rshift) < limit, 0, value)
 
 
 def decayed(x: Reg) -> Reg:

@@ -72,11 +72,8 @@ def _now_and_then(k: Builder, spins: Reg, target: Target) -> Iterator[None]:
 def _worker(work: Function, target: Target) -> Function:
     k = Builder("worker")
     seat = k.parameter(None)
-    pool, me, asleep = (
-        k.load(seat, _OWNER, None),
-        k.load(seat, _NUMBER, int64),
-        word(k, seat, _ASLEEP),
-    )
+    pool, me = k.load(seat, _OWNER, None), k.load(seat, _NUMBER, int64)
+    asleep = word(k, seat, _ASLEEP)
     threads = k.load(pool, THREADS, int64)
     spins, since = k.variable(k.index(0)), k.variable(k.index(0))
     with k.repeat():
