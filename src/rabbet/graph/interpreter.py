@@ -8,7 +8,7 @@ import numpy as np
 from rabbet.base.sizes import Dim, names_in, substitute
 from rabbet.graph.borrowed import Borrowed
 from rabbet.graph.builder import Trace, bind, level, run_reference, thread
-from rabbet.graph.nodes import Graph, Node
+from rabbet.graph.nodes import Graph, Node, map_graphs
 from rabbet.graph.values import Const, Type, Value, Var, on_host
 
 
@@ -70,14 +70,7 @@ def _apply_quietly(node: Node, operands: tuple[Value, ...]) -> Sequence[Value] |
         return None
     if not node.outputs:
         return []
-    params = {name: _quiet(param) for name, param in node.params.items()}
-    return node.primitive.bind(*operands, **params)
-
-
-def _quiet(param: Any) -> Any:
-    if type(param) is tuple:
-        return tuple(map(_quiet, param))
-    return without_effects(param) if isinstance(param, Graph) else param
+    return node.primitive.bind(*operands, **map_graphs(node.params, without_effects))
 
 
 def interpret(graph: Graph, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
@@ -103,12 +96,7 @@ def specialize(graph: Graph, sizes: Mapping[str, Dim]) -> Graph:
 
 
 def specialize_params(params: dict[str, Any], sizes: Mapping[str, Dim]) -> dict[str, Any]:
-    def visit(param: Any) -> Any:
-        if type(param) is tuple:
-            return tuple(map(visit, param))
-        return specialize(param, sizes) if isinstance(param, Graph) else substitute(param, sizes)
-
-    return {name: visit(param) for name, param in params.items()}
+    return map_graphs(params, lambda body: specialize(body, sizes), lambda x: substitute(x, sizes))
 
 
 def fold(value: Value) -> np.ndarray | None:

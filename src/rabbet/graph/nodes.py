@@ -206,3 +206,18 @@ class Graph:
             yield node
             for graph in node.graphs():
                 yield from graph.walk()
+
+
+def map_graphs(
+    params: dict[str, Any],
+    function: Callable[[Graph], Any],
+    other: Callable[[Any], Any] = lambda param: param,
+) -> dict[str, Any]:
+    """A node's parameters with each body or branch through `function`, and the rest `other`."""
+
+    def visit(param: Any) -> Any:
+        if type(param) is tuple:
+            return tuple(map(visit, param))
+        return function(param) if isinstance(param, Graph) else other(param)
+
+    return {name: visit(param) for name, param in params.items()}

@@ -7,7 +7,7 @@ from typing import Any
 
 from rabbet.graph.builder import thread, user_line
 from rabbet.graph.interpreter import build, replay
-from rabbet.graph.nodes import Graph, Node, Primitive
+from rabbet.graph.nodes import Graph, Node, Primitive, map_graphs
 from rabbet.graph.values import Value, Var
 
 # (a node of the old graph, its operands in the new one) -> the values to use for it, or None.
@@ -86,14 +86,3 @@ def made_by(var: Value, primitive: Primitive) -> Any:
     """The node behind a value, if it applies that primitive."""
     node = var.node if isinstance(var, Var) else None
     return node if node is not None and node.primitive is primitive else None
-
-
-def map_graphs(params: dict[str, Any], function: Callable[[Graph], Any]) -> dict[str, Any]:
-    """A node's parameters with each body or branch passed through a function."""
-
-    def visit(param: Any) -> Any:
-        if type(param) is tuple:
-            return tuple(map(visit, param))
-        return function(param) if isinstance(param, Graph) else param
-
-    return {name: visit(param) for name, param in params.items()}

@@ -36,6 +36,22 @@ def ancestors(
     return found
 
 
+def across_steps(
+    reach: Callable[[set[Var]], set[Var]], start: Iterable[Var], links: Iterable[tuple[Var, Var]]
+) -> set[Var]:
+    """All that `reach` finds in any step of a loop, where a link leads on to another step."""
+    found, links = reach(set(start)), list(links)
+    while more := {second for first, second in links if first in found} - found:
+        found = reach(found | more)
+    return found
+
+
+def invariants(body: Graph, varying: Iterable[Var]) -> set[Var]:
+    """The values of a loop's body that no effect, and none of the `varying` inputs, reaches."""
+    guarded = [var for node in effects(body) for var in node.outputs]
+    return body.users.keys() - descendants(body, [*varying, *guarded])
+
+
 def nodes_for(wanted: Iterable[Var], given: Container[Var]) -> set[Node]:
     """The nodes that compute `wanted` from the values in `given`."""
     pending, found = list(wanted), set()

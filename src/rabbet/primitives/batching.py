@@ -32,6 +32,14 @@ def replay_batched(
     return replay(graph, flagged, apply)
 
 
+def all_rows(
+    graph: Graph, size: Dim, inputs: Sequence[Value], batched: Sequence[bool]
+) -> list[Value]:
+    """`replay_batched`, with rows in every result."""
+    results = replay_batched(graph, size, inputs, batched)
+    return with_batch(size, [x for x, _ in results], [has for _, has in results])
+
+
 def batch_graph(
     graph: Graph, size: Dim, batched: Sequence[bool], force: Sequence[bool] | None = None
 ) -> tuple[Graph, list[bool]]:

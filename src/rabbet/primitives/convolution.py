@@ -6,6 +6,7 @@ in float32.
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -40,15 +41,6 @@ def _infer_weight(x: Type, g: Type, window: Window, groups: Dim) -> Type:
         raise ShapeError(f"conv_weight: {window} over {x.shape} does not give shape {g.shape}")
     shape = (g.shape[-1], x.shape[-1] // groups, *window.size)
     return addressable(one_dtype("conv_weight", x, g), shape)
-
-
-def _in_wide(compute: Callable[..., np.ndarray]) -> Callable[..., np.ndarray]:
-    def reference(a: np.ndarray, b: np.ndarray, **params: Any) -> np.ndarray:
-        wide = dtypes.accumulator(a.dtype)
-        result = compute(dtypes.convert(a, wide), dtypes.convert(b, wide), **params)
-        return dtypes.convert(result, a.dtype)
-
-    return reference
 
 
 def _matrices(x: np.ndarray, groups: int) -> np.ndarray:
@@ -91,28 +83,12 @@ def _compute_weight(x: np.ndarray, g: np.ndarray, window: Window, groups: int) -
     return w
 
 
-def _gradient(step: Application, g: Value) -> list[Value | None]:
-    x, w = step.inputs
-    return [
-        conv_input(g, w, **step.params, space=x.shape[1:-1]) if step.needs[0] else None,
-        conv_weight(x, g, **step.params) if step.needs[1] else None,
-    ]
-
-
-def _input_gradient(step: Application, x: Value) -> list[Value | None]:
-    (g, w), params = step.inputs, {name: step.params[name] for name in ("window", "groups")}
-    return [
-        conv(x, w, **params) if step.needs[0] else None,
-        conv_weight(x, g, **params) if step.needs[1] else None,
-    ]
-
-
-def _weight_gradient(step: Application, w: Value) -> list[Value | None]:
-    x, g = step.inputs
-    return [
-        conv_input(g, w, **step.params, space=x.shape[1:-1]) if step.needs[0] else None,
-        conv(x, w, **step.params) if step.needs[1] else None,
-    ]
+def _derivative(role: str, params: dict[str, Any], x: Value, w: Value, y: Value) -> Value:
+    """Of the trilinear form, by its images x, its weights w or its results y."""
+    params = {"window": params["window"], "groups": params["groups"]}
+    if role == "x":
+        return conv_input(y, w, **params, space=x.shape[1:-1])
+    return conv_weight(x, y, **params) if role == "w" else conv(x, w, **params)
 
 
 def _as_groups(x: Value) -> Value:
@@ -145,33 +121,30 @@ def _batch_weight(
     return rows_split(w, size, g.shape[-1])
 
 
+def _convolution(
+    name: str, roles: str, infer: Callable[..., Type], compute: Callable[..., np.ndarray]
+) -> Primitive:
+    """`roles` says which of x, w and y its two operands and its result are."""
+
+    def reference(a: np.ndarray, b: np.ndarray, **params: Any) -> np.ndarray:
+        wide = dtypes.accumulator(a.dtype)
+        result = compute(dtypes.convert(a, wide), dtypes.convert(b, wide), **params)
+        return dtypes.convert(result, a.dtype)
+
+    def gradient(step: Application, g: Value) -> list[Value | None]:
+        form, needs = dict(zip(roles, (*step.inputs, g))), zip(roles, step.needs)
+        return [_derivative(role, step.params, **form) if need else None for role, need in needs]
+
+    y, w = roles.index("y"), roles.index("w")
+    cost = Cost(multiply_adds=lambda *shapes: product(shapes[y]) * product(shapes[w][1:]))
+    primitive = Primitive(name, infer, reference, gradient, cost=cost, heavy=True)
+    primitive.batch = _batch_weight if roles[-1] == "w" else partial(_batch_images, primitive)
+    return primitive
+
+
 # (images, weights) -> results, of which each is the sum over a window of image times weight.
-conv: Primitive = Primitive(
-    "conv",
-    _infer,
-    _in_wide(_compute),
-    _gradient,
-    lambda *args, **params: _batch_images(conv, *args, **params),
-    heavy=True,
-    cost=Cost(multiply_adds=lambda x, w, y: product(y) * product(w[1:])),
-)
+conv = _convolution("conv", "xwy", _infer, _compute)
 # (results, weights) -> images of the given `space`. It is the transposed convolution.
-conv_input: Primitive = Primitive(
-    "conv_input",
-    _infer_input,
-    _in_wide(_compute_input),
-    _input_gradient,
-    lambda *args, **params: _batch_images(conv_input, *args, **params),
-    heavy=True,
-    cost=Cost(multiply_adds=lambda y, w, x: product(y) * product(w[1:])),
-)
+conv_input = _convolution("conv_input", "ywx", _infer_input, _compute_input)
 # (images, results) -> weights.
-conv_weight: Primitive = Primitive(
-    "conv_weight",
-    _infer_weight,
-    _in_wide(_compute_weight),
-    _weight_gradient,
-    _batch_weight,
-    heavy=True,
-    cost=Cost(multiply_adds=lambda x, y, w: product(y) * product(w[1:])),
-)
+conv_weight = _convolution("conv_weight", "xyw", _infer_weight, _compute_weight)

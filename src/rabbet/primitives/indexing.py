@@ -16,8 +16,10 @@ from rabbet.base.errors import BoundsError, DTypeError, ShapeError
 from rabbet.base.memory import dense_copy
 from rabbet.base.sizes import Dim, estimate, product
 from rabbet.graph.nodes import Application, Cost, Primitive
-from rabbet.graph.values import Type, Value
+from rabbet.graph.subgraphs import behind
+from rabbet.graph.values import Type, Value, Var
 from rabbet.primitives import elementwise as ew
+from rabbet.primitives import shapes
 from rabbet.primitives.pointwise import astype, chain, where
 from rabbet.primitives.reductions import reduce_sum
 from rabbet.primitives.shapes import (
@@ -139,12 +141,11 @@ def _surely_distinct(indices: Sequence[Value]) -> bool:
 
 def counted_axis(index: Value) -> int | None:
     """The axis along which an index is an `arange`, if its graph shows that."""
-    node, spread = getattr(index, "node", None), index.shape
-    while node is not None and node.primitive.name in ("broadcast", "identity"):
-        node, spread = node.inputs[0].node, node.inputs[0].shape
-    while node is not None and node.primitive.name in ("reshape", "identity"):
-        node = node.inputs[0].node
-    long = [axis for axis, size in enumerate(spread, index.ndim - len(spread)) if size != 1]
+    if not isinstance(index, Var):
+        return None
+    small = behind(index, (shapes.broadcast, shapes.identity))
+    node = behind(small, (shapes.reshape, shapes.identity)).node
+    long = [axis for axis, size in enumerate(small.shape, index.ndim - small.ndim) if size != 1]
     return long[0] if node is not None and node.primitive is iota and len(long) == 1 else None
 
 

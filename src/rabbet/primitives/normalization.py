@@ -1,6 +1,7 @@
 """Normalisation with closed-form gradients, for float32 and float64."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from rabbet.base.sizes import Dim, ceil_div
@@ -35,10 +36,7 @@ def _standardize_gradient(
 ) -> list[Value]:
     (y, _, variance), axes = step.outputs, step.params["axes"]
     deviation, count = ew.sqrt(variance + step.params["eps"]), count_over(y, axes)
-
-    def spread(values: Value) -> Value:
-        return unreduced(values, axes, y.shape)
-
+    spread = partial(unreduced, axes=axes, shape=y.shape)
     terms = []
     if g is not None:
         rest = g - chain(spread(mean_over(chain(g, y), axes)), y)
@@ -90,10 +88,7 @@ def _batch_norm_gradient(
 ) -> list[Value | None]:
     (x, weight, _), (_, mean, variance), axes = step.inputs, step.outputs, step.params["axes"]
     deviation, count = ew.sqrt(variance + step.params["eps"]), count_over(x, axes)
-
-    def spread(values: Value) -> Value:
-        return unreduced(values, axes, x.shape)
-
+    spread = partial(unreduced, axes=axes, shape=x.shape)
     centred, terms, of_weight, of_bias = x - spread(mean), [], None, None
     if g is not None:
         of_bias = reduce_sum(g, axes=axes)

@@ -18,6 +18,7 @@ from rabbet.base.sizes import Shape, names_in
 from rabbet.graph.builder import IGNORED, NUMPY_ERRORS, evaluate, run_reference, thread
 from rabbet.graph.nodes import Graph, Node
 from rabbet.graph.rewriting import rewrite
+from rabbet.graph.subgraphs import behind
 from rabbet.graph.values import Const, Var
 from rabbet.primitives import shapes
 from rabbet.primitives.composite import Composite, inline
@@ -198,11 +199,7 @@ def _unbroadcast(node: Node) -> tuple[Var, ...]:
     function = node.primitive.function if isinstance(node.primitive, Elementwise) else None
     if not isinstance(function, np.ufunc) and function is not np.where:
         return node.inputs
-    operands = []
-    for var in node.inputs:
-        while var.node and var.node.primitive in (shapes.broadcast, shapes.copy):
-            (var,) = var.node.inputs
-        operands.append(var)
+    operands = [behind(var, (shapes.broadcast, shapes.copy)) for var in node.inputs]
     shape = shapes.common_shape(node.primitive.name, *[var.shape for var in operands])
     return tuple(operands) if shape == node.outputs[0].shape else node.inputs
 

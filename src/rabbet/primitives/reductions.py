@@ -8,7 +8,7 @@ import numpy as np
 from rabbet.base import dtypes
 from rabbet.base.dtypes import DType
 from rabbet.base.errors import ShapeError
-from rabbet.base.sizes import Dim, Shape, least, product, value_range
+from rabbet.base.sizes import Dim, Shape, least, product
 from rabbet.graph.nodes import Application, Primitive
 from rabbet.graph.values import Type, Value
 from rabbet.primitives import elementwise as ew
@@ -130,11 +130,10 @@ class Cumulative(Primitive):
 def _running_product_gradient(step: Application, g: Value) -> list[Value]:
     """With t[i] = g[i] + x[i + 1] t[i + 1], found by doubling, it is y[i - 1] t[i]."""
     (x,), axis, reverse = step.inputs, step.params["axis"], step.params["reverse"]
-    if not isinstance(x.shape[axis], int):
+    if not isinstance(length := x.shape[axis], int):
         return [_divided_gradient(x, step.outputs[0], g, axis, reverse)]
     factor, distance = _shift(x, axis, 1, not reverse), 1
-    longest = min(value_range(x.shape[axis])[1], 2**40)  # a named size may be anything
-    while distance < longest:
+    while distance < length:
         g = g + chain(_shift(g, axis, 0, not reverse, distance), factor)
         factor = factor * _shift(factor, axis, 1, not reverse, distance)
         distance *= 2

@@ -10,8 +10,8 @@ from rabbet.base import machine
 from rabbet.base.sizes import Dim, ceil_div, estimate, greatest, least, named
 from rabbet.graph.builder import bind
 from rabbet.graph.interpreter import build, replay
-from rabbet.graph.nodes import Graph, Node
-from rabbet.graph.rewriting import map_graphs, rewrite
+from rabbet.graph.nodes import Graph, Node, map_graphs
+from rabbet.graph.rewriting import rewrite
 from rabbet.graph.values import Type, Value, Var
 from rabbet.passes.loops.rows import Classes, counts_along
 from rabbet.primitives import costs, shapes

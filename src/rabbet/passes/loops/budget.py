@@ -3,8 +3,8 @@
 from rabbet.base import machine
 from rabbet.base.sizes import SMALL_SIZE, estimate
 from rabbet.graph.nodes import Node
+from rabbet.graph.subgraphs import invariants
 from rabbet.graph.values import Var
-from rabbet.passes.loops.invariants import invariant_values
 from rabbet.primitives import costs
 from rabbet.primitives.control import PendingScan
 from rabbet.primitives.matmul import matmul
@@ -26,7 +26,7 @@ class Budget:
 
     def __init__(self, given: PendingScan, frugal: bool) -> None:
         self.loop = loop = given.loop
-        self.invariant = invariant_values(given)
+        self.invariant = invariants(loop.body, loop.carries + loop.rows)
         own = sum(map(costs.nbytes, {*loop.rows, *loop.ys}))
         known = isinstance(loop.length, int) and not frugal
         floor = _ALWAYS_AFFORDABLE // max(estimate(loop.length), 1) if known else 0

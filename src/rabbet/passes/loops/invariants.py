@@ -7,7 +7,7 @@ from rabbet.base.sizes import at_most
 from rabbet.graph.interpreter import replay
 from rabbet.graph.nodes import Graph, Node
 from rabbet.graph.rewriting import made_by
-from rabbet.graph.subgraphs import behind, descendants, effects, evaluate
+from rabbet.graph.subgraphs import behind, effects, evaluate
 from rabbet.graph.values import Value, Var
 from rabbet.primitives import shapes
 from rabbet.primitives.barrier import barrier
@@ -127,11 +127,3 @@ def while_without_invariants(
     return loop_while(
         lambda *both: run(0, *both)[0], lambda *both: run(1, *both), recipes.operands, start
     )
-
-
-def invariant_values(given: PendingScan) -> set[Var]:
-    """The body's values that no carry, row or effect reaches."""
-    body = given.loop.body
-    guarded = [var for node in effects(body) for var in node.outputs]
-    varying = descendants(body, [*given.loop.carries, *given.loop.rows, *guarded])
-    return {*body.inputs, *(var for node in body.nodes for var in node.outputs)} - varying

@@ -4,9 +4,9 @@ from collections.abc import Hashable, Sequence
 
 from rabbet.graph.builder import bind
 from rabbet.graph.interpreter import replay
-from rabbet.graph.nodes import Graph, Node
+from rabbet.graph.nodes import Graph, Node, map_graphs
 from rabbet.graph.printer import digest
-from rabbet.graph.rewriting import map_graphs, rewrite
+from rabbet.graph.rewriting import rewrite
 from rabbet.graph.values import Value, Var
 from rabbet.primitives.control import PendingScan, has_control, loop_over, scan, split
 from rabbet.primitives.shapes import identity

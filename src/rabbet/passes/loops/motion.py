@@ -5,17 +5,26 @@ traffic and the gain of doing the work for all steps at once.
 """
 
 from collections.abc import Collection, Sequence
+from functools import partial
 
 from rabbet.base.min_cut import SINK, SOURCE, UNCUT, Network
 from rabbet.graph.nodes import Graph, Node
 from rabbet.graph.rewriting import rewrite
-from rabbet.graph.subgraphs import ancestors, behind, descendants, effects, evaluate, nodes_for
+from rabbet.graph.subgraphs import (
+    across_steps,
+    ancestors,
+    behind,
+    descendants,
+    effects,
+    evaluate,
+    nodes_for,
+)
 from rabbet.graph.values import Value, Var
 from rabbet.passes.loops.budget import Budget, stacking
 from rabbet.passes.loops.invariants import scan_without_invariants, while_without_invariants
 from rabbet.passes.loops.products import split_products
 from rabbet.primitives import costs
-from rabbet.primitives.batching import replay_batched
+from rabbet.primitives.batching import all_rows
 from rabbet.primitives.calls import saves_memory
 from rabbet.primitives.control import (
     PendingScan,
@@ -26,7 +35,6 @@ from rabbet.primitives.control import (
     split,
     while_,
 )
-from rabbet.primitives.shapes import with_batch
 
 
 def move_out_of_loops(graph: Graph) -> Graph:
@@ -67,9 +75,7 @@ def _for_all_steps(
     inputs = dict(zip(loop.consts, given.consts)) | stacks
     needed = {*also, *nodes_for([*wanted, *(x for node in also for x in node.inputs)], inputs)}
     part = Graph(tuple(inputs), tuple(filter(needed.__contains__, loop.body.nodes)), tuple(wanted))
-    flags = [var in stacks for var in inputs]
-    results = replay_batched(part, loop.length, list(inputs.values()), flags)
-    return with_batch(loop.length, [x for x, _ in results], [has for _, has in results])
+    return all_rows(part, loop.length, list(inputs.values()), [var in stacks for var in inputs])
 
 
 def _lift(given: PendingScan, budget: Budget) -> tuple[PendingScan, list[Value | None]]:
@@ -169,13 +175,10 @@ def _others(loop: ScanBody, trailing: Collection[Var]) -> list[Var]:
 
 def _trailing(loop: ScanBody) -> list[Var]:
     """The scalar carries that no larger carry and no effect depends on."""
-    trailing = [var for var in loop.carries if not var.ndim]
-    guarded = [var for node in effects(loop.body) for var in node.inputs]
-    while True:
-        needed = ancestors(loop.body, guarded + _others(loop, trailing))
-        if needed.isdisjoint(trailing):
-            return trailing
-        trailing = [var for var in trailing if var not in needed]
+    scalars = [var for var in loop.carries if not var.ndim]
+    roots = [var for node in effects(loop.body) for var in node.inputs] + _others(loop, scalars)
+    needed = across_steps(partial(ancestors, loop.body), roots, zip(loop.carries, loop.updates))
+    return [var for var in scalars if var not in needed]
 
 
 def _sink(given: PendingScan, budget: Budget) -> list[Value]:

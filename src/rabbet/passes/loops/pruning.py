@@ -1,11 +1,12 @@
 """Dropping the operands, carries and results of loops and branches that nothing needs."""
 
 from collections.abc import Collection, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from rabbet.graph.nodes import Graph, Node
 from rabbet.graph.rewriting import rewrite
-from rabbet.graph.subgraphs import ancestors, effects
+from rabbet.graph.subgraphs import across_steps, ancestors, effects
 from rabbet.graph.values import Value, Var
 from rabbet.primitives.control import ScanBody, cond, has_control, scan, split, while_
 
@@ -58,13 +59,10 @@ def _taking(graph: Graph, positions: Sequence[int]) -> Graph:
 
 def _live_carries(body: Graph, first: int, count: int, wanted: Sequence[Var]) -> list[int]:
     """The carries that the body's effects or the values in `wanted` depend on, in any step."""
-    needed = {*wanted, *(var for node in effects(body) for var in node.inputs)}
-    while True:
-        needed = ancestors(body, needed)
-        live = [n for n in range(count) if body.inputs[first + n] in needed]
-        if needed.issuperset(updates := [body.outputs[n] for n in live]):
-            return live
-        needed.update(updates)
+    carries = body.inputs[first : first + count]
+    guarded = [var for node in effects(body) for var in node.inputs]
+    needed = across_steps(partial(ancestors, body), [*wanted, *guarded], zip(carries, body.outputs))
+    return [n for n, var in enumerate(carries) if var in needed]
 
 
 def _shrink_scan(node: Node, live: Collection[Var]) -> _Smaller:

@@ -57,15 +57,15 @@ class Classes:
                     spoilt.add(root)
         return [axes for root, axes in classes.items() if root not in spoilt]
 
-    def _tie(self, a: Var, b: Var, pairs: Iterable[tuple[int, int]], only: bool = True) -> None:
-        """With `only`, every other axis of `a` is spoilt."""
+    def _tie(self, a: Var, b: Var, pairs: Iterable[tuple[int, int]]) -> None:
+        """Every other axis of `a` is spoilt."""
         tied = dict(pairs)
         for axis in range(a.ndim):
             if axis in tied:
                 first, second = self.find((a, axis)), self.find((b, tied[axis]))
                 if first != second:
                     self.parent[first] = second
-            elif only:
+            else:
                 self.spoilt.append((a, axis))
 
     def _both(self, a: Var, b: Var, pairs: Sequence[tuple[int, int]]) -> None:

@@ -27,8 +27,8 @@ from rabbet.primitives.reductions import (
 from rabbet.primitives.shapes import broadcast_to, full, reshaped, unreduced
 
 
-def _unchanged(_: Primitive, x: Value, **__: Any) -> Value:
-    return x
+def unchanged(_: Primitive, *operands: Value, **__: Any) -> tuple[Value, ...]:
+    return operands
 
 
 def _trivial_reduction(primitive: Reduction, x: Value, axes: tuple[int, ...]) -> Value | None:
@@ -92,7 +92,7 @@ def required(primitive: Primitive) -> list[Rule]:
     if isinstance(primitive, Cumulative):
         return [_trivial_run]
     if primitive in (shapes.identity, shapes.copy, shapes.stop_gradient):
-        return [_unchanged]
+        return [unchanged]
     if primitive is conform:
         return [_checked_sizes]
     if primitive in (argmax, argmin):

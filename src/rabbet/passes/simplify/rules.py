@@ -16,7 +16,7 @@ from rabbet.graph.rewriting import Rule, made_by, rewrite
 from rabbet.graph.subgraphs import behind
 from rabbet.graph.values import Const, Literal, Value, Var
 from rabbet.passes.simplify import views
-from rabbet.passes.simplify.lower import required, sum_of_products
+from rabbet.passes.simplify.lower import required, sum_of_products, unchanged
 from rabbet.primitives import elementwise as ew
 from rabbet.primitives import shapes
 from rabbet.primitives.barrier import barrier
@@ -46,12 +46,8 @@ def simplify(graph: Graph, last: bool = True) -> Graph:
 
     result = rewrite(graph, visit, rules, merge=optional, bodies=lambda body: simplify(body, last))
     if last and any(node.primitive is barrier for node in result.nodes):
-        return rewrite(result, rules=lambda primitive: [_through] * (primitive is barrier))
+        return rewrite(result, rules=lambda primitive: [unchanged] * (primitive is barrier))
     return result
-
-
-def _through(_: Primitive, *operands: Value, **__: Any) -> tuple[Value, ...]:
-    return operands
 
 
 @cache

@@ -7,7 +7,7 @@ from rabbet.base import dtypes
 from rabbet.base.sizes import Dim, at_most
 from rabbet.graph.nodes import Graph
 from rabbet.graph.values import Value
-from rabbet.primitives.batching import Flagged, batch_graph, replay_batched
+from rabbet.primitives.batching import Flagged, all_rows, batch_graph
 from rabbet.primitives.control import (
     choose,
     cond,
@@ -102,14 +102,14 @@ def of_while(
     everywhere = fixed_flags + [True] * len(carry)
 
     def going(fixed: list[Value], carry: list[Value]) -> Value:
-        return _rows_of(test, size, fixed + carry, everywhere)[0]
+        return all_rows(test, size, fixed + carry, everywhere)[0]
 
     def step(fixed: list[Value], state: list[Value]) -> list[Value]:
         active, *old = state
         operands = fixed + old
         if body.checks or any(node.primitive is while_ for node in body.walk()):
             operands = _stand_ins(active, operands, everywhere)
-        new = list(map(partial(_select, active), _rows_of(body, size, operands, everywhere), old))
+        new = list(map(partial(_select, active), all_rows(body, size, operands, everywhere), old))
         return [going(fixed, new), *new]
 
     start = with_batch(size, carry, carry_flags)
@@ -139,13 +139,13 @@ def _where_taken(
     """A branch's results, of which only the rows in `taken` mean anything."""
     (size,) = taken.shape
     if _is_harmless(branch):
-        return _rows_of(branch, size, operands, batched)
+        return all_rows(branch, size, operands, batched)
 
     def skip(*_: Value) -> list[Value]:
         return [full((size, *var.shape), 0, var.dtype) for var in branch.outputs]
 
     def run(taken: Value, *operands: Value) -> list[Value]:
-        return _rows_of(branch, size, _stand_ins(taken, operands, batched), batched)
+        return all_rows(branch, size, _stand_ins(taken, operands, batched), batched)
 
     return choose(_any(taken), skip, run, [taken, *operands])
 
@@ -168,13 +168,6 @@ def _stand_ins(active: Value, values: Sequence[Value], batched: Sequence[bool]) 
         _select(active, x, broadcast(gather(x, first, axes=(0,)), shape=x.shape)) if has else x
         for x, has in zip(values, batched)
     ]
-
-
-def _rows_of(
-    graph: Graph, size: Dim, inputs: Sequence[Value], batched: Sequence[bool]
-) -> list[Value]:
-    results = replay_batched(graph, size, inputs, batched)
-    return with_batch(size, [x for x, _ in results], [has for _, has in results])
 
 
 def _select(rows: Value, a: Value, b: Value) -> Value:

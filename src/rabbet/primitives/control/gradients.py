@@ -1,6 +1,7 @@
 """The gradient rules of `scan`, `while` and `cond`."""
 
 from collections.abc import Sequence
+from functools import partial
 from itertools import compress
 from typing import Any
 
@@ -9,7 +10,15 @@ from rabbet.base.errors import TraceError
 from rabbet.graph.builder import thread
 from rabbet.graph.interpreter import build, replay, replay_quietly
 from rabbet.graph.nodes import Application, Graph
-from rabbet.graph.subgraphs import ancestors, descendants, effects, evaluate, nodes_for
+from rabbet.graph.subgraphs import (
+    across_steps,
+    ancestors,
+    descendants,
+    effects,
+    evaluate,
+    invariants,
+    nodes_for,
+)
 from rabbet.graph.values import Type, Value, Var
 from rabbet.primitives.calls import custom_call, saves_memory
 from rabbet.primitives.control import (
@@ -35,18 +44,9 @@ def _passes_gradient(var: Var) -> bool:
 def _active(body: Graph, consts: int, carries: int, needs: Any, cotangents: Any) -> list[bool]:
     """Which of a loop body's inputs lie on a path from one in `needs` to a cotangent."""
     links = list(zip(body.inputs[consts : consts + carries], body.outputs))
-    varied = set(compress(body.inputs, needs))
-    while True:
-        varied = descendants(body, varied, _passes_gradient)
-        if not (more := [old for old, new in links if new in varied and old not in varied]):
-            break
-        varied.update(more)
-    useful = set(compress(body.outputs, cotangents))
-    while True:
-        useful = ancestors(body, useful, _passes_gradient)
-        if not (more := [new for old, new in links if old in useful and new not in useful]):
-            break
-        useful.update(more)
+    later, earlier = (partial(f, body, through=_passes_gradient) for f in (descendants, ancestors))
+    varied = across_steps(later, compress(body.inputs, needs), [(new, old) for old, new in links])
+    useful = across_steps(earlier, compress(body.outputs, cotangents), links)
     # A carry's last value has a cotangent even if no step reads the one before.
     useful.update(old for old, new in links if new in useful)
     return [var in varied and var in useful for var in body.inputs]
@@ -173,10 +173,7 @@ class _Reversal:
         # What a gradient rule prints or checks; the forward pass has done the rest already.
         late = descendants(joint, self.carried + to_rows)
         self.effects = [node for node in effects(joint) if not late.isdisjoint(node.inputs)]
-        guarded = [var for node in effects(joint) for var in node.outputs]
-        varying = descendants(joint, [*joint.inputs[counts[0] :], *guarded])
-        made = (var for node in joint.nodes for var in node.outputs)
-        self.invariant = {var for var in (*self.fixed, *made) if var not in varying}
+        self.invariant = invariants(joint, joint.inputs[counts[0] :])
         # Values of the step, and the arrays that have a row of each for every step.
         given = zip([*y_rows, *self.rows, *to_rows], [*ys, *self.xs, *filter(None, to_ys)])
         self.stacks = {var: stack for var, stack in given if var not in self.invariant}

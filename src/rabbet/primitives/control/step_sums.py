@@ -15,6 +15,7 @@ from rabbet.base import dtypes
 from rabbet.base.sizes import SMALL_SIZE, Dim, Shape, estimate, product
 from rabbet.graph.builder import bind
 from rabbet.graph.nodes import Node
+from rabbet.graph.subgraphs import behind
 from rabbet.graph.values import Type, Value, Var
 from rabbet.primitives import elementwise as ew
 from rabbet.primitives import shapes
@@ -119,7 +120,7 @@ class StepSums:
         return [place] if place in fixed else None
 
     def _repeated(self, var: Var) -> Value:
-        value, node = self.outside(var), _root(var).node
+        value, node = self.outside(var), behind(var, _RELABELS).node
         if node and node.primitive is shapes.constant and not node.params["value"].data.any():
             return value
         return chain(counted(self.length, var.dtype), value)
@@ -171,7 +172,7 @@ class StepSums:
         plans = []
 
         def decide() -> None:
-            if _root(var) in self.stacks:
+            if behind(var, _RELABELS) in self.stacks:
                 stack = self._stacked(var)
                 plans.append(lambda: reduce_sum(stack(), axes=(0, *(axis + 1 for axis in axes))))
             else:
@@ -217,17 +218,11 @@ class StepSums:
         node: Any = var.node
         if var in self.invariant:
             return lambda: shapes.broadcast(self.outside(var), shape=(self.length, *var.shape))
-        if _root(var) is var:
+        if behind(var, _RELABELS) is var:
             self.stacks.setdefault(var, None)
             return lambda: self.stacks[var]
         operand = self._stacked(node.inputs[0])
         return lambda: node.primitive.batch(self.length, [operand()], [True], **node.params)
-
-
-def _root(var: Var) -> Var:
-    while var.node is not None and var.node.primitive in _RELABELS:
-        var = var.node.inputs[0]
-    return var
 
 
 def _summed(x: Value, axes: tuple[int, ...]) -> Value:
