@@ -322,9 +322,63 @@ def test_what_cannot_be_translated_runs_in_pytorch_as_a_whole():
     assert "the device meta" in noted[0]
 
 
-def test_an_index_out_of_range_raises():
-    with pytest.raises(IndexError, match="index 7 is out of range"):
+def test_errors_are_pytorchs_own():
+    with pytest.raises(IndexError, match="index out of range in self"):
         compiled(torch.nn.Embedding(5, 2))(torch.tensor([1, 7]))
+    with pytest.raises(RuntimeError, match="ZeroDivisionError"):
+        compiled(lambda x: 6 // x)(torch.tensor([1, 0]))
+
+
+def test_a_graph_that_falls_back_midway_leaves_no_mode_entered():
+    def program(x):
+        with torch.autocast("cpu", torch.bfloat16):
+            return torch.vmap(lambda row: (row * 1j).imag)(x)
+
+    assert_as_eager(program, leaf(3, 2), falls_back="complex64")
+    assert torch._C._functorch.peek_interpreter_stack() is None
+    assert torch.autocast_increment_nesting() - torch.autocast_decrement_nesting() == 1
+    assert not torch.is_autocast_enabled("cpu")
+
+
+def test_a_tensor_with_a_static_address_is_not_a_constant():
+    scale = torch.ones(3)
+    torch._dynamo.mark_static_address(scale, guard=True)
+    function = compiled(lambda x: x * scale.add_(1))
+    with notes() as noted:
+        assert [function(torch.ones(3))[0].item() for _ in range(2)] == [2, 3]
+    assert not noted
+
+
+@pytest.mark.parametrize("option", ["sparse", "scale_grad_by_freq"])
+def test_an_embeddings_gradient_follows_its_options(option):
+    layer = torch.nn.Embedding(4, 2, **{option: True})
+    assert_as_eager(layer, torch.tensor([0, 2, 2]), falls_back="aten.embedding")
+
+
+def test_gradients_that_are_sparse_or_lazily_zero_come_in():
+    def gradient(double):
+        x, y = leaf(4, 2), leaf(4, 2)
+        TF.embedding(torch.tensor([0, 2]), double(x), sparse=True).sum().backward()
+        double(y).sgn().sum().backward()
+        return x.grad.to_dense(), y.grad + 1
+
+    torch.testing.assert_close(gradient(compiled(lambda x: x * 2)), gradient(lambda x: x * 2))
+
+
+def test_tangents_of_forward_mode_are_kept():
+    from torch.autograd import forward_ad
+
+    function, ones = compiled(lambda x: x * 2), torch.ones(3)
+    function(ones)
+    with forward_ad.dual_level():
+        _, tangent = forward_ad.unpack_dual(function(forward_ad.make_dual(ones, ones)))
+    assert tangent.tolist() == [2, 2, 2]
+
+
+def test_an_input_can_still_grow_afterwards():
+    x = torch.ones(3)
+    compiled(lambda x: x * 2)(x)
+    assert x.resize_(100).shape == (100,)
 
 
 def written_out(q, k, v, mask, p=0.0):

@@ -88,6 +88,17 @@ each_architecture = pytest.mark.parametrize(
 )
 
 
+def batch_for(name, rows, length):
+    if "Image" in name:
+        side = 64 if "MobileNet" in name else 16
+        pixels = torch.randn(2 * rows, 3, side, side)
+        return {"pixel_values": pixels, "labels": torch.randint(2, (2 * rows,))}
+    ids = torch.randint(3, 50, (rows, length))
+    mask = torch.arange(length) < length - 2 * (torch.arange(rows)[:, None] % 2)
+    labels = torch.randint(2, (rows,) if "Sequence" in name else (rows, length))
+    return {"input_ids": ids, "attention_mask": mask.long(), "labels": labels}
+
+
 def made(name):
     torch.manual_seed(0)
     import transformers
@@ -98,14 +109,7 @@ def made(name):
     for setting, value in config.to_dict().items():
         if "drop" in setting and isinstance(value, float):
             setattr(config, setting, 0.0)
-    if "Image" in name:
-        side = 64 if "MobileNet" in name else 16
-        batch = {"pixel_values": torch.randn(4, 3, side, side), "labels": torch.randint(2, (4,))}
-    else:
-        ids, mask = torch.randint(3, 50, (2, 7)), torch.arange(7) < torch.tensor([[7], [5]])
-        labels = torch.randint(2, (2,) if "Sequence" in name else (2, 7))
-        batch = {"input_ids": ids, "attention_mask": mask.long(), "labels": labels}
-    return kind(config).train(), batch
+    return kind(config).train(), batch_for(name, 2, 7)
 
 
 def loss_and_gradients(model, forward, batch):
@@ -142,3 +146,47 @@ def test_as_a_module(name):
     step = rb.jit(rb.value_and_grad(lambda model, batch: model(**batch)["loss"]))
     loss, gradients = step(nn.from_torch(model), {key: x.numpy() for key, x in batch.items()})
     assert_same((float(loss), gradients), loss_and_gradients(model, model, batch))
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("name", [*DEFAULT, "GPT2LMHeadModel", "ViTForImageClassification"])
+def test_a_new_batch_or_length_does_not_compile_again(name):
+    model, _ = made(name)
+    twin = copy.deepcopy(model)
+    forward = compiled(twin, dynamic=True)
+    with notes() as noted:
+        for step, sizes in enumerate([(5, 7), (2, 11), (3, 4)]):
+            batch = batch_for(name, *sizes)
+            with torch.compiler.set_stance("fail_on_recompile" if step else "default"):
+                found = loss_and_gradients(twin, forward, batch)
+            assert_same(found, loss_and_gradients(model, model, batch))
+    assert not noted
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+@pytest.mark.parametrize("name", ["GPT2LMHeadModel", "LlamaForCausalLM"])
+def test_generation_with_a_cache(name, cache):
+    model, batch = made(name)
+    options = {"max_new_tokens": 6, "min_new_tokens": 6, "cache_implementation": cache}
+    options |= {"use_cache": True, "output_logits": True, "return_dict_in_generate": True}
+    expected = model.eval().generate(batch["input_ids"], **options)
+    model.forward = compiled(model.forward)
+    with notes() as noted:
+        found = model.generate(batch["input_ids"], **options)
+    torch.testing.assert_close(found.logits, expected.logits, rtol=1e-4, atol=1e-4)
+    assert not noted
+
+
+@pytest.mark.full
+def test_gradient_checkpointing_through_both_doors():
+    model, batch = made("LlamaForCausalLM")
+    twin = copy.deepcopy(model)
+    twin.gradient_checkpointing_enable()
+    expected = loss_and_gradients(model, model, batch)
+    step = rb.jit(rb.value_and_grad(lambda model, batch: model(**batch)["loss"]))
+    loss, gradients = step(nn.from_torch(twin), {key: x.numpy() for key, x in batch.items()})
+    assert_same((float(loss), gradients), expected)
+    with notes() as noted:
+        assert_same(loss_and_gradients(twin, compiled(twin), batch), expected)
+    assert not noted

@@ -7,6 +7,7 @@ from typing import Any
 from rabbet.base.errors import RabbetError, RabbetWarning
 from rabbet.interop.pytorch.calls import Call
 from rabbet.interop.pytorch.capture import Capture, is_symbolic
+from rabbet.interop.pytorch.fx_graphs import with_tensors_as_inputs
 
 _noted: set[str] = set()
 
@@ -16,18 +17,37 @@ def compile(module: Any, arguments: Sequence[Any], **_: Any) -> Callable[..., An
     to PyTorch.
     """
     notes: dict[str, str] = {}
+    module, held = with_tensors_as_inputs(module)
     for symbolic in (True, False) if is_symbolic(module) else (False,):
         try:
-            capture = Capture(module, arguments, symbolic)
+            capture = Capture(module, [*arguments, *held], symbolic)
             call = Call(capture, module.forward)
-        except RabbetError as error:
-            notes["a graph with dynamic shapes, compiled for each shape"] = str(error)
+        except Exception as error:  # Dynamo has run this graph, so PyTorch can.
+            cause = str(error) if isinstance(error, RabbetError) else f"the error {error!r}"
+            notes["a graph with dynamic shapes, compiled for each shape"] = cause
             continue
         # Where fixed sizes fall back too, dynamic ones are not the cause.
         _note(notes | capture.fell_back)
-        return call
+        return _with_pytorchs_errors(call, module.forward, held)
     _note({f"a whole graph, for {notes.popitem()[1]}": ""})
-    return module.forward
+    return lambda *given: module.forward(*given, *held)
+
+
+def _with_pytorchs_errors(
+    call: Call, eager: Callable[..., Any], held: list[Any]
+) -> Callable[..., Any]:
+    """A call whose check fails has written nothing yet, so PyTorch can raise what users catch."""
+
+    def run(*given: Any) -> Any:
+        try:
+            return call(*given, *held)
+        except (IndexError, ValueError) as error:
+            cause = str(error)
+        results = eager(*given, *held)
+        _note({"a call that fails one of its checks": cause})
+        return results
+
+    return run
 
 
 def _note(causes: dict[str, str]) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from rabbet.base.sizes import substitute
 from rabbet.graph.interpreter import build, replay
@@ -138,7 +139,8 @@ class Call:
 
     def __call__(self, *arguments: Any) -> Sequence[Any]:
         capture, function = self._capture, self._function
-        if capture.written and self._writes_to_shared_memory(arguments):
+        may_have_tangents = forward_ad._current_level >= 0
+        if may_have_tangents or (capture.written and self._writes_to_shared_memory(arguments)):
             return self._eager(*arguments)
         sizes = {
             name: getattr(arguments[place], kind)(axis) if kind else arguments[place]

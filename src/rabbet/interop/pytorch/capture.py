@@ -20,9 +20,10 @@ from rabbet.graph.values import Type, Value
 from rabbet.interop.pytorch.aliases import Alias
 from rabbet.interop.pytorch.crossing import Order, Span, borrowing, is_dense, may_repeat
 from rabbet.interop.pytorch.errors import Unsupported
+from rabbet.interop.pytorch.fx_graphs import run_graph
 from rabbet.interop.pytorch.higher_order import running
 from rabbet.interop.pytorch.symbols import SYMBOLIC, as_dim
-from rabbet.interop.pytorch.tensors import check_plain, dtype_of
+from rabbet.interop.pytorch.tensors import PLAIN_CLASSES, check_plain, dtype_of
 from rabbet.interop.pytorch.translation import Translation
 from rabbet.primitives.shapes import identity
 
@@ -118,7 +119,7 @@ class Capture:
                     translation.symbols[str(number.node.expr)] = wrap(identity(value, weak=True))
         recorded = torch.is_grad_enabled()
         with torch.set_grad_enabled(recorded), running(translation):
-            returned = module(*arguments)
+            returned = run_graph(module, arguments)
             self.grad_enabled = torch.is_grad_enabled()  # as the graph leaves it
         results: list[Value] = []
 
@@ -198,10 +199,7 @@ def _numbers(example: Any) -> list[Any]:
 
 def _check_input(real: Tensor, example: Tensor) -> None:
     check_plain(real)
-    if type(real) not in (
-        Tensor,
-        torch.nn.Parameter,
-    ) or torch._C._functorch.is_functorch_wrapped_tensor(real):
+    if type(real) not in PLAIN_CLASSES or torch._C._functorch.is_functorch_wrapped_tensor(real):
         raise Unsupported(f"tensors of the class {type(real).__name__}, or under torch.func")
     if [*map(optimization_hint, example.shape)] != [*real.shape]:
         raise Unsupported("an input whose shape is changed in place")

@@ -46,7 +46,7 @@ def as_in_plain_eager() -> Iterator[None]:
 def _run(*arrays: np.ndarray, call: Call, sizes: tuple[int, ...], types: Any) -> list[np.ndarray]:
     with as_in_plain_eager(), torch.no_grad():
         tensors = [from_numpy(np.array(data, order="C")) for data in arrays]
-        results = list(map(to_numpy, call.function(tensors, sizes)))
+        results = [to_numpy(y.to_dense()) for y in call.function(tensors, sizes)]
     found = [(y.dtype, y.shape) for y in results]
     if found != list(types):
         raise RuntimeError(f"{call.name} gave {found}, though its fake kernel said {list(types)}")

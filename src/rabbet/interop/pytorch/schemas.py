@@ -16,9 +16,10 @@ aten, Key = torch.ops.aten, torch._C.DispatchKey
 Operator = Any  # a `torch._ops.OpOverload`
 Arguments = dict[str, Any]  # by their names in the schema, defaults included
 
-# These say where a result lies and what its dtype is, which its fake tensor has settled.
+# These say where a result lies and what its dtype is, which its fake tensor has settled, or how its
+# gradient is stored.
 _SETTLED = {"dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking", "implicit"}
-_SETTLED |= {"cudnn_enable", "cudnn_enabled"}
+_SETTLED |= {"cudnn_enable", "cudnn_enabled", "sparse", "sparse_grad"}
 
 
 @functools.cache

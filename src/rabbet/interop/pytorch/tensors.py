@@ -32,16 +32,37 @@ def check_plain(tensor: Tensor) -> None:
         raise Unsupported("sparse, nested and lazily negated tensors")
 
 
+class _Lent:
+    """`Tensor.numpy` would leave the user's tensor unable ever to grow by `resize_` or `out=`."""
+
+    __slots__ = ("tensor",)
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor = tensor
+
+    def __dlpack__(self, **_: object) -> object:
+        return torch._C._to_dlpack_versioned(self.tensor)
+
+
+PLAIN_CLASSES = (Tensor, torch.nn.Parameter)
+
+
 def to_numpy(tensor: Tensor) -> np.ndarray:
+    """Only a tensor whose elements are not in its memory is copied, as a gradient's may not be."""
+    if tensor.is_sparse or tensor.is_neg() or tensor._is_zerotensor():
+        tensor = tensor.to_dense().clone()
     if tensor.dtype is torch.bfloat16:
-        return tensor.detach().view(torch.int16).numpy().view(dtypes.bfloat16)
-    return tensor.detach().numpy()
+        return to_numpy(tensor.detach().view(torch.int16)).view(dtypes.bfloat16)
+    if type(tensor) not in PLAIN_CLASSES:
+        return tensor.detach().numpy()
+    return np.from_dlpack(_Lent(tensor))  # type: ignore[arg-type]
 
 
 def from_numpy(data: np.ndarray) -> Tensor:
     if data.dtype == dtypes.bfloat16:
         return torch.from_numpy(data.view(np.int16)).view(torch.bfloat16)
-    return torch.from_numpy(data)
+    tensor = torch.from_numpy(data)
+    return tensor if data.size else tensor.clone()  # An empty one is often made in order to grow.
 
 
 def promoted_dtype(*operands: Any) -> DType:

@@ -58,7 +58,7 @@ _OF_DATA: dict[str, Callable[[Array], Any]] = {
     "is_nonzero": bool,
 }
 _STATISTICS = ("running_mean", "running_var")  # written, though their schemas do not say so
-_OWN_GRADIENT = {"max_unpool2d", "max_unpool3d"}  # which is not that of their decomposition
+_OWN_GRADIENT = {"embedding", "max_unpool2d", "max_unpool3d"}  # not that of their decomposition
 _UNKNOWABLE = (
     fake_tensor.DataDependentOutputException,
     fake_tensor.DynamicOutputShapeException,
@@ -85,7 +85,9 @@ class Translation(TorchDispatchMode):  # type: ignore[misc]
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
-        with self.fakes, torch._C._AutoDispatchBelowAutograd(), self:
+        # The flag is off where the caller is itself the forward of an autograd function.
+        below = torch._C._AutoDispatchBelowAutograd
+        with torch.autograd.forward_ad._set_fwd_grad_enabled(True), self.fakes, below(), self:
             yield
 
     @contextlib.contextmanager
@@ -149,7 +151,7 @@ class Translation(TorchDispatchMode):  # type: ignore[misc]
         if op._opname.removeprefix("sym_") in _QUESTIONS or op.namespace == "profiler":
             return op(*args, **kwargs or {})
         if not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled():
-            raise Unsupported("an autograd function in C++, whose own backward would be lost")
+            raise Unsupported("an autograd function whose own backward would be lost")
         with unrecorded():
             given = by_name(op, args, kwargs or {})
             arguments = pytree.tree_map_only(Tensor, self._fake, given)
@@ -162,6 +164,8 @@ class Translation(TorchDispatchMode):  # type: ignore[misc]
     def _dispatch(self, op: Operator, arguments: Arguments) -> Any:
         if op.namespace == "aten" and op._opname in _OF_DATA:
             return self._data(op, arguments["self"])
+        if self.fell_back is not None and _has_sparse_gradient(arguments):
+            raise Unsupported(f"{op} (its gradient is a sparse tensor)")
         if (functional := functional_form(op)) is not None:
             return self._write(op, functional, arguments)
         reason: Exception = Unsupported("Rabbet lacks it")
@@ -359,6 +363,11 @@ class Translation(TorchDispatchMode):  # type: ignore[misc]
         for tensor, value in zip(outputs, fallback.in_pytorch(call, operands, sizes, types)):
             self._hold(tensor, wrap(value), arguments)
         return results
+
+
+def _has_sparse_gradient(arguments: Arguments) -> bool:
+    asked = arguments.get("sparse") is True or arguments.get("sparse_grad") is True
+    return asked and torch.is_grad_enabled()
 
 
 def _meta(shape: Any, strides: Any, dtype: Any) -> Tensor:

@@ -179,6 +179,19 @@ def _fmod(x: Array, other: Array | Scalar, like: Like) -> Array:
     return x - _div(x, divisor, like, "trunc") * divisor
 
 
+def _shift(function: Callable[[Array, Array], Array]) -> Callable[..., Array]:
+    def shift(x: Array, other: Array | Scalar, like: Like) -> Array:
+        fits = type(other) is int and 0 <= other < 8 * like.dtype.itemsize
+        refuse_unless(fits, "a count that may be out of range")
+        return function(_operand(x, like), _operand(other, like))
+
+    return shift
+
+
+table("bitwise_left_shift __lshift__")(_shift(rb.bitwise_left_shift))
+table("bitwise_right_shift __rshift__")(_shift(rb.bitwise_right_shift))
+
+
 @table("pow")
 def _pow(x: Array | Scalar, exponent: Array | Scalar, like: Like) -> Array:
     x = _operand(x, like)

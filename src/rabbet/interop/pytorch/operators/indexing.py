@@ -152,6 +152,7 @@ def _embedding_bag(
     weight: Array,
     indices: Array,
     offsets: Array,
+    scale_grad_by_freq: bool,
     mode: int,
     per_sample_weights: Array | None,
     include_last_offset: bool,
@@ -159,6 +160,7 @@ def _embedding_bag(
     padding_idx: int | None = None,
 ) -> Array:
     """The padding, and whatever lies beyond the last bag, go to one more bag that is dropped."""
+    refuse_unless(not scale_grad_by_freq, "its option scale_grad_by_freq")
     count, rows = like.shape[0], F.embedding(indices, weight)
     bags = rb.searchsorted(offsets, rb.arange(indices.shape[0]), "right") - 1
     if padding_idx is not None:
