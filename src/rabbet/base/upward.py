@@ -10,14 +10,14 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from rabbet.backends.gpu import discovery  # finds a device by its name
     from rabbet.distributed import primitives  # lets the ranks agree to search for a NaN
-    from rabbet.interop.pytorch import modules  # is behind `nn.from_torch`
+    from rabbet.interop.pytorch import conversion  # is behind `nn.from_torch`
     from rabbet.jit import executor  # runs a heavy primitive as a one-node program
     from rabbet.primitives import elementwise  # what `+` on values means
 else:
     _PACKAGES = {
         "discovery": "rabbet.backends.gpu",
         "primitives": "rabbet.distributed",
-        "modules": "rabbet.interop.pytorch",
+        "conversion": "rabbet.interop.pytorch",
         "executor": "rabbet.jit",
         "elementwise": "rabbet.primitives",
     }
@@ -29,4 +29,4 @@ else:
         return globals()[name]
 
 
-__all__ = ["discovery", "elementwise", "executor", "modules", "primitives"]
+__all__ = ["conversion", "discovery", "elementwise", "executor", "primitives"]

@@ -12,4 +12,4 @@ def from_torch(module: Any) -> Module:
     It takes the same arguments, with arrays for tensors, and has the same `state_dict` keys, ties
     and frozen parameters. A dict-like output is indexed by its keys.
     """
-    return upward.modules.convert(module)
+    return upward.conversion.convert(module)

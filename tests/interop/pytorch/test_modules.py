@@ -209,3 +209,17 @@ def test_a_compiled_call_follows_what_forward_reads_and_compiles_once_for_each_m
     assert forward.cache_info().misses == 2
     settings["scale"] = 3.0
     assert forward(X).max() == 3
+
+
+def test_hooks_on_gradients_are_not_dropped_in_silence():
+    original = Net()
+    original.head.weight.register_hook(torch.neg)
+    with pytest.raises(rb.TraceError, match=r"backward hook of head.weight"):
+        nn.from_torch(original)
+    with pytest.raises(rb.TraceError, match=r"a hook on a tensor's gradient.*test_modules.py"):
+        nn.from_torch(Applying(lambda x: x.register_hook(torch.neg)))(X)
+
+
+def test_code_that_asks_whether_a_tensor_requires_a_gradient_is_told_the_truth():
+    model = nn.from_torch(Applying(lambda x: x * x.sin().requires_grad + x.detach().requires_grad))
+    np.testing.assert_array_equal(model(X), X)

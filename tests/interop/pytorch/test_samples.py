@@ -14,6 +14,8 @@ from support.torch_backend import compiled, notes, tensors_in
 
 # Importing the samples takes seconds, so the tests are shares of them, counted without looking.
 SHARES, SAMPLES = 20, 3
+# Where zero meets a slope that is not finite, PyTorch's gradient is NaN and Rabbet's need not be.
+NAN_FROM_ZERO = {"nn.LPPool2d", "nn.LPPool3d", "nn.KLDivLoss"}
 pytestmark = [pytest.mark.full, pytest.mark.parametrize("share", range(SHARES))]
 
 
@@ -53,6 +55,9 @@ def forms(found):
 
 def compare(name, function, arguments, expected, draws, wrap):
     found, _ = observed(wrap, function, arguments)
+    if name in NAN_FROM_ZERO:
+        pairs = zip(found["gradients"], expected["gradients"], strict=True)
+        found["gradients"] = [torch.where(theirs.isnan(), theirs, ours) for ours, theirs in pairs]
     if draws or "empty" in name:
         assert forms(found) == forms(expected)
     else:

@@ -5,8 +5,6 @@ tensors are placeholders with no memory. `forward` translates the template's.
 """
 
 import contextlib
-import copy
-import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -20,16 +18,15 @@ from torch.utils import _pytree as pytree
 from rabbet import arrays as rb
 from rabbet.arrays import Array
 from rabbet.arrays.stateful import holds_arrays, seen_attributes
-from rabbet.base.errors import DTypeError, TraceError
+from rabbet.base.errors import TraceError
 from rabbet.graph.builder import thread, warn
 from rabbet.interop.pytorch.aliases import Alias
 from rabbet.interop.pytorch.errors import Unsupported, place_of
 from rabbet.interop.pytorch.higher_order import running
-from rabbet.interop.pytorch.tensors import TORCH_DTYPES, dtype_of, to_numpy
+from rabbet.interop.pytorch.tensors import TORCH_DTYPES, to_numpy
 from rabbet.interop.pytorch.translation import Translation
 from rabbet.jit.locks import ForkSafeLock
 from rabbet.nn.module import Module
-from rabbet.nn.parameter import Parameter
 from rabbet.transforms import stop_gradient
 
 _running = ForkSafeLock()  # Templates are shared by threads, and so are PyTorch's flags.
@@ -95,7 +92,7 @@ class _Run:
                 if (array := getattr(module, name, None)) is not None:
                     fake = self._fake(array, held is template._parameters)
                     if not self._translation.may_stand_for(placeholder, fake):
-                        setattr(template, name, _placeholder(fake, held is template._parameters))
+                        setattr(template, name, placeholder_for(fake, held is template._parameters))
                     self._translation.stand_for(held[name], fake)
                 elif placeholder is not None:
                     setattr(template, name, None)
@@ -253,50 +250,9 @@ def _as_when_compiling() -> Iterator[None]:
         torch.backends.mha.set_fastpath_enabled(before[1])
 
 
-def _placeholder(like: Tensor, is_parameter: bool) -> Tensor:
+def placeholder_for(like: Tensor, is_parameter: bool) -> Tensor:
     with torch.inference_mode(False):
         tensor = torch.zeros((), dtype=like.dtype, device="cpu").expand(like.shape)
         tensor = torch.nn.Parameter(tensor, like.requires_grad) if is_parameter else tensor
     tensor._is_placeholder = True
     return tensor
-
-
-def convert(module: Any) -> Module:
-    module = getattr(module, "_orig_mod", module)  # under `torch.compile`
-    if not isinstance(module, torch.nn.Module) or isinstance(module, torch.jit.ScriptModule):
-        raise DTypeError(
-            f"from_torch takes a torch.nn.Module in Python, not {type(module).__name__}"
-        )
-    placeholders: dict[int, Any] = {}
-    arrays: dict[int, Any] = {}
-    for name, tensor in (*module.named_parameters(), *module.named_buffers()):
-        if torch.nn.parameter.is_lazy(tensor) or tensor.is_meta:
-            raise DTypeError(f"from_torch: {name} has no values yet. Run or load the model first.")
-        try:
-            dtype_of(tensor)
-        except Unsupported as error:
-            raise DTypeError(f"from_torch cannot convert {error}, such as {name}") from None
-        is_parameter, data = isinstance(tensor, torch.nn.Parameter), to_numpy(tensor.cpu())
-        placeholder = placeholders[id(tensor)] = _placeholder(tensor, is_parameter)
-        data = np.ascontiguousarray(data).reshape(data.shape)
-        arrays[id(placeholder)] = (
-            Parameter(data, tensor.requires_grad) if is_parameter else rb.asarray(data)
-        )
-    for each in module.modules():
-        # What a hook has computed, as the older `weight_norm` does, cannot be deep-copied.
-        computed = [x for x in vars(each).values() if isinstance(x, Tensor) and x.grad_fn]
-        placeholders |= {id(x): _placeholder(x, False) for x in computed}
-
-    @functools.cache
-    def mirror(template: Any) -> Converted:
-        ours = Converted(template)
-        for name, tensor in template._parameters.items():
-            ours.register_parameter(name, None if tensor is None else arrays[id(tensor)])
-        for name, tensor in template._buffers.items():
-            persistent = name not in template._non_persistent_buffers_set
-            ours.register_buffer(name, None if tensor is None else arrays[id(tensor)], persistent)
-        for name, child in template._modules.items():
-            ours.add_module(name, None if child is None else mirror(child))
-        return ours
-
-    return mirror(copy.deepcopy(module, placeholders))

@@ -166,6 +166,8 @@ class Translation(TorchDispatchMode):  # type: ignore[misc]
             return self._data(op, arguments["self"])
         if self.fell_back is not None and _has_sparse_gradient(arguments):
             raise Unsupported(f"{op} (its gradient is a sparse tensor)")
+        if op is aten.multilabel_margin_loss.default and arguments["self"].ndim < 2:
+            raise Unsupported(f"{op} (PyTorch's fake kernel gets the shape for one sample wrong)")
         if (functional := functional_form(op)) is not None:
             return self._write(op, functional, arguments)
         reason: Exception = Unsupported("Rabbet lacks it")
