@@ -115,9 +115,6 @@ class Builder:
                 return regs[1]
         return self.pure(code, regs, (first.dtype if dtype is None else dtype, first.lanes))
 
-    def compare(self, code: str, a: Any, b: Any) -> Reg:
-        return self.op(code, a, b, dtype=bool_)
-
     def select(self, condition: Reg, a: Any, b: Any) -> Reg:
         """One of `a` and `b` must be a register."""
         a, b = self._matched((a, b), condition.lanes)

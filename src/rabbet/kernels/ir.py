@@ -40,7 +40,7 @@ only in memory, as uint16. A printer gives these codes their meaning:
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from rabbet.base.dtypes import DType
+from rabbet.base.dtypes import DType, bool_
 from rabbet.base.sizes import Dim
 
 if TYPE_CHECKING:
@@ -50,7 +50,7 @@ if TYPE_CHECKING:
 def _operator(code: str, swapped: bool = False) -> Any:
     def apply(self: "Reg", other: Any) -> "Reg":
         operands = (other, self) if swapped else (self, other)
-        return (self.builder.compare if code in ("lt", "le") else self.builder.op)(code, *operands)
+        return self.builder.op(code, *operands, dtype=bool_ if code in ("lt", "le") else None)
 
     return apply
 
@@ -88,10 +88,10 @@ class Reg:
         raise TypeError("a register has no value yet: use Builder.select or Builder.when")
 
     def eq(self, other: Any) -> "Reg":
-        return self.builder.compare("eq", self, other)
+        return self.builder.op("eq", self, other, dtype=bool_)
 
     def ne(self, other: Any) -> "Reg":
-        return self.builder.compare("ne", self, other)
+        return self.builder.op("ne", self, other, dtype=bool_)
 
     def convert(self, dtype: DType) -> "Reg":
         return self if dtype == self.dtype else self.builder.op("convert", self, dtype=dtype)

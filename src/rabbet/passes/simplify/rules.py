@@ -22,7 +22,7 @@ from rabbet.primitives import shapes
 from rabbet.primitives.barrier import barrier
 from rabbet.primitives.indexing import check_index
 from rabbet.primitives.matmul import matmul
-from rabbet.primitives.pointwise import Elementwise, cast, chain, where
+from rabbet.primitives.pointwise import Elementwise, chain, where
 from rabbet.primitives.reductions import Reduction
 from rabbet.primitives.shapes import broadcast_to, matrix_transpose, reshaped
 
@@ -124,10 +124,6 @@ def _known_choice(_: Primitive, condition: Value, a: Value, b: Value) -> Value |
     return a if a is b else {True: a, False: b, None: None}[repeated_number(condition)]
 
 
-def _same_dtype(_: Primitive, x: Value, dtype: dtypes.DType) -> Value | None:
-    return x if x.dtype == dtype else None
-
-
 def _counted_indices(_: Primitive, index: Var, size: Dim, **__: Any) -> Value | None:
     source = behind(index, (shapes.broadcast, shapes.reshape))
     return index if made_by(source, shapes.iota) and at_most(source.shape[0], size) else None
@@ -138,7 +134,6 @@ _ARITHMETIC: dict[Primitive, list[Rule]] = {
     ew.divide: [_by_power_of_two],
     chain: [_plain_product],
     where: [_known_choice],
-    cast: [_same_dtype],
     check_index: [_counted_indices],
 }
 
