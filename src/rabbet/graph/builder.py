@@ -183,7 +183,7 @@ def leaked(value: Any) -> TraceError:
     )
 
 
-@functools.lru_cache(1024)
+@functools.lru_cache(64)  # A model's layers repeat a few numbers.
 def _scalar_literal(dtype: DType, bits: bytes) -> Literal:
     return Literal(np.frombuffer(bits, dtype).reshape(()))
 

@@ -12,7 +12,7 @@ from rabbet.graph.values import Literal, Type, Var
 
 _digests: weakref.WeakKeyDictionary[Graph, str] = weakref.WeakKeyDictionary()
 _text_of = functools.lru_cache(1024)(Type.__str__)  # NumPy is slow to name a dtype
-_repr_of = functools.lru_cache(1024, typed=True)(repr)  # and to print a number
+_repr_of = functools.lru_cache(64, typed=True)(repr)  # and to print a number
 
 
 def format_graph(graph: Graph, sources: bool = False, indent: str = "") -> str:
