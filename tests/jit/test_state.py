@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import random
 import types
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -324,6 +325,8 @@ GENERATOR = np.random.default_rng(0)
 def test_drawing_from_numpy_or_python_raises(noisy):
     with pytest.raises(rb.TraceError, match=r"same numbers\. Use rb\.random"):
         rb.jit(noisy)(1.0)
+    with ThreadPoolExecutor(1) as pool, pytest.raises(rb.TraceError, match="same numbers"):
+        pool.submit(rb.jit(noisy), 1.0).result()  # beside another thread
 
 
 def test_a_generator_seeded_inside_is_a_constant():

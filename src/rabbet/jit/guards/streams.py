@@ -86,12 +86,13 @@ class Streams:
         found, refused = [], None
         for key, (stream, trails) in self._watched.items():
             is_global = key in self._global
+            is_named = any(trail.asked for trail in trails)
             trails = trails + self._libraries if is_global else trails
             asked = [trail for trail in trails if trail.asked]
             if not ((alone or asked) and (stream.was_drawn_from() or stream.has_spawned())):
                 continue
             name = self._global.get(key) or f"the random generator {trails[0].label}"
-            strict = any(trail.strict for trail in trails) or (alone and is_global)
+            strict = any(trail.strict for trail in trails) or (is_global and (alone or is_named))
             if strict and stream.is_refused and stream.was_drawn_from():
                 stream.restore()
                 refused = name
