@@ -61,15 +61,18 @@ def enters(*names, only=dtypes.ALL):
 
 @cache
 def all_primitives():
-    """The names of the primitives, those of modules that are imported on use too."""
+    """The names of the primitives, those of modules that are imported on use too.
+
+    Those of `interop/` need PyTorch, and are tested with it.
+    """
     root = Path(rb.__file__).parent
-    for file in sorted(root.rglob("*.py")):
+    for file in sorted({*root.rglob("*.py")} - {*root.glob("interop/**/*.py")}):
         if re.search(r"\b(Primitive|Composite|Elementwise)\(", file.read_text()):
             importlib.import_module(".".join(file.relative_to(root.parent).with_suffix("").parts))
     return sorted(
         name
         for name, primitive in PRIMITIVES.items()
-        if getattr(primitive.infer, "__module__", "rabbet").startswith("rabbet")
+        if re.match(r"rabbet(?!\.interop)", getattr(primitive.infer, "__module__", "rabbet"))
     )
 
 

@@ -10,6 +10,7 @@ from rabbet import arrays as rb
 from rabbet.arrays import Array
 from rabbet.arrays.convert import as_value
 from rabbet.arrays.core import wrap
+from rabbet.graph.values import Type
 from rabbet.primitives.composite import Composite
 from rabbet.primitives.shapes import identity, with_batch
 from rabbet.transforms import stop_gradient
@@ -20,6 +21,7 @@ _straight_through: Composite = Composite(
     lambda old, new: identity(new),
     lambda step, g: [g, None],
     lambda size, inputs, batched: _straight_through(*with_batch(size, inputs, batched)),
+    lambda old, new: Type(new.dtype, new.shape),
 )
 
 # The living aliases that were made or changed, each with its earlier attributes, or with none.
