@@ -44,9 +44,6 @@ TESTED_ELSEWHERE |= dict.fromkeys(
 TESTED_ELSEWHERE |= dict.fromkeys(
     ["all_reduce", "all_gather", "broadcast_ranks"], "distributed/test_collectives.py"
 )
-TESTED_ELSEWHERE |= dict.fromkeys(
-    ["straight_through", "torch_call"], "interop/pytorch/test_backend.py"
-)
 ENTRIES = {}
 ROW = 19  # longer than any vector, with a tail
 
