@@ -298,6 +298,15 @@ def test_an_operator_that_we_lack_is_decomposed_without_a_note():
     assert_as_eager(lambda x, y: (torch.lerp(x, y, 0.3), x.logsumexp(0)), leaf(3), leaf(3, seed=1))
 
 
+def test_distances_searches_strides_and_tails():
+    def program(x, y):
+        places = torch.searchsorted(y.detach()[0].sort().values, x.detach())
+        window = (x * 2).as_strided((2, 3), (1, 2))
+        return torch.cdist(x, x), torch.cdist(x, y, 1), places >> 1, window, (x * 3).erfc().log()
+
+    assert_as_eager(program, leaf(3, 4), leaf(2, 4, seed=1))
+
+
 def test_one_note_lists_the_operators_that_pytorch_runs():
     def program(x):
         return torch.lgamma(x.exp()) * 2 + torch.linalg.det(x)

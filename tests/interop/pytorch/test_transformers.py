@@ -152,6 +152,7 @@ def test_as_a_module(name):
 @pytest.mark.parametrize("name", [*DEFAULT, "GPT2LMHeadModel", "ViTForImageClassification"])
 def test_a_new_batch_or_length_does_not_compile_again(name):
     model, _ = made(name)
+    model.config.problem_type = "single_label_classification"  # which the first call would change
     twin = copy.deepcopy(model)
     forward = compiled(twin, dynamic=True)
     with notes() as noted:
