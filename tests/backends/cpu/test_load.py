@@ -112,7 +112,9 @@ def growth_in_megabytes(kind, count):
             return int(file.read().split()[1]) * resource.getpagesize() / 2**20
 
     before = resident_after(range(-count // 5, 0))
-    return resident_after(range(count)) - before
+    middle, after = resident_after(range(count // 2)), resident_after(range(count // 2, count))
+    # A leak shows in both halves. Resident memory also takes one step of about 1 MB, at any time.
+    return 2 * min(middle - before, after - middle)
 
 
 @pytest.mark.parametrize(
