@@ -54,9 +54,9 @@ class Primitive:
     """One operation. Parameters are hashable, with a `repr` that tells unequal ones apart.
 
     infer(*types, **params): the result's Type, or a list of them; raises on bad operands.
-    reference(*arrays, **params): the result, or a list of them, from NumPy. It is eager mode,
-        the constant folder, the test oracle, and what a program calls where it has no kernel.
-        It may return views, and never writes to its operands.
+    reference(*arrays, **params): the result, or a list of them, from NumPy. It is eager mode
+        unless `heavy`, the constant folder, the test oracle, and what a program calls where it has
+        no kernel. It may return views, and never writes to its operands.
     gradient(step, *cotangents): a cotangent, or None, for each input. Of several outputs, one
         that nothing depends on has the cotangent None.
     batch(size, inputs, batched, **params): the result for `size` rows along a new first axis,
