@@ -61,6 +61,7 @@ CASES = {
     "bitcast": [([real(3)], {"dtype": dtypes.int64})],
     "identity": [([real(3)], {})],
     "copy": [([real(3)], {})],
+    "running_norm": [([real(3)], {})],
     "stop_gradient": [([ROWS], {})],
     "broadcast": [([real(3, 1)], {"shape": (2, 3, 4)}), ([real()], {"shape": (1, 0)})],
     "reshape": [([real(2, 3)], {"shape": (3, 1, 2)})],

@@ -44,6 +44,10 @@ TESTED_ELSEWHERE |= dict.fromkeys(
 TESTED_ELSEWHERE |= dict.fromkeys(
     ["all_reduce", "all_gather", "broadcast_ranks"], "distributed/test_collectives.py"
 )
+TESTED_ELSEWHERE |= dict.fromkeys(
+    ["once", "pack_panels", "packed_matmul", "pack_filters", "packed_conv"],
+    "passes/test_prepacking.py",
+)
 ENTRIES = {}
 ROW = 19  # longer than any vector, with a tail
 
@@ -111,7 +115,7 @@ def _with_any_zero(name, operands, expected, params):
     return Case(name, operands, expected, params, lambda got: identical(got, expected, False))
 
 
-@enters("identity", "copy", "stop_gradient", "barrier")
+@enters("identity", "copy", "stop_gradient", "barrier", "running_norm")
 def _unchanged(name, dtype):
     yield Case(name, (_matrix(dtype),), _matrix(dtype))
 

@@ -30,6 +30,7 @@ from rabbet.base import forks
 from rabbet.base.errors import RabbetWarning
 from rabbet.base.memory import dense_copy
 from rabbet.base.ownership import only_in
+from rabbet.base.versions import watched
 from rabbet.graph.builder import thread, warn
 from rabbet.graph.values import Const
 
@@ -237,7 +238,11 @@ def overwrite(handle: "Handle", change: Callable[[Any, Any, Any], bool], a: Any,
             return False
         (value,) = values
         on_host = type(value.data) is np.ndarray and not value.weak
-        return on_host and value.holds_data_alone() and change(value.data, a, b)
+        if not (on_host and value.holds_data_alone()):
+            return False
+        if watched:
+            watched.pop(id(value.data), None)
+        return change(value.data, a, b)
     finally:
         if claim in live:
             handle._value = values[0]

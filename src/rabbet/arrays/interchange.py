@@ -15,6 +15,7 @@ from rabbet.arrays.handle import peek
 from rabbet.base import dtypes, upward
 from rabbet.base.errors import StateError
 from rabbet.base.memory import dense_copy
+from rabbet.base.versions import note_loan, watched
 from rabbet.graph.builder import thread, warn
 from rabbet.graph.values import Const
 
@@ -51,6 +52,8 @@ def to_numpy(x: Array, dtype: Any, copy: bool | None) -> np.ndarray:
         return data.astype(dtype)
     if copy:
         return dense_copy(data, data.dtype)
+    if watched:
+        note_loan(data)
     view = data.view()
     view.flags.writeable = False
     return view

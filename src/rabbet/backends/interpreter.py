@@ -4,7 +4,7 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
-from rabbet.backends.protocol import CodeStore, KernelInfo, Report
+from rabbet.backends.protocol import CodeStore, KernelInfo, Prologue, Report, Weights
 from rabbet.base.memory import dense_copy
 from rabbet.graph.builder import run_reference
 from rabbet.graph.interpreter import interpret, replay, size_names, specialize
@@ -12,6 +12,8 @@ from rabbet.graph.nodes import Graph, Node
 
 
 class Interpreted:
+    prologue: Prologue | None = None
+
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
         self.in_place: Mapping[int, int] = {}
@@ -28,14 +30,20 @@ def _info(node: Node) -> KernelInfo:
 
 
 class Interpreter:
-    def compile(self, graph: Graph, reusable: Mapping[int, int], store: CodeStore) -> Interpreted:
+    def compile(
+        self, graph: Graph, reusable: Mapping[int, int], store: CodeStore, weights: Weights = ()
+    ) -> Interpreted:
         return Interpreted(graph)
 
-    def explain(self, graph: Graph, reusable: Mapping[int, int]) -> Report:
+    def explain(self, graph: Graph, reusable: Mapping[int, int], weights: Weights = ()) -> Report:
         return Report(graph, list(map(_info, graph.nodes)), "NumPy allocates each result")
 
     def profile(
-        self, graph: Graph, reusable: Mapping[int, int], inputs: tuple[Any, ...]
+        self,
+        graph: Graph,
+        reusable: Mapping[int, int],
+        inputs: tuple[Any, ...],
+        weights: Weights = (),
     ) -> list[tuple[KernelInfo, int, float]]:
         rows = []
 

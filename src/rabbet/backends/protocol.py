@@ -1,10 +1,13 @@
 """What every back end gives the call path."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from rabbet.graph.builder import Source
 from rabbet.graph.nodes import Graph
+from rabbet.graph.prologues import Kept
+
+Weights = tuple[int, ...]
 
 
 class CodeStore(Protocol):
@@ -41,6 +44,15 @@ class Report(NamedTuple):
     graph: Graph  # after the passes
     kernels: list[KernelInfo]
     memory: str  # the plan, as text
+    prologue: Sequence[KernelInfo] = ()
+
+
+class Prologue(NamedTuple):
+    """The work on a program's weights alone. `run` takes the data of `inputs`, and no sizes."""
+
+    run: Callable[[tuple[Any, ...], tuple[int, ...]], list[Any]]
+    inputs: Sequence[int]
+    kept: Sequence[Kept]  # its results
 
 
 class Program(Protocol):
@@ -53,22 +65,36 @@ class Program(Protocol):
     of each output. Output `o` of `in_place` is input `in_place[o]` itself, overwritten, so that
     input must be one that nothing else can see; every other output is new, and seen by nothing
     else. If `run` raises, no input has changed. Any number of threads may call it at once.
+
+    With a `prologue`, the results of that follow the graph's inputs.
     """
 
+    prologue: Prologue | None
     in_place: Mapping[int, int]
     size_names: tuple[str, ...]
     run: Callable[[tuple[Any, ...], tuple[int, ...]], list[Any]]
 
 
 class Backend(Protocol):
-    """`reusable` maps outputs to inputs of the same dtype and shape that they may overwrite."""
+    """`reusable` maps outputs to inputs of the same dtype and shape that they may overwrite.
 
-    def compile(self, graph: Graph, reusable: Mapping[int, int], store: CodeStore) -> Program: ...
+    `weights` are inputs that seldom change, so a back end may move work on them to a prologue.
+    """
 
-    def explain(self, graph: Graph, reusable: Mapping[int, int]) -> Report: ...
+    def compile(
+        self, graph: Graph, reusable: Mapping[int, int], store: CodeStore, weights: Weights = ()
+    ) -> Program: ...
+
+    def explain(
+        self, graph: Graph, reusable: Mapping[int, int], weights: Weights = ()
+    ) -> Report: ...
 
     def profile(
-        self, graph: Graph, reusable: Mapping[int, int], inputs: tuple[Any, ...]
+        self,
+        graph: Graph,
+        reusable: Mapping[int, int],
+        inputs: tuple[Any, ...],
+        weights: Weights = (),
     ) -> list[tuple[KernelInfo, int, float]]:
         """Each kernel, how often one call runs it, and the seconds that those runs take.
 

@@ -18,7 +18,7 @@ PASSES: tuple[str, ...] = (
     "pair_scans",
     "lookups",
 )
-PASSES += ("channels_last", "blocks", "fuse", "reuse", "winograd")
+PASSES += ("channels_last", "blocks", "fuse", "reuse", "winograd", "fold_norms", "prepack")
 _LARGEST_FILE = 2**20
 
 

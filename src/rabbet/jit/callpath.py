@@ -18,6 +18,7 @@ from rabbet.base import trees
 from rabbet.base.ownership import COUNTS_TRUSTED, FREE_THREADED, references, shared_test
 from rabbet.base.sizes import Size, is_name, substitute
 from rabbet.base.trees import Structure
+from rabbet.base.versions import note_writes, watched
 from rabbet.graph.values import Const
 from rabbet.jit import operands
 from rabbet.jit.attributes import Place
@@ -25,6 +26,7 @@ from rabbet.jit.checking import Checker, listed
 from rabbet.jit.leftovers import Origin, Source
 from rabbet.jit.operands import Miss, slot_for
 from rabbet.jit.placement import move
+from rabbet.jit.prepacking import Prepacked
 from rabbet.jit.programs import Shared
 from rabbet.jit.signature import Form, Signature, form_of
 from rabbet.jit.size_limits import size_check
@@ -69,6 +71,8 @@ _NAMES = {
     "values_of": claims.values_of,
     "thread_id": threading.get_ident,
     "apply_graph": apply_graph,
+    "watched": watched,
+    "note_writes": note_writes,
 }
 
 
@@ -194,6 +198,13 @@ class Writer(Checker):
             sizes = listed(f"sizes[{self.constant(name)}]" for name in program.size_names)
             if check := size_check(staged.graph, program.size_names):
                 self.add(f"{self.constant(check)}(({sizes}))")
+            if program.prologue:
+                weights = listed(f"v{i}" for i in program.prologue.inputs)
+                results_for = self.constant(Prepacked(program.prologue).results)
+                self.add(f"prepacked = {results_for}(({weights}))")
+                data.append("*prepacked")
+            if kept:
+                self.add(f"if watched: note_writes(({listed(data[i] for i in kept.values())}))")
             outputs = range(len(staged.graph.outputs))
             results = listed("_" if o in kept else f"r{o}" for o in outputs)
             self.add(*[f"w{o} = new(Const)" for o in outputs if o not in kept])

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from rabbet.arrays.claims import at_standstill
 from rabbet.arrays.handle import Handle, peek
 from rabbet.backends import backend_for
-from rabbet.backends.protocol import Report
+from rabbet.backends.protocol import KernelInfo, Report
 from rabbet.base.errors import DTypeError
 from rabbet.graph.builder import level
 from rabbet.graph.interpreter import build, replay_quietly
@@ -107,7 +107,7 @@ def explain(fun: Callable[..., Any], /, *args: Any, format: str = "text", **kwar
     staged, arguments = _staged(fun, args, kwargs)
     with level(None):
         report = backend_for(staged.device).explain(
-            after_size_check(staged.graph), staged.reusable()
+            after_size_check(staged.graph), staged.reusable(), staged.weights
         )
     inputs = [arguments.path(n) for n in staged.leaves]
     inputs += [f"captured {type(handle).__name__}" for handle in staged.captured]
@@ -118,14 +118,20 @@ def explain(fun: Callable[..., Any], /, *args: Any, format: str = "text", **kwar
     if format == "text":
         return Verbatim(_as_text(staged, report, inputs))
     graphs = {"Before the passes": staged.graph, "After the passes": report.graph}
-    notes = {"Kernels": _kernel_table(report), "Memory plan": report.memory}
+    notes = {"Kernels": _kernel_table(report.kernels), **_prologue(report)}
+    notes["Memory plan"] = report.memory
     return Verbatim(as_dot(graphs, inputs, notes))
 
 
-def _kernel_table(report: Report) -> str:
+def _prologue(report: Report) -> dict[str, str]:
+    title = f"Kernels that run only after a weight has changed ({len(report.prologue)})"
+    return {title: _kernel_table(report.prologue)} if report.prologue else {}
+
+
+def _kernel_table(kernels: Sequence[KernelInfo]) -> str:
     rows = [
         (f"{kernel.flops:,}", kernel.name, kernel.place, str(kernel.source or ""), kernel.summary)
-        for kernel in report.kernels
+        for kernel in kernels
     ]
     return _table(("FLOP", "kernel", "on", "line", "computes"), rows, 1)
 
@@ -137,7 +143,8 @@ def _as_text(staged: Staged, report: Report, inputs: list[str]) -> str:
         f"Inputs, on {staged.device}": "\n".join(listed) or "none",
         f"Graph before the passes ({len(before.nodes)} nodes)": format_graph(before, True),
         f"Graph after the passes ({len(after.nodes)} nodes)": format_graph(after, True),
-        f"Kernels ({len(report.kernels)})": _kernel_table(report),
+        f"Kernels ({len(report.kernels)})": _kernel_table(report.kernels),
+        **_prologue(report),
         "Memory plan": report.memory,
     }
     return "\n\n".join(f"== {title} ==\n{text}" for title, text in sections.items())
@@ -159,7 +166,8 @@ def profile(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Profile:
         arrays = [dense(value.data) for value in values]
         inputs = [x if device_of(x) == staged.device else move(x, staged.device) for x in arrays]
         graph = build(lambda *xs: replay_quietly(staged.graph, xs), [x.type for x in staged.slots])
-        timed = backend_for(staged.device).profile(graph, staged.reusable(), tuple(inputs))
+        backend = backend_for(staged.device)
+        timed = backend.profile(graph, staged.reusable(), tuple(inputs), staged.weights)
     rows = [
         KernelTime(k.name, k.summary, k.place, runs, seconds, k.flops * runs, str(k.source or ""))
         for k, runs, seconds in timed

@@ -29,7 +29,7 @@ def guarded(program: Program, graph: Graph) -> Callable[..., list[Any]]:
 
     def run(inputs: tuple[Any, ...], sizes: tuple[int, ...]) -> list[Any]:
         results = program.run(inputs, sizes)
-        check(graph, inputs, results, dict(zip(program.size_names, sizes)))
+        check(graph, inputs[: len(graph.inputs)], results, dict(zip(program.size_names, sizes)))
         return results
 
     return run

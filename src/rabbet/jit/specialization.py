@@ -76,7 +76,9 @@ class Specialization:
         with self._compiling.lock:
             if self._shared is None:
                 staged, graph = self.staged, after_size_check(self.staged.graph)
-                self._shared = compiled(graph, staged.reusable(), staged.device, self.name)
+                self._shared = compiled(
+                    graph, staged.reusable(), staged.device, self.name, staged.weights
+                )
             return self._shared
 
     def path(self, arguments: Arguments, taped: bool) -> callpath.Path:

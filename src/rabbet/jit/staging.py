@@ -1,18 +1,20 @@
 """Tracing one call: its graph, what it takes from outside, and what it leaves behind."""
 
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, is_dataclass
 from typing import Any
 
 from rabbet.arrays.core import Array, wrap
 from rabbet.arrays.handle import Handle, peek
 from rabbet.arrays.random import RandomState
+from rabbet.arrays.stateful import is_parameter
 from rabbet.arrays.tracing import trace
 from rabbet.base.collector import collector_paused
 from rabbet.base.errors import TraceError
 from rabbet.base.replicas import Replica
 from rabbet.base.settings import config
+from rabbet.base.sizes import names_in
 from rabbet.base.trees import Structure
 from rabbet.graph.builder import Trace, level, thread
 from rabbet.graph.nodes import Graph
@@ -24,6 +26,7 @@ from rabbet.jit.guards.checks import Attributes, Guard
 from rabbet.jit.leftovers import Leftovers, Origin, Source, Store
 from rabbet.jit.operands import Slot
 from rabbet.jit.placement import call_device
+from rabbet.jit.prepacking import weights_among
 from rabbet.jit.signature import Arguments, Form, Likeness, attributes_key, slot_of
 
 
@@ -48,6 +51,7 @@ class Staged:
     ties: dict[int, int]  # from a container of the arguments to an earlier one that it is
     reached: dict[int, Any]  # by id, the containers that the function has other names for
     shared: dict[int, int]  # from a container of the arguments to the id of such a one that it is
+    weights: tuple[int, ...]  # the inputs that may be prepacked
 
     def reusable(self) -> dict[int, int]:
         """For outputs that may overwrite an input, which one."""
@@ -233,7 +237,20 @@ class _Tracer:
             given.ties(),
             _reached(guards) | {key: given.containers[n].box for n, key in self.shared.items()},
             self.shared,
+            self._weights(traced.graph, captured),
         )
+
+    def _weights(self, graph: Graph, captured: Sequence[Handle]) -> tuple[int, ...]:
+        """The Parameters and captured arrays that it only reads, unless it is a training step."""
+        state = {i: self.parameters[n] for i, n in enumerate(self.leaves) if n in self.parameters}
+        state |= enumerate(captured, len(self.leaves))
+        written, assigned = {*self.writes.values()}, {store.place.key for store in self.stores}
+        written |= {i for i, x in state.items() if isinstance(x, Place) and x.key in assigned}
+        if self.device != "cpu" or any(is_parameter(state.get(i)) for i in written):
+            return ()
+        read = [i for i, x in state.items() if not isinstance(x, RandomState | Buffer)]
+        read = [i for i in read if i not in written and not names_in(graph.inputs[i].shape)]
+        return weights_among(graph, {i: peek(state[i]) for i in read})
 
     def _body(self, *inputs: Var) -> list[Value]:
         builder, given = thread.trace, self.arguments

@@ -115,3 +115,9 @@ def _batch_batch_norm(
 batch_norm: Composite = Composite(
     "batch_norm", _batch_norm, _batch_norm_gradient, _batch_batch_norm, _infer_standardize
 )
+
+# An identity that marks its operand as a batch norm by running statistics: (x - mean) * scale, and
+# then any weight and bias. Those operations may be folded into the convolution that made x.
+running_norm = Composite(
+    "running_norm", lambda y: y, lambda step, g: [g], lambda size, inputs, batched: inputs[0]
+)

@@ -13,6 +13,7 @@ from rabbet.backends.cpu.gemm import blocking, matmul
 from rabbet.backends.cpu.target import TARGETS, host_targets
 from rabbet.base import machine as constants
 from rabbet.base.settings import PASSES
+from rabbet.jit import prepacking
 from rabbet.passes import layouts, lookups
 from rabbet.passes.loops import pairing, products
 from rabbet.passes.simplify import rules as simplify
@@ -37,6 +38,7 @@ _CPU = [
     [(emitter, "_LONGEST", 4)],
     [(emitter, "_FEWEST_IN_TABLE", 2), (emitter, "_MOST_IN_CODE", 0)],
     [(attention_blocks, "_BLOCK_BYTES", 2048)],
+    [(prepacking, "_LEAST_BYTES", 0)],
 ]
 _SHARING = [(blocks, "_LEAST_WORK", 0)]
 _SHARING += [(module, "WORTH_SHARING", 20) for module in (constants, blocking, planning)]

@@ -10,7 +10,7 @@ from rabbet.backends.cpu.runtime.entry import runtime
 from rabbet.backends.cpu.runtime.guarded import GuardedProgram
 from rabbet.backends.cpu.runtime.program import Program
 from rabbet.backends.cpu.target import Target, host_targets, selected_target, thread_count
-from rabbet.backends.protocol import CodeStore, KernelInfo, Report
+from rabbet.backends.protocol import CodeStore, KernelInfo, Report, Weights
 from rabbet.base.forks import import_whole
 from rabbet.base.settings import config
 from rabbet.graph.nodes import Graph
@@ -25,24 +25,31 @@ class Cpu:
         """Imported on use, since that would be a third of a warm start's time."""
         return import_whole("rabbet.backends.cpu.compiler").Compiler(self.target, self.threads)
 
-    def compile(self, graph: Graph, reusable: Mapping[int, int], store: CodeStore) -> Program:
+    def compile(
+        self, graph: Graph, reusable: Mapping[int, int], store: CodeStore, weights: Weights = ()
+    ) -> Program:
         reusable = {} if "reuse" in config.disabled_passes else reusable
         options = self.target.name, self.threads, config._for_programs, sorted(reusable.items())
-        key = f"cpu program {native.versions()} {np.__version__} {options} {digest(graph)}"
+        what = f"{options} {weights} {digest(graph)}"
+        key = f"cpu program {native.versions()} {np.__version__} {what}"
         if (data := store.get(key)) is not None:
             image = images.from_bytes(data)
-        elif images.storable(image := self.compiler().image(graph, reusable, store)):
+        elif images.storable(image := self.compiler().image(graph, reusable, store, weights)):
             store.put(key, images.as_bytes(image))
         kind = GuardedProgram if config.guard_pages else Program
         return kind(image, graph, reusable, self.threads, runtime(self.target, store))
 
-    def explain(self, graph: Graph, reusable: Mapping[int, int]) -> Report:
-        return self.compiler().explain(graph, reusable)
+    def explain(self, graph: Graph, reusable: Mapping[int, int], weights: Weights = ()) -> Report:
+        return self.compiler().explain(graph, reusable, weights)
 
     def profile(
-        self, graph: Graph, reusable: Mapping[int, int], inputs: tuple[Any, ...]
+        self,
+        graph: Graph,
+        reusable: Mapping[int, int],
+        inputs: tuple[Any, ...],
+        weights: Weights = (),
     ) -> list[tuple[KernelInfo, int, float]]:
-        return self.compiler().profile(graph, reusable, inputs)
+        return self.compiler().profile(graph, reusable, inputs, weights)
 
 
 def selected() -> Cpu | None:

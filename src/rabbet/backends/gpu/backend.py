@@ -12,7 +12,7 @@ from rabbet.backends.gpu.memory import DeviceBuffer
 from rabbet.backends.gpu.program import Program
 from rabbet.backends.gpu.runtime import Runtime
 from rabbet.backends.gpu.schedule import Schedule
-from rabbet.backends.protocol import CodeStore, KernelInfo, NoStore, Report
+from rabbet.backends.protocol import CodeStore, KernelInfo, NoStore, Report, Weights
 from rabbet.base.settings import config
 from rabbet.graph.interpreter import size_names
 from rabbet.graph.nodes import Graph
@@ -55,7 +55,9 @@ class Gpu:
                 )
             most = min(limits)
 
-    def compile(self, graph: Graph, reusable: Mapping[int, int], store: CodeStore) -> Program:
+    def compile(
+        self, graph: Graph, reusable: Mapping[int, int], store: CodeStore, weights: Weights = ()
+    ) -> Program:
         return self._load(graph, {} if "reuse" in config.disabled_passes else reusable, store)[1]
 
     def _infos(self, schedule: Schedule) -> list[KernelInfo]:
@@ -71,13 +73,17 @@ class Gpu:
             infos.append(info_of(step, number, place, costs.flops(step)))
         return infos
 
-    def explain(self, graph: Graph, reusable: Mapping[int, int]) -> Report:
+    def explain(self, graph: Graph, reusable: Mapping[int, int], weights: Weights = ()) -> Report:
         schedule = self._schedule(graph, reusable, self.most_threads)
         memory = memory_of(schedule.plan, schedule.nbytes)
         return Report(schedule.graph, self._infos(schedule), memory)
 
     def profile(
-        self, graph: Graph, reusable: Mapping[int, int], inputs: tuple[Any, ...]
+        self,
+        graph: Graph,
+        reusable: Mapping[int, int],
+        inputs: tuple[Any, ...],
+        weights: Weights = (),
     ) -> list[tuple[KernelInfo, int, float]]:
         schedule, program = self._load(graph, reusable, NoStore())
         inputs = tuple(x.copy() if n in reusable.values() else x for n, x in enumerate(inputs))

@@ -21,6 +21,7 @@ from rabbet.backends.gpu.memory import DeviceBuffer
 from rabbet.backends.gpu.replay import Replay
 from rabbet.backends.gpu.runtime import Runtime
 from rabbet.backends.gpu.schedule import Schedule
+from rabbet.backends.protocol import Prologue
 from rabbet.base.errors import AllocationError
 from rabbet.base.settings import config
 from rabbet.schedule.steps import Call, Cond, Scan, Step, While, bodies, leaves
@@ -32,6 +33,8 @@ _MOST_REPLAYS = 8  # values of the named sizes, for each of which a recording ho
 
 class Program:
     """It also takes NumPy arrays as the inputs that it does not overwrite, and uploads them."""
+
+    prologue: Prologue | None = None
 
     def __init__(
         self,

@@ -174,6 +174,7 @@ def batch_norm_across(total: Total, input: Any, *arguments: Any) -> Array:
     channel_count(name, x.shape)
     if not training:
         y = _affine(name, _by_running(name, x, running_mean, running_var, eps), weight, bias)
+        y = normalization.running_norm(y)
     elif total is None:
         y, mean, variance = _by_batch(name, x, (0, *range(2, x.ndim)), weight, bias, eps)
     else:

@@ -22,6 +22,7 @@ from rabbet.base.dtypes import int64
 from rabbet.base.sizes import Dim, Shape, ceil_div, dense_strides, estimate, least, product
 from rabbet.kernels.ir import Reg
 from rabbet.primitives.windows import Window
+from rabbet.schedule.buffers import StridedView
 from rabbet.schedule.steps import Call, Product
 
 # Along the last spatial axis:
@@ -95,14 +96,6 @@ class _Depthwise:
         self.flops = 2 * self.window.taps * product(self.source.shape if transposed else results)
         moved = product(self.source.shape) + product(results)
         self.threads = job.threads_for(estimate(self.flops // 4 + 2 * moved) / self.lanes)
-
-    def weights(self, k: Kernel) -> Iterator[tuple[Dim, Reg, Reg | None]]:
-        """Loops over the filters' vectors. They give its index, its weights' indices and a mask."""
-        taps, lanes = self.window.taps, self.lanes
-        for channel, mask in runs(k, 0, self.channels, lanes, once=True):
-            with k.loop(taps) as tap:
-                first = channel * taps
-                yield first + tap * lanes, k.index(first + tap) + k.lane_numbers(lanes) * taps, mask
 
     @contextmanager
     def tiles_of(self, k: Kernel, task: Dim, tasks: int) -> Iterator[_Tile]:
@@ -194,13 +187,27 @@ class _Depthwise:
             yield k.offset(filters, taps), terms(k.offset(source, row))
 
 
-def results(job: Job, step: Product, transposed: bool) -> None:
+def _each_vector(k: Kernel, weights: StridedView) -> Iterator[tuple[Dim, Reg, Reg | None]]:
+    """Loops over the filters' vectors. They give its index, its weights' indices and a mask."""
+    taps, lanes = product(weights.shape[1:]), k.target.lanes(weights.dtype)
+    for channel, mask in runs(k, 0, weights.shape[0], lanes, once=True):
+        with k.loop(taps) as tap:
+            first = channel * taps
+            yield first + tap * lanes, k.index(first + tap) + k.lane_numbers(lanes) * taps, mask
+
+
+def pack_filters(job: Job, weights: StridedView, filters: StridedView) -> None:
+    k, lanes = job.kernel("pack_filters"), job.target.lanes(weights.dtype)
+    for index, each, mask in _each_vector(k, weights):
+        k.store(k.at(filters), index, k.load(k.at(weights), each, weights.dtype, lanes, mask))
+
+
+def results(job: Job, step: Product, transposed: bool, filters: StridedView | None = None) -> None:
     """The convolution or, `transposed`, its images' gradient."""
     plan = _Depthwise(job, step, step.node.outputs[0].shape, transposed)
     dtype, lanes, length = plan.dtype, plan.lanes, plan.length
-    k, filters = job.kernel("pack_filters"), job.shared(dtype, plan.filter_size)
-    for index, weights, mask in plan.weights(k):
-        k.store(k.at(filters), index, k.load(k.at(step.operands[1]), weights, dtype, lanes, mask))
+    if filters is None:
+        pack_filters(job, step.operands[1], filters := job.shared(dtype, plan.filter_size))
 
     k, tasks = job.kernel("depthwise", plan.flops), plan.threads * _TASKS if plan.threads > 1 else 1
     pitch = plan.vectors * lanes + LINE // plan.itemsize  # so that pixels do not share cache sets
@@ -252,7 +259,7 @@ def filter_gradient(job: Job, call: Call) -> None:
                     k.store(taps, tap * lanes, k.load(taps, tap * lanes, dtype, lanes) + value)
 
     k = job.kernel("sum_filters")
-    for index, weights, mask in plan.weights(k):
+    for index, weights, mask in _each_vector(k, call.results[0]):
         total = k.variable(k.literal(0, dtype, lanes))
         with k.loop(tasks) as task:
             k.set(total, k.get(total) + k.load(k.at(partial, task), index, dtype, lanes))

@@ -8,7 +8,7 @@ from typing import Any
 from rabbet.backends.cpu.codegen.kernel import Job, Kernel, digits, generator
 from rabbet.backends.cpu.convolution import depthwise
 from rabbet.backends.cpu.convolution.boxes import Box, Images, Span
-from rabbet.backends.cpu.convolution.filters import RUN, Filters, as_one_group, part
+from rabbet.backends.cpu.convolution.filters import RUN, Filters, as_one_group, pack_all, part
 from rabbet.backends.cpu.convolution.fused import fused_conv, fused_conv_input, fused_conv_weight
 from rabbet.backends.cpu.convolution.geometry import (
     Axis,
@@ -23,6 +23,7 @@ from rabbet.backends.cpu.gemm.epilogue import Epilogue
 from rabbet.backends.cpu.gemm.prefetch import PrefetchQueue, Region
 from rabbet.base.settings import config
 from rabbet.base.sizes import Dim, Shape, ceil_div, estimate, greatest, least, product
+from rabbet.graph.nodes import Node
 from rabbet.kernels.ir import Reg
 from rabbet.primitives.windows import Window
 from rabbet.schedule.buffers import StridedView
@@ -45,13 +46,14 @@ class _Driver:
         source: Images,
         weights: StridedView,
         results: Images,
+        prepacked: bool = False,
     ) -> None:
         self.job, self.source, self.results = job, source, results
         groups, outputs, inputs, _ = weights.shape
         small = [n for n in (1, 2, 4) if n < job.target.lanes(weights.dtype)]
         depthwise = groups != 1 and outputs == inputs and inputs in small
-        self.weights = as_one_group(job, weights) if depthwise else weights
-        sizes: Any = self.weights.shape
+        self.weights = as_one_group(job, weights) if depthwise and not prepacked else weights
+        sizes: Any = (1, groups * outputs, *weights.shape[2:]) if depthwise else weights.shape
         self.groups, self.outputs, self.inputs, _ = sizes
         lattices = [
             min(axis.lattices, n) if isinstance(n, int) else axis.lattices
@@ -72,6 +74,7 @@ class _Driver:
             depthwise,
             source.planar,
             results.planar,
+            prepacked,
         )
         winograd = "winograd" not in config.disabled_passes
         self.plan = best_plan(self.problem, job.threads, self.gradient, winograd)
@@ -128,9 +131,9 @@ class _Driver:
 
 
 class _Results(_Driver):
-    def emit(self, step: Product) -> None:
+    def emit(self, step: Product, packed: StridedView | None = None) -> None:
         job, method, taken = self.job, self.method, self.plan.panels
-        packed = None if self.boxes == 1 else self.pack()
+        packed = packed or (None if self.boxes == 1 else self.pack())
         k = job.kernel("conv", self.flops)
         epilogue, pixels = Epilogue(k, step), product(self.results.shape[:-1])
         streams = list(epilogue.regions([0] * len(step.axes), pixels, self.results.shape[-1]))
@@ -159,9 +162,7 @@ class _Results(_Driver):
     def pack(self) -> StridedView:
         method, k = self.method, self.job.kernel("pack_filters")
         packed = self.job.shared(method.dtype, self.groups, self.panels, method.filter_size)
-        with self.tasks(k, self.groups, self.panels, ceil_div(self.inputs, RUN)) as task:
-            group, panel, run = task
-            self.pack_run(k, group, panel, run, k.at(packed, group, panel))
+        pack_all(k, method, self.weights, packed, self.plan.shared)
         return packed
 
 
@@ -212,9 +213,10 @@ class _WeightGradient(_Driver):
         filters.unpack(group, self.columns(panel), Span(start, length), sums, others)
 
 
-def _grouped(weights: StridedView, groups: int) -> Any:
+def grouped(weights: StridedView, groups: int, transposed: bool = False) -> StridedView:
     outputs, inputs, *size = weights.shape
-    return weights.reshaped((groups, outputs // groups, inputs, product(size)))
+    view = weights.in_shape((groups, outputs // groups, inputs, product(size)))
+    return view.permuted((0, 2, 1, 3)) if transposed else view
 
 
 def _images(shape: Shape, planar: bool, pool: tuple[int, ...] | None = None) -> Images:
@@ -241,27 +243,29 @@ def _axes(window: Window, source: Images) -> tuple[Axis, ...]:
     return forward_axes(window, [*skips[:-1], skips[-1] and not source.planar])
 
 
+def results_driver(
+    job: Job, node: Node, operands: Sequence[StridedView], transposed: bool, prepacked: bool = False
+) -> _Results:
+    """For a convolution or, `transposed`, its images' gradient."""
+    (x, w, *choice), params, shape = operands, node.params, node.outputs[0].shape
+    if transposed:
+        source = _read([x, *choice], params["planar_results"], params["pool"])
+        results = _images(shape, params["planar_images"])
+        axes = transposed_axes(params["window"], params["space"])
+    else:
+        source = _read([x], params["planar_images"])
+        results = _images(shape, params["planar_results"], params["pool"])
+        axes = _axes(params["window"], source)
+    return _Results(job, axes, source, grouped(w, params["groups"], transposed), results, prepacked)
+
+
 @generator(fused_conv, epilogue=True)
-def _forward(job: Job, step: Product) -> None:
-    if depthwise.suits(job, step, step.node.outputs[0].shape):
-        return depthwise.results(job, step, transposed=False)
-    (x, w), params = step.operands, step.node.params
-    source = _read([x], params["planar_images"])
-    results = _images(step.node.outputs[0].shape, params["planar_results"], params["pool"])
-    axes = _axes(params["window"], source)
-    _Results(job, axes, source, _grouped(w, params["groups"]), results).emit(step)
-
-
 @generator(fused_conv_input, epilogue=True)
-def _input_gradient(job: Job, step: Product) -> None:
+def _results(job: Job, step: Product) -> None:
+    transposed = step.node.primitive is fused_conv_input
     if depthwise.suits(job, step, step.node.outputs[0].shape):
-        return depthwise.results(job, step, transposed=True)
-    (g, w, *choice), params = step.operands, step.node.params
-    source = _read([g, *choice], params["planar_results"], params["pool"])
-    results = _images(step.node.outputs[0].shape, params["planar_images"])
-    weights = _grouped(w, params["groups"]).permuted((0, 2, 1, 3))
-    axes = transposed_axes(params["window"], params["space"])
-    _Results(job, axes, source, weights, results).emit(step)
+        return depthwise.results(job, step, transposed)
+    results_driver(job, step.node, step.operands, transposed).emit(step)
 
 
 @generator(fused_conv_weight)
@@ -272,4 +276,4 @@ def _weight_gradient(job: Job, call: Call) -> None:
     source = _read([x], params["planar_images"])
     results = _read([g, *choice], params["planar_results"], params["pool"])
     axes = _axes(params["window"], source)
-    _WeightGradient(job, axes, source, _grouped(call.results[0], params["groups"]), results).emit()
+    _WeightGradient(job, axes, source, grouped(call.results[0], params["groups"]), results).emit()

@@ -6,7 +6,7 @@ from rabbet.backends.cpu.codegen.kernel import Job, Kernel, runs
 from rabbet.backends.cpu.convolution.boxes import Span
 from rabbet.backends.cpu.convolution.method import Method, loops
 from rabbet.backends.cpu.gemm.packing import Panels, pack_transposed
-from rabbet.base.sizes import Dim, least
+from rabbet.base.sizes import Dim, ceil_div, least
 from rabbet.kernels.ir import Reg
 from rabbet.schedule.buffers import StridedView
 
@@ -32,6 +32,16 @@ def as_one_group(job: Job, weights: StridedView) -> StridedView:
             value = k.load(k.at(weights, group, row, column), tap, weights.dtype, lanes, mask)
             k.store(k.at(copy, 0, group * outputs + row, column), tap, value, mask)
     return copy
+
+
+def pack_all(
+    k: Kernel, method: Method, weights: StridedView, packed: StridedView, shared: bool
+) -> None:
+    """Fill `packed`, which is (groups, panels, a panel's filters)."""
+    outputs, inputs = method.problem.outputs, method.problem.inputs
+    with k.each_task([*packed.shape[:2], ceil_div(inputs, RUN)], shared) as (group, panel, run):
+        spans = part(panel, method.width, outputs), part(run, RUN, inputs)
+        Filters(k, method, weights).pack(group, *spans, k.at(packed, group, panel))
 
 
 class Filters(NamedTuple):

@@ -96,6 +96,7 @@ class Problem(NamedTuple):
     depthwise: bool
     planar_source: bool  # it has its channels before its space
     planar_results: bool
+    prepacked: bool = False  # the filters are packed ahead of the calls
 
     @property
     def planar(self) -> bool:

@@ -16,6 +16,7 @@ from rabbet.base.sizes import ceil_div, product
 
 _LAST_CACHE = 8 << 20  # a core's likely share
 _LARGEST_BOX = 4096  # pixels
+_STREAMING = 1  # cycles for an element of prepacked filters, which partly hide behind arithmetic
 
 Maker = Callable[[Problem, tuple[int, ...], int, int], Method]
 
@@ -105,6 +106,10 @@ def _options(method: Method, threads: int, gradient: bool) -> Iterator[tuple[flo
             sets = splits if gradient else 1
             size = method.filter_size * (copies * panels * sets if splits > 1 else taken)
             packing = copies * panels * sets * filters * (3 + _move_cycles(problem, size))
+            if problem.prepacked:
+                # Threads that have different boxes each read the same filters.
+                read = copies * panels * filters / ceil_div(abreast, boxes)
+                cycles, packing = math.hypot(cycles, read * _STREAMING * lanes), 0
             cycles += packing / abreast + (WORTH_SHARING + box / 8) * (abreast > 1)
             yield cycles, Partition(method, taken, splits, abreast > 1)
 

@@ -26,6 +26,7 @@ class Problem(NamedTuple):
     packs_a: bool  # it is slow to read where it is
     packs_b: bool  # it cannot be read where it is
     streams: int  # arrays of the result's shape that the epilogue reads
+    prepacked: int = 0  # the width in vectors of B's panels, if it comes in panels
 
 
 class Blocking(NamedTuple):
@@ -90,7 +91,7 @@ def _factors(number: int) -> list[int]:
 
 def _on_grid(target: Target, p: Problem, grid: _Grid) -> tuple[float, Blocking]:
     vectors = ceil_div(p.n, target.vector_bytes // p.itemsize)
-    tile = best_tile(target, ceil_div(p.m, grid.rows), ceil_div(vectors, grid.columns))
+    tile = best_tile(target, ceil_div(p.m, grid.rows), ceil_div(vectors, grid.columns), p.prepacked)
     strips, panels = ceil_div(p.m, tile.rows), ceil_div(vectors, tile.vectors)
     share = _Share(
         tile, *map(ceil_div, (strips, panels, p.batch), (grid.rows, grid.columns, grid.batch))
@@ -118,7 +119,7 @@ def _packs_b(target: Target, p: Problem, share: _Share, panels: int) -> bool:
     aligned = p.n % (target.vector_bytes // p.itemsize) == 0  # else loads straddle cache lines
     cached = p.k * p.n * p.itemsize <= (_room(target) if aligned else _room(target) // 10)
     few_reads = share.strips <= 2 or (cached and (share.strips <= 8 or panels == 1))
-    return p.packs_b or not few_reads
+    return p.packs_b or bool(p.prepacked) or not few_reads
 
 
 def _tasks(target: Target, p: Problem, share: _Share, packs_b: bool, shared: bool) -> _Tasks:
@@ -132,7 +133,7 @@ def _tasks(target: Target, p: Problem, share: _Share, packs_b: bool, shared: boo
 
     panel_bytes, panel_cost = share.tile.vectors * target.vector_bytes, share.panel_cost(p.k)
     most_panels = max(1, room // (depth * panel_bytes))
-    if a_is_cached and packs_b and not p.streams:
+    if a_is_cached and packs_b and (p.prepacked or not p.streams):
         most_panels = min(most_panels, ceil_div(_LEAST_TASK, int(panel_cost)))
     column_blocks = ceil_div(share.panels, most_panels)
 
@@ -152,8 +153,9 @@ def _cost(target: Target, p: Problem, share: _Share, tasks: _Tasks, vectors: int
     moving_a = vectors_of_a * (
         _PACKING / 2 if tasks.a_is_cached else tasks.column_blocks * _PACKING
     )
-    b_from_memory = p.k * p.n * p.itemsize > target.cache_bytes  # each thread pays for that again
-    reading_b = tasks.row_blocks * _PACKING if tasks.packs_b else 1
+    # Each thread pays for that again. A model's other weights have pushed this one out.
+    b_from_memory = p.k * p.n * p.itemsize > target.cache_bytes or bool(p.prepacked)
+    reading_b = tasks.row_blocks * _PACKING if tasks.packs_b and not p.prepacked else 1
     moving_b = vectors * (reading_b + b_from_memory * 2 * _PACKING)
     arithmetic = share.panel_cost(p.k) * vectors / share.tile.vectors
     starts = _STARTING * tasks.column_blocks * tasks.row_blocks

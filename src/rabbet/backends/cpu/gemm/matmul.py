@@ -22,7 +22,7 @@ from rabbet.schedule.steps import Matmul
 
 
 def generate_matmul(job: Job, step: Matmul) -> None:
-    _Matmul(job, step).emit()
+    MatmulDriver(job, step).emit()
 
 
 class _Strip(NamedTuple):
@@ -35,8 +35,10 @@ class _Strip(NamedTuple):
     following: list[Region]  # the part of A to prefetch meanwhile
 
 
-class _Matmul:
-    def __init__(self, job: Job, step: Matmul) -> None:
+class MatmulDriver:
+    """`prepacked` is the width in vectors of B's panels, if it comes in panels."""
+
+    def __init__(self, job: Job, step: Matmul, prepacked: int = 0) -> None:
         self.step, a, b = step, step.a, step.b
         *self.batch, self.m, self.inner = a.shape
         self.n, self.wide = b.shape[-1], dtypes.accumulator(a.dtype)
@@ -50,7 +52,7 @@ class _Matmul:
         self.packs_a = apart or a.dtype != self.wide
         direct = layout(b) == "rows" and b.dtype == self.wide and isinstance(self.n, int)
         read = self.epilogue.streams_read
-        problem = Problem(size, batch, m, inner, n, self.packs_a, not direct, read)
+        problem = Problem(size, batch, m, inner, n, self.packs_a, not direct, read, prepacked)
         self.plan = blocking(job.target, job.threads, problem)
         self.rows, self.width = self.plan.tile.rows, self.plan.tile.vectors * self.lanes
         # Columns for a narrower tile. Packed panels are padded, so that it needs no mask.

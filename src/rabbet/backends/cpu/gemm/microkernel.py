@@ -41,8 +41,8 @@ def most_rows(target: Target, vectors: int) -> int:
 
 
 @cache
-def best_tile(target: Target, rows: int, vectors: int) -> Tile:
-    """The tile that covers so many rows of so many vectors soonest."""
+def best_tile(target: Target, rows: int, vectors: int, wide: int = 0) -> Tile:
+    """The tile that covers so many rows of so many vectors soonest. `wide` fixes its width."""
 
     def cycles(tile: Tile) -> float:
         whole, rest = divmod(vectors, tile.vectors)
@@ -51,7 +51,7 @@ def best_tile(target: Target, rows: int, vectors: int) -> Tile:
 
     tiles = [
         Tile(height, width)
-        for width in range(1, min(vectors, 8) + 1)
+        for width in ([wide] if wide else range(1, min(vectors, 8) + 1))
         for height in range(1, min(rows, MOST_ROWS, most_rows(target, width)) + 1)
     ]
     return min(tiles, key=cycles)

@@ -12,13 +12,15 @@ import numpy as np
 from rabbet.backends.cpu.runtime import frame, native
 from rabbet.backends.cpu.runtime.entry import Runtime
 from rabbet.backends.cpu.runtime.host import Handler, dispatcher
+from rabbet.backends.protocol import Prologue
 from rabbet.base import dtypes
 from rabbet.base.dtypes import DType
 from rabbet.base.memory import WORTH_ALIGNING, WORTH_RECYCLING, allocate, recycled
 from rabbet.base.native import c_array
 from rabbet.base.sizes import Dim, substitute
 from rabbet.graph.nodes import Graph
-from rabbet.graph.values import Type
+from rabbet.graph.prologues import Kept, weights_of
+from rabbet.graph.values import Type, Var
 from rabbet.schedule.arena import aligned
 
 # Workspaces that no call is using. All programs share them, so that one thread needs only one.
@@ -27,8 +29,9 @@ _PAGE, _HUGE_PAGE = 4096, 2 << 20
 
 
 class Image(NamedTuple):
-    """A compiled program. A call passes it the workspace, its inputs, its new outputs, and then
-    `extras`: constants as arrays, and as types the temporaries that guard pages keep apart.
+    """A compiled program. A call passes it the workspace, its inputs, its prologue's results, its
+    new outputs, and then `extras`: constants as arrays, and as types the temporaries that guard
+    pages keep apart.
     """
 
     code: bytes
@@ -38,6 +41,8 @@ class Image(NamedTuple):
     nbytes: Dim  # of the arena
     scratch_bytes: Dim  # for each thread
     unlocks: bool  # it runs long enough to be worth releasing the GIL for
+    prologue: "Image | None" = None
+    kept: Sequence[Kept] = ()
 
 
 def _workspace(nbytes: int) -> np.ndarray:
@@ -75,6 +80,13 @@ class Program:
         runtime: Runtime,
     ) -> None:
         self.in_place, self.size_names = dict(reusable), image.names
+        self.prologue: Prologue | None = None
+        if image.prologue:
+            weights, kept = weights_of(image.kept), tuple([Var(each.type) for each in image.kept])
+            outline = Graph(tuple([graph.inputs[n] for n in weights]), (), kept)
+            first = type(self)(image.prologue, outline, {}, threads, runtime)
+            self.prologue = Prologue(first.run, weights, image.kept)
+            graph = Graph(graph.inputs + kept, (), graph.outputs)
         library = native.load(image.code, "rabbet_main", **runtime.symbols)
         fresh = [var.type for n, var in enumerate(graph.outputs) if n not in reusable]
         words = frame.ARRAYS + 1 + len(graph.inputs) + len(fresh) + len(image.extras)

@@ -1,0 +1,97 @@
+"""A matmul whose B is a weight, and was packed once, ahead of the calls."""
+
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+from rabbet.backends.cpu.codegen.kernel import Job, generator
+from rabbet.backends.cpu.gemm.matmul import MatmulDriver
+from rabbet.backends.cpu.gemm.microkernel import best_tile
+from rabbet.backends.cpu.gemm.packing import Panels, layout, pack
+from rabbet.backends.cpu.gemm.prefetch import Region
+from rabbet.backends.cpu.target import Target
+from rabbet.base import dtypes
+from rabbet.base.sizes import Dim, ceil_div, estimate, least, product
+from rabbet.graph.nodes import Cost, Node, Primitive
+from rabbet.graph.prologues import once
+from rabbet.graph.values import Type, Value
+from rabbet.kernels.ir import Reg
+from rabbet.schedule.steps import Call, Matmul, Product
+
+# Panels are as wide as suits so many rows, whatever A has, so that all batch sizes share them.
+_USUAL_ROWS = 72
+_RUN = 2048  # bytes of each row that a task packs, where rows are consecutive
+_PACKING = 8  # cycles for a vector
+
+
+def without_reference(*_: object, **__: object) -> NoReturn:
+    """Packed operands are a matter between two kernels. Debug mode does without them."""
+    raise NotImplementedError("only compiled code can make or read a packed operand")
+
+
+def _panels(b: Type, width: int, depth: int) -> Type:
+    return Type(dtypes.accumulator(b.dtype), (ceil_div(b.shape[1], width), depth, width))
+
+
+def _product(a: Type, _: Type, columns: int) -> Type:
+    return Type(a.dtype, (a.shape[0], columns))
+
+
+_COST = Cost(1, multiply_adds=lambda a, _, y: product(y) * a[-1])
+# A matrix as (panels, depth, width). What they hold beyond the matrix is unspecified.
+pack_panels = Primitive("pack_panels", _panels, without_reference)
+# (a, panels)
+packed_matmul = Primitive("packed_matmul", _product, without_reference, cost=_COST)
+
+
+def with_packed_b(
+    target: Target, _: Node, operands: Sequence[Value], __: int
+) -> list[Value] | None:
+    """A `Packer` for matmuls."""
+    a, b = operands
+    if b.ndim != 2 or b.dtype not in dtypes.FLOAT:
+        return None
+    (inner, columns), lanes = map(estimate, b.shape), target.lanes(dtypes.accumulator(b.dtype))
+    if 2 * min(inner, columns) < lanes:  # The panels would be mostly padding.
+        return None
+    width = best_tile(target, _USUAL_ROWS, ceil_div(columns, lanes)).vectors * lanes
+    panels = pack_panels(b, width=width, depth=ceil_div(inner, lanes) * lanes)
+    return [packed_matmul(a, once(panels), columns=columns)]
+
+
+@generator(pack_panels, operands="strided")
+def _pack(job: Job, call: Call) -> None:
+    (b,), (panels,) = call.operands, call.results
+    sizes: Any = panels.shape
+    (count, depth, width), k = sizes, job.kernel("pack_panels")
+    taken = ceil_div(_RUN, width * b.dtype.itemsize) if layout(b) == "rows" else 1
+    threads = job.threads_for(_PACKING * product(sizes) / job.target.lanes(panels.dtype))
+    with k.each_task([ceil_div(count, taken)], threads > 1) as (task,):
+        left, first = task * taken * width, k.at(panels, task * taken)
+        shape = b.shape[0], least(taken * width, b.shape[1] - left)
+        pack(k, b, k.at(b, 0, left), shape, Panels(first, width, depth * width))
+
+
+@generator(packed_matmul, operands="strided", epilogue=True)
+def _multiply(job: Job, step: Product) -> None:
+    a, panels = step.operands
+    _, depth, width = panels.shape
+    # These strides hold for the first column of each panel, which is where blocks start.
+    b = panels._replace(shape=(a.shape[1], step.node.params["columns"]), strides=(width, depth))
+    vectors = estimate(width) // job.target.lanes(panels.dtype)
+    fields: dict[str, Any] = vars(step) | {"operands": [a, b]}
+    _Driver(job, Matmul(**fields), vectors).emit()
+
+
+class _Driver(MatmulDriver):
+    def block_of_b(self, source: Reg, steps: Dim) -> Panels:
+        return Panels(source, self.width, self.step.b.strides[1] * self.width)
+
+    def next_block_of_b(self, index: list[Dim], start: Dim, row: Dim) -> list[Region]:
+        k, b, depth, size = self.k, self.step.b, self.plan.depth, self.wide.itemsize
+        more = k.index(start + depth) < k.index(self.inner)
+        top = k.name(k.select(more, k.index(start + depth), 0))
+        left = k.name(k.select(more, k.index(self.left), k.index(self.left + self.columns)))
+        share, panels = ceil_div(depth, self.tallest // self.rows), self.widest // self.width
+        present = k.name(k.select(k.index(left) < k.index(self.n), k.index(panels), 0), panels)
+        first = k.at(b, top + row // self.rows * share, left)
+        return [Region(first, share * self.width * size, present, b.strides[1] * self.width * size)]
