@@ -13,6 +13,7 @@ nav:
   - Start:
       - tutorial.md
       - pytorch.md
+      - onnx.md
       - migrating.md
   - Manual:
       - arrays.md

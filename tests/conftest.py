@@ -4,6 +4,7 @@ import atexit
 import os
 import shutil
 import signal
+import sys
 import tempfile
 
 import pytest
@@ -16,6 +17,9 @@ os.environ["XDG_CONFIG_HOME"] = _home
 os.environ.pop("RABBET_CONFIG", None)
 # On a busy machine the oracles' thread pools spend most of their time waiting for each other.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# Both inference engines report their use over the network unless they are stopped.
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+sys.modules["openvino_telemetry"] = None
 # A shell has its background jobs ignore Ctrl-C, which some tests send to themselves.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 

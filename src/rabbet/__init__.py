@@ -70,7 +70,7 @@ _keep_former_names()
 
 
 def __getattr__(name: str) -> _ModuleType:
-    """The training library and cuDNN are imported on first use, to keep `import rabbet` quick."""
-    if name in ("cudnn", "data", "distributed", "nn", "optim", "train"):
+    """The training library, ONNX and cuDNN are imported on first use, to keep importing quick."""
+    if name in ("cudnn", "data", "distributed", "nn", "onnx", "optim", "train"):
         return _import_whole(f"rabbet.{name}")
     raise AttributeError(f"module 'rabbet' has no attribute {name!r}")

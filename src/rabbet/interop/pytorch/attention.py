@@ -9,11 +9,10 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from rabbet import arrays as rb
 from rabbet.arrays import Array
 from rabbet.base import dtypes
+from rabbet.interop.attention import attend_as_written
 from rabbet.interop.pytorch.aliases import Alias
-from rabbet.nn.functional.attention import attend
 from rabbet.transforms import stop_gradient
 
 _PRODUCTS = ("matmul", "bmm")
@@ -96,13 +95,7 @@ def _finish(state: Attention, weights: Alias, value: Array, result: Alias) -> No
     query, key, _, stage, scale, mask, dropout = state
     if value.dtype != query.dtype:
         return
-    out, table = attend(query, key, value, mask, dropout, False, scale)
-    if mask is not None:
-        # The softmax of a row with every key hidden is NaN, where the kernel gives zeros.
-        hidden = ~mask if mask.dtype == dtypes.bool_ else mask == -math.inf
-        out = rb.where(
-            rb.all(hidden[None] if not mask.ndim else hidden, -1, keepdims=True), math.nan, out
-        )
+    out, table = attend_as_written(query, key, value, mask, dropout, scale)
     finish: Callable[[Array], Array] = (lambda x: x) if state.recorded else stop_gradient
     result.replace(finish(out))
     if stage is Stage.DROPPED:
