@@ -44,7 +44,7 @@ def sliding(
     return window._replace(before=before, after=tuple(n // 2 for n in window.reach))
 
 
-def _operands(name: str, rank: int, groups: int, *given: Any) -> list[Value]:
+def checked_operands(name: str, rank: int, groups: int, *given: Any) -> list[Value]:
     """The input, the weight and any bias, in one dtype."""
     x, w, *bias = promoted(*(given[:2] if given[2] is None else given))
     if x.dtype not in dtypes.FLOAT:
@@ -62,7 +62,7 @@ def _operands(name: str, rank: int, groups: int, *given: Any) -> list[Value]:
     return [x, w, *bias]
 
 
-def _images(name: str, x: Value, w: Value, expected: Dim) -> Value:
+def checked_images(name: str, x: Value, w: Value, expected: Dim) -> Value:
     images = channels_last(name, x, w.ndim - 2)
     if images.shape[-1] != expected:
         remedy = "Give None as the layer's in_channels, and it takes the input's."
@@ -75,7 +75,7 @@ def _images(name: str, x: Value, w: Value, expected: Dim) -> Value:
     return images
 
 
-def _biased(name: str, y: Value, bias: list[Value], like: Value) -> Array:
+def biased(name: str, y: Value, bias: list[Value], like: Value) -> Array:
     if bias and bias[0].shape != y.shape[-1:]:
         raise ShapeError(
             f"{name}: the bias has shape {bias[0].shape}, but there are {y.shape[-1]} output "
@@ -90,12 +90,12 @@ def convolve(rank: int, *arguments: Any) -> Array:
     *given, stride, padding, dilation, groups = arguments
     name = f"conv{rank}d"
     groups = as_int(groups, f"{name}: groups", 1)
-    x, w, *bias = _operands(name, rank, groups, *given)
+    x, w, *bias = checked_operands(name, rank, groups, *given)
     size: Any = w.shape[2:]
     window = sliding(name, size, stride, padding, dilation, x.shape)
-    images = _images(name, x, w, w.shape[1] * groups)
+    images = checked_images(name, x, w, w.shape[1] * groups)
     check_fit(name, x, window)
-    return _biased(name, conv(images, w, window=window, groups=groups), bias, x)
+    return biased(name, conv(images, w, window=window, groups=groups), bias, x)
 
 
 def spread(space: Any, window: Window) -> tuple[Any, ...]:
@@ -110,7 +110,7 @@ def convolve_transposed(rank: int, *arguments: Any) -> Array:
     *given, stride, padding, output_padding, groups, dilation = arguments
     name = f"conv_transpose{rank}d"
     groups = as_int(groups, f"{name}: groups", 1)
-    x, w, *bias = _operands(name, rank, groups, *given)
+    x, w, *bias = checked_operands(name, rank, groups, *given)
     size: Any = w.shape[2:]
     padding = per_axis(name, "padding", padding, rank, 0)
     window = sliding(name, size, stride, padding, dilation, x.shape)
@@ -121,7 +121,7 @@ def convolve_transposed(rank: int, *arguments: Any) -> Array:
             f"dilation {window.dilation}."
         )
     window = window._replace(after=tuple(high - n for high, n in zip(window.after, extra)))
-    images = _images(name, x, w, w.shape[0])
+    images = checked_images(name, x, w, w.shape[0])
     space = spread(images.shape[1:-1], window)
     if any(isinstance(n, int) and n < 1 for n in space):
         raise ShapeError(
@@ -129,7 +129,7 @@ def convolve_transposed(rank: int, *arguments: Any) -> Array:
             f"{x.shape} and a weight of shape {w.shape}. Use less padding."
         )
     y = conv_input(images, w, window=window, groups=groups, space=space)
-    return _biased(name, y, bias, x)
+    return biased(name, y, bias, x)
 
 
 def conv1d(

@@ -58,7 +58,7 @@ def _rounded_up(name: str, window: Window, space: Shape) -> Window:
     return window._replace(after=tuple(after))
 
 
-def _positions(choice: Value, window: Window, space: Shape) -> Value:
+def chosen_positions(choice: Value, window: Window, space: Shape) -> Value:
     """Each chosen tap's place in its flattened image."""
     taps, total = astype(choice, dtypes.int64), shapes.full(choice.shape, 0, dtypes.int64)
     for axis, size in enumerate(window.size):
@@ -72,7 +72,7 @@ def _maxima(x: Value, images: Value, window: Window, return_indices: bool) -> An
     y, choice = max_pool.bind(images, window=window)
     if not return_indices:
         return image_result(y, x)
-    places = _positions(choice, window, images.shape[1:-1])
+    places = chosen_positions(choice, window, images.shape[1:-1])
     return image_result(y, x), wrap(channels_first(places, x))
 
 

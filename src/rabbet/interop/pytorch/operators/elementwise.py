@@ -7,15 +7,12 @@ from typing import Any
 
 from rabbet import arrays as rb
 from rabbet.arrays import Array
-from rabbet.arrays.convert import as_value
-from rabbet.arrays.core import wrap
 from rabbet.base import dtypes
 from rabbet.base.dtypes import DType
+from rabbet.interop.arithmetic import check, erf, fmod, truncated_divide
 from rabbet.interop.pytorch.operators.table import Like, Scalar, Table, cast, refuse_unless, wide
 from rabbet.interop.pytorch.tensors import promoted_dtype
 from rabbet.nn import functional as F
-from rabbet.primitives.checks import require
-from rabbet.primitives.elementwise import erf
 
 table = Table()
 
@@ -44,17 +41,13 @@ def _rounding(function: Callable[[Array], Array]) -> Callable[[Array], Array]:
     return lambda x: function(x) if x.dtype in dtypes.FLOAT else x
 
 
-def _erf(x: Array) -> Array:
-    return wrap(erf(as_value(x)))
-
-
 def _erfc(x: Array) -> Array:
     """In the right tail, where 1 - erf has no digits left, by Laplace's continued fraction."""
     x = cast(x, dtypes.float64)
     fraction = tail = rb.clip(x, 2, 30)
     for n in range(40, 0, -1):
         fraction = tail + n / 2 / fraction
-    return rb.where(x > 2, rb.exp(-tail * tail) / (math.sqrt(math.pi) * fraction), 1 - _erf(x))
+    return rb.where(x > 2, rb.exp(-tail * tail) / (math.sqrt(math.pi) * fraction), 1 - erf(x))
 
 
 def _sign(x: Array) -> Array:
@@ -74,7 +67,7 @@ _UNARY: dict[str, Callable[[Array], Array]] = {
     "round.default": _rounding(rb.round),
     "rsqrt": lambda x: 1 / rb.sqrt(x),
     "exp2": lambda x: rb.pow(2, x),
-    "erf": _erf,
+    "erf": erf,
     "erfc": _erfc,
     "sigmoid": F.sigmoid,
     "relu": F.relu,
@@ -140,12 +133,8 @@ def _divisor(other: Array | Scalar, like: Like) -> Array:
     """PyTorch raises for an integer division by zero."""
     divisor = _operand(other, like)
     if like.dtype not in dtypes.FLOAT and not (type(other) is int and other):
-        _check(divisor != 0, "ZeroDivisionError")
+        check(divisor != 0, "ZeroDivisionError")
     return divisor
-
-
-def _check(holds: Array, message: str) -> None:
-    require(as_value(holds), message=message)
 
 
 @table("div")
@@ -155,9 +144,7 @@ def _div(x: Array, other: Array | Scalar, like: Like, rounding_mode: str | None 
         return x / divisor
     if rounding_mode == "floor":
         return x // divisor
-    if like.dtype in dtypes.FLOAT:
-        return rb.trunc(x / divisor)
-    return x // divisor + ((x % divisor != 0) & ((x < 0) != (divisor < 0)))
+    return truncated_divide(x, divisor)
 
 
 @table("floor_divide")
@@ -172,11 +159,7 @@ def _remainder(x: Array, other: Array | Scalar, like: Like) -> Array:
 
 @table("fmod")
 def _fmod(x: Array, other: Array | Scalar, like: Like) -> Array:
-    """With the dividend's sign."""
-    x, divisor = _operand(x, like), _divisor(other, like)
-    if like.dtype in dtypes.FLOAT:
-        return rb.where(rb.signbit(x), -(-x % abs(divisor)), x % abs(divisor))
-    return x - _div(x, divisor, like, "trunc") * divisor
+    return fmod(_operand(x, like), _divisor(other, like))
 
 
 def _shift(function: Callable[[Array, Array], Array]) -> Callable[..., Array]:
@@ -263,4 +246,4 @@ def _prelu(x: Array, weight: Array) -> Array:
 
 @table("_assert_async")
 def _assert(x: Array, assert_msg: str = "an assertion about a tensor failed") -> None:
-    _check(cast(x, dtypes.bool_), assert_msg)
+    check(cast(x, dtypes.bool_), assert_msg)

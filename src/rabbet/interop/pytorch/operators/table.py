@@ -11,9 +11,10 @@ import inspect
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, Self, TypeVar
 
-from rabbet.arrays import Array, asarray
+from rabbet.arrays import Array
 from rabbet.base import dtypes
 from rabbet.base.dtypes import DType
+from rabbet.interop.arithmetic import cast as cast
 from rabbet.interop.pytorch.errors import Unsupported
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -52,11 +53,6 @@ class Table(dict[str, Entry]):
     @classmethod
     def joined(cls, tables: Iterable["Table"]) -> Self:
         return cls(item for table in tables for item in table.items())
-
-
-def cast(x: Array | Scalar, dtype: DType) -> Array:
-    array = x if isinstance(x, Array) else asarray(x)
-    return array if array.dtype == dtype else array.astype(dtype)
 
 
 def wide(x: Array, like: Like) -> Array:
