@@ -1,13 +1,51 @@
 """ONNX's operators as functions of arrays, by family."""
 
-from rabbet.interop.onnx.operators import control, creation, indexing, sequences, shapes
+from rabbet.interop.onnx.operators import (
+    activations,
+    attention,
+    control,
+    convolution,
+    creation,
+    detection,
+    elementwise,
+    indexing,
+    losses,
+    normalization,
+    pooling,
+    products,
+    quantized,
+    random,
+    recurrent,
+    reductions,
+    resizing,
+    sampling,
+    sequences,
+    shapes,
+    signal,
+)
 from rabbet.interop.onnx.operators.table import Table
 
 _FAMILIES = (
+    activations,
+    attention,
     control,
+    convolution,
     creation,
+    detection,
+    elementwise,
     indexing,
+    losses,
+    normalization,
+    pooling,
+    products,
+    quantized,
+    random,
+    recurrent,
+    reductions,
+    resizing,
+    sampling,
     sequences,
     shapes,
+    signal,
 )
 TABLE = Table.joined(family.table for family in _FAMILIES)
