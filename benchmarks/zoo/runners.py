@@ -109,9 +109,8 @@ def from_file(load: Callable, folder: str, bfloat16: bool) -> Callable[[], np.nd
 
 
 def load_rabbet(path: str, bfloat16: bool) -> Callable:
-    import rabbet.onnx
-
     import rabbet as rb
+    import rabbet.onnx
 
     model = rabbet.onnx.load(path)
     if bfloat16:

@@ -38,7 +38,7 @@ def expected(model, *inputs):
 
 
 def assert_agrees(function, model, *inputs, bound=1e-5):
-    """The dtypes, shapes and NaNs are ONNX Runtime's, and the rest within a share of the largest."""
+    """Dtypes, shapes and NaNs are ONNX Runtime's, and values within a share of the largest."""
     results, wanted = function(*inputs), expected(model, *inputs)
     for ours, theirs in zip(results if type(results) is tuple else [results], wanted, strict=True):
         largest = np.abs(np.nan_to_num(theirs.astype(float))).max(initial=0)

@@ -125,6 +125,24 @@ def test_a_comparison_of_named_sizes_that_only_a_call_can_decide_is_made_at_the_
         assert_agrees(compiled, proto, normal(n))
 
 
+def test_sizes_that_are_halved_or_rounded_up_in_floats_stay_symbolic():
+    text = """g (float[n] x) => (float[?] y, float[?] z, float[1] third) {
+        n = Shape (x)
+        real = Cast <to = 1> (n)
+        more = Mul (factor, real)
+        down = Cast <to = 7> (more)
+        y = ConstantOfShape (down)
+        third = Div (real, three)
+        ceiling = Ceil (third)
+        up = Cast <to = 7> (ceiling)
+        z = ConstantOfShape (up)
+    }"""
+    proto = parsed(text, factor=np.float32(1.5), three=np.float32(3))
+    compiled = with_names(load(proto), rb.Spec(("n",)))
+    for n in 0, 1, 3, 7:
+        assert_agrees(compiled, proto, normal(n))
+
+
 def test_shapes_that_depend_on_data_work_eagerly_and_are_refused_by_name_under_jit():
     text = """g (float[n] x, int64[2] shape) => (float[?, ?] y) {
         places = NonZero (x)

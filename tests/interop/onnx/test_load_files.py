@@ -148,7 +148,9 @@ def test_functions_that_never_end_or_would_fill_memory_are_refused():
     doubling = "F{} (a) => (c) {{ b = local.F{} (a) c = local.F{} (b) }}"
     with pytest.raises(rb.FormatError, match="calls itself"):
         load(parsed(main + head + doubling.format(0, 0, 0)))
-    chain = [doubling.format(n, n + 1, n + 1) for n in range(35)] + ["F35 (a) => (b) { b = Neg (a) }"]
+    chain = [doubling.format(n, n + 1, n + 1) for n in range(35)] + [
+        "F35 (a) => (b) { b = Neg (a) }"
+    ]
     with pytest.raises(rb.FormatError, match="expands to"):
         load(parsed(head.join([main, *chain])))
 

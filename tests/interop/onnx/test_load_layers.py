@@ -38,7 +38,7 @@ SPELT_OUT = {
         "standardize",
     ),
     "rms norm": (
-        f"d = Cast <to = 1> (x) {SQUARES.format(MEAN.format(-1))} i = Reciprocal (r) y = Mul (x, i)",
+        f"d = Cast <to = 1> (x) {SQUARES.format(MEAN.format(-1))} i=Reciprocal(r) y = Mul (x, i)",
         "standardize",
     ),
     "another's deviation": (f"d = Exp (x) {SQUARES.format(MEAN.format(-1))} y = Div (x, r)", None),

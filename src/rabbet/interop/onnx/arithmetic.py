@@ -8,6 +8,7 @@ import functools
 import math
 import operator
 from collections.abc import Callable
+from fractions import Fraction
 from typing import Any
 
 import numpy as np
@@ -20,11 +21,24 @@ from rabbet.interop.onnx.graphs import Node
 from rabbet.interop.onnx.values import Symbolic, folded, of_sizes
 
 _MOST_ELEMENTS = 128  # the pads of the most axes that an array has
+_MOST_FACTOR = 256  # so that float32 is exact for any size up to 2 ** 16
 _WIDE_ENOUGH = (dtypes.int32, dtypes.int64)
 # Operators that only move elements, and the inputs that those come from.
 _MOVERS = dict.fromkeys(
-    "Expand Flatten Gather GatherElements GatherND Reshape Slice Split Squeeze Tile Transpose "
-    "Unsqueeze".split(),
+    [
+        "Expand",
+        "Flatten",
+        "Gather",
+        "GatherElements",
+        "GatherND",
+        "Reshape",
+        "Slice",
+        "Split",
+        "Squeeze",
+        "Tile",
+        "Transpose",
+        "Unsqueeze",
+    ],
     slice(0, 1),
 ) | {
     "Concat": slice(None),
@@ -74,9 +88,11 @@ def symbolically(
     name = node.operator
     if name in ("Cast", "CastLike"):
         return _cast(operands[0], node.attributes["to"] if name == "Cast" else operands[1].dtype)
+    if name in ("Mul", "Div", "Floor", "Ceil") and operands[0].dtype in dtypes.FLOAT:
+        return _scaled(name, *operands)
     if name not in (*_MOVERS, *_ELEMENTWISE, *_COMPARISONS, "ReduceProd"):
         return None
-    tensors = [None if x is None else _small(x) for x in operands]
+    tensors: list[Any] = [None if x is None else _small(x) for x in operands]
     if any(x is None and given is not None for x, given in zip(tensors, operands)):
         return None
     if name in _MOVERS:
@@ -92,7 +108,7 @@ def symbolically(
     if node.attributes.get("fmod"):
         return None
     rule = _ELEMENTWISE.get(name) or _COMPARISONS[name]
-    items = np.array(np.frompyfunc(rule, len(tensors), 1)(*map(_items, tensors)), object)
+    items = np.asarray(np.frompyfunc(rule, len(tensors), 1)(*map(_items, tensors)), 'O')
     if any(item is None for item in items.flat):
         return None
     return [of_sizes(items, dtypes.bool_ if name in _COMPARISONS else x.dtype)]
@@ -101,7 +117,7 @@ def symbolically(
 def _small(x: Any) -> Any:
     """A tensor that is Symbolic, or known and small, or else None."""
     if isinstance(x, Symbolic):
-        return x
+        return x if x.divisor == 1 else None
     if x.dtype not in dtypes.INTEGER | dtypes.BOOL or not all(type(n) is int for n in x.shape):
         return None
     return folded(x) if math.prod(x.shape) <= _MOST_ELEMENTS else None
@@ -113,8 +129,32 @@ def _items(x: np.ndarray | Symbolic) -> np.ndarray:
 
 def _cast(x: Any, dtype: DType) -> list[Any] | None:
     """Old exporters count in floats, as for a Range. Sizes stay whole there, up to 2 ** 24."""
-    fits = dtype in (*_WIDE_ENOUGH, dtypes.float32, dtypes.float64)
-    return [Symbolic(x.items, dtype)] if fits and isinstance(x, Symbolic) else None
+    if not isinstance(x, Symbolic):
+        return None
+    if dtype in _WIDE_ENOUGH:
+        return [of_sizes(np.frompyfunc(_quotient, 2, 1)(x.items, x.divisor), dtype)]
+    fits = dtype in (dtypes.float32, dtypes.float64) and x.divisor == 1
+    return [Symbolic(x.items, dtype)] if fits else None
+
+
+def _scaled(name: str, x: Any, by: Any = None) -> list[Any] | None:
+    """`floor(n * 0.5)`, `ceil(n / 7)` and their like, where no rounding can move the result."""
+    if name in ("Floor", "Ceil"):
+        up = (x.divisor - 1) * (name == "Ceil")
+        return [of_sizes((x.items + up) // x.divisor, x.dtype)]
+    x, by = (by, x) if name == "Mul" and not isinstance(x, Symbolic) else (x, by)
+    if not isinstance(x, Symbolic) or x.divisor != 1 or by.shape not in ((), x.shape):
+        return None
+    if (data := folded(by)) is None or not ((data > 0) & (data <= _MOST_FACTOR)).all():
+        return None
+    numbers = data.ravel().tolist()
+    ratios = [Fraction(n) if name == "Mul" else 1 / Fraction(n) for n in numbers]
+    divisor = math.lcm(*(ratio.denominator for ratio in ratios))
+    factors = [int(ratio * divisor) for ratio in ratios]
+    if max(divisor, *factors) > _MOST_FACTOR:
+        return None
+    items = np.array(x.items * np.array(factors, object).reshape(data.shape), object)
+    return [Symbolic(items, x.dtype, divisor)]
 
 
 def _moved(

@@ -17,7 +17,9 @@ from rabbet.interop.onnx.operators import TABLE
 from rabbet.interop.onnx.operators.table import Kind, Parameter, signature_of
 
 # What computes in the dtype given to `autocast`. Its results return to the types of the file.
-_PRODUCTS = frozenset("Attention Conv ConvTranspose Einsum GRU Gemm LSTM MatMul RNN".split())
+_PRODUCTS = frozenset(
+    ["Attention", "Conv", "ConvTranspose", "Einsum", "GRU", "Gemm", "LSTM", "MatMul", "RNN"]
+)
 _find = functools.lru_cache(1024)(TABLE.find)
 
 
@@ -88,7 +90,9 @@ def _results(node: Node, held: Mapping[Edge, Any], autocast: DType | None) -> li
 def _argument(parameter: Parameter, value: Any) -> Any:
     name, kind, default, _ = parameter
     if value is None:
-        return None if default is inspect.Parameter.empty else default
+        if default is inspect.Parameter.empty:
+            raise FormatError(f"its input {name} is left out")
+        return default
     if kind in (Kind.ARRAY, Kind.BUFFER):
         return values.as_array(value)
     if kind is Kind.KNOWN:

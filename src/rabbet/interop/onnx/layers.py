@@ -13,7 +13,6 @@ import numpy as np
 from rabbet import arrays as rb
 from rabbet.arrays import Array
 from rabbet.arrays.convert import as_value
-from rabbet.arrays.core import wrap
 from rabbet.base import dtypes
 from rabbet.interop.attention import attend_as_written, blind_rows
 from rabbet.interop.onnx.operators.shapes import reshape
@@ -23,6 +22,7 @@ from rabbet.interop.onnx.weights import is_mask
 from rabbet.nn import functional as F
 from rabbet.nn.functional.operands import computed
 from rabbet.primitives.normalization import standardize
+from rabbet.primitives.shapes import common_shape
 
 
 class Masking(enum.Enum):
@@ -78,8 +78,7 @@ def attention(
     key = keys.mT
     if mask is None:
         return F.scaled_dot_product_attention(query, key, value, scale=scale)
-    scores = as_value(rb.broadcast_to(query[..., :1], (*_leading(query, keys), query.shape[-2], 1)))
-    table = (*scores.shape[:-1], shapes[1][-1])
+    table = (*common_shape("MatMul", shapes[0][:-2], shapes[1][:-2]), shapes[0][-2], shapes[1][-1])
     sizes = as_value(as_array(mask)).shape
     if len(sizes) > rank or any(n == 1 and m != 1 for n, m in zip(table[::-1], sizes[::-1])):
         return None
@@ -93,10 +92,6 @@ def attention(
         return out
     # Where a finite number fills a whole row, its softmax is even.
     return rb.where(blind_rows(mask), value.mean(-2, keepdims=True), out)
-
-
-def _leading(query: Array, keys: Array) -> tuple[Any, ...]:
-    return rb.broadcast_shapes(query.shape[:-2], keys.shape[:-2])
 
 
 def _scale(factors: tuple[Any, ...], powers: tuple[int, ...], rank: int) -> float | None:
@@ -113,4 +108,4 @@ def _scale(factors: tuple[Any, ...], powers: tuple[int, ...], rank: int) -> floa
 def _is_causal(mask: np.ndarray, table: tuple[Any, ...]) -> bool:
     if mask.shape[-2:] != table[-2:] or mask.size != math.prod(table[-2:]) or not is_mask(mask):
         return False
-    return bool(((mask == 0) == np.tri(*table[-2:], dtype=bool)).all())
+    return bool(((mask == 0) == np.tri(table[-2], table[-1], dtype=np.bool_)).all())

@@ -96,7 +96,9 @@ class _Matcher:
         ]
         spelt_out = Graph([], copies, [edge for edge in root.outputs if edge])
         name, layer, inputs, attributes = match
-        return Node(name, root.opset, root.label, inputs, root.outputs, attributes, layer, spelt_out)
+        return Node(
+            name, root.opset, root.label, inputs, root.outputs, attributes, layer, spelt_out
+        )
 
     def norm(self, root: Node) -> Match | None:
         """x / sqrt(mean(x ** 2) + eps), where x may be y - mean(y)."""
@@ -106,13 +108,16 @@ class _Matcher:
             if inverse and (inverse.operator == "Reciprocal" or _number(inverse.inputs[0]) == 1):
                 quotients.append((x, inverse.inputs[-1]))
         for x, divisor in quotients:
-            deviation = self.made_by(divisor, "Sqrt")
-            for variance, eps in self.either_way(deviation and deviation.inputs[0], "Add"):
+            if (deviation := self.made_by(divisor, "Sqrt")) is None:
+                continue
+            for variance, eps in self.either_way(deviation.inputs[0], "Add"):
                 squares, axes = self._mean(variance)
                 if _number(eps) is None or not axes or self._powers(squares, x) != {(2, 0): 1}:
                     continue
                 centred = self.made_by(x, "Sub")
-                center = bool(centred and self._mean(centred.inputs[1]) == (centred.inputs[0], axes))
+                center = bool(
+                    centred and self._mean(centred.inputs[1]) == (centred.inputs[0], axes)
+                )
                 source = centred.inputs[0] if centred and center else x
                 settings = {"axes": axes, "eps": _number(eps), "center": center}
                 return Match("Norm", layers.norm, [source], settings)

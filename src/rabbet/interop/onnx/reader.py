@@ -30,7 +30,9 @@ FunctionKey = tuple[str, str, str]
 class Checked(NamedTuple):
     model: ModelProto  # with inferred types, and without the data of large tensors
     arrays: list[np.ndarray]
-    kinds: dict[str, str]  # what its exporter says an initializer was: PARAMETER, BUFFER or CONSTANT
+    kinds: dict[
+        str, str
+    ]  # what its exporter says an initializer was: PARAMETER, BUFFER or CONSTANT
 
     def array(self, tensor: TensorProto) -> np.ndarray:
         if tensor.data_location != TensorProto.EXTERNAL or tensor.data_type not in tensors.DTYPES:
@@ -63,7 +65,9 @@ def _kinds(model: ModelProto) -> dict[str, str]:
     graph = model.graph
     if model.producer_name == "rabbet":
         names = [tensor.name for tensor in graph.initializer]
-        return {n: "CONSTANT" if re.fullmatch(r"constant(_\d+)?", n) else "PARAMETER" for n in names}
+        return {
+            n: "CONSTANT" if re.fullmatch(r"constant(_\d+)?", n) else "PARAMETER" for n in names
+        }
     notes = [(value.name, note) for value in graph.value_info for note in value.metadata_props]
     return {name: note.value for name, note in notes if note.key == _PYTORCH_KIND}
 
@@ -137,7 +141,7 @@ def _take_arrays(
 def _clear_data(tensor: TensorProto) -> None:
     for field in tensor.DESCRIPTOR.fields:
         if field.name not in ("name", "dims", "data_type"):
-            tensor.ClearField(field.name)  # type: ignore[arg-type]
+            tensor.ClearField(field.name)
 
 
 def _refer(tensor: TensorProto, number: int) -> None:

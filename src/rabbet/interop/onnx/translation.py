@@ -139,7 +139,8 @@ class Translation:
                 for bound in given.values():  # Its graphs may lack more.
                     if bound.proto.type == AttributeProto.GRAPH:
                         self._value(bound)
-                raise Unsupported(f"the operator {operator} of opset {scope.opsets.get('', opset)}")
+                own = f" of opset {scope.opsets.get('')}" * (domain in ("", UNREGISTERED))
+                raise Unsupported(f"the operator {operator}{own}")
         for number, name in enumerate(names):
             if name:
                 scope.edges[name] = results[number] if results else Edge(name)
@@ -156,7 +157,7 @@ class Translation:
         if len(call.input) > len(function.input) or any(call.output[len(function.output) :]):
             raise FormatError("it has more inputs or outputs than its function")
         edges: dict[str, Edge | None] = dict.fromkeys(function.input)
-        types = {}
+        types: dict[str, TypeProto] = {}
         for inner, name in zip(function.input, call.input):
             edges[inner] = outer.edges[name] if name else None
             types |= {inner: outer.types[name]} if name in outer.types else {}
@@ -197,7 +198,9 @@ class Translation:
                     node.attributes[name] = _fitted(node, signature.attributes[name], value)
                 elif name in places:
                     inputs[places[name]] = _literal(name, value)
-                elif name not in defaults or value != self._value(bound._replace(proto=defaults[name])):
+                elif name not in defaults or value != self._value(
+                    bound._replace(proto=defaults[name])
+                ):
                     raise Unsupported(f"the attribute {name} of {node.operator}")
         special = {"outputs": len(node.outputs), "opset": node.opset}
         node.attributes |= {name: special[name] for name in special if name in signature.attributes}
@@ -266,7 +269,9 @@ def _defaults(operator: str, opset: int, domain: str) -> Mapping[str, AttributeP
     if not onnx.defs.has(operator, opset, domain):
         return {}
     attributes = onnx.defs.get_schema(operator, opset, domain).attributes
-    return {name: each.default_value for name, each in attributes.items() if each.default_value.type}
+    return {
+        name: each.default_value for name, each in attributes.items() if each.default_value.type
+    }
 
 
 def _schema_body(node: NodeProto, given: dict[str, _Bound], scope: _Scope) -> FunctionProto | None:
@@ -277,7 +282,9 @@ def _schema_body(node: NodeProto, given: dict[str, _Bound], scope: _Scope) -> Fu
     schema: Any = onnx.defs.get_schema(node.op_type, opset, node.domain)
     body = b""
     if schema.has_function:
-        body = schema.get_function_with_opset_version(_nearest(schema.function_opset_versions, opset))
+        body = schema.get_function_with_opset_version(
+            _nearest(schema.function_opset_versions, opset)
+        )
     elif schema.has_context_dependent_function and all(n in scope.types for n in node.input if n):
         call = NodeProto(op_type=node.op_type, input=node.input, output=node.output)
         for name, bound in given.items():

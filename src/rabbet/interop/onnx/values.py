@@ -2,7 +2,7 @@
 
 Array       a tensor
 ndarray     a tensor that is known without running anything: a constant, or a fixed shape
-Symbolic    a small tensor of whole numbers with named sizes among them
+Symbolic    a small tensor with named sizes among its elements
 list        a sequence, of Arrays
 None        an input that is left out, or an empty optional
 """
@@ -30,6 +30,7 @@ from rabbet.graph.values import Const
 class Symbolic:
     items: np.ndarray  # of objects: ints and Sizes
     dtype: DType
+    divisor: int = 1  # of every item, in a float that is on its way to Floor, Ceil or Cast
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -39,7 +40,7 @@ class Symbolic:
 def of_sizes(sizes: Any, dtype: DType = dtypes.int64) -> np.ndarray | Symbolic:
     """A tensor from ints and named sizes: one, a sequence, or an array of objects."""
     items = np.array(sizes, object)
-    items.flat = [getattr(size, "_rabbet_size", size) for size in items.flat]
+    items.flat[:] = [getattr(size, "_rabbet_size", size) for size in items.flat]
     if any(isinstance(size, Size) for size in items.flat):
         return Symbolic(items, dtype)
     return items.astype(np.int64).astype(dtype)
@@ -51,8 +52,11 @@ def as_array(value: Any) -> Array:
     if isinstance(value, np.ndarray):
         return wrap(Const(value))
     if isinstance(value, Symbolic):
-        return rb.reshape(rb.asarray(list(map(shown, value.items.flat)), value.dtype), value.shape)
-    raise DTypeError(f"a tensor is needed, not {'an empty optional' if value is None else 'a sequence'}")
+        whole = rb.reshape(rb.asarray(list(map(shown, value.items.flat)), value.dtype), value.shape)
+        return whole if value.divisor == 1 else whole / value.divisor
+    raise DTypeError(
+        f"a tensor is needed, not {'an empty optional' if value is None else 'a sequence'}"
+    )
 
 
 def materialized(value: Any) -> Any:
@@ -75,7 +79,7 @@ def known(value: Any, name: str) -> np.ndarray:
 
 def numbers(value: Any, name: str) -> list[Any]:
     """The elements as Python's numbers and named sizes."""
-    if isinstance(value, Symbolic):
+    if isinstance(value, Symbolic) and value.divisor == 1:
         return list(map(shown, value.items.flat))
     return known(value, name).ravel().tolist()
 

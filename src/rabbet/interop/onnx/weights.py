@@ -1,4 +1,4 @@
-"""Which of a file's tensors are Parameters, which are buffers, and which are part of the program."""
+"""Which of a file's tensors are Parameters, which are buffers, and which are constants."""
 
 import enum
 from collections.abc import Iterable, Mapping
@@ -82,7 +82,10 @@ def is_mask(data: np.ndarray | None) -> bool:
     """Whether it hides some scores and leaves the rest, as a mask that an exporter has folded."""
     if data is None or data.dtype not in dtypes.FLOAT or not data.size:
         return False
-    hidden = data <= max(HIDDEN, -65504) if data.dtype == dtypes.float16 else data <= HIDDEN
+    limit = np.finfo(np.float16).min if data.dtype == dtypes.float16 else HIDDEN
+    if (first := data.flat[0]) != 0 and first > limit:  # which spares reading a weight
+        return False
+    hidden = data <= limit
     return bool(hidden.any() and (hidden | (data == 0)).all())
 
 

@@ -84,7 +84,9 @@ def _loop(limit: Any, flag: Any, *carries: Any, body: Body, outputs: int) -> tup
     return _stepped(count, flag, carries, body, outputs)
 
 
-def _stepped(count: int | None, flag: Any, carries: Sequence[Any], body: Body, outputs: int) -> tuple[Any, ...]:
+def _stepped(
+    count: int | None, flag: Any, carries: Sequence[Any], body: Body, outputs: int
+) -> tuple[Any, ...]:
     rows, going = [], _TRUE if flag is None else flag
     for step in itertools.count() if count is None else range(count):
         if flag is not None and not known(going, "cond").item():

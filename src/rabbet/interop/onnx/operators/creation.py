@@ -31,7 +31,8 @@ def _range(start: Any, limit: Any, delta: Any, *, stash_type: int = 1) -> Array:
     if not all(type(number) in (int, float) for number in (first, end, step)):
         floats = [number for number in (first, end, step) if type(number) is float]
         refuse_unless(all(map(float.is_integer, floats)), "fractional steps to a named size")
-        return rb.arange(*(int(n) if type(n) is float else n for n in (first, end, step)), dtype=dtype)
+        first, end, step = (int(n) if type(n) is float else n for n in (first, end, step))
+        return rb.arange(first, end, step, dtype)
     if dtype in dtypes.INTEGER:
         return rb.arange(first, end, step, dtype)
     wide = dtypes.accumulator(dtype)
@@ -43,5 +44,3 @@ def _range(start: Any, limit: Any, delta: Any, *, stash_type: int = 1) -> Array:
 def _eye_like(x: Array, *, dtype: DType | None = None, k: int = 0) -> Array:
     rows, columns = x.shape
     return rb.eye(rows, columns, k, x.dtype if dtype is None else dtype)
-
-

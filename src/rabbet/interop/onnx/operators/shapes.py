@@ -130,7 +130,6 @@ def _bound(bound: Any, direction: int) -> Any:
     return None if type(bound) is int and bound * direction >= _ENDLESS else bound
 
 
-
 @table("Pad", since=2)
 def _pad(
     x: Array,

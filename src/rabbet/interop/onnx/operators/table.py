@@ -8,7 +8,8 @@ operator of another domain is written "com.microsoft.Gelu". One that has no func
 the body that its schema gives, if there is one.
 
 Inputs are the positional parameters, in the schema's order. `*inputs` takes a variadic one. One
-that the node leaves out has its default, or else is None. The annotation says what is wanted:
+that the node leaves out has its default, or else is None if its annotation allows. That says what
+is wanted:
 
     Array         an array, which must not be written to
     Buffer        the same, where an initializer is no weight to train: a running mean, a scale
@@ -91,7 +92,7 @@ class Body(Protocol):
 class Parameter(NamedTuple):
     name: str
     kind: Kind
-    default: Any  # `inspect.Parameter.empty` if it has none
+    default: Any  # `inspect.Parameter.empty` if it may not be left out
     choices: tuple[Any, ...]  # those of a Literal
 
 
@@ -146,11 +147,15 @@ def signature_of(function: Callable[..., Any]) -> Signature:
 
 def _parameter(given: inspect.Parameter) -> Parameter:
     wanted = given.annotation
-    if typing.get_origin(wanted) in (typing.Union, types.UnionType):
+    is_union = typing.get_origin(wanted) in (typing.Union, types.UnionType)
+    if is_union:
         wanted = typing.get_args(wanted)[0]  # the other is None
     origin, arguments = typing.get_origin(wanted), typing.get_args(wanted)
     kinds = [(Array, Kind.ARRAY), (list[Array], Kind.SEQUENCE), (DType, Kind.DTYPE)]
     kind = next((kind for annotation, kind in kinds if wanted == annotation), Kind.ANY)
     if origin is Annotated:
         kind = arguments[1]
-    return Parameter(given.name, kind, given.default, arguments if origin is Literal else ())
+    default = given.default
+    if default is given.empty and (is_union or kind is Kind.ANY):
+        default = None
+    return Parameter(given.name, kind, default, arguments if origin is Literal else ())
