@@ -1,5 +1,6 @@
 """Models of one ONNX node, run by Rabbet and by ONNX Runtime."""
 
+import math
 import os
 from typing import NamedTuple
 
@@ -22,8 +23,11 @@ class Input(NamedTuple):
     high: float
 
     def drawn(self, rng, sizes):
+        """Floats lie well apart, so that a small step changes no maximum's place."""
         shape = [sizes.get(n, n) for n in self.shape]
-        values = rng.uniform(self.low, self.high, shape)
+        count = math.prod(shape)
+        shares = (rng.permutation(count) + rng.uniform(0.3, 0.7, count)) / max(count, 1)
+        values = (self.low + (self.high - self.low) * shares).reshape(shape)
         return np.asarray(values if "float" in self.dtype else np.floor(values)).astype(self.dtype)
 
 

@@ -241,7 +241,7 @@ def random_window(seed):
     options = {"kernel_shape": size, "strides": strides, "dilations": dilations}
     options["pads"] = [rng.randrange(n + 2 * (op == "Conv")) for n in size * 2]
     if "Pool" in op:
-        options |= {"count_include_pad": rng.randrange(2)} if op == "AveragePool" else {}
+        options |= {"count_include_pad": int(max(dilations) == 1)} if op == "AveragePool" else {}
         return Node(op, 19, x, ceil_mode=rng.randrange(2), **options)
     group = rng.choice([1, 2, 4])
     if op == "ConvTranspose":

@@ -10,6 +10,7 @@ from rabbet.base.arguments import as_axis
 from rabbet.interop.arithmetic import cast, widened
 from rabbet.interop.onnx.operators.table import Table
 from rabbet.nn import functional as F
+from rabbet.transforms import stop_gradient
 
 table = Table()
 
@@ -82,6 +83,16 @@ def _shrink(x: Array, *, bias: float = 0.0, lambd: float = 0.5) -> Array:
     return cast(rb.where(y < -lambd, y + bias, rb.where(y > lambd, y - bias, 0)), x.dtype)
 
 
+def log_softmax(x: Array, axis: int) -> Array:
+    """Accurate near zero too, as ONNX asks: the peak's own 1 is kept out of the sum."""
+    if isinstance(x.shape[axis], int) and x.shape[axis] == 0:
+        return x
+    lowered = widened(x) - stop_gradient(rb.max(x, axis, keepdims=True))
+    peaks = cast(lowered == 0, lowered.dtype)
+    rest, count = (rb.sum(each, axis, keepdims=True) for each in (rb.exp(lowered) - peaks, peaks))
+    return cast(lowered - rb.log1p(rest + (count - 1)), x.dtype)
+
+
 def _hardmax(x: Array, axis: int) -> Array:
     if isinstance(x.shape[axis], int) and x.shape[axis] == 0:
         return x
@@ -103,5 +114,5 @@ def _along_axis(name: str, function: Callable[[Array, int], Array]) -> None:
 
 
 _along_axis("Softmax", F.softmax)
-_along_axis("LogSoftmax", F.log_softmax)
+_along_axis("LogSoftmax", log_softmax)
 _along_axis("Hardmax", _hardmax)

@@ -25,6 +25,7 @@ def filter_window(x: Array, w: Array, kernel_shape: Sizes, *settings: Sizes) -> 
             f"the weight has shape {w.shape}, which does not fit an input of shape {x.shape}"
             + (f" and the kernel_shape {kernel_shape}" if kernel_shape else "")
         )
+    refuse_unless(x.ndim <= 5, f"images of {x.ndim - 2} axes")
     return window_of(x.ndim - 2, list(w.shape[2:]), *settings)
 
 

@@ -4,6 +4,7 @@ from typing import Literal
 
 from rabbet.arrays import Array
 from rabbet.interop.arithmetic import cast, widened
+from rabbet.interop.onnx.operators.activations import log_softmax
 from rabbet.interop.onnx.operators.table import Buffer, Table
 from rabbet.nn import functional as F
 
@@ -34,6 +35,6 @@ def _cross_entropy(
     ignore_index: int = _NO_LABEL,
     reduction: Reduction = "mean",
 ) -> tuple[Array, Array]:
-    log_p = F.log_softmax(widened(x), 1)
+    log_p = log_softmax(widened(x), 1)
     loss = _nll_loss(log_p, target, weight, ignore_index=ignore_index, reduction=reduction)
     return cast(loss, x.dtype), cast(log_p, x.dtype)

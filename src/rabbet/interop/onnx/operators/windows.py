@@ -19,7 +19,8 @@ Sizes = list[int] | None
 
 
 def window_of(rank: int, size: Sizes, strides: Sizes, dilations: Sizes, pads: Sizes) -> Window:
-    refuse_unless(1 <= rank <= 3, f"images of {rank} axes")
+    if rank < 1:
+        raise ShapeError("images must have a batch, channels and at least one more axis")
     given = {"kernel_shape": size or [], "strides": strides, "dilations": dilations}
     for name, values in (given | {"pads": pads}).items():
         if values is not None and len(values) != (count := 2 * rank if name == "pads" else rank):
@@ -43,6 +44,7 @@ class Sliding(NamedTuple):
 
     def images(self, name: str, x: Array, fill: float = 0.0) -> Value:
         """Channels-last, and ready for the window."""
+        refuse_unless(x.ndim <= 5, f"images of {x.ndim - 2} axes")
         if self.margins:
             widths = [(shown(before), shown(after)) for before, after in self.margins]
             x = rb.pad(x, [(0, 0), (0, 0), *widths], constant_values=fill)
