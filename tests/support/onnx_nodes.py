@@ -48,7 +48,9 @@ class Node:
         self.inputs = [x for x in operands if isinstance(x, Input)]
 
     def __repr__(self):
-        return "-".join([self.op, str(self.opset), *(f"{k}={v}" for k, v in self.attributes.items())])
+        return "-".join(
+            [self.op, str(self.opset), *(f"{k}={v}" for k, v in self.attributes.items())]
+        )
 
     def model(self):
         names = ["" if x is None else f"x{n}" for n, x in enumerate(self.operands)]

@@ -39,7 +39,17 @@ def arithmetic():
     yield Node("Cast", 9, floats("n", 5, low=-99, high=99), to=onnx.TensorProto.INT8)
     yield Node("PRelu", 7, CUBE, weights(4, 1))
     yield Node("Shrink", 9, ROWS, bias=0.2, lambd=0.7)
-    for op in "Erf Elu Selu Softplus Softsign HardSigmoid LeakyRelu ThresholdedRelu Round".split():
+    for op in [
+        "Erf",
+        "Elu",
+        "Selu",
+        "Softplus",
+        "Softsign",
+        "HardSigmoid",
+        "LeakyRelu",
+        "ThresholdedRelu",
+        "Round",
+    ]:
         yield Node(op, 11, ROWS)
     for op in "Softmax", "LogSoftmax", "Hardmax":
         yield from (Node(op, 7, CUBE), Node(op, 11, CUBE, axis=0), Node(op, 13, CUBE, axis=1))
@@ -51,13 +61,26 @@ def arithmetic():
 
 
 def reductions():
-    for name in "Sum Prod Mean Max Min L1 L2 SumSquare LogSum LogSumExp".split():
+    for name in [
+        "Sum",
+        "Prod",
+        "Mean",
+        "Max",
+        "Min",
+        "L1",
+        "L2",
+        "SumSquare",
+        "LogSum",
+        "LogSumExp",
+    ]:
         x = floats("n", 4, "h", low=0.5) if name == "LogSum" else CUBE
         yield Node(f"Reduce{name}", 7, x, axes=[0, 2])
         yield Node(f"Reduce{name}", 18, x, np.array([-2]), keepdims=0)
     yield Node("ReduceSum", 13, CUBE, noop_with_empty_axes=1)
     yield Node("ReduceMean", 13, ints("n", "h", dtype="int32"), axes=[1])
-    yield Node("ArgMax", 12, ints("n", "h", low=0, high=3, dtype="int32"), axis=1, select_last_index=1)
+    yield Node(
+        "ArgMax", 12, ints("n", "h", low=0, high=3, dtype="int32"), axis=1, select_last_index=1
+    )
     yield Node("ArgMin", 7, CUBE, keepdims=0)
     yield Node("CumSum", 11, CUBE, np.array(2), exclusive=1, reverse=1)
     yield Node("TopK", 7, CUBE, k=3, outputs=2)
@@ -80,7 +103,9 @@ def windows():
     pool["pads"] = [1, 0, 2, 1]
     for ceil_mode, flag in itertools.product((0, 1), (0, 1)):
         yield Node("AveragePool", 19, IMAGES, **pool, ceil_mode=ceil_mode, count_include_pad=flag)
-        yield Node("MaxPool", 12, IMAGES, **pool, ceil_mode=ceil_mode, storage_order=flag, outputs=2)
+        yield Node(
+            "MaxPool", 12, IMAGES, **pool, ceil_mode=ceil_mode, storage_order=flag, outputs=2
+        )
     yield Node("AveragePool", 19, IMAGES, **pool, dilations=[1, 2])
     yield Node("MaxPool", 12, ints("n", 2, "h", "w", dtype="int8"), **pool)
     for op in "GlobalAveragePool", "GlobalMaxPool", "GlobalLpPool":
@@ -93,7 +118,9 @@ def layers():
     yield Node("BatchNormalization", 7, IMAGES, scale, bias, scale, variance)
     each = weights(4, 3, low=0.5)
     yield Node("BatchNormalization", 7, floats("n", 4, 3), each, each, each, each, spatial=0)
-    yield Node("BatchNormalization", 15, CUBE, scale, bias, bias, variance, training_mode=1, outputs=3)
+    yield Node(
+        "BatchNormalization", 15, CUBE, scale, bias, bias, variance, training_mode=1, outputs=3
+    )
     yield Node("InstanceNormalization", 7, IMAGES, scale, bias)
     yield Node("GroupNormalization", 21, IMAGES, scale, bias, num_groups=2)
     yield Node("LayerNormalization", 17, CUBE, floats("h"), floats("h"), outputs=3)
@@ -167,7 +194,10 @@ def quantized():
     yield Node("DequantizeLinear", 13, ints("n", 4, "h", **BYTES), scales, np.uint8([0, 1, 9, 99]))
     yield Node("DynamicQuantizeLinear", 11, CUBE, outputs=3)
     for depth in 5, 1500:  # The longer sums are beyond float32.
-        a, b = ints("n", depth, low=200, high=256, dtype="uint8"), weights(depth, 4, low=200, high=256, dtype=np.uint8)
+        a, b = (
+            ints("n", depth, low=200, high=256, dtype="uint8"),
+            weights(depth, 4, low=200, high=256, dtype=np.uint8),
+        )
         yield Node("MatMulInteger", 10, a, b, np.uint8(3), np.uint8([0, 1, 2, 3]))
     a, b, zeros = ints("n", 9, **BYTES), weights(9, 4, **signed), np.zeros(4, np.int8)
     yield Node("QLinearMatMul", 10, a, scale, zero, b, scales, zeros, f32(0.1), zero)
@@ -217,7 +247,7 @@ def test_one_program_serves_every_size(node):
         assert_answers(program(*arguments), node.expected(arguments))
 
 
-STEPWISE = "Cast Round Hardmax ArgMin QuantizeLinear DynamicQuantizeLinear".split()
+STEPWISE = ["Cast", "Round", "Hardmax", "ArgMin", "QuantizeLinear", "DynamicQuantizeLinear"]
 SMOOTH = [n for n in NODES if n.inputs[0].dtype == "float32" and n.op not in STEPWISE]
 
 
@@ -225,7 +255,9 @@ SMOOTH = [n for n in NODES if n.inputs[0].dtype == "float32" and n.op not in STE
 def test_a_gradient_is_the_slope_of_onnx_runtimes_answer(node):
     model, (x, *others) = node.loaded(), node.arguments(**SIZES[0])
     rng, step = np.random.default_rng(1), 1e-3
-    above, below = (node.expected([x + f32(by) * weights(*x.shape), *others])[0] for by in (step, -step))
+    above, below = (
+        node.expected([x + f32(by) * weights(*x.shape), *others])[0] for by in (step, -step)
+    )
     cotangent = rng.normal(size=above.shape).astype(f32)
     gradient = rb.grad(lambda x: (rb.tree.leaves(model(x, *others))[0] * cotangent).sum())(x)
     terms = (above - below) / (2 * step) * cotangent
@@ -235,7 +267,10 @@ def test_a_gradient_is_the_slope_of_onnx_runtimes_answer(node):
 
 def random_window(seed):
     rng = random.Random(seed)
-    rank, op = rng.choice([1, 2, 2, 3]), rng.choice(["Conv", "ConvTranspose", "MaxPool", "AveragePool"])
+    rank, op = (
+        rng.choice([1, 2, 2, 3]),
+        rng.choice(["Conv", "ConvTranspose", "MaxPool", "AveragePool"]),
+    )
     size, strides, dilations = ([rng.randint(1, top) for _ in range(rank)] for top in (4, 3, 2))
     x = floats("n", 4, *[rng.randint(7, 12) for _ in range(rank)])
     options = {"kernel_shape": size, "strides": strides, "dilations": dilations}
@@ -273,7 +308,9 @@ def test_an_even_window_of_lrn_reaches_further_after_the_channel():
 
 def test_a_scale_counts_as_the_fraction_that_it_was_rounded_from():
     node = Node("Resize", 13, floats(10), None, f32([0.7]))
-    assert node.loaded()(*node.arguments()).shape == node.expected(node.arguments())[0].shape == (7,)
+    assert (
+        node.loaded()(*node.arguments()).shape == node.expected(node.arguments())[0].shape == (7,)
+    )
 
 
 def test_a_bit_cast_keeps_the_bits_when_compiled_and_mapped():
@@ -301,7 +338,9 @@ def test_random_operators_have_their_distributions():
 
 
 def test_only_a_node_with_a_seed_repeats_its_draw():
-    free, seeded = (Node("RandomUniformLike", 22, floats(9), **o).loaded() for o in ({}, {"seed": 1.0}))
+    free, seeded = (
+        Node("RandomUniformLike", 22, floats(9), **o).loaded() for o in ({}, {"seed": 1.0})
+    )
     x = np.zeros(9, f32)
     assert free(x).tolist() != free(x).tolist() and seeded(x).tolist() == seeded(x).tolist()
 

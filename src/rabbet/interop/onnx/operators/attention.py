@@ -138,7 +138,9 @@ def _rotary_embedding(
     if 2 * cos.shape[-1] != width:
         raise ShapeError(f"caches of shape {cos_cache.shape} cannot rotate {width} features")
     lead, axis = heads.shape[:3], -1 if interleaved else -2
-    pairs = heads[..., :width].reshape(*lead, *((width // 2, 2) if interleaved else (2, width // 2)))
+    pairs = heads[..., :width].reshape(
+        *lead, *((width // 2, 2) if interleaved else (2, width // 2))
+    )
     a, b = rb.unstack(pairs, axis=axis)
     turned = rb.stack([a * cos - b * sin, a * sin + b * cos], axis).reshape(*lead, width)
     return _joined(cast(rb.concat([turned, heads[..., width:]], -1), x.dtype), x)

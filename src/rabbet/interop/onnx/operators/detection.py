@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterator
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -26,14 +26,8 @@ def _suppress(
 ) -> Array:
     if scores.ndim != 3 or boxes.shape != (scores.shape[0], scores.shape[2], 4):
         raise ShapeError(f"boxes of shape {boxes.shape} do not fit scores of shape {scores.shape}")
-    most, overlap, least = (
-        usual if given is None or not given.size else given.item()
-        for given, usual in (
-            (max_output_boxes_per_class, 0),
-            (iou_threshold, 0.0),
-            (score_threshold, None),
-        )
-    )
+    most, overlap = _number(max_output_boxes_per_class, 0), _number(iou_threshold, 0.0)
+    least = _number(score_threshold, None)
     a, b = boxes[..., :2], boxes[..., 2:]
     low, high = (a - b / 2, a + b / 2) if center_point_box else (np.minimum(a, b), np.maximum(a, b))
     selected = []
@@ -45,8 +39,14 @@ def _suppress(
     return rb.asarray(np.array(selected, np.int64).reshape(-1, 3))
 
 
-def _survivors(low: np.ndarray, high: np.ndarray, order: np.ndarray, overlap: float) -> Iterator[int]:
-    """The boxes in `order` whose intersection over union with no earlier survivor is too large."""
+def _number(given: np.ndarray | None, usual: float | None) -> Any:
+    return usual if given is None or not given.size else given.item()
+
+
+def _survivors(
+    low: np.ndarray, high: np.ndarray, order: np.ndarray, overlap: float
+) -> Iterator[int]:
+    """The boxes in `order` that overlap no earlier one too much, by intersection over union."""
     areas = (high - low).prod(-1)
     while order.size:
         best, order = order[0], order[1:]

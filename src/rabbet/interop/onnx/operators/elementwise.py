@@ -17,6 +17,7 @@ from rabbet.interop import arithmetic
 from rabbet.interop.arithmetic import cast, check, truncated_divide, widened
 from rabbet.interop.onnx.operators.table import Buffer, Table
 from rabbet.primitives.bitcast import bitcast
+from rabbet.primitives.tape import Tape
 
 table = Table()
 
@@ -99,7 +100,7 @@ def _pow(x: Array, exponent: Buffer) -> Array:
     if x.dtype in dtypes.INTEGER and exponent.dtype in dtypes.INTEGER:
         return cast(_integer_power(cast(x, dtypes.int64), cast(exponent, dtypes.int64)), x.dtype)
     value = as_value(exponent)
-    learnt = any(value in tape.tracked for tape in thread.tapes)
+    learnt = any(isinstance(tape, Tape) and value in tape.tracked for tape in thread.tapes)
     known = None if value.ndim or learnt else fold(value)
     if known is not None and known.item() in (1, 2, 3, 4):
         return cast(math.prod([widened(x)] * (int(known.item()) - 1), start=widened(x)), x.dtype)

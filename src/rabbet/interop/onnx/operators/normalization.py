@@ -91,8 +91,8 @@ def _batch_norm(
     """Before opset 14, a node trains if it asks for the statistics."""
     rows = x if spatial and x.ndim > 1 else x.reshape(x.shape[0], math.prod(x.shape[1:]))
     if not training_mode and outputs == 1:
-        settings = (z.ravel() for z in (mean, var, scale, bias))
-        return F.batch_norm(rows, *settings, eps=epsilon).reshape(x.shape)
+        mean, var, scale, bias = (z.ravel() for z in (mean, var, scale, bias))
+        return F.batch_norm(rows, mean, var, scale, bias, eps=epsilon).reshape(x.shape)
     y, *seen = _standardized(rows, (0, *range(2, rows.ndim)), epsilon)
     moved = (
         cast(widened(old) * momentum + new.reshape(old.shape) * (1 - momentum), old.dtype)
@@ -124,7 +124,9 @@ def _group_norm(
 
 
 @table("MeanVarianceNormalization")
-def _mean_variance_norm(x: Array, *, axes: Sequence[int] = (0, 2, 3), epsilon: float = 1e-9) -> Array:
+def _mean_variance_norm(
+    x: Array, *, axes: Sequence[int] = (0, 2, 3), epsilon: float = 1e-9
+) -> Array:
     y, chosen = widened(x), tuple(axes) or None
     deviation = rb.std(y, chosen, keepdims=True)
     return cast((y - rb.mean(y, chosen, keepdims=True)) / (deviation + epsilon), x.dtype)

@@ -92,7 +92,9 @@ def _average_pool(
     space = x.shape[2:]
     if count_include_pad:  # What hangs over the padding does not count, as in PyTorch.
         # PyTorch has no dilated means, and ONNX's reference and ONNX Runtime differ on them.
-        refuse_unless(max(slide.window.dilation) == 1, "dilations with ceil_mode and count_include_pad")
+        refuse_unless(
+            max(slide.window.dilation) == 1, "dilations with ceil_mode and count_include_pad"
+        )
         before, after = padded.window.before, padded.window.after
         space = tuple(n + low + high for n, low, high in zip(space, before, after))
         overhang = tuple(reached - high for reached, high in zip(slide.window.after, after))

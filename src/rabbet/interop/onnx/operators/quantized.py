@@ -140,7 +140,9 @@ def _integer_conv(
 ) -> Array:
     window: Any = {"auto_pad": auto_pad, "kernel_shape": kernel_shape, "pads": pads}
     images = _centred(x, None if x_zero_point is None else x_zero_point.reshape(()), dtypes.float64)
-    filters = _centred(w, None if w_zero_point is None else _along(w_zero_point, w, 0), images.dtype)
+    filters = _centred(
+        w, None if w_zero_point is None else _along(w_zero_point, w, 0), images.dtype
+    )
     sums = convolve(images, filters, dilations=dilations, group=group, strides=strides, **window)
     return _int32(sums)
 

@@ -18,6 +18,15 @@ Activation = Callable[[Array], Array]
 Direction = Literal["forward", "reverse", "bidirectional"]
 State = list[Array]  # the hidden state, and for an LSTM the cell's
 
+
+def _affine(x: Array, alpha: float = 1.0, beta: float = 0.0) -> Array:
+    return x * alpha + beta
+
+
+def _scaled_tanh(x: Array, alpha: float = 1.0, beta: float = 1.0) -> Array:
+    return rb.tanh(x * beta) * alpha
+
+
 # By its name in lower case: the function, and which of alpha and beta it takes.
 _ACTIVATIONS: dict[str, tuple[Callable[..., Array], tuple[str, ...]]] = {
     "relu": (F.relu, ()),
@@ -29,8 +38,8 @@ _ACTIVATIONS: dict[str, tuple[Callable[..., Array], tuple[str, ...]]] = {
     "thresholdedrelu": (activation.thresholded_relu, ("alpha",)),
     "elu": (activation.elu, ("alpha",)),
     "hardsigmoid": (activation.hard_sigmoid, ("alpha", "beta")),
-    "affine": (lambda x, alpha=1.0, beta=0.0: x * alpha + beta, ("alpha", "beta")),
-    "scaledtanh": (lambda x, alpha=1.0, beta=1.0: rb.tanh(x * beta) * alpha, ("alpha", "beta")),
+    "affine": (_affine, ("alpha", "beta")),
+    "scaledtanh": (_scaled_tanh, ("alpha", "beta")),
 }
 
 

@@ -142,7 +142,9 @@ def _plan(
             f"{x.shape}, but they are {factors} and {sizes or []}"
         )
     old = [x.shape[axis] for axis in chosen]
-    return dict(zip(chosen, _by_sizes(old, sizes, policy) if sizes else map(_by_scale, old, factors)))
+    return dict(
+        zip(chosen, _by_sizes(old, sizes, policy) if sizes else map(_by_scale, old, factors))
+    )
 
 
 def _repeated(x: Array, plan: dict[int, _Axis]) -> Array | None:
@@ -178,13 +180,13 @@ def _resize(
     crops = coordinates == "tf_crop_and_resize"
     if crops and (roi is None or roi.shape != (2 * len(plan),)):
         raise ShapeError(f"tf_crop_and_resize needs a roi of {2 * len(plan)} numbers")
-    regions = cast(roi, dtypes.float64).reshape(2, -1).T if crops else [(0, 1)] * len(plan)
+    regions: Any = cast(roi, dtypes.float64).reshape(2, -1).T if crops else [(0, 1)] * len(plan)
     y = x if mode == "nearest" else cast(x, dtypes.promote_pair(x.dtype, dtypes.float32))
     outside = rb.asarray(False)
     for (axis, along), region in zip(plan.items(), regions):
         if along.whole_scale == 1 and not crops:
             continue
-        sources = _sources(along, coordinates, tuple(region))
+        sources = _sources(along, coordinates, (region[0], region[1]))
         if mode == "nearest":
             y = _taken(y, axis, _nearest(sources, nearest_mode))
         else:
@@ -205,7 +207,7 @@ def _stretch(axis: _Axis, antialias: int) -> float:
 
 @table("Upsample Resize")
 def _upsample(x: Array, scales: Known, *, mode: Literal["nearest", "linear"] = "nearest") -> Array:
-    """Before opset 11. ONNX Runtime's nearest neighbour is rounded up along an axis that shrinks."""
+    """Before opset 11. As in ONNX Runtime, "nearest" rounds up along an axis that shrinks."""
     shrinking = np.where(scales < 1, scales, 1)
     if mode == "nearest" and (scales < 1).any():
         x = _resize(x, None, shrinking, nearest_mode="ceil", **_ASYMMETRIC)

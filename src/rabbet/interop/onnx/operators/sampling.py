@@ -158,7 +158,10 @@ def _roi_align(
         nearby = _taps(rb.clip(position, 0, size - 1), size, "linear", "border")
         taps.append([(place, rb.where(near, weight, 0)) for place, weight in nearby])
     check(batch_indices >= 0, "RoiAlign: a batch index is negative")
-    terms, used = _terms(widened(x), batch_indices[:, None, None, None, None], taps), used[..., None]
+    terms, used = (
+        _terms(widened(x), batch_indices[:, None, None, None, None], taps),
+        used[..., None],
+    )
     if mode == "max":  # As ONNX has it, of the weighted corners and not of their sums.
         peaks = rb.max(rb.where(used, functools.reduce(rb.maximum, terms), -rb.inf), (3, 4))
         y = rb.where(rb.any(used, (3, 4)), peaks, 0)
