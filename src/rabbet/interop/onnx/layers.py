@@ -65,8 +65,12 @@ def attention(
     masking: Masking,
     fill: float,
     zeros_for_nan: bool,
+    is_static: bool,
 ) -> Array | None:
-    """softmax(query @ keys * scale, masked) @ value, where the scale is a product of powers."""
+    """softmax(query @ keys * scale, masked) @ value, where the scale is a product of powers.
+
+    `fill` is what a bool mask puts in place of a score. A mask that `is_static` needs no gradient.
+    """
     shapes = [as_value(x).shape for x in (query, keys, value)]
     rank, scale = query.ndim, _scale(factors, powers, query.ndim)
     if scale is None or rank < 3 or axis not in (-1, rank - 1):
@@ -82,9 +86,9 @@ def attention(
     sizes = as_value(as_array(mask)).shape
     if len(sizes) > rank or any(n == 1 and m != 1 for n, m in zip(table[::-1], sizes[::-1])):
         return None
-    if masking is Masking.ADDED and isinstance(mask, np.ndarray) and _is_causal(mask, table):
-        return F.scaled_dot_product_attention(query, key, value, is_causal=True, scale=scale)
     mask = ~as_array(mask) if masking is Masking.SEEN_WHERE_FALSE else as_array(mask)
+    if is_static and _is_causal(folded(mask), table):
+        return F.scaled_dot_product_attention(query, key, value, is_causal=True, scale=scale)
     if fill == -math.inf and not zeros_for_nan:
         return attend_as_written(query, key, value, mask, 0.0, scale)[0]
     out = F.scaled_dot_product_attention(query, key, value, mask, scale=scale)
@@ -105,7 +109,8 @@ def _scale(factors: tuple[Any, ...], powers: tuple[int, ...], rank: int) -> floa
     return scale
 
 
-def _is_causal(mask: np.ndarray, table: tuple[Any, ...]) -> bool:
-    if mask.shape[-2:] != table[-2:] or mask.size != math.prod(table[-2:]) or not is_mask(mask):
+def _is_causal(mask: np.ndarray | None, table: tuple[Any, ...]) -> bool:
+    if mask is None or mask.shape[-2:] != table[-2:]:
         return False
-    return bool(((mask == 0) == np.tri(table[-2], table[-1], dtype=np.bool_)).all())
+    seen = mask if mask.dtype == dtypes.bool_ else mask == 0 if is_mask(mask) else None
+    return seen is not None and bool((seen == np.tri(table[-2], table[-1], dtype=np.bool_)).all())

@@ -197,6 +197,7 @@ class _Matcher:
             "masking": scores.masking,
             "fill": scores.fill,
             "zeros_for_nan": zeros_for_nan,
+            "is_static": self._is_static(scores.mask),
         }
         inputs = [scores.query, scores.keys, root.inputs[1], scores.mask]
         inputs += [edge for edge, _ in scores.factors]
@@ -243,6 +244,9 @@ class _Matcher:
 
     def _may_be_scale(self, edge: Edge | None) -> bool:
         return _lone(edge) is not None or edge in self._static
+
+    def _is_static(self, edge: Edge | None) -> bool:
+        return edge is not None and (edge.data is not None or edge in self._static)
 
 
 def _lone(edge: Edge | None) -> float | None:

@@ -14,6 +14,7 @@ from rabbet.interop.onnx.operators.table import Kind
 HIDDEN = -1e30  # Added to a score, anything lower leaves no trace of it.
 # A constant is hashed and copied into each program. One with more elements is an input instead.
 _MOST_CONSTANT = 4096
+_MOST_MASK = 2048 * 2048  # Known flags are worth more, since they may show attention to be causal.
 _SHAPES = ("Shape", "Size")
 
 
@@ -67,7 +68,7 @@ def take_weights(graph: Graph, initializers: list[Edge], kinds: Mapping[str, str
         role, is_float = None, data.dtype in dtypes.INEXACT
         if edge in named and is_float and (data.ndim or kinds.get(edge.name) == "PARAMETER"):
             role = Role.BUFFER if edge in statistics else Role.PARAMETER
-        elif data.size > _MOST_CONSTANT:
+        elif data.size > (_MOST_MASK if data.dtype == dtypes.bool_ else _MOST_CONSTANT):
             role = Role.BUFFER if edge in named else Role.UNSAVED
         if role is None or edge in fixed:
             data.flags.writeable = False
@@ -80,7 +81,7 @@ def take_weights(graph: Graph, initializers: list[Edge], kinds: Mapping[str, str
 
 def is_mask(data: np.ndarray | None) -> bool:
     """Whether it hides some scores and leaves the rest, as a mask that an exporter has folded."""
-    if data is None or data.dtype not in dtypes.FLOAT or not data.size:
+    if data is None or data.dtype not in dtypes.FLOAT or not 0 < data.size <= _MOST_MASK:
         return False
     limit = np.finfo(np.float16).min if data.dtype == dtypes.float16 else HIDDEN
     if (first := data.flat[0]) != 0 and first > limit:  # which spares reading a weight

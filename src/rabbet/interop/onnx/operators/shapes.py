@@ -10,7 +10,7 @@ from rabbet.arrays.core import wrap
 from rabbet.arrays.named import shown
 from rabbet.base.arguments import as_axes, as_axis, as_size
 from rabbet.base.errors import ShapeError
-from rabbet.base.sizes import ceil_div, greatest, may_agree
+from rabbet.base.sizes import Dim, ceil_div, greatest, may_agree
 from rabbet.interop.onnx.operators.table import Ints, Table
 from rabbet.interop.onnx.values import Symbolic, as_array, of_sizes
 from rabbet.primitives.agreement import conformed
@@ -142,17 +142,21 @@ def _pad(
     chosen = as_axes(axes, x.ndim)
     if len(pads) != 2 * len(chosen):
         raise ShapeError(f"{len(chosen)} axes need {2 * len(chosen)} pads, not {pads}")
-    widths = {}
-    for axis, *pair in zip(chosen, pads, pads[len(chosen) :]):
-        before, after = (as_size(width, "a pad", None) for width in pair)
-        widths[axis] = shown(greatest(before, 0)), shown(greatest(after, 0))
-        first, last = greatest(-before, 0), greatest(-after, 0)
+    sizes = [as_size(width, "a pad", None) for width in pads]
+    pairs = dict(zip(chosen, zip(sizes, sizes[len(chosen) :])))
+    widths = {axis: [shown(greatest(n, 0)) for n in pair] for axis, pair in pairs.items()}
+    if mode != "constant":
+        return rb.pad(_cropped(x, pairs), widths, mode)
+    fill = 0 if value is None else rb.reshape(value, ()).astype(x.dtype)
+    return _cropped(rb.pad(x, widths, constant_values=fill), pairs)
+
+
+def _cropped(x: Array, pads: dict[int, tuple[Dim, Dim]]) -> Array:
+    for axis, pair in pads.items():
+        first, last = (greatest(-width, 0) for width in pair)
         if (first, last) != (0, 0):
-            rest = as_value(x).shape[axis] - first - last
-            x = pieces(x, axis, [first, rest, last])[1]
-    if mode != "constant" or value is None:
-        return rb.pad(x, widths, mode)
-    return rb.pad(x, widths, constant_values=rb.reshape(value, ()).astype(x.dtype))
+            x = pieces(x, axis, [first, as_value(x).shape[axis] - first - last, last])[1]
+    return x
 
 
 @table("CenterCropPad")
