@@ -80,7 +80,7 @@ def looping():
                 zero = Constant <value_float = 0.0> ()
                 positive = Greater (total, zero)
                 new = If (positive) <
-                    then_branch = a () => (float[n, 4] less) { less = local.Shift <by = -1.0> (old) },
+                    then_branch = a () => (float[n, 4] u) { u = local.Shift <by = -1.0> (old) },
                     else_branch = b () => (float[n, 4] more) { more = local.Shift (x) }>
             }>
     }
@@ -132,8 +132,8 @@ def reshaping():
 
 def attending(scores, softmax="w = Softmax <axis = -1> (m)", opset=18, **weights):
     """`scores` leads from the product `s` to the softmax's input `m`."""
-    text = f"""g (float[b, 2, n, 4] q, float[b, 2, n, 4] k, float[b, 2, n, 4] v, bool[b, 1, 1, n] seen)
-        => (float[b, 2, n, 4] y) {{
+    text = f"""g (float[b, 2, n, 4] q, float[b, 2, n, 4] k, float[b, 2, n, 4] v,
+        bool[b, 1, 1, n] seen) => (float[b, 2, n, 4] y) {{
         t = Transpose <perm = [0, 1, 3, 2]> (k)
         s = MatMul (q, t)
         {scores}

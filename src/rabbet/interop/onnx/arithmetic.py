@@ -108,7 +108,7 @@ def symbolically(
     if node.attributes.get("fmod"):
         return None
     rule = _ELEMENTWISE.get(name) or _COMPARISONS[name]
-    items = np.asarray(np.frompyfunc(rule, len(tensors), 1)(*map(_items, tensors)), 'O')
+    items = np.asarray(np.frompyfunc(rule, len(tensors), 1)(*map(_items, tensors)), "O")
     if any(item is None for item in items.flat):
         return None
     return [of_sizes(items, dtypes.bool_ if name in _COMPARISONS else x.dtype)]
