@@ -1,6 +1,6 @@
 """No cliffs: compiled products and convolutions of many shapes, against NumPy and PyTorch.
 
-    python benchmarks/shapes.py [matmul] [conv]
+    python benchmarks/shapes.py [matmul] [conv] [linear]
 
 Each library is timed in a process of its own, so that no other's idle threads spin beside it.
 A figure is the better peer's best time over Rabbet's.
@@ -48,8 +48,23 @@ CONVOLUTIONS = [
     (1, 256, 256, 14, 3, 1, 1, "float32"),
     (8, 32, 32, 32, 3, 1, 1, "float64"),
 ]
-CASES: dict[str, list[Any]] = {"matmul": PRODUCTS, "conv": CONVOLUTIONS}
-PEERS = {"matmul": ("numpy", "torch"), "conv": ("torch",)}
+# What comes before a Linear(8192, 128): its operands' shapes for a batch of m, and the work.
+LAYOUTS: dict[str, tuple[Callable[[int], Any], Callable[..., Any]]] = {
+    "dense": (lambda m: [(m, 8192)], lambda f, x: x),
+    "transposed": (lambda m: [(8192, m)], lambda f, x: x.mT),
+    "strided": (lambda m: [(m, 16384)], lambda f, x: x[:, ::2]),
+    "conv, flatten": (
+        lambda m: [(m, 3, 16, 16), (32, 3, 3, 3)],
+        lambda f, x, w: f.conv2d(x, w, None, 1, 1).reshape(-1, 8192),
+    ),
+    "conv, pool, flatten": (
+        lambda m: [(m, 3, 32, 32), (32, 3, 3, 3)],
+        lambda f, x, w: f.max_pool2d(f.conv2d(x, w, None, 1, 1), 2).reshape(-1, 8192),
+    ),
+}
+LINEARS = [(layout, batch) for layout in LAYOUTS for batch in range(1, 9)]
+CASES: dict[str, list[Any]] = {"matmul": PRODUCTS, "conv": CONVOLUTIONS, "linear": LINEARS}
+PEERS = {"matmul": ("numpy", "torch"), "conv": ("torch",), "linear": ("torch",)}
 
 
 def prepare(kind: str, library: str, case: Any) -> Callable[[], Any]:
@@ -61,6 +76,12 @@ def prepare(kind: str, library: str, case: Any) -> Callable[[], Any]:
 
         def function(a: Any, b: Any) -> Any:
             return (a.mT if turned[0] == "t" else a) @ (b.mT if turned[1] == "t" else b)
+    elif kind == "linear":
+        (operands, before), batch = LAYOUTS[case[0]], case[1]
+        shapes, dtype = [(128, 8192), *operands(batch)], "float32"
+
+        def function(a: Any, *b: Any) -> Any:  # type: ignore[misc]
+            return xp.nn.functional.linear(before(xp.nn.functional, *b), a)
     else:
         batch, inputs, outputs, side, size, stride, groups, dtype = case
         shapes = [(batch, inputs, side, side), (outputs, inputs // groups, size, size)]

@@ -148,14 +148,14 @@ def loop_of(
     if group.kind in _ORDERED:
         loop = _ORDERED[group.kind](first.node, _Expressions(graph, locate))
         loop.writes = [(first.value, locate(first.value))]
-        return _collapsed(loop)
+        return collapsed(loop)
     axes = group.domain
     while True:
         loop = _fused(group, _named(axes), _Expressions(graph, locate), stored)
         if group.kind is Kind.PRODUCT:
             return loop
         if not (axes := _untangled(loop)):
-            return _collapsed(loop)
+            return collapsed(loop)
 
 
 def _fused(group: Group, axes: list[Axis], make: _Expressions, stored: Container[Var]) -> Loop:
@@ -260,7 +260,7 @@ def _untangled(loop: Loop) -> list[Axis]:
     return []
 
 
-def _collapsed(loop: Loop) -> Loop:
+def collapsed(loop: Loop) -> Loop:
     """Join neighbouring axes that every address runs through evenly."""
     exprs = [expr for expr in loop.expressions() if isinstance(expr.address, Size)]
     axes: list[Axis] = []

@@ -46,6 +46,7 @@ def assert_right(problem, dtype, seed=0):
         (Problem(9, 1, 1, 17, mask="bool l", scale=-2.0), "bfloat16"),
         (Problem(1, 77, 64, 150, heads=4, mask="bool bs"), "float32"),
         (Problem(2, 35, 7, 9, causal=True, mask="float hls"), "float32"),
+        (Problem(1, 803, 40, 21, heads=1, groups=1, batch=1, mask="float s"), "float32"),
     ],
 )
 def test_kernels_give_pytorchs_values_and_gradients(problem, dtype, target):
@@ -80,9 +81,11 @@ def test_random_problems_give_pytorchs_values_and_gradients(seed, target):
     assert_right(problem, str(rng.choice(list(TOLERANCES))), seed)
 
 
-@pytest.mark.parametrize("queries", [1, 50])
-def test_dropout_drops_what_the_reference_drops(queries, target, monkeypatch):
-    problem = Problem(queries, 110, mask="bool s")
+@pytest.mark.parametrize(
+    "problem", [Problem(1, 110), Problem(50, 110), Problem(1, 600, 32, 32, 1, 1, 1)], ids=str
+)
+def test_dropout_drops_what_the_reference_drops(problem, target, monkeypatch):
+    problem = problem._replace(mask="bool s")
     results = []
     for backend in (rb.config.backend, "interpreter"):
         monkeypatch.setattr(rb.config, "backend", backend)

@@ -29,6 +29,7 @@ from rabbet.primitives.shapes import broadcast_to, matrix_transpose, reshaped
 _MOST_FOLDED = 4096  # elements
 _LARGE = 1 << 16  # elements
 _SHORT = 4  # a side of a matrix that is too short for the matmul kernel to gain from
+_NARROW = 128  # columns: too few for that kernel's threads, where a sum's threads share the rows
 
 
 def simplify(graph: Graph, last: bool = True) -> Graph:
@@ -164,6 +165,6 @@ def _thin_matmul(_: Primitive, a: Value, b: Value) -> Value | None:
         # The matmul kernel is the faster way down the columns of a large matrix.
         if n == 1 < m and a_transposed:
             return matrix_transpose(matmul(matrix_transpose(b), matrix_transpose(a)))
-        if m == 1 < n and not b_transposed:
+        if m == 1 and n > _NARROW and not b_transposed:
             return None
     return sum_of_products(a, b) if 1 in (m, n) or (b_transposed and m <= _SHORT) else None

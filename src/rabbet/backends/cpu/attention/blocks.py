@@ -43,6 +43,8 @@ def _width(p: Problem) -> int:
     queries = estimate(p.queries)
     most = max(2, (128 if p.causal and queries < 512 else 256) // p.dtype.itemsize // p.lanes)
     vectors = ceil_div(queries, p.lanes)
+    # Narrower blocks give each thread one, where there are few heads.
+    most = max(1, min(most, estimate(math.prod((*p.batch, p.heads))) * vectors // p.threads))
     return ceil_div(vectors, ceil_div(vectors, most)) * p.lanes
 
 

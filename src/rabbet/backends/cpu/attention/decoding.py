@@ -1,9 +1,11 @@
 """Both passes for too few queries to fill a vector, as when text is generated.
 
 Each query reads keys and values where they lie, and passes over runs of them that it does not see.
+With fewer queries in all than threads, the keys are cut into parts ("flash decoding").
 """
 
 import math
+from collections.abc import Sequence
 from contextlib import nullcontext
 
 from rabbet.backends.cpu.attention.operands import (
@@ -22,12 +24,15 @@ from rabbet.backends.cpu.codegen.kernel import Job, Kernel, runs
 from rabbet.backends.cpu.codegen.shuffles import across_each
 from rabbet.backends.cpu.gemm.epilogue import Epilogue
 from rabbet.base import sizes
-from rabbet.base.sizes import Dim, ceil_div, estimate, least
+from rabbet.base.sizes import LARGE_SIZE, Dim, ceil_div, estimate, greatest, least, product
 from rabbet.kernels.ir import Reg
 from rabbet.kernels.math.floats import at_least, at_most
 from rabbet.primitives.attention import lowest_peak
 from rabbet.schedule.buffers import StridedView
 from rabbet.schedule.steps import Call, Product
+
+_FEWEST_KEYS = 256  # of a part: at a usual depth, about the work that is worth sharing
+_PEAK, _TOTAL, _VALUES = range(3)  # where a part leaves its results
 
 
 def has_few_queries(job: Job, call: Call | Product) -> bool:
@@ -37,20 +42,54 @@ def has_few_queries(job: Job, call: Call | Product) -> bool:
 
 def decode(job: Job, step: Product) -> None:
     p = Problem(job, step, 3, (1, 1))
-    k, (peaks, shares) = job.kernel("attention_decode", p.flops), step.side_results
-    scores = Panel(k, p.dtype, 1, p.keys, spare=0)
-    with p.tasks(k, p.heads, p.queries) as (batch, (head, query)):
+    rows = (*p.batch, p.heads, p.queries)
+    wanted = ceil_div(p.threads, max(1, estimate(product(rows), 1)))
+    parts = max(1, min(wanted, estimate(p.reach, LARGE_SIZE) // _FEWEST_KEYS))
+    k, length = job.kernel("attention_decode", p.flops), ceil_div(p.keys, parts)
+    scores = Panel(k, p.dtype, 1, length, spare=0)
+    with p.tasks(k, p.heads, p.queries, parts) as (batch, (head, query, part)):
         group, row = head // (p.heads // p.groups), (*batch, head, query)
-        count = least(p.keys, query + 1) if p.causal else p.keys
-        keys, values = (head_of(x, batch, group).part(0, 0, count) for x in (p.k, p.v))
-        mask = p.mask and p.mask.row(*row)
+        first, count = part * length, least(p.keys, query + 1) if p.causal else p.keys
+        if parts > 1:
+            count = k.name(k.index(greatest(0, least(length, count - first))))
+        keys, values = (head_of(x, batch, group).part(0, first, count) for x in (p.k, p.v))
+        mask = p.mask and p.mask.row(*row).part(0, first, count)
         peak = _score(k, p, scores, head_of(p.q, batch, head).row(query), p.scale, keys, mask)
         dropout = [k.load(k.at(x, *row), 0, x.dtype) for x in p.dropout or ()]
-        share = _weigh(k, scores, count, peak, dropout)
-        k.store(k.at(peaks, *row), 0, peak)
-        k.store(k.at(shares, *row), 0, share)
-        index = [*batch, query, head, 0]
-        _mix(k, scores, values).finish(0, p.value_depth, share, Epilogue(k, step), index)
+        total, mixed = _weigh(k, scores, first, count, peak, dropout), _mix(k, scores, values)
+        if parts == 1:
+            return _finish(step, row, peak, total, mixed)
+        partial = job.shared(p.dtype, *rows, parts, _VALUES + p.value_depth)
+        k.store(k.at(partial, *row, part), _PEAK, peak)
+        k.store(k.at(partial, *row, part), _TOTAL, total)
+        mixed.drain(partial.row(*row).part(0, part, 1).part(1, _VALUES, p.value_depth), 1)
+    _merge(job.kernel("attention_parts"), step, partial)
+
+
+def _merge(k: Kernel, step: Product, partial: StridedView) -> None:
+    """Join the parts of each query's keys, as the online softmax joins blocks."""
+    (*rows, parts, width), dtype = partial.shape, partial.dtype
+    mixed = Panel(k, dtype, 1, width - _VALUES)
+    with k.each_task(rows, shared=False) as row:
+        peak, total = (k.variable(k.literal(n, dtype)) for n in (lowest_peak(dtype), 0))
+        with k.loop(parts) as part:
+            k.set(peak, at_least(k.get(peak), k.load(k.at(partial, *row, part), _PEAK, dtype)))
+        mixed.clear(1)
+        with k.loop(parts) as part:
+            own = k.at(partial, *row, part)
+            fading = decayed(k.load(own, _PEAK, dtype) - k.get(peak))
+            k.set(total, k.fma(k.load(own, _TOTAL, dtype), fading, k.get(total)))
+            for column, mask in runs(k, 0, width - _VALUES, mixed.lanes):
+                value = k.load(own, _VALUES + column, dtype, mixed.lanes, mask)
+                mixed.put(0, column, k.fma(value, fading, mixed.get(0, column)))
+        _finish(step, row, k.get(peak), k.get(total), mixed)
+
+
+def _finish(step: Product, row: Sequence[Dim], peak: Reg, total: Reg, mixed: Panel) -> None:
+    k, (*batch, head, query), share = mixed.k, row, share_of(total)
+    for place, value in zip(step.side_results, (peak, share)):
+        k.store(k.at(place, *row), 0, value)
+    mixed.finish(0, step.axes[-1].size, share, Epilogue(k, step), [*batch, query, head, 0])
 
 
 def decode_backward(job: Job, call: Call) -> None:
@@ -129,14 +168,14 @@ def _score(
     return k.across_lanes(k.get(peak), at_least)
 
 
-def _weigh(k: Kernel, scores: Panel, count: Dim, peak: Reg, dropout: list[Reg]) -> Reg:
-    """Turn the scores into weights that lack their share, and give that."""
+def _weigh(k: Kernel, scores: Panel, key: Dim, count: Dim, peak: Reg, dropout: list[Reg]) -> Reg:
+    """Turn the scores, from this key's on, into weights without a share. Gives their total."""
     total = k.variable(k.literal(0, scores.dtype, scores.lanes))
     with k.loop(count, step=scores.lanes) as first:
         weight = decayed(scores.get(0, first) - peak)
         k.set(total, k.get(total) + weight)
-        scores.put(0, first, kept(k, weight, dropout, first, scores.lanes))
-    return share_of(k.across_lanes(k.get(total), Reg.__add__))
+        scores.put(0, first, kept(k, weight, dropout, key + first, scores.lanes))
+    return k.across_lanes(k.get(total), Reg.__add__)
 
 
 def _mix(k: Kernel, weights: Panel, values: StridedView) -> Panel:

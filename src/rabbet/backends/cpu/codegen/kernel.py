@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from rabbet.backends.cpu.target import Target
 from rabbet.base import machine
 from rabbet.base.dtypes import DType, int64
-from rabbet.base.sizes import Dim, at_most, product, unravel
+from rabbet.base.sizes import LARGE_SIZE, Dim, at_most, estimate, product, unravel
 from rabbet.graph.nodes import Node, Primitive
 from rabbet.graph.values import Type
 from rabbet.kernels.builder import Builder
@@ -69,6 +69,16 @@ class Kernel(Builder):
         total = product(counts)
         with nullcontext(self.tasks(total)) if shared else self.loop(total) as task:
             yield digits(self, task, counts)
+
+    @contextmanager
+    def each_in_runs(self, counts: Sequence[Dim], threads: int, each: int) -> Iterator[list[Dim]]:
+        """Each index of a grid, of which a task takes a run. A thread has at most `each` tasks."""
+        total = product(counts)
+        tasks = max(1, min(threads * each, estimate(total, LARGE_SIZE))) if threads > 1 else 1
+        task = self.tasks(tasks)
+        first = task * total // tasks
+        with self.loop((task + 1) * total // tasks - first) as done:
+            yield digits(self, first + done, counts)
 
     def scratch(self, nbytes: Dim) -> Reg:
         """Aligned memory that the task has to itself. Its size cannot depend on the task."""

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from rabbet.backends.cpu.codegen.kernel import Job, Kernel, runs
+from rabbet.backends.cpu.codegen.rereads import arranged
 from rabbet.backends.cpu.codegen.shuffles import across_each, transposed
 from rabbet.backends.cpu.codegen.totals import Sums
 from rabbet.backends.cpu.codegen.vectorization import LONG_BODY, Vectorization, vectorize
@@ -45,6 +46,11 @@ class _Band(NamedTuple):
 
 def generate_loop(job: Job, loop: Loop, errors: Sequence[int] = ()) -> None:
     """`errors` has the number of each check's handler."""
+    for each in arranged(job, loop):
+        _generate(job, each, errors)
+
+
+def _generate(job: Job, loop: Loop, errors: Sequence[int]) -> None:
     simd = vectorize(loop, job.target)
     threads = job.threads_for(simd.cycles)
     wanted = threads * max(1, min(_TASKS_PER_THREAD, int(simd.cycles / threads / _LEAST_TASK)))

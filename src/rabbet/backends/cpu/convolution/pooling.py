@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from rabbet.backends.cpu.codegen.kernel import Job, Kernel, digits, generator, lanes_for, runs
+from rabbet.backends.cpu.codegen.kernel import Job, Kernel, generator, lanes_for, runs
 from rabbet.backends.cpu.convolution.method import dot, loops
 from rabbet.base.dtypes import accumulator, bool_, int32, uint64
 from rabbet.base.sizes import Dim, at_most, ceil_div, dense_strides, estimate, product
@@ -55,11 +55,12 @@ class _Vectors:
     @contextmanager
     def pixels(self) -> Iterator[list[Dim]]:
         k, (*outer, last, _) = self.k, self.result.shape
-        rows, count = product(outer), self.threads * _TASKS if self.threads > 1 else 1
-        task = k.tasks(count)
-        first = task * rows // count
-        with k.loop((task + 1) * rows // count - first) as row, k.loop(last) as column:
-            yield [*digits(k, first + row, outer), column]
+        # The few rows of one image, or the one row of a sound, are cut into strips.
+        strips = ceil_div(self.threads, max(1, estimate(product(outer), 1)))
+        with k.each_in_runs([*outer, strips], self.threads, _TASKS) as (*row, strip):
+            first = strip * last // strips
+            with k.loop((strip + 1) * last // strips - first) as column:
+                yield [*row, first + column]
 
     def channels(self) -> Iterator[None]:
         for run in runs(self.k, 0, self.result.shape[-1], self.lanes):
