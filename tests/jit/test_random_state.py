@@ -21,9 +21,10 @@ def test_random_programs_with_state_give_eager_results(seeds):
             assert_compiles_rightly(seed, generate=stateful_program)
 
 
-def test_more_of_them_do_through_the_interpreter():
+@pytest.mark.parametrize("end", [24, pytest.param(100, marks=pytest.mark.full)])
+def test_more_of_them_do_through_the_interpreter(end):
     with rb.config.override(backend="interpreter"):
-        for seed in range(8, 50):
+        for seed in range(8, end):
             assert_compiles_rightly(seed, generate=stateful_program)
 
 
@@ -32,7 +33,8 @@ def caught(seeds):
     return [program for program in programs if (program.fault() or "").endswith("differs")]
 
 
-def test_they_find_an_assignment_that_writes_into_the_old_array(monkeypatch):
+@pytest.mark.parametrize("shrink", [False, pytest.param(True, marks=pytest.mark.full)])
+def test_they_find_an_assignment_that_writes_into_the_old_array(monkeypatch, shrink):
     rebind = stateful.rebind
 
     def write_into(owner, name, value):
@@ -46,8 +48,10 @@ def test_they_find_an_assignment_that_writes_into_the_old_array(monkeypatch):
     with rb.config.override(backend="interpreter"):
         found = caught(range(10))
         assert len(found) >= 5
-        small = shrunk(min(found, key=lambda program: len(program.lines)))
-        assert small.fault()
-        assert len(small.lines) <= 4
+        small = min(found, key=lambda program: len(program.lines))
+        if shrink:
+            small = shrunk(small)
+            assert small.fault()
+            assert len(small.lines) <= 4
         monkeypatch.undo()
         assert small.fault() is None

@@ -94,7 +94,9 @@ def learnt(device, name, mode):
     return model.weight.tolist()
 
 
-@pytest.mark.parametrize("mode", [lambda f: f, rb.jit], ids=["eager", "jit"])
+@pytest.mark.parametrize(
+    "mode", [pytest.param(lambda f: f, marks=pytest.mark.full), rb.jit], ids=["eager", "jit"]
+)
 @pytest.mark.parametrize(
     "name",
     ["AdamW"]

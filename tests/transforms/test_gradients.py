@@ -248,14 +248,15 @@ def unrolled(steps):
     return f
 
 
-def test_a_hundred_thousand_nodes_differentiate_with_linear_work():
+@pytest.mark.parametrize("factor", [10, pytest.param(100, marks=pytest.mark.full)])
+def test_long_graphs_differentiate_with_linear_work(factor):
     def calls(steps):
         with cProfile.Profile() as profile:
             graph = graph_of(rb.grad(unrolled(steps)), rb.Spec(()))
         assert len(graph.nodes) > 4 * steps
         return sum(entry.callcount for entry in profile.getstats())
 
-    assert calls(50_000) < 101 * calls(500)
+    assert calls(500 * factor) < 1.01 * factor * calls(500)
 
 
 def test_a_deep_eager_tape_needs_no_recursion():
