@@ -76,10 +76,16 @@ def _whole(code: str) -> Rule:
     return Rule(lambda x: unary(code, x), exact=True)
 
 
-def _extreme(wins: Callable[[Reg, Reg], Reg], boolean: Callable[[Reg, Reg], Reg]) -> Rule:
+_Binary = Callable[[Reg, Reg], Reg]
+
+
+def _extreme(wins: _Binary, ties_or_wins: _Binary, boolean: _Binary) -> Rule:
     def floating(dtype: DType, _: DType, a: Reg, b: Reg) -> Reg:
         # Of two zeros NumPy takes the second, but in float16 the first.
         a, b = (b, a) if dtype == dtypes.float16 else (a, b)
+        if b.number is not None and not math.isnan(b.number):
+            # A NaN fails either test, and stays. On x86 the strict form is a single instruction.
+            return select(wins(b, a) if b.number else ties_or_wins(b, a), b, a)
         return select(a.ne(a), a, select(wins(a, b), a, b))
 
     return Rule(
@@ -132,8 +138,8 @@ RULES: dict[str, Rule] = {
     "negative": Rule(operator.neg, operator.neg, exact=True),
     "abs": Rule(fabs, integers.absolute, lambda x: x, exact=True),
     "sign": Rule(_sign, _sign, exact=True),
-    "maximum": _extreme(operator.gt, operator.or_),
-    "minimum": _extreme(operator.lt, operator.and_),
+    "maximum": _extreme(operator.gt, operator.ge, operator.or_),
+    "minimum": _extreme(operator.lt, operator.le, operator.and_),
     "relu": _any_kind(lambda x: select(x <= 0, 0, x)),
     "copysign": Rule(floats.copysign, exact=True),
     "nextafter": Rule(_nextafter, exact=True, typed=True),

@@ -108,3 +108,17 @@ def test_named_sizes_reach_every_kind_of_kernel(sizes):
     found = rb.jit(lambda a, b: work(rb, a, b)).compile(*specs)(a, b)
     for x, y in zip(found, work(np, a.astype(float), b.astype(float)), strict=True):
         np.testing.assert_allclose(x, y, rtol=0, atol=2e-5 * np.max(np.abs(y), initial=1))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64, np.float16])
+def test_extremes_against_a_constant_have_the_bits_of_those_against_an_array(dtype):
+    x = np.array([np.nan, -np.inf, -6, -0.0, 0.0, 6, 7, np.inf], dtype)
+    limits = [0.0, -0.0, 6.0, -np.inf, np.nan]
+
+    def extremes(x, limits):
+        sides = [pair for limit in limits for pair in ((x, limit), (limit, x))]
+        return rb.stack([f(*pair) for pair in sides for f in (rb.maximum, rb.minimum)])
+
+    found = rb.jit(lambda x: extremes(x, limits))(x)
+    expected = rb.jit(extremes)(x, [np.full_like(x, limit) for limit in limits])
+    assert np.asarray(found).tobytes() == np.asarray(expected).tobytes()

@@ -26,9 +26,9 @@ def loss(weights, images, labels):
 def test_a_step_compiles_to_the_vector_instructions_of_each_target(name, monkeypatch):
     target, texts = TARGETS[name], []
 
-    def explain(self, graph, reusable):
+    def explain(self, graph, reusable, weights):
         texts.append(backend.Cpu(target, 2).compiler().text(graph, reusable))
-        return usual(self, graph, reusable)
+        return usual(self, graph, reusable, weights)
 
     usual = backend.Cpu.explain
     monkeypatch.setattr(backend.Cpu, "explain", explain)

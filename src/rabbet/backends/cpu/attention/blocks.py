@@ -19,6 +19,7 @@ from rabbet.schedule.buffers import StridedView
 
 _BLOCK_BYTES = 24 << 10  # of the scores that are in the first-level cache at once
 _KEY_UNIT = 48  # a multiple of every vector's lanes, and of the usual tiles' rows
+_EACH_BLOCK = 0.5  # the cost of a block's pass over keys and values, in vectors of queries
 
 
 class Queries(NamedTuple):
@@ -39,13 +40,16 @@ class Queries(NamedTuple):
 
 
 def _width(p: Problem) -> int:
-    """Queries in a block. Under a causal mask, a wide one wastes work along the diagonal."""
+    """Queries in a block. A wide one wastes work past the last, and along a causal diagonal."""
     queries = estimate(p.queries)
     most = max(2, (128 if p.causal and queries < 512 else 256) // p.dtype.itemsize // p.lanes)
     vectors = ceil_div(queries, p.lanes)
     # Narrower blocks give each thread one, where there are few heads.
     most = max(1, min(most, estimate(math.prod((*p.batch, p.heads))) * vectors // p.threads))
-    return ceil_div(vectors, ceil_div(vectors, most)) * p.lanes
+    costs = {
+        width: ceil_div(vectors, width) * (width + _EACH_BLOCK) for width in range(most, 0, -1)
+    }
+    return min(costs, key=costs.__getitem__) * p.lanes
 
 
 def _parts(p: Problem, blocks: int) -> int:

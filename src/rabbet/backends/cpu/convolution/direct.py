@@ -123,7 +123,7 @@ class Direct(Method):
             steps = least(most, _entry(k, bounds, phase + 1) - start)
             call = MicroKernel(self.dtype, self.tile, a, b, c, steps, adds=part, queue=queue)
             next_b = self.at(k, filters, (start + most) * length) if far else None
-            self.multiply(k, pixels.size, call._replace(next_b=next_b))
+            self.multiply(k, pixels.size, call, next_b)
 
     def accumulate(self, k: Kernel, operands: Operands, adds: Dim) -> None:
         source, sums, results, queue = operands

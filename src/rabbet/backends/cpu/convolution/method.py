@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from rabbet.backends.cpu.codegen.kernel import Kernel
 from rabbet.backends.cpu.convolution.geometry import Problem
 from rabbet.backends.cpu.gemm.microkernel import MicroKernel, Tile
-from rabbet.backends.cpu.gemm.prefetch import LINE, PERIOD, PrefetchQueue
+from rabbet.backends.cpu.gemm.prefetch import LINE, PERIOD, PrefetchQueue, Stream
 from rabbet.base.sizes import Dim, ceil_div, dense_strides, estimate, least, product
 from rabbet.kernels.builder import Builder
 from rabbet.kernels.ir import Reg
@@ -114,19 +114,19 @@ class Method(ABC):
         """Where a panel has a vector of output channels."""
         return point * self.plane + channel * self.width + column
 
-    def multiply(self, k: Kernel, rows: int, call: MicroKernel) -> None:
+    def multiply(self, k: Kernel, rows: int, call: MicroKernel, next_b: Reg | None = None) -> None:
         """Call the micro-kernel for so many rows, in strips that are no taller than its tile."""
         (tallest, vectors), top = call.tile, 0
-        calls = max(1, rows * estimate(call.steps) // _LONGEST_CALL)
-        if call.next_b is not None:
-            lines = ceil_div(vectors * k.target.vector_bytes, LINE * ceil_div(rows, tallest))
-            call = call._replace(next_lines=lines)
+        calls, stream = max(1, rows * estimate(call.steps) // _LONGEST_CALL), None
+        if next_b is not None:
+            row_bytes = vectors * k.target.vector_bytes
+            stream = Stream.of(next_b, row_bytes, call.steps, ceil_div(rows, tallest))
         for count, height in _strips(rows, tallest):
             end, length = top + count * height, max(1, rows // calls // height) * height
+            call = call._replace(tile=Tile(height, vectors), next_b=stream)
             with k.loop(end, top, length) as first:
-                bottom = least(first + length, end)
-                call._replace(tile=Tile(height, vectors), top=first, bottom=bottom).call(k)
-            top = end
+                call._replace(top=first, bottom=least(first + length, end)).call(k)
+            top, stream = end, stream and stream.after(k, count * call.steps)
 
     def cycles(self, work: Work) -> float:
         """Of a panel's arithmetic."""

@@ -215,7 +215,7 @@ class Winograd(Method):
             c = Matrix.of_vectors(self.at(k, products, point * self.result_plane), lanes, width)
             next_b = self.at(k, filters, (point + 1) * self.plane) if far else None
             call = MicroKernel(self.dtype, self.tile, a, b, c, self.depth, queue=queue)
-            self.multiply(k, self.tiles, call._replace(next_b=next_b))
+            self.multiply(k, self.tiles, call, next_b)
         self._tiles(k, "results", products, results, back=True)
 
     def accumulate(self, k: Kernel, operands: Operands, adds: Dim) -> None:

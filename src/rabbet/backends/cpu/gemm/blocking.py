@@ -15,6 +15,9 @@ _LEAST_TASK = 40_000
 _MOST_STOLEN = 4  # tasks that a share is cut into only so that others can help
 _STRIPS_PER_PACKING = 24  # beside which packing B once more is cheap
 _DEEPEST = 4096  # bytes of one row of A that are taken at a time
+# For a B that comes in panels, from memory. Both are the best of a few on Ice Lake.
+_PREPACKED_DEPTH = 192  # steps, whose part of a panel stays in the first-level cache
+_AWAITED = 4096  # bytes of a block, for each strip that reads it
 
 
 class Problem(NamedTuple):
@@ -130,10 +133,15 @@ def _tasks(target: Target, p: Problem, share: _Share, packs_b: bool, shared: boo
     deepest = _DEEPEST // p.itemsize // (2 if p.packs_a else 1)
     whole = p.k <= (deepest if a_is_cached else deepest // 2)
     depth = p.k if whole else ceil_div(p.k, ceil_div(p.k, deepest // 4))
+    if p.prepacked and a_is_cached:
+        depth = ceil_div(p.k, ceil_div(p.k, _PREPACKED_DEPTH))
 
     panel_bytes, panel_cost = share.tile.vectors * target.vector_bytes, share.panel_cost(p.k)
     most_panels = max(1, room // (depth * panel_bytes))
-    if a_is_cached and packs_b and (p.prepacked or not p.streams):
+    if p.prepacked:
+        # Nothing prefetches a thread's first block, so that is small unless many strips read it.
+        most_panels = min(most_panels, ceil_div(share.strips * _AWAITED, depth * panel_bytes))
+    elif a_is_cached and packs_b and not p.streams:
         most_panels = min(most_panels, ceil_div(_LEAST_TASK, int(panel_cost)))
     column_blocks = ceil_div(share.panels, most_panels)
 
@@ -141,7 +149,7 @@ def _tasks(target: Target, p: Problem, share: _Share, packs_b: bool, shared: boo
     row_blocks = ceil_div(sums_bytes, room) if depth < p.k else 1  # sums wait in the cache too
     if shared and column_blocks * share.matrices == 1:
         # More tasks let a thread that is ahead steal one, for the price of packing B again.
-        affordable = share.strips // (_STRIPS_PER_PACKING if packs_b else 2)
+        affordable = share.strips // (_STRIPS_PER_PACKING if packs_b and not p.prepacked else 2)
         worthwhile = int(panel_cost * share.panels // _LEAST_TASK)
         row_blocks = max(row_blocks, min(_MOST_STOLEN, affordable, worthwhile))
     return _Tasks(depth, row_blocks, column_blocks, packs_b, a_is_cached)

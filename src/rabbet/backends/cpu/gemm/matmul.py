@@ -14,7 +14,7 @@ from rabbet.backends.cpu.gemm.blocking import Problem, blocking
 from rabbet.backends.cpu.gemm.epilogue import Epilogue
 from rabbet.backends.cpu.gemm.microkernel import Matrix, MicroKernel, at_run_time
 from rabbet.backends.cpu.gemm.packing import Panels, layout, pack
-from rabbet.backends.cpu.gemm.prefetch import LINE, PERIOD, PrefetchQueue, Region
+from rabbet.backends.cpu.gemm.prefetch import LINE, PERIOD, PrefetchQueue, Region, Stream
 from rabbet.base import dtypes
 from rabbet.base.sizes import Dim, at_most, ceil_div, estimate, greatest, least, product
 from rabbet.kernels.ir import Reg
@@ -39,7 +39,7 @@ class MatmulDriver:
     """`prepacked` is the width in vectors of B's panels, if it comes in panels."""
 
     def __init__(self, job: Job, step: Matmul, prepacked: int = 0) -> None:
-        self.step, a, b = step, step.a, step.b
+        self.step, self.prepacked, a, b = step, prepacked, step.a, step.b
         *self.batch, self.m, self.inner = a.shape
         self.n, self.wide = b.shape[-1], dtypes.accumulator(a.dtype)
         self.lanes, size = job.target.lanes(self.wide), self.wide.itemsize
@@ -58,8 +58,9 @@ class MatmulDriver:
         # Columns for a narrower tile. Packed panels are padded, so that it needs no mask.
         unit = self.lanes if self.plan.packs else 1
         self.rest = ceil_div(self.n, unit) * unit % self.width if isinstance(self.n, int) else 0
-        moved = batch * (m * inner + inner * n + m * n * len(self.epilogue.streams)) * size
-        near = job.target.cache_bytes // (8 if self.plan.shared else 1)
+        of_b = 0 if prepacked else inner * n  # which then needs no queue
+        moved = batch * (m * inner + of_b + m * n * len(self.epilogue.streams)) * size
+        near = job.target.cache_bytes // (8 if self.plan.shared and not prepacked else 1)
         self.prefetches = moved > near and inner >= PERIOD and m > 2 * self.rows
 
     def emit(self) -> None:
@@ -121,6 +122,7 @@ class MatmulDriver:
                     adds=passed(start),
                     present_rows=passed(present),
                     queue=queue,
+                    next_b=self.next_panels(start, steps, a.row),
                 ).across(
                     k, self.columns, self.rest, by_column=b.stride // b.width if plan.packs else 1
                 )
@@ -128,6 +130,8 @@ class MatmulDriver:
                     self.finish(c, corner, present)
 
     def block_of_b(self, source: Reg, steps: Dim) -> Panels:
+        if self.prepacked:
+            return Panels(source, self.width, self.step.b.strides[1] * self.width)
         if not self.plan.packs:
             return Panels(source, self.step.b.strides[-2])
         depth = ceil_div(self.plan.depth, self.lanes) * self.lanes
@@ -174,16 +178,30 @@ class MatmulDriver:
                     [following] if by_row == 1 else [],
                 )
 
-    def next_block_of_b(self, index: list[Dim], start: Dim, row: Dim) -> list[Region]:
-        """This strip's share of the next block of B: the one below this, or else beside it."""
-        k, b, plan = self.k, self.step.b, self.plan
-        if not plan.packs or layout(b) == "neither":
-            return []
+    def next_corner(self, start: Dim) -> tuple[Dim, Dim] | None:
+        """Of the next block of B, if it has several: the one below this, or else beside it."""
+        k, plan = self.k, self.plan
         if plan.column_blocks == 1 and at_most(self.inner, plan.depth):
-            return []
+            return None
         more = k.index(start + plan.depth) < k.index(self.inner)
         top = k.name(k.select(more, k.index(start + plan.depth), 0))
-        left = k.name(k.select(more, k.index(self.left), k.index(self.left + self.columns)))
+        return top, k.name(k.select(more, k.index(self.left), k.index(self.left + self.columns)))
+
+    def next_panels(self, start: Dim, steps: Dim, row: Dim) -> Stream | None:
+        """This strip's share of the next block of a B that comes in panels."""
+        if not (self.prepacked and (corner := self.next_corner(start))):
+            return None
+        first, row_bytes = self.k.at(self.step.b, *corner), self.width * self.wide.itemsize
+        whole = Stream.of(first, row_bytes, steps, self.tallest // self.rows)
+        return whole.after(self.k, row // self.rows * steps)
+
+    def next_block_of_b(self, index: list[Dim], start: Dim, row: Dim) -> list[Region]:
+        """This strip's share of the next block of a B that is packed here."""
+        k, b, plan = self.k, self.step.b, self.plan
+        packed_here = plan.packs and not self.prepacked and layout(b) != "neither"
+        if not (packed_here and (corner := self.next_corner(start))):
+            return []
+        top, left = corner
         sides = [
             (top, plan.depth, self.inner, b.strides[-2]),
             (left, self.widest, self.n, b.strides[-1]),

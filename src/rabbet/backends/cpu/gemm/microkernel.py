@@ -11,7 +11,7 @@ from functools import cache
 from typing import NamedTuple
 
 from rabbet.backends.cpu.codegen.kernel import Kernel
-from rabbet.backends.cpu.gemm.prefetch import LINE, PERIOD, PrefetchQueue, prefetch
+from rabbet.backends.cpu.gemm.prefetch import PERIOD, PrefetchQueue, Stream
 from rabbet.backends.cpu.target import Target
 from rabbet.base.dtypes import DType, int64
 from rabbet.base.sizes import Dim, Size, ceil_div, least
@@ -92,8 +92,7 @@ class MicroKernel(NamedTuple):
     present_rows: Dim | None = None  # of A. The last stands in for those beyond it.
     present_columns: int | None = None  # of B, if they end within the last vector
     queue: PrefetchQueue | None = None  # to work through meanwhile
-    next_b: Reg | None = None  # the next panel, of which each step prefetches `next_lines`
-    next_lines: int = 0
+    next_b: Stream | None = None
 
     def across(self, k: Kernel, columns: Dim, rest: int, by_column: Dim = 1) -> None:
         """Call it for each panel of B. The last columns may be a `rest` that gets a narrower tile.
@@ -104,9 +103,11 @@ class MicroKernel(NamedTuple):
         width = self.tile.vectors * lanes
 
         def panel(column: Dim, count: int) -> None:
+            distance, next_b = column * by_column * size, self.next_b
             self._replace(
                 tile=Tile(self.tile.rows, ceil_div(count, lanes)),
-                b=self.b._replace(start=k.offset(self.b.start, column * by_column * size)),
+                b=self.b._replace(start=k.offset(self.b.start, distance)),
+                next_b=next_b and next_b._replace(start=k.offset(next_b.start, distance)),
                 c=self.c._replace(start=k.offset(self.c.start, column * size)),
                 scales=None if self.scales is None else k.offset(self.scales, column * size),
                 present_columns=count if count % lanes else None,
@@ -125,6 +126,9 @@ class MicroKernel(NamedTuple):
         call, arguments = self._replace(steps=at_run_time(k, self.steps)), list[Reg | Size]()
         if self.bottom is not None:
             call = call._replace(top=at_run_time(k, self.top), bottom=at_run_time(k, self.bottom))
+        if stream := self.next_b:
+            pace, apart = at_run_time(k, stream.pace), at_run_time(k, stream.apart)
+            call = call._replace(next_b=stream._replace(pace=pace, apart=apart))
 
         def as_slot(leaf: object) -> object:
             if not isinstance(leaf, Reg | Size):
@@ -203,11 +207,9 @@ class _Sums:
 
     def step(self, step: Dim) -> None:
         k, call = self.k, self.call
-        if call.next_b is not None:
-            done = self.top // call.tile.rows * call.steps
-            ahead = k.offset(call.next_b, done * call.next_lines * LINE)
-            for line in range(call.next_lines):
-                prefetch(k, ahead, (step * call.next_lines + line) * LINE)
+        if call.next_b:
+            strips = (self.top - call.top) // call.tile.rows
+            call.next_b.after(k, strips * call.steps).after(k, step).advance(k)
         right = self.load(call.b, 0, self.times(call.b.by_step, step), call.present_columns)
         along = self.times(call.a.by_step, step)
         for row, sums in enumerate(self.rows):

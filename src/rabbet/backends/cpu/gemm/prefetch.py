@@ -16,6 +16,7 @@ from rabbet.kernels.ir import Function, Reg
 LINE = 64  # bytes
 PERIOD = 16  # steps of the micro-kernel from one turn at the queue to the next
 _FASTEST = 16  # lines at a time
+_FASTEST_RUN = 32  # bytes at each step. Two runs came a quarter sooner than one, on Ice Lake.
 _NEXT, _END, _RATE, _WORDS = range(4)
 _AT_ONCE = 8  # addresses that are listed by one store
 
@@ -33,6 +34,32 @@ class Region(NamedTuple):
 def prefetch(k: Builder, pointer: Reg, nbytes: Dim = 0, written: bool = False) -> None:
     """One line. What is only read goes no nearer than the second-level cache."""
     k.emit("prefetch", (pointer, k.index(nbytes)), None, "write" if written else 2)
+
+
+class Stream(NamedTuple):
+    """The next panel of B, of which the micro-kernel prefetches a little at each step.
+
+    It is gone through in some `runs` at once, since the processor fetches ahead on each.
+    """
+
+    start: Reg
+    runs: int
+    pace: Dim  # bytes that a step moves on in each run
+    apart: Dim  # bytes from one run to the next
+
+    @staticmethod
+    def of(start: Reg, row_bytes: int, steps: Dim, strips: int) -> "Stream":
+        """A panel of so many steps, spread over the tiles of so many strips of A."""
+        runs = ceil_div(row_bytes, strips * _FASTEST_RUN)
+        pace = ceil_div(row_bytes, strips * runs)
+        return Stream(start, runs, pace, pace * steps * strips)
+
+    def after(self, k: Builder, steps: Dim) -> "Stream":
+        return self._replace(start=k.offset(self.start, steps * self.pace))
+
+    def advance(self, k: Builder) -> None:
+        for run in range(self.runs):
+            prefetch(k, self.start, run * self.apart)
 
 
 class PrefetchQueue(NamedTuple):

@@ -7,14 +7,12 @@ from rabbet.backends.cpu.codegen.kernel import Job, generator
 from rabbet.backends.cpu.gemm.matmul import MatmulDriver
 from rabbet.backends.cpu.gemm.microkernel import best_tile
 from rabbet.backends.cpu.gemm.packing import Panels, layout, pack
-from rabbet.backends.cpu.gemm.prefetch import Region
 from rabbet.backends.cpu.target import Target
 from rabbet.base import dtypes
-from rabbet.base.sizes import Dim, ceil_div, estimate, least, product
+from rabbet.base.sizes import ceil_div, estimate, least, product
 from rabbet.graph.nodes import Cost, Node, Primitive
 from rabbet.graph.prologues import once
 from rabbet.graph.values import Type, Value
-from rabbet.kernels.ir import Reg
 from rabbet.schedule.steps import Call, Matmul, Product
 
 # Panels are as wide as suits so many rows, whatever A has, so that all batch sizes share them.
@@ -79,19 +77,4 @@ def _multiply(job: Job, step: Product) -> None:
     b = panels._replace(shape=(a.shape[1], step.node.params["columns"]), strides=(width, depth))
     vectors = estimate(width) // job.target.lanes(panels.dtype)
     fields: dict[str, Any] = vars(step) | {"operands": [a, b]}
-    _Driver(job, Matmul(**fields), vectors).emit()
-
-
-class _Driver(MatmulDriver):
-    def block_of_b(self, source: Reg, steps: Dim) -> Panels:
-        return Panels(source, self.width, self.step.b.strides[1] * self.width)
-
-    def next_block_of_b(self, index: list[Dim], start: Dim, row: Dim) -> list[Region]:
-        k, b, depth, size = self.k, self.step.b, self.plan.depth, self.wide.itemsize
-        more = k.index(start + depth) < k.index(self.inner)
-        top = k.name(k.select(more, k.index(start + depth), 0))
-        left = k.name(k.select(more, k.index(self.left), k.index(self.left + self.columns)))
-        share, panels = ceil_div(depth, self.tallest // self.rows), self.widest // self.width
-        present = k.name(k.select(k.index(left) < k.index(self.n), k.index(panels), 0), panels)
-        first = k.at(b, top + row // self.rows * share, left)
-        return [Region(first, share * self.width * size, present, b.strides[1] * self.width * size)]
+    MatmulDriver(job, Matmul(**fields), vectors).emit()
