@@ -123,7 +123,7 @@ class Jitted(_Callable):
         self.__wrapped__ = function
         self._cache = Cache(function, getattr(function, "__name__", type(function).__name__))
         self._recent = Recent(self._cache)
-        self._names, self._static, self._donated = _positional_names(function), static, donated
+        self._names, self._static, self._donated = positional_names(function), static, donated
 
     def __repr__(self) -> str:
         return f"<jitted {self._cache.name}>"
@@ -226,7 +226,7 @@ def _parameters(function: Callable[..., Any]) -> list[inspect.Parameter] | None:
         return None
 
 
-def _positional_names(function: Callable[..., Any]) -> list[str]:
+def positional_names(function: Callable[..., Any]) -> list[str]:
     return [p.name for p in _parameters(function) or () if p.kind <= p.POSITIONAL_OR_KEYWORD]
 
 
@@ -242,7 +242,7 @@ def _choice(
     except TypeError:
         raise DTypeError(f"{option}_argnums takes integers, not {numbers!r}") from None
     if chosen and (parameters := _parameters(function)) is not None:
-        kinds, count = {p.kind for p in parameters}, len(_positional_names(function))
+        kinds, count = {p.kind for p in parameters}, len(positional_names(function))
         for key in chosen:
             if isinstance(key, int):
                 known = -count <= key < count or inspect.Parameter.VAR_POSITIONAL in kinds

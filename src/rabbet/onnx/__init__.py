@@ -6,6 +6,7 @@ if importlib.util.find_spec("onnx") is None:
     raise ModuleNotFoundError('rabbet.onnx needs: pip install "rabbet[onnx]"', name="onnx")
 
 from rabbet.interop.onnx import backend
+from rabbet.interop.onnx.exporter import export
 from rabbet.interop.onnx.loading import load
 
-__all__ = ["backend", "load"]
+__all__ = ["backend", "export", "load"]

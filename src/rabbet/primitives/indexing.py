@@ -132,7 +132,7 @@ def scatter_in_place(
     return x
 
 
-def _surely_distinct(indices: Sequence[Value]) -> bool:
+def surely_distinct(indices: Sequence[Value]) -> bool:
     """Whether each axis of the indices is counted along by one of them, as `arange` does."""
     shape = indices[0].shape
     counted = set(map(counted_axis, indices))
@@ -180,7 +180,7 @@ def _scatter_gradient(step: Application, g: Value) -> list[Value | None]:
         of_x, of_update = g, read(g)
     elif mode == "set":
         of_x, of_update = write(g, full_like(update, 0), "set"), read(g)
-        if step.needs[1] and not _surely_distinct(indices):
+        if step.needs[1] and not surely_distinct(indices):
             trailing = range(indices[0].ndim, update.ndim)
             wins = unreduced(_last_writes(x, indices, axes), trailing, update.shape)
             of_update = where(wins, of_update, 0)

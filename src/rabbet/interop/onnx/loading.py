@@ -61,6 +61,9 @@ class Loaded(Module):
         program = self._program
         return f"({', '.join(map(str, program.inputs))}) -> {', '.join(program.outputs)}"
 
+    def _rabbet_arguments(self) -> list[str]:
+        return [each.name for each in self._program.inputs]
+
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         program, weights = self._program, {}
         for edge in program.graph.captured:

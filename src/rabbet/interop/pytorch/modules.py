@@ -25,6 +25,7 @@ from rabbet.interop.pytorch.errors import Unsupported, place_of
 from rabbet.interop.pytorch.higher_order import running
 from rabbet.interop.pytorch.tensors import TORCH_DTYPES, to_numpy
 from rabbet.interop.pytorch.translation import Translation
+from rabbet.jit.function import positional_names
 from rabbet.jit.locks import ForkSafeLock
 from rabbet.nn.module import Module
 from rabbet.transforms import stop_gradient
@@ -60,6 +61,9 @@ class Converted(Module):
 
     def extra_repr(self) -> str:
         return f"{type(self._template.module).__name__}({self._template.module.extra_repr()})"
+
+    def _rabbet_arguments(self) -> list[str]:
+        return positional_names(self._template.module.forward)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         with _running.lock, contextlib.ExitStack() as stack:

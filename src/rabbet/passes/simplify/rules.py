@@ -43,7 +43,7 @@ def simplify(graph: Graph, last: bool = True) -> Graph:
 
     @cache
     def rules(primitive: Primitive) -> list[Rule]:
-        return required(primitive) + (_optional(primitive, last) if optional else [])
+        return required(primitive) + (optional_rules(primitive, last) if optional else [])
 
     result = rewrite(graph, visit, rules, merge=optional, bodies=lambda body: simplify(body, last))
     if last and any(node.primitive is barrier for node in result.nodes):
@@ -52,7 +52,7 @@ def simplify(graph: Graph, last: bool = True) -> Graph:
 
 
 @cache
-def _optional(primitive: Primitive, last: bool) -> list[Rule]:
+def optional_rules(primitive: Primitive, last: bool) -> list[Rule]:
     rules: list[Rule] = [views.RULES[primitive]] if primitive in views.RULES else []
     if isinstance(primitive, Elementwise) or primitive is check_index:
         rules += [views.before_views, _fold, *_ARITHMETIC.get(primitive, ())]
