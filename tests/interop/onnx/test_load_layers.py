@@ -60,6 +60,18 @@ def test_norms_and_gelu_are_recognised_and_keep_their_nans(nodes, layer):
     assert found == ({layer} if layer else set())
 
 
+@pytest.mark.parametrize("axis", [0, 1])
+def test_log_softmax_is_recognised_only_where_both_reductions_have_one_axis(axis):
+    nodes = f"m = ReduceMax <axes = [{axis}]> (x) d = Sub (x, m) e = Exp (d) "
+    nodes += "s = ReduceSum <axes = [1]> (e) l = Log (s) y = Sub (d, l)"
+    proto = parsed(f"g (float[3, 4] x) => (float[3, 4] y) {{ {nodes} }}", 12)
+    model, x = load(proto), normal(3, 4)
+    assert_agrees(model, proto, x)
+    assert ("log1p" in primitives_in(model, x)) == (axis == 1)
+
+
+BY_MASK = "p = Softmax <axis = -1> (m) top = ReduceMax <axes = [-1]> (bias) "
+BY_MASK += "blind = Equal (top, {}) w = Where (blind, zero, p)"
 GUARDED = "p = Softmax <axis = -1> (m) bad = IsNaN (p) w = Where (bad, zero, p)"
 ADDED = "bias = Where (seen, zero, {}) d = Div (s, two) m = Add (d, bias)"
 CAUSAL = np.where(np.tri(5), 0, np.finfo("float32").min).astype("float32")
@@ -67,6 +79,8 @@ ATTENTION = {
     "no mask": (attending("m = Mul (two, s)"), True),
     "added -inf": (attending(ADDED.format("never")), True),
     "added lowest": (attending(ADDED.format("lowest")), True),
+    "guarded by the mask": (attending(ADDED.format("never"), BY_MASK.format("never"), 17), True),
+    "guarded otherwise": (attending(ADDED.format("never"), BY_MASK.format("zero"), 17), False),
     "guarded": (attending(ADDED.format("never"), GUARDED), True),
     "filled -inf": (attending("m = Where (seen, s, never)"), True),
     "filled lowest": (attending("hidden = Not (seen) m = Where (hidden, lowest, s)"), True),

@@ -306,6 +306,12 @@ def test_an_even_window_of_lrn_reaches_further_after_the_channel():
     assert_near(y.ravel(), f32([1 / 5, 2 / 13, 3 / 9]))
 
 
+def test_a_mask_of_one_key_is_broadcast_before_opset_24_and_padded_since():
+    x, mask = weights(1, 1, 3, 2), np.ones((3, 1), bool)
+    assert_near(run("Attention", x, x, x, mask, opset=23), run("Attention", x, x, x, opset=23))
+    assert_near(run("Attention", x, x, x, mask, opset=24)[0], x[:, :, [0, 0, 0]])
+
+
 def test_a_scale_counts_as_the_fraction_that_it_was_rounded_from():
     node = Node("Resize", 13, floats(10), None, f32([0.7]))
     assert (

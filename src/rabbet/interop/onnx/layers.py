@@ -15,6 +15,7 @@ from rabbet.arrays import Array
 from rabbet.arrays.convert import as_value
 from rabbet.base import dtypes
 from rabbet.interop.attention import attend_as_written, blind_rows
+from rabbet.interop.onnx.operators import activations
 from rabbet.interop.onnx.operators.shapes import reshape
 from rabbet.interop.onnx.operators.table import Ints
 from rabbet.interop.onnx.values import as_array, folded
@@ -40,6 +41,10 @@ def norm(x: Array, *, axes: tuple[int, ...], eps: float, center: bool) -> Array 
 
 def gelu(x: Array, *, approximate: str) -> Array | None:
     return F.gelu(x, approximate) if x.dtype in dtypes.FLOAT else None
+
+
+def log_softmax(x: Array, *, axis: int) -> Array | None:
+    return activations.log_softmax(x, axis) if -x.ndim <= axis < x.ndim else None
 
 
 def transposed(x: Array, flat: Ints, shape: Ints, *, allowzero: tuple[int, int]) -> Array | None:

@@ -1,4 +1,4 @@
-"""Finding norms, GELU and attention that an exporter has spelt out in small operators.
+"""Finding norms, GELU, log-softmax and attention that an exporter has spelt out in small operators.
 
 A pattern is tried at the node that gives the layer's result, and only that node is replaced. The
 others die unless something else reads them.
@@ -50,6 +50,7 @@ def _recognize(graph: Graph, static: set[Edge]) -> None:
     patterns = {
         "Mul": (matcher.norm, matcher.gelu),
         "Div": (matcher.norm, matcher.gelu),
+        "Sub": (matcher.log_softmax,),
         "MatMul": (matcher.attention,),
         "Reshape": (matcher.transposed,),
     }
@@ -111,25 +112,38 @@ class _Matcher:
             if (deviation := self.made_by(divisor, "Sqrt")) is None:
                 continue
             for variance, eps in self.either_way(deviation.inputs[0], "Add"):
-                squares, axes = self._mean(variance)
+                squares, axes = self._reduced(variance, "Mean")
                 if _number(eps) is None or not axes or self._powers(squares, x) != {(2, 0): 1}:
                     continue
                 centred = self.made_by(x, "Sub")
                 center = bool(
-                    centred and self._mean(centred.inputs[1]) == (centred.inputs[0], axes)
+                    centred and self._reduced(centred.inputs[1], "Mean") == (centred.inputs[0], axes)
                 )
                 source = centred.inputs[0] if centred and center else x
                 settings = {"axes": axes, "eps": _number(eps), "center": center}
                 return Match("Norm", layers.norm, [source], settings)
         return None
 
-    def _mean(self, edge: Edge | None) -> tuple[Edge | None, tuple[int, ...]]:
-        """What it is the mean of, and over which axes, if those are kept."""
-        node = self.made_by(edge, "ReduceMean")
+    def _reduced(self, edge: Edge | None, kind: str) -> tuple[Edge | None, tuple[int, ...]]:
+        """What it is the Mean, Max or Sum of, and over which axes, if those are kept."""
+        node = self.made_by(edge, f"Reduce{kind}")
         axes = node.inputs[1] if node and node.attributes.get("keepdims", 1) else None
         if node is None or axes is None or axes.data is None:
             return None, ()
         return node.inputs[0], tuple(axes.data.ravel().tolist())
+
+    def log_softmax(self, root: Node) -> Match | None:
+        """d - log(sum(exp(d))), where d is x - max(x)."""
+        lowered, log = self.made_by(root.inputs[0], "Sub"), self.made_by(root.inputs[1], "Log")
+        if lowered is None or log is None:
+            return None
+        x, (terms, axes) = lowered.inputs[0], self._reduced(log.inputs[0], "Sum")
+        exp = self.made_by(terms, "Exp")
+        if exp is None or exp.inputs[0] is not root.inputs[0] or len(axes) != 1:
+            return None
+        if self._reduced(lowered.inputs[1], "Max") != (x, axes):
+            return None
+        return Match("LogSoftmax", layers.log_softmax, [x], {"axis": axes[0]})
 
     def gelu(self, root: Node) -> Match | None:
         """x / 2 * (1 + gate(p(x))), however the products are bracketed."""
@@ -182,26 +196,40 @@ class _Matcher:
         return Match("Transposed", layers.transposed, inputs, {"allowzero": allowzero})
 
     def attention(self, root: Node) -> Match | None:
-        weights, zeros_for_nan = self._uncast(root.inputs[0]), False
-        if guard := self.made_by(weights, "Where"):
-            test, weights = self.made_by(guard.inputs[0], "IsNaN"), guard.inputs[2]
-            zeros_for_nan = test is not None and test.inputs[0] is weights
-            if not zeros_for_nan or _lone(guard.inputs[1]) != 0:
-                return None
-        softmax = self.made_by(weights, "Softmax")
+        weights = self._uncast(root.inputs[0])
+        guard = self.made_by(weights, "Where")
+        softmax = self.made_by(self._uncast(guard.inputs[2]) if guard else weights, "Softmax")
         if softmax is None or (scores := self._masked(self._uncast(softmax.inputs[0]))) is None:
+            return None
+        if guard and not self._zeroes_blind_rows(guard, scores):
             return None
         settings = {
             "powers": tuple(power for _, power in scores.factors),
             "axis": softmax.attributes.get("axis", -1 if softmax.opset >= 13 else 1),
             "masking": scores.masking,
             "fill": scores.fill,
-            "zeros_for_nan": zeros_for_nan,
+            "zeros_for_nan": guard is not None,
             "is_static": self._is_static(scores.mask),
         }
         inputs = [scores.query, scores.keys, root.inputs[1], scores.mask]
         inputs += [edge for edge, _ in scores.factors]
         return Match("Attention", layers.attention, inputs, settings)
+
+    def _zeroes_blind_rows(self, guard: Node, scores: Scores) -> bool:
+        """By their NaNs, as PyTorch's exporter does, or by the mask, as ONNX's Attention does."""
+        if self._lone_as_any_float(guard.inputs[1]) != 0:
+            return False
+        if test := self.made_by(guard.inputs[0], "IsNaN"):
+            return test.inputs[0] is guard.inputs[2]
+        return scores.masking is Masking.ADDED and any(
+            self._reduced(peak, "Max") == (scores.mask, (-1,))
+            and self._lone_as_any_float(limit) == -math.inf
+            for peak, limit in self.either_way(guard.inputs[0], "Equal")
+        )
+
+    def _lone_as_any_float(self, edge: Edge | None) -> float | None:
+        cast = self.made_by(edge, "CastLike")
+        return _lone(cast.inputs[0] if cast else edge)
 
     def _uncast(self, edge: Edge | None) -> Edge | None:
         """Models of half types take the softmax in float32, as the kernel does."""

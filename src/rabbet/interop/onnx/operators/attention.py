@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 from rabbet import arrays as rb
 from rabbet.arrays import Array
+from rabbet.arrays.convert import as_value
 from rabbet.base import dtypes
 from rabbet.base.arguments import as_int
 from rabbet.base.dtypes import DType
@@ -40,6 +41,7 @@ def _attention(
     past_value: Array | None = None,
     nonpad_kv_seqlen: Array | None = None,
     *,
+    opset: int,
     outputs: int,
     is_causal: int = 0,
     kv_num_heads: int | None = None,
@@ -64,6 +66,8 @@ def _attention(
     causal = bool(is_causal) and fused and offset is None  # which the kernel needs no mask for
     right = -1 if causal else 0 if is_causal else right_window_size
     seen = _seen(q.shape[2], k.shape[2], offset, left_window_size, right, nonpad_kv_seqlen)
+    if opset < 24 and attn_mask is not None and as_value(attn_mask).shape[-1:] == (1,):
+        attn_mask = rb.repeat(attn_mask, k.shape[2], -1)  # Since then it would be padded.
     mask = _mask(attn_mask, seen, k.shape[2])
     if fused:
         y = F.scaled_dot_product_attention(q, k, v, mask, 0.0, causal, scale, enable_gqa=True)
