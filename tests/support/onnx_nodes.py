@@ -1,17 +1,15 @@
 """Models of one ONNX node, run by Rabbet and by ONNX Runtime."""
 
 import math
-import os
 from typing import NamedTuple
 
 import numpy as np
 import onnx
+import onnxruntime
 from onnx import helper
 
 import rabbet as rb
 import rabbet.onnx
-
-os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # It must be set before ONNX Runtime is imported.
 
 
 class Input(NamedTuple):
@@ -81,8 +79,6 @@ class Node:
         return [x.drawn(rng, sizes) for x in self.inputs]
 
     def expected(self, arguments):
-        import onnxruntime
-
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads, options.log_severity_level = 1, 4
         session = onnxruntime.InferenceSession(self.model().SerializeToString(), options)

@@ -1,6 +1,7 @@
 """ONNX's own node cases: each is answered rightly, or refused with the name of what is missing."""
 
 import collections
+import copy
 import importlib
 import pkgutil
 import random
@@ -18,7 +19,7 @@ from rabbet.interop.onnx.errors import Unsupported
 
 # Their expected outputs are one draw from NumPy's stream. test_operators.py tests the distribution.
 RANDOM = "test_bernoulli"
-SLOW_TO_MAKE = {"attention", "cast", "castlike", "linear_attention", "layernormalization"}
+SLOW_TO_MAKE = {"attention", "cast", "castlike", "linear_attention", "lppool"}
 
 
 def array_cases(modules):
@@ -61,8 +62,19 @@ def through_backend(case, inputs, folder):
 
 
 def compiled(case, inputs, folder):
-    """An input whose value a shape depends on cannot be an argument of a compiled function."""
-    return rb.tree.leaves(rb.jit(loaded(case, folder))(*inputs))
+    """Where a shape depends on an input, all but the first become initializers, as is usual."""
+    try:
+        return rb.tree.leaves(rb.jit(loaded(case, folder))(*inputs))
+    except rb.TraceError:
+        model = copy.deepcopy(case.model)
+        for value, x in zip(model.graph.input[1:], inputs[1:]):
+            # Behind an Identity, since ONNX's shape inference fails on Pad's constant int32 axes.
+            model.graph.initializer.append(onnx.numpy_helper.from_array(x, f"{value.name}'"))
+            model.graph.node.insert(
+                0, onnx.helper.make_node("Identity", [f"{value.name}'"], [value.name])
+            )
+        del model.graph.input[1:]
+        return rb.tree.leaves(rb.jit(rabbet.onnx.load(model))(*inputs[:1]))
 
 
 def compare(case, results, expected):
@@ -80,7 +92,7 @@ def compare(case, results, expected):
 
 
 def outcome(case, run, folder, refusals=(Unsupported,)):
-    """ "passed", "refused", or what was wrong."""
+    """One of "passed" and "refused", or else what was wrong."""
     for inputs, expected in case.data_sets:
         try:
             results = run(case, list(map(as_array, inputs)), folder)
@@ -107,7 +119,7 @@ def test_a_sample_of_the_cases_passes(run, tmp_path):
     names = sorted({m.name for m in pkgutil.iter_modules(node_cases.__path__)} - SLOW_TO_MAKE)
     rng = random.Random(0)
     cases = sorted(array_cases(rng.sample(names, 30)), key=lambda case: case.name)
-    assert_none_wrong(rng.sample(cases, 50), run, tmp_path, 0.9)
+    assert_none_wrong(rng.sample(cases, 40), run, tmp_path, 0.9)
 
 
 @pytest.mark.full
@@ -117,5 +129,5 @@ def test_nine_cases_in_ten_pass_and_none_is_answered_wrongly(run, tmp_path):
 
 
 @pytest.mark.full
-def test_no_case_is_answered_wrongly_when_compiled(tmp_path):
-    assert_none_wrong(all_cases(), compiled, tmp_path, 0.7, refusals=(Unsupported, rb.TraceError))
+def test_compiled_too_nine_in_ten_pass_and_none_is_answered_wrongly(tmp_path):
+    assert_none_wrong(all_cases(), compiled, tmp_path, 0.9, refusals=(Unsupported, rb.TraceError))

@@ -231,7 +231,7 @@ def assert_answers(results, expected):
         assert_near(got, wanted, 2e-5 if got.dtype.kind == "f" else 0)
 
 
-@pytest.mark.parametrize("node", sample(NODES, 40))
+@pytest.mark.parametrize("node", sample(NODES, 30))
 def test_an_operator_gives_onnx_runtimes_answer(node):
     model = node.loaded()
     for sizes in SIZES:

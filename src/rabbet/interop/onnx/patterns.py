@@ -117,7 +117,8 @@ class _Matcher:
                     continue
                 centred = self.made_by(x, "Sub")
                 center = bool(
-                    centred and self._reduced(centred.inputs[1], "Mean") == (centred.inputs[0], axes)
+                    centred
+                    and self._reduced(centred.inputs[1], "Mean") == (centred.inputs[0], axes)
                 )
                 source = centred.inputs[0] if centred and center else x
                 settings = {"axes": axes, "eps": _number(eps), "center": center}
