@@ -48,7 +48,6 @@ TESTED_ELSEWHERE |= dict.fromkeys(
     ["once", "pack_panels", "packed_matmul", "pack_filters", "packed_conv"],
     "passes/test_prepacking.py",
 )
-TESTED_ELSEWHERE["bitcast"] = "interop/onnx/test_operators.py"
 ENTRIES = {}
 ROW = 19  # longer than any vector, with a tail
 

@@ -11,12 +11,13 @@ from rabbet.arrays.convert import as_value
 from rabbet.arrays.core import wrap
 from rabbet.base import dtypes
 from rabbet.base.dtypes import DType
+from rabbet.base.errors import DTypeError
 from rabbet.graph.builder import thread
 from rabbet.graph.interpreter import fold
 from rabbet.interop import arithmetic
 from rabbet.interop.arithmetic import cast, check, truncated_divide, widened
-from rabbet.interop.onnx.operators.table import Buffer, Table
-from rabbet.primitives.bitcast import bitcast
+from rabbet.interop.onnx.operators.table import Buffer, Table, refuse_unless
+from rabbet.primitives.pointwise import bitcast
 from rabbet.primitives.tape import Tape
 
 table = Table()
@@ -154,8 +155,9 @@ def _cast_like(x: Array, like: Array, *, saturate: int = 1, round_mode: str = "u
 
 @table("BitCast")
 def _bit_cast(x: Array, *, to: DType) -> Array:
-    if to == x.dtype:
-        return x
-    if to == dtypes.bool_ and x.itemsize == 1:
-        return x != 0
+    if to.itemsize != x.itemsize:
+        raise DTypeError(f"{x.dtype} and {to} differ in width. To convert the values, use Cast.")
+    if to == x.dtype or dtypes.bool_ in (x.dtype, to):
+        return cast(x, to)
+    refuse_unless(dtypes.COMPLEX.isdisjoint((x.dtype, to)), "complex numbers")
     return wrap(bitcast(as_value(x), dtype=to))
