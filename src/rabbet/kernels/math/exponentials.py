@@ -43,18 +43,21 @@ def expm1_near_zero(r: Reg) -> Reg:
     return fma(r * r, polynomial(r, EXPM1), r)
 
 
-def _exp_of_clamped(x: Reg) -> Reg:
+def _exp_parts(x: Reg) -> tuple[Reg, Reg]:
+    """(m, n) with exp(x) = m * 2**n, for a clamped x."""
     n, r = reduced(x)
-    return scale(fma(polynomial(r, EXP), r, 1), n)
+    return fma(polynomial(r, EXP), r, 1), n
 
 
 def exp(x: Reg) -> Reg:
-    return _exp_of_clamped(clamped(x))
+    m, n = _exp_parts(clamped(x))
+    # A masked softmax has many zeros, and underflowing to them is 12 times as slow on Ice Lake.
+    return scale(select(x < -saturation(x), 0, m), n)
 
 
 def sigmoid(x: Reg) -> Reg:
     # Not 1 / (1 + exp(-x)), which overflows while the result is still a subnormal.
-    small = _exp_of_clamped(at_least(-fabs(x), -saturation(x)))
+    small = scale(*_exp_parts(at_least(-fabs(x), -saturation(x))))
     return select(x < 0, small, 1) / (small + 1)
 
 
