@@ -10,12 +10,14 @@ from support.graphs import graph_of
 import rabbet as rb
 import rabbet.nn.functional as F
 from rabbet.backends.cpu.compiler import Compiler
+from rabbet.backends.cpu.gemm.blocking import Problem, blocking
 from rabbet.backends.cpu.target import TARGETS
 from rabbet.kernels.text import format_function
 
 
-def jobs(function, shapes, threads=1):
-    emitter = Compiler(TARGETS["avx512"], threads)._emit(graph_of(function, *shapes), {}, ()).main
+def jobs(function, shapes, threads=1, weights=()):
+    compiler = Compiler(TARGETS["avx512"], threads)
+    emitter = compiler._emit(graph_of(function, *shapes), {}, weights).main
     return [made.job for made in emitter.generated.values()]
 
 
@@ -46,6 +48,7 @@ ONE_ROW = {
     "max pooling": (channels_last(lambda x: F.max_pool2d(x, 3, 2)), (1, 112, 112, 64)),
     "pooling of a sound": (channels_last(lambda x: F.avg_pool1d(x, 4)), (1, 16000, 128)),
     "global pooling": (lambda x: x.mean(axis=(1, 2)), (1, 56, 56, 256)),
+    "a few tokens": (F.linear, (8, 3072), (768, 3072)),
     "vector times matrix": (rb.matmul, (1, 2048), (2048, 2048)),
     "vector times narrow matrix": (rb.matmul, (1, 65536), (65536, 64)),
     "linear": (F.linear, (1, 2048), (2048, 2048)),
@@ -57,11 +60,12 @@ ONE_ROW = {
 }
 
 
-@pytest.mark.parametrize("threads", [2, pytest.param(8, marks=pytest.mark.full), 16])
+@pytest.mark.parametrize("threads", [2, 8, 16])
+@pytest.mark.parametrize("prepacked", [True, pytest.param(False, marks=pytest.mark.full)])
 @pytest.mark.parametrize("kind", ONE_ROW)
-def test_one_image_or_token_gives_every_thread_a_task(kind, threads):
+def test_one_image_or_token_gives_every_thread_a_task(kind, prepacked, threads):
     function, *shapes = ONE_ROW[kind]
-    made = jobs(function, shapes, threads)
+    made = jobs(function, shapes, threads, tuple(range(1, len(shapes))) if prepacked else ())
     heavy = [job for job in made if job.flops >= max(job.flops for job in made) / 4]
     for job in heavy:
         counts = {k.function.name: k.count for k in job.kernels}
@@ -110,3 +114,11 @@ def test_a_few_rows_pass_over_a_large_weight_once():
     (job,) = jobs(F.linear, [(4, 2048), (1000, 2048)])
     lengths = re.findall(r"in range\(0, (\d+), 1\)", format_function(job.kernels[0].function))
     assert lengths[:2] == ["1000", "4"]
+
+
+@pytest.mark.parametrize(("rows", "shares_rows"), [(16, False), (64, False), (200, True)])
+def test_threads_read_different_packed_weights_unless_they_have_many_rows(rows, shares_rows):
+    problem = Problem(4, 1, rows, 256, 768, packs_a=False, packs_b=True, streams=0, prepacked=3)
+    plan = blocking(TARGETS["avx512"], 2, problem)
+    assert plan.shared
+    assert (plan.row_blocks > 1) == shares_rows

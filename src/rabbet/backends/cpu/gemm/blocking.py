@@ -1,5 +1,6 @@
 """How a matrix product is cut into tiles, cache blocks and tasks, from a rough count of cycles."""
 
+import math
 from functools import cache
 from typing import NamedTuple
 
@@ -10,6 +11,8 @@ from rabbet.base.sizes import ceil_div
 
 # Costs are in multiply-adds of one vector.
 _PACKING = 8  # a vector that is copied
+_STREAMING = 28  # one that comes from memory, at the 13 GB/s of an Ice Lake core
+_CROSSING = 16  # one that passes between cores: there, rows are best shared out from about 100 on
 _STARTING = 200  # a task
 _LEAST_TASK = 40_000
 _MOST_STOLEN = 4  # tasks that a share is cut into only so that others can help
@@ -102,6 +105,10 @@ def _on_grid(target: Target, p: Problem, grid: _Grid) -> tuple[float, Blocking]:
     shared = grid.threads > 1
     tasks = _tasks(target, p, share, _packs_b(target, p, share, panels), shared)
     cost = _cost(target, p, share, tasks, min(vectors, share.panels * share.tile.vectors))
+    if p.prepacked and grid.columns > 1:
+        # A model's other kernels share out rows, so A and the results pass between cores.
+        row = p.k * p.itemsize / target.vector_bytes + share.panels * tile.vectors
+        cost += share.strips * tile.rows * row * _CROSSING
     blocks = (
         min(strips, grid.rows * tasks.row_blocks),
         min(panels, grid.columns * tasks.column_blocks),
@@ -140,7 +147,7 @@ def _tasks(target: Target, p: Problem, share: _Share, packs_b: bool, shared: boo
     most_panels = max(1, room // (depth * panel_bytes))
     if p.prepacked:
         # Nothing prefetches a thread's first block, so that is small unless many strips read it.
-        most_panels = min(most_panels, ceil_div(share.strips * _AWAITED, depth * panel_bytes))
+        most_panels = min(most_panels, max(1, share.strips * _AWAITED // (depth * panel_bytes)))
     elif a_is_cached and packs_b and not p.streams:
         most_panels = min(most_panels, ceil_div(_LEAST_TASK, int(panel_cost)))
     column_blocks = ceil_div(share.panels, most_panels)
@@ -149,7 +156,7 @@ def _tasks(target: Target, p: Problem, share: _Share, packs_b: bool, shared: boo
     row_blocks = ceil_div(sums_bytes, room) if depth < p.k else 1  # sums wait in the cache too
     if shared and column_blocks * share.matrices == 1:
         # More tasks let a thread that is ahead steal one, for the price of packing B again.
-        affordable = share.strips // (_STRIPS_PER_PACKING if packs_b and not p.prepacked else 2)
+        affordable = share.strips // (_STRIPS_PER_PACKING if packs_b else 2)
         worthwhile = int(panel_cost * share.panels // _LEAST_TASK)
         row_blocks = max(row_blocks, min(_MOST_STOLEN, affordable, worthwhile))
     return _Tasks(depth, row_blocks, column_blocks, packs_b, a_is_cached)
@@ -161,10 +168,11 @@ def _cost(target: Target, p: Problem, share: _Share, tasks: _Tasks, vectors: int
     moving_a = vectors_of_a * (
         _PACKING / 2 if tasks.a_is_cached else tasks.column_blocks * _PACKING
     )
-    # Each thread pays for that again. A model's other weights have pushed this one out.
-    b_from_memory = p.k * p.n * p.itemsize > target.cache_bytes or bool(p.prepacked)
-    reading_b = tasks.row_blocks * _PACKING if tasks.packs_b and not p.prepacked else 1
-    moving_b = vectors * (reading_b + b_from_memory * 2 * _PACKING)
     arithmetic = share.panel_cost(p.k) * vectors / share.tile.vectors
     starts = _STARTING * tasks.column_blocks * tasks.row_blocks
+    if p.prepacked:  # A model's other weights have pushed it out, but it is prefetched.
+        return math.hypot(arithmetic, p.k * vectors * _STREAMING) + p.k * moving_a + starts
+    b_from_memory = p.k * p.n * p.itemsize > target.cache_bytes  # each thread pays for that again
+    reading_b = tasks.row_blocks * _PACKING if tasks.packs_b else 1
+    moving_b = vectors * (reading_b + b_from_memory * 2 * _PACKING)
     return arithmetic + p.k * (moving_a + moving_b) + starts
