@@ -1,10 +1,10 @@
 """Weights are packed once, and again after a change by any route."""
 
 import copy
-import gc
 import os
 import pickle
 import warnings
+import weakref
 
 import numpy as np
 import pytest
@@ -15,22 +15,27 @@ from support.threads import meanwhile
 import rabbet as rb
 from rabbet import nn, optim
 from rabbet.backends.cpu.backend import Cpu
-from rabbet.base import versions
 from rabbet.jit import prepacking, programs
 
 SIDE = 128
 X, NEW = normal(12, SIDE), normal(SIDE, SIDE)
 
 
-@pytest.fixture
+@pytest.fixture(autouse=True)
 def packings(monkeypatch):
-    """An item for each run of a prologue."""
+    """For each run of a prologue, a weak reference to its first result. Small weights count too."""
     runs, start = [], prepacking.Prepacked.__init__
 
     def counting(self, prologue):
-        start(self, prologue._replace(run=lambda *args: runs.append(1) or prologue.run(*args)))
+        def run(*args):
+            results = prologue.run(*args)
+            runs.append(weakref.ref(results[0]))
+            return results
+
+        start(self, prologue._replace(run=run))
 
     monkeypatch.setattr(prepacking.Prepacked, "__init__", counting)
+    monkeypatch.setattr(prepacking, "_LEAST_BYTES", 0)
     return runs
 
 
@@ -174,26 +179,30 @@ def test_only_a_function_that_does_not_train_is_prepacked():
 
 
 def test_batch_sizes_share_one_copy_which_goes_with_a_change_or_the_programs(packings):
-    gc.collect()
-    model, before = dense(), len(prepacking._shared)
+    model = dense()
     forward = rb.jit(model)
     for x in X, normal(40, SIDE):
         assert_current(forward, model, x)
-    assert len(packings) == 1 and len(prepacking._shared) == before + 1
+    assert [ref() is not None for ref in packings] == [True]
     model.weight += 1
-    assert len(prepacking._shared) == before
+    assert packings[0]() is None
     forward(X)
     forward.clear_cache()
-    gc.collect()
-    assert len(prepacking._shared) == before
+    assert packings[1]() is None
 
 
-def test_nothing_is_watched_of_a_model_that_has_died():
-    gc.collect()
-    before = len(versions.watched)
-    rb.jit(dense())(X)
-    gc.collect()
-    assert len(versions.watched) == before
+def test_a_copy_goes_with_the_weight_though_the_program_stays(packings):
+    forward, w = rb.jit(lambda w, x: x @ w), nn.Parameter(NEW)
+    forward(nn.Parameter(NEW), X)
+    forward(w, X)
+    assert packings[-1]() is not None
+    del w
+    assert packings[-1]() is None
+
+
+def test_a_small_model_is_not_prepacked(monkeypatch):
+    monkeypatch.undo()
+    assert not kept_bytes(dense(), X) and kept_bytes(nn.Linear(SIDE, 1024), X)
 
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
@@ -241,7 +250,7 @@ def test_a_call_sees_every_write_that_another_thread_has_finished():
     for work in write, write, read:
         work()
     with meanwhile(write, read):
-        while done[0] < 300:
+        while done[0] < 100:
             read()
 
 

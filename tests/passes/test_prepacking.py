@@ -33,7 +33,7 @@ def seeds(count, more):
     return [*range(count), *(pytest.param(n, marks=pytest.mark.full) for n in range(count, more))]
 
 
-@pytest.mark.parametrize("seed", seeds(3, 150))
+@pytest.mark.parametrize("seed", seeds(2, 150))
 def test_random_matmuls_are_numpys(seed):
     rng = np.random.default_rng(seed)
     m, k, n = (int(rng.choice(sizes)) for sizes in ([5, 13, 64, 203], [9, 70, 1100], [8, 50, 333]))
@@ -55,7 +55,7 @@ def test_random_matmuls_are_numpys(seed):
         assert_near(forward(x, extra), a.astype(float) @ b + extra, tolerance)
 
 
-@pytest.mark.parametrize("seed", seeds(4, 200))
+@pytest.mark.parametrize("seed", seeds(2, 200))
 def test_random_convolutions_are_the_references(seed):
     rng = np.random.default_rng(seed)
     shapes = [(1, 32, 40), (20, 1, 1), (1, 32, 2), (9, 4, 4), (1, 3, 70), (2, 17, 9)]
@@ -117,6 +117,17 @@ def test_weights_in_loops_and_branches_are_packed_outside(rows):
     with rb.config.override(threads=2):
         assert kept_bytes(recurrent, xs) == 3 * u.nbytes
         assert_right(recurrent, xs)
+
+
+def test_a_branch_may_be_given_one_weight_twice():
+    w, x = rb.asarray(normal(64, 64)), normal(12, 64)
+
+    def branching(x):
+        return rb.cond(x[0, 0] < 9, lambda a, b: x @ a - 2 * (x @ b), lambda a, b: x, -w, -w)
+
+    with rb.config.override(disabled_passes=["prune"]):
+        assert kept_bytes(branching, x) == w.nbytes
+        assert_right(branching, x)
 
 
 def settled(norm):

@@ -19,7 +19,7 @@ from rabbet.graph.nodes import Graph
 from rabbet.graph.values import Const, Value
 from rabbet.jit.locks import ForkSafeLock
 
-_LEAST_BYTES = 1 << 16  # fewer stay in the cache, and are packed in less time than a check takes
+_LEAST_BYTES = 1 << 18  # fewer stay in the cache, and are packed in less time than a change costs
 _data = attrgetter("data")
 # By settings, recipe and versions, so that programs which pack a weight alike hold one copy.
 _shared: weakref.WeakValueDictionary[Any, np.ndarray] = weakref.WeakValueDictionary()

@@ -2,10 +2,11 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from typing import Any
 
 from rabbet.base import dtypes
 from rabbet.base.sizes import names_in
-from rabbet.graph.interpreter import replay
+from rabbet.graph.interpreter import build, replay
 from rabbet.graph.nodes import Graph, Node, Primitive, map_graphs
 from rabbet.graph.prologues import once, split, weights_of
 from rabbet.graph.rewriting import rewrite
@@ -76,11 +77,11 @@ def _hoisted(
     lead, given = operands[:first], operands[first:]
     whole = params.get("operands", (None,) * params.get("consts", len(given)))
     weights = [n for n, rows in enumerate(whole) if not rows and node.inputs[first + n] in steady]
-    bodies: dict[Graph, tuple[Graph, dict[Value, Var]]] = {}
+    bodies: dict[Graph, tuple[Graph, list[Value]]] = {}
     for body in node.graphs() if weights else ():
         prologue, rest, kept = split(inside(body, weights))
         made = replay(prologue, [given[n] for n in weights_of(kept)]) if prologue else []
-        bodies[body] = rest, dict(zip(map(once, made), rest.inputs[len(given) :]))
+        bodies[body] = rest, list(map(once, made))
     packed = list({value: None for _, own in bodies.values() for value in own})
     if not packed:
         return None
@@ -90,8 +91,13 @@ def _hoisted(
 
     def with_packed(body: Graph) -> Graph:
         rest, own = bodies[body]
-        inputs = [own.get(value) or Var(value.type) for value in packed]
-        return Graph((*inputs, *(rest.inputs[n] for n in left)), rest.nodes, rest.outputs)
+
+        def apply(*inputs: Value) -> list[Value]:
+            found: dict[Value | int, Any] = dict.fromkeys(unused)
+            found |= zip([*packed, *left], inputs)
+            return replay(rest, [found[key] for key in (*range(len(given)), *own)])
+
+        return build(apply, [x.type for x in (*packed, *(rest.inputs[n] for n in left))])
 
     params = map_graphs(params, with_packed)
     if "consts" in params:
