@@ -125,6 +125,18 @@ def test_a_comparison_of_named_sizes_that_only_a_call_can_decide_is_made_at_the_
         assert_agrees(compiled, proto, normal(n))
 
 
+def test_a_slice_up_to_a_named_size_stops_at_the_end_of_its_axis():
+    text = """g (float[n] x) => (float[?] y, float[?] z) {
+        n = Shape (x)
+        y = Slice (table, one, n)
+        z = Slice (table, n, end)
+    }"""
+    proto = parsed(text, table=normal(4), one=[1], end=[2**63 - 1])
+    compiled = with_names(load(proto), rb.Spec(("n",)))
+    for n in 0, 3, 4, 9:
+        assert_agrees(compiled, proto, normal(n))
+
+
 def test_sizes_that_are_halved_or_rounded_up_in_floats_stay_symbolic():
     text = """g (float[n] x) => (float[?] y, float[?] z, float[1] third) {
         n = Shape (x)

@@ -74,6 +74,7 @@ BY_MASK = "p = Softmax <axis = -1> (m) top = ReduceMax <axes = [-1]> (bias) "
 BY_MASK += "blind = Equal (top, {}) w = Where (blind, zero, p)"
 GUARDED = "p = Softmax <axis = -1> (m) bad = IsNaN (p) w = Where (bad, zero, p)"
 ADDED = "bias = Where (seen, zero, {}) d = Div (s, two) m = Add (d, bias)"
+BIASED = "padding = Where (seen, zero, lowest) d = Add (table, s) m = Add (d, padding)"
 CAUSAL = np.where(np.tri(5), 0, np.finfo("float32").min).astype("float32")
 ATTENTION = {
     "no mask": (attending("m = Mul (two, s)"), True),
@@ -87,6 +88,8 @@ ATTENTION = {
     "causal": (attending("m = Add (s, mask)", mask=CAUSAL), True),
     "anticausal": (attending("m = Add (s, mask)", mask=CAUSAL.T), True),
     "learnt bias": (attending("m = Add (bias, s)", bias=normal(2, 5, 5)), True),
+    "all seen": (attending("m = Where (mask, s, lowest)", mask=np.ones((5, 5), bool)), True),
+    "bias and mask": (attending(BIASED, table=normal(2, 5, 5)), True),
     "filled zero": (attending("m = Where (seen, s, zero)"), False),
     "learnt scale": (attending("m = Mul (s, scale)", scale=np.float32([0.3])), False),
     "over queries": (attending("m = Div (s, two)", "w = Softmax <axis = 2> (m)"), False),
@@ -102,6 +105,13 @@ def test_attention_is_recognised_and_rows_that_see_no_key_are_as_written(proto, 
     assert "mask" not in model.state_dict()
     with rb.config.override(backend="interpreter"):
         assert_agrees(model, proto, *inputs)
+
+
+def test_autocast_leaves_a_mask_as_wide_as_it_was():
+    proto, hidden = attending(ADDED.format("lowest")), np.zeros((1, 1, 1, 3), bool)
+    with rb.config.override(backend="interpreter"):
+        model = load(proto).autocast(rb.bfloat16)
+        assert_agrees(model, proto, *[normal(1, 2, 3, 4)] * 3, hidden, bound=2e-2)
 
 
 @pytest.mark.full

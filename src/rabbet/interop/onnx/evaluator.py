@@ -74,7 +74,7 @@ def _results(node: Node, held: Mapping[Edge, Any], autocast: DType | None) -> li
     def apply(operands: list[Any]) -> list[Any]:
         arguments = list(map(_argument, parameters_of(node), operands))
         if autocast is not None and node.operator in _PRODUCTS:
-            result = _in_dtype(autocast, function_of(node), arguments, keywords)
+            result = _in_dtype(autocast, node, arguments, keywords)
         else:
             result = function_of(node)(*arguments, **keywords)
         if result is None and node.spelt_out is not None:
@@ -108,14 +108,17 @@ def _argument(parameter: Parameter, value: Any) -> Any:
     return value
 
 
-def _in_dtype(
-    dtype: DType, function: Callable[..., Any], arguments: list[Any], keywords: dict[str, Any]
-) -> Any:
+def _in_dtype(dtype: DType, node: Node, arguments: list[Any], keywords: dict[str, Any]) -> Any:
+    """Masks and scales keep their width: float32's lowest number would become -inf."""
+
     def cast(x: Any, to: DType) -> Any:
         return x.astype(to) if isinstance(x, Array) and x.dtype in dtypes.FLOAT else x
 
-    declared = values.as_array(arguments[0]).dtype
-    result = function(*[cast(x, dtype) for x in arguments], **keywords)
+    narrowed = [
+        cast(x, dtype) if parameter.kind is Kind.ARRAY and parameter.name != "attn_mask" else x
+        for parameter, x in zip(parameters_of(node), arguments)
+    ]
+    result, declared = function_of(node)(*narrowed, **keywords), arguments[0].dtype
     if isinstance(result, tuple):
         return tuple(cast(x, declared) for x in result)
     return cast(result, declared)

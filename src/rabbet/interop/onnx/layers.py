@@ -64,6 +64,7 @@ def attention(
     keys: Array,
     value: Array,
     mask: Any,
+    bias: Any,
     *factors: Any,
     powers: tuple[int, ...],
     axis: int,
@@ -88,12 +89,15 @@ def attention(
     if mask is None:
         return F.scaled_dot_product_attention(query, key, value, scale=scale)
     table = (*common_shape("MatMul", shapes[0][:-2], shapes[1][:-2]), shapes[0][-2], shapes[1][-1])
-    sizes = as_value(as_array(mask)).shape
+    mask = as_array(mask) if bias is None else as_array(bias) + as_array(mask)
+    sizes = as_value(mask).shape
     if len(sizes) > rank or any(n == 1 and m != 1 for n, m in zip(table[::-1], sizes[::-1])):
         return None
-    mask = ~as_array(mask) if masking is Masking.SEEN_WHERE_FALSE else as_array(mask)
-    if is_static and _is_causal(folded(mask), table):
-        return F.scaled_dot_product_attention(query, key, value, is_causal=True, scale=scale)
+    mask = ~mask if masking is Masking.SEEN_WHERE_FALSE else mask
+    if is_static and (seen := _seen(folded(mask), table)) is not None:
+        causal = not seen.all()
+        if not causal or (seen == np.tri(seen.shape[-2], seen.shape[-1], dtype=np.bool_)).all():
+            return F.scaled_dot_product_attention(query, key, value, None, 0.0, causal, scale)
     if fill == -math.inf and not zeros_for_nan:
         return attend_as_written(query, key, value, mask, 0.0, scale)[0]
     out = F.scaled_dot_product_attention(query, key, value, mask, scale=scale)
@@ -114,8 +118,10 @@ def _scale(factors: tuple[Any, ...], powers: tuple[int, ...], rank: int) -> floa
     return scale
 
 
-def _is_causal(mask: np.ndarray | None, table: tuple[Any, ...]) -> bool:
+def _seen(mask: np.ndarray | None, table: tuple[Any, ...]) -> np.ndarray | None:
+    """The keys that each query sees, if a mask of the scores' size does no more than hide some."""
     if mask is None or mask.shape[-2:] != table[-2:]:
-        return False
-    seen = mask if mask.dtype == dtypes.bool_ else mask == 0 if is_mask(mask) else None
-    return seen is not None and bool((seen == np.tri(table[-2], table[-1], dtype=np.bool_)).all())
+        return None
+    if mask.dtype == dtypes.bool_:
+        return mask
+    return mask == 0 if is_mask(mask) or not mask.any() else None

@@ -39,6 +39,7 @@ class Scores(NamedTuple):
     mask: Edge | None = None
     masking: Masking = Masking.ADDED
     fill: float = -math.inf
+    bias: Edge | None = None  # added before a mask that is added too
 
 
 def recognize_layers(graph: Graph) -> None:
@@ -210,9 +211,9 @@ class _Matcher:
             "masking": scores.masking,
             "fill": scores.fill,
             "zeros_for_nan": guard is not None,
-            "is_static": self._is_static(scores.mask),
+            "is_static": self._is_static(scores.mask) and scores.bias is None,
         }
-        inputs = [scores.query, scores.keys, root.inputs[1], scores.mask]
+        inputs = [scores.query, scores.keys, root.inputs[1], scores.mask, scores.bias]
         inputs += [edge for edge, _ in scores.factors]
         return Match("Attention", layers.attention, inputs, settings)
 
@@ -222,7 +223,8 @@ class _Matcher:
             return False
         if test := self.made_by(guard.inputs[0], "IsNaN"):
             return test.inputs[0] is guard.inputs[2]
-        return scores.masking is Masking.ADDED and any(
+        is_alone = scores.masking is Masking.ADDED and scores.bias is None
+        return is_alone and any(
             self._reduced(peak, "Max") == (scores.mask, (-1,))
             and self._lone_as_any_float(limit) == -math.inf
             for peak, limit in self.either_way(guard.inputs[0], "Equal")
@@ -239,10 +241,10 @@ class _Matcher:
         return source if source is not None and source.dtype in dtypes.FLOAT else edge
 
     def _masked(self, edge: Edge | None) -> Scores | None:
-        """There is one mask at most, since the sum of two would round otherwise."""
-        for scaled, bias in self.either_way(edge, "Add"):
-            if scores := self._scores(scaled):
-                return scores._replace(mask=bias)
+        for rest, mask in self.either_way(edge, "Add"):
+            for scaled, bias in [(rest, None), *self.either_way(rest, "Add")]:
+                if scores := self._scores(scaled):
+                    return scores._replace(mask=mask, bias=bias)
         if (choice := self.made_by(edge, "Where")) is None:
             return self._scores(edge)
         for kept, masking in ((1, Masking.SEEN_WHERE_TRUE), (2, Masking.SEEN_WHERE_FALSE)):

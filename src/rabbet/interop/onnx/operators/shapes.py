@@ -10,7 +10,7 @@ from rabbet.arrays.core import wrap
 from rabbet.arrays.named import shown
 from rabbet.base.arguments import as_axes, as_axis, as_size
 from rabbet.base.errors import ShapeError
-from rabbet.base.sizes import Dim, ceil_div, greatest, may_agree
+from rabbet.base.sizes import Dim, ceil_div, greatest, least, may_agree
 from rabbet.interop.onnx.operators.table import Ints, Table
 from rabbet.interop.onnx.values import Symbolic, as_array, of_sizes
 from rabbet.primitives.agreement import conformed
@@ -122,8 +122,18 @@ def _slice(
         size, direction = x.shape[axis], 1 if step > 0 else -1
         if step < 0 and type(start) is type(size) is int:
             start = max(start, -size)  # where Python's slice would be empty
-        key[axis] = slice(_bound(start, -direction), _bound(end, direction), step)
+        first, last = _bound(start, -direction), _bound(end, direction)
+        if step > 0:
+            first, last = _clamped(first, size), _clamped(last, size)
+        key[axis] = slice(first, last, step)
     return x[tuple(key)]
+
+
+def _clamped(bound: Any, size: Any) -> Any:
+    """Indexing would refuse a named bound that lies beyond the axis."""
+    if bound is None or type(bound) is int:
+        return bound
+    return shown(least(as_size(bound, "a bound"), as_size(size, "size")))
 
 
 def _bound(bound: Any, direction: int) -> Any:
