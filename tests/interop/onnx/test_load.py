@@ -43,6 +43,18 @@ def test_any_name_can_be_a_weights():
     assert_agrees(rb.jit(model), proto, normal(2))
 
 
+def test_the_names_of_buffers_and_inputs_stay_text_in_compiled_calls():
+    proto, odd = classifier(), "'\"\n)]{0} %s \\"
+    for named in *proto.graph.initializer, *proto.graph.input:
+        named.name += odd
+    for node in proto.graph.node:
+        node.name = odd
+        node.input[:] = [name if name in "hzrp" else name + odd for name in node.input]
+    compiled, x = rb.jit(load(proto)), normal(2, 24)
+    for _ in range(3):  # Later calls go through generated code.
+        assert_agrees(lambda x: compiled(**{"x" + odd: x}), classifier(), x)
+
+
 def test_gradients_are_those_of_finite_differences():
     proto, x = classifier(), normal(5, 24)
     gradient = rb.grad(lambda model: model(x).sum())(load(proto))["fc.bias"]

@@ -102,6 +102,16 @@ def test_a_header_that_claims_more_than_the_file_holds_allocates_nothing(path, n
         load(saved(proto, path))
 
 
+def test_a_small_file_cannot_be_made_into_many_weights(path):
+    (path.parent / "w.bin").write_bytes(bytes(16))
+    proto = onnx.load(with_external_weight(path, location="w.bin"), load_external_data=False)
+    for number in range(50):
+        proto.graph.initializer.append(proto.graph.initializer[0])
+        proto.graph.initializer[-1].name = f"w{number}"
+    with pytest.raises(rb.FormatError, match="many times over"):
+        load(saved(proto, path))
+
+
 def test_all_that_is_missing_is_listed_in_one_error(path):
     text = """g (float[2] x, string[1] words, bool c) => (float[2] y, string[1] same) {
         [first] a = Frobnicate (x)

@@ -5,10 +5,12 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from rabbet.arrays import Array
+from rabbet.arrays import Array, asarray
+from rabbet.arrays.devices import CPU
 from rabbet.base import dtypes
 from rabbet.base.dtypes import DType
 from rabbet.base.errors import DTypeError, FormatError, RabbetError, ShapeError
+from rabbet.graph.builder import open_devices, thread
 from rabbet.interop.onnx import values
 from rabbet.interop.onnx.arithmetic import symbolically
 from rabbet.interop.onnx.errors import Unsupported, locate
@@ -73,6 +75,8 @@ def _results(node: Node, held: Mapping[Edge, Any], autocast: DType | None) -> li
 
     def apply(operands: list[Any]) -> list[Any]:
         arguments = list(map(_argument, parameters_of(node), operands))
+        if open_devices and thread.trace is None:
+            arguments = _on_one_device(arguments)
         if autocast is not None and node.operator in _PRODUCTS:
             result = _in_dtype(autocast, node, arguments, keywords)
         else:
@@ -106,6 +110,12 @@ def _argument(parameter: Parameter, value: Any) -> Any:
     if kind is Kind.SEQUENCE and not isinstance(value, list):
         raise DTypeError(f"its input {name} must be a sequence, not a tensor")
     return value
+
+
+def _on_one_device(arguments: list[Any]) -> list[Any]:
+    """Eagerly, what comes of constants and shapes is made on the CPU, wherever the model is."""
+    device = next((x.device for x in arguments if isinstance(x, Array) and x.device != CPU), CPU)
+    return [asarray(x, device=device) if isinstance(x, Array) else x for x in arguments]
 
 
 def _in_dtype(dtype: DType, node: Node, arguments: list[Any], keywords: dict[str, Any]) -> Any:

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
@@ -110,6 +111,7 @@ def _take_arrays(
 ) -> list[np.ndarray]:
     """Read every large tensor, and leave its number in its place. Small ones end up in place."""
     arrays: list[np.ndarray] = []
+    taken: Counter[Path] = Counter()
     faults = []
     for depth, scope in enumerate(_scopes(model)):
         for number, (name, tensor) in enumerate(_tensors(scope)):
@@ -117,7 +119,7 @@ def _take_arrays(
             external = tensor.data_location == TensorProto.EXTERNAL
             try:
                 if external:
-                    data = tensors.from_external(tensor, path)
+                    data = tensors.from_external(tensor, path, taken)
                 elif file is not None and span is not None:
                     data = tensors.from_file(tensor, file, span)
                 else:

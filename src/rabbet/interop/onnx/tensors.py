@@ -4,6 +4,7 @@ import math
 import os
 import stat
 import sys
+from collections import Counter
 from pathlib import Path
 from typing import BinaryIO
 
@@ -19,6 +20,7 @@ from rabbet.interop.onnx.errors import Unsupported
 from rabbet.interop.onnx.wire import Span
 
 DTYPES: dict[int, DType] = {helper.np_dtype_to_tensor_dtype(dtype): dtype for dtype in dtypes.ALL}
+_MOST_SHARING = 8  # times that a file's bytes may be read, since tied weights can share theirs
 
 
 def dtype_of(number: int) -> DType:
@@ -67,7 +69,8 @@ def _normalized(data: np.ndarray) -> np.ndarray:
     return np.asarray(data.view(np.uint8) != 0) if data.dtype == dtypes.bool_ else data
 
 
-def from_external(tensor: TensorProto, model: Path | None) -> np.ndarray:
+def from_external(tensor: TensorProto, model: Path | None, taken: Counter[Path]) -> np.ndarray:
+    """`taken` counts the bytes that have been read from each file."""
     entries = {entry.key: entry.value for entry in tensor.external_data}
     location = entries.get("location", "")
     offset, length = _count(entries, "offset", 0), _count(entries, "length", nbytes_of(tensor))
@@ -80,6 +83,9 @@ def from_external(tensor: TensorProto, model: Path | None) -> np.ndarray:
                 f"its data end at byte {offset + length:,} of {location!r}, which is truncated to "
                 f"{status.st_size:,}"
             )
+        taken[path] += length
+        if taken[path] > _MOST_SHARING * status.st_size:
+            raise FormatError(f"the tensors in {location!r} claim its bytes many times over")
         with open(path, "rb") as file:
             return from_file(tensor, file, Span(offset, length))
     except OSError as error:
