@@ -6,6 +6,7 @@ import pickle
 import numpy as np
 import onnx
 import pytest
+from support.devices import require
 from support.onnx_models import (
     assert_agrees,
     classifier,
@@ -122,6 +123,12 @@ def test_arithmetic_on_shapes_stays_symbolic_so_one_program_serves_all_sizes():
     for shape in (1, 1, 6), (2, 5, 6), (3, 2, 6):
         assert_agrees(compiled, proto, normal(*shape))
     assert_agrees(load(proto), proto, normal(2, 3, 6))
+
+
+@pytest.mark.full
+def test_constants_and_ranges_follow_a_model_to_its_device():
+    model = load(reshaping()).to(require("opencl"))
+    assert_agrees(model, reshaping(), normal(2, 3, 6))
 
 
 def test_a_comparison_of_named_sizes_that_only_a_call_can_decide_is_made_at_the_call():
