@@ -66,7 +66,11 @@ def test_random_convolutions_are_the_references(seed):
     sides = (groups * inputs, outputs) if transposed else (groups * outputs, inputs)
     w = rb.asarray(normal(*sides, *[size] * rank))
 
+    last = seed % 12 < 6  # The depthwise kernels take only channels-last images.
+    x = np.moveaxis(x, 1, -1) if last else x
+
     def layer(x):
+        x = rb.moveaxis(x, -1, 1) if last else x
         convolve = getattr(F, f"conv{'_transpose' * int(transposed)}{rank}d")
         y = F.relu(convolve(rb.tanh(x), w, stride=stride, padding=1, groups=groups))
         return getattr(F, f"max_pool{rank}d")(y, 2) if pooled else rb.sum(y, 1)

@@ -78,7 +78,8 @@ class Compiler:
                 break
         if first is None:
             return _Emitted(graph, emitter, None, kept)
-        prologue = Emitter(plan(first, {}, CAPABILITIES), (), self.target, self.threads)
+        made = plan(first, {}, CAPABILITIES)
+        prologue = Emitter(made, (), self.target, self.threads, seldom=True)
         return _Emitted(graph, emitter, prologue, kept)
 
     def text(self, graph: Graph, reusable: Mapping[int, int]) -> str:

@@ -92,13 +92,20 @@ class _Generated(NamedTuple):
 class Emitter:
     """`arrays` are the storages that a call passes in, in order. The first is the arena.
 
-    With `timed`, one of them holds two counters for each of `jobs`: runs, and nanoseconds.
+    With `timed`, one of them holds two counters for each of `jobs`: runs, and nanoseconds. A
+    program that is `seldom` run launches from tables, which are quicker to compile.
     """
 
     def __init__(
-        self, plan: Plan, names: Sequence[str], target: Target, threads: int, timed: bool = False
+        self,
+        plan: Plan,
+        names: Sequence[str],
+        target: Target,
+        threads: int,
+        timed: bool = False,
+        seldom: bool = False,
     ) -> None:
-        self.target, self.plan, self.names = target, plan, tuple(names)
+        self.target, self.plan, self.names, self.seldom = target, plan, tuple(names), seldom
         fresh = [storage for storage in plan.outputs if storage.role == "output"]
         self.arrays = {s: n for n, s in enumerate([plan.arena, *plan.inputs, *fresh])}
         self.literals: dict[Any, int] = {}
@@ -139,7 +146,7 @@ class Emitter:
         for plain, group in groupby(steps, self._only_launches):
             run = list(group)
             leaves = [step for step in run if isinstance(step, Loop | Call)]
-            parts += [leaves] if plain and _suits_table(run) else run
+            parts += [leaves] if plain and (self.seldom or _suits_table(run)) else run
         self._parts(k, parts, context)
 
     def _only_launches(self, step: Step) -> bool:

@@ -7,12 +7,14 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from rabbet.backends.cpu.target import Target
 from rabbet.base import machine
 from rabbet.base.dtypes import DType, int64
 from rabbet.base.sizes import LARGE_SIZE, Dim, at_most, estimate, product, unravel
 from rabbet.graph.nodes import Node, Primitive
-from rabbet.graph.values import Type
+from rabbet.graph.values import Literal, Type
 from rabbet.kernels.builder import Builder
 from rabbet.kernels.ir import Op, Reg
 from rabbet.schedule.arena import aligned
@@ -55,6 +57,12 @@ class Kernel(Builder):
     def at(self, view: StridedView, *index: Dim) -> Reg:
         """A pointer to a view's first element, or to the one at `index` along its first axes."""
         return self.offset(self.pointer(view.storage), view.address(index) * view.dtype.itemsize)
+
+    def from_table(self, *numbers: Dim) -> list[Dim]:
+        """Fixed sizes as data, so that kernels which differ only in those are compiled once."""
+        data = np.array(numbers, int64)
+        table = self.pointer(Storage(Type(int64, data.shape), "constant", Literal(data)))
+        return [self.name(self.load(table, n, int64, fixed=True)) for n in range(len(data))]
 
     def tasks(self, count: Dim) -> Dim:
         """Ask for this many tasks, and get this one's number. Each thread starts with an equal

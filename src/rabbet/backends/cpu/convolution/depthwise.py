@@ -196,8 +196,8 @@ def _each_vector(k: Kernel, weights: StridedView) -> Iterator[tuple[Dim, Reg, Re
             yield first + tap * lanes, k.index(first + tap) + k.lane_numbers(lanes) * taps, mask
 
 
-def pack_filters(job: Job, weights: StridedView, filters: StridedView) -> None:
-    k, lanes = job.kernel("pack_filters"), job.target.lanes(weights.dtype)
+def pack_filters(k: Kernel, weights: StridedView, filters: StridedView) -> None:
+    lanes = k.target.lanes(weights.dtype)
     for index, each, mask in _each_vector(k, weights):
         k.store(k.at(filters), index, k.load(k.at(weights), each, weights.dtype, lanes, mask))
 
@@ -207,7 +207,8 @@ def results(job: Job, step: Product, transposed: bool, filters: StridedView | No
     plan = _Depthwise(job, step, step.node.outputs[0].shape, transposed)
     dtype, lanes, length = plan.dtype, plan.lanes, plan.length
     if filters is None:
-        pack_filters(job, step.operands[1], filters := job.shared(dtype, plan.filter_size))
+        filters = job.shared(dtype, plan.filter_size)
+        pack_filters(job.kernel("pack_filters"), step.operands[1], filters)
 
     k, tasks = job.kernel("depthwise", plan.flops), plan.threads * _TASKS if plan.threads > 1 else 1
     pitch = plan.vectors * lanes + LINE // plan.itemsize  # so that pixels do not share cache sets

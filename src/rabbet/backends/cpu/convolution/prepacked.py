@@ -75,7 +75,9 @@ def with_packed_filters(
 def _pack(job: Job, call: Call) -> None:
     (w,), (packed,), params = call.operands, call.results, call.node.params
     if (method := params["layout"].method) is None:
-        return depthwise.pack_filters(job, w, packed)
+        k = job.kernel("pack_filters")
+        shape = *k.from_table(w.shape[0]), *w.shape[1:]
+        return depthwise.pack_filters(k, w._replace(shape=shape), packed)
     weights = grouped(w, params["groups"], params["transposed"])
     weights = as_one_group(job, weights) if method.problem.depthwise else weights
     threads = job.threads_for(_PACKING * product(packed.shape) / method.lanes)

@@ -41,18 +41,18 @@ def layout(view: StridedView) -> Layout:
 
 def pack(k: Kernel, view: StridedView, start: Reg, shape: Sequence[Dim], panels: Panels) -> None:
     """Copy the block of a view's last two axes that begins at `start`. Half types are widened."""
-    k.call(_packer(k.target, view.dtype, layout(view)), start, *view.strides[-2:], *shape, *panels)
+    k.call(packer(k.target, view.dtype, layout(view)), start, *view.strides[-2:], *shape, *panels)
 
 
 def pack_transposed(
     k: Kernel, dtype: DType, start: Reg, stride: Dim, shape: Sequence[Dim], panels: Panels
 ) -> None:
     """Copy a matrix whose columns are consecutive, and begin `stride` elements apart."""
-    k.call(_packer(k.target, dtype, "columns"), start, 1, stride, *shape, *panels)
+    k.call(packer(k.target, dtype, "columns"), start, 1, stride, *shape, *panels)
 
 
 @cache
-def _packer(target: Target, dtype: DType, layout: Layout) -> Function:
+def packer(target: Target, dtype: DType, layout: Layout) -> Function:
     """(source, row_stride, column_stride, rows, columns, *panels)"""
     k, wide = Builder("pack", frozenset({target.name})), dtypes.accumulator(dtype)
     lanes = target.lanes(wide)

@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 from rabbet.backends.cpu.codegen.kernel import Job, generator
 from rabbet.backends.cpu.gemm.matmul import MatmulDriver
 from rabbet.backends.cpu.gemm.microkernel import best_tile
-from rabbet.backends.cpu.gemm.packing import Panels, layout, pack
+from rabbet.backends.cpu.gemm.packing import Panels, layout, packer
 from rabbet.backends.cpu.target import Target
 from rabbet.base import dtypes
 from rabbet.base.sizes import ceil_div, estimate, least, product
@@ -63,10 +63,19 @@ def _pack(job: Job, call: Call) -> None:
     (count, depth, width), k = sizes, job.kernel("pack_panels")
     taken = ceil_div(_RUN, width * b.dtype.itemsize) if layout(b) == "rows" else 1
     threads = job.threads_for(_PACKING * product(sizes) / job.target.lanes(panels.dtype))
-    with k.each_task([ceil_div(count, taken)], threads > 1) as (task,):
-        left, first = task * taken * width, k.at(panels, task * taken)
-        shape = b.shape[0], least(taken * width, b.shape[1] - left)
-        pack(k, b, k.at(b, 0, left), shape, Panels(first, width, depth * width))
+    taken = taken if threads > 1 else count
+    k.tasks(ceil_div(count, taken))
+    rows, columns, span, width, depth, *strides = k.from_table(
+        *b.shape, taken * width, width, depth, *b.strides
+    )
+    left, form = k.name(k.task) * span, layout(b)
+    source = k.at(b._replace(strides=tuple(strides)), 0, left)
+    into = Panels(
+        k.offset(k.at(panels), left * depth * panels.dtype.itemsize), width, depth * width
+    )
+    k.call(
+        packer(k.target, b.dtype, form), source, *strides, rows, least(span, columns - left), *into
+    )
 
 
 @generator(packed_matmul, operands="strided", epilogue=True)
