@@ -3,10 +3,12 @@
 from typing import Any
 
 from rabbet.graph.interpreter import replay
+from rabbet.graph.nodes import Graph
 from rabbet.graph.values import Value
 from rabbet.interop.onnx.exporter.operators.table import RULES
+from rabbet.passes.simplify.rules import repeated_number
 from rabbet.primitives import shapes
-from rabbet.primitives.control import ScanBody, loop_over, scan, split
+from rabbet.primitives.control import ScanBody, cond, loop_over, scan, split
 
 
 def _scan(_: Any, *operands: Value, **params: Any) -> list[Value] | None:
@@ -24,4 +26,11 @@ def _scan(_: Any, *operands: Value, **params: Any) -> list[Value] | None:
     return carry + ys
 
 
-RULES[scan] = [_scan]
+def _known_branch(
+    _: Any, predicate: Value, *operands: Value, branches: tuple[Graph, Graph]
+) -> list[Value] | None:
+    taken = repeated_number(predicate)
+    return None if taken is None else replay(branches[taken], operands)
+
+
+RULES[scan], RULES[cond] = [_scan], [_known_branch]

@@ -107,7 +107,6 @@ def _set(rows: Value, update: Value, places: Value, may_repeat: bool) -> Value:
     return op("ScatterND", rows, reshaped(places, (*places.shape, 1)), update)
 
 
-@translates(scatter)
 def _scatter(x: Value, update: Value, *indices: Value, axes: tuple[int, ...], mode: str) -> Value:
     rows, places = _as_rows(x, indices, axes)
     count = places.type.size
@@ -118,6 +117,14 @@ def _scatter(x: Value, update: Value, *indices: Value, axes: tuple[int, ...], mo
         rows = _scattered(rows, update, places, mode)
     order = _leading_order(x, axes)
     return permuted(reshaped(rows, tuple(x.shape[n] for n in order)), shapes.inverse_order(order))
+
+
+@translates(scatter, runs=ANY)
+def _assign(*operands: Value, axes: tuple[int, ...], mode: str) -> Value | None:
+    return _scatter(*operands, axes=axes, mode=mode) if mode == "set" else None
+
+
+translates(scatter)(_scatter)
 
 
 @translates(shapes.update_slice, runs=ANY)
