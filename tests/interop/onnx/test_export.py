@@ -66,8 +66,13 @@ def test_a_function_names_the_weights_of_the_modules_that_it_calls(tmp_path):
 
 
 def test_an_example_array_gives_its_shape_and_not_its_values(tmp_path):
-    exported = Exported(tmp_path / "a.onnx", lambda x, y: x - y, np.ones(2, "int8"), rb.ones(2))
-    assert exported(np.int8([5, 7]), np.array([1.0, 2.0]))[0].tolist() == [4, 5]
+    class Foreign:
+        def __array__(self, dtype=None, copy=None):
+            return np.ones(2)
+
+    examples = np.ones(2, "int8"), rb.ones(2), Foreign()
+    exported = Exported(tmp_path / "a.onnx", lambda x, y, z: x - y * z, *examples)
+    assert exported(np.int8([5, 7]), [1.0, 2.0], [2.0, 3.0])[0].tolist() == [3, 1]
 
 
 SIZED = {
@@ -79,6 +84,7 @@ SIZED = {
         lambda c, row: (rb.tanh(c + row), c.sum()), x[0], x.T.T, reverse=True
     ),
     "no steps": lambda x: rb.scan(lambda c, row: (c + row, c > 0), x[0], x[1:]),
+    "known": lambda x: rb.cond(rb.asarray(3) % 2 == 1, lambda y: y[:0], lambda y: -y[:0], x),
     "repeat": lambda x: rb.scan(lambda c, _: (c * 0.5, c), x, length=x.shape[1]),
     "while": lambda x: rb.while_loop(lambda c: abs(c).sum() > 1, lambda c: c / x.shape[1], x),
     "cond": lambda x: rb.cond(x.shape[1] > x[0, 0] + 8, lambda y: y, lambda y: y[::-1] * x, x),
@@ -138,7 +144,11 @@ def test_one_error_lists_all_that_a_file_cannot_do_with_the_lines(tmp_path):
     with pytest.raises(rb.TraceError) as raised:
         rabbet.onnx.export(Awkward(), tmp_path / "a.onnx", floats(4, 4))
     first = inspect.getsourcelines(Awkward.forward)[1] + 1
-    faults = ["writes to norm.running_mean", "draws random numbers", "assigns Awkward.last"]
+    faults = [
+        "norm.running_var, norm.num_batches_tracked",
+        "draws random numbers",
+        "assigns Awkward.last",
+    ]
     faults += ["cholesky of float32", "callback of float32", "complex numbers"]
     for line, fault in enumerate(faults, first):
         assert f"{fault}, at {__file__}:{line}\n" in str(raised.value)

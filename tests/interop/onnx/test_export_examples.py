@@ -92,7 +92,7 @@ def table(folder):
     assert_exports(folder, predictor.model.eval(), floats("n", *predictor.encoder.shape))
 
 
-@enters()
+@enters(pytest.mark.full)
 def tree_decoder(folder):
     assert_exports(folder, names_of("tree_decoder")["TreeDecoder"](6), *[ids("n", "t")] * 3)
 

@@ -17,9 +17,9 @@ CASES = []
 
 def case(name, arguments, *specs, becomes=None, call=None, **options):
     """`call(layer, *inputs)` stands for a plain call of the layer."""
-    first = name not in {each.values[0] for each in CASES}
+    usual = name not in {each.values[0] for each in CASES} and name[-2:] not in ("1d", "3d")
     values = name, arguments, options, specs, becomes, call
-    CASES.append(pytest.param(*values, id=name, marks=() if first else pytest.mark.full))
+    CASES.append(pytest.param(*values, id=name, marks=() if usual else pytest.mark.full))
 
 
 for name in [
@@ -44,6 +44,7 @@ for name, operator in {
 }.items():
     case(name, (), SEQUENCE, becomes=operator)
 case("GELU", ("tanh",), ROWS, becomes="Gelu")
+case("ReLU6", (), ROWS, becomes="Clip", call=lambda _, x: rb.clip(x, -1, 2))
 case("Softplus", (2.0, 1.0), ROWS)
 case("Threshold", (0.5, -2.0), ROWS)
 case("PReLU", (4,), IMAGES[2], becomes="PRelu")
@@ -200,6 +201,22 @@ def test_a_maximum_keeps_nan_and_infinities(tmp_path, layer):
     x = np.float32([[[np.nan, 1, 2, np.nan, 0, np.inf, -np.inf, -np.inf, -np.inf, least, 3, 3]]])
     (y,) = Exported(tmp_path / "model.onnx", layer, x)(x)
     np.testing.assert_array_equal(y, layer(x))
+
+
+@pytest.mark.full
+def test_the_gradients_of_layers_export(tmp_path):
+    layers = nn.Conv2d(4, 4, 3, 2, 1, groups=2), nn.GroupNorm(2, 4), nn.GELU(), nn.MaxPool2d(2, 1)
+    layers += nn.ConvTranspose2d(4, 4, 3, 2, 0, 1), nn.AvgPool2d(2), nn.Flatten(2)
+    model, encoder = shaken(nn.Sequential(*layers)), shaken(nn.TransformerEncoderLayer(4, 2, 8))
+
+    def slopes(x):
+        def loss(model, x):
+            return (encoder(model(x).transpose(2, 0, 1)) ** 2).sum()
+
+        of_weights, of_input = rb.grad(loss, (0, 1))(model, x)
+        return *of_weights.values(), of_input
+
+    assert_exports(tmp_path, slopes, IMAGES[2], tolerance=2e-4)
 
 
 @pytest.mark.parametrize("mask", [np.eye(3, k=1) > 0, np.log(np.eye(3, k=1) + 1e-9).astype("f")])

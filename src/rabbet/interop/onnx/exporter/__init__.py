@@ -13,7 +13,7 @@ from rabbet.base.errors import DTypeError, TraceError
 from rabbet.base.version import __version__
 from rabbet.graph.builder import level, thread
 from rabbet.graph.nodes import Graph
-from rabbet.interop.onnx.exporter.capture import DRAWS, Captured, Obstacle, capture, data_of
+from rabbet.interop.onnx.exporter.capture import DRAWS, Captured, Obstacle, capture, data_of, listed
 from rabbet.interop.onnx.exporter.files import save
 from rabbet.interop.onnx.exporter.operators.table import OPSET
 from rabbet.interop.onnx.exporter.protos import Writer
@@ -21,7 +21,7 @@ from rabbet.interop.onnx.exporter.translation import translate, untranslated
 from rabbet.primitives.random import threefry
 
 _IR_VERSION = 9  # the one that came with the opset, since runtimes refuse any newer than their own
-_MOST_SHOWN = 3  # lines for one obstacle
+_LACKS = "ONNX has no"
 
 
 def export(
@@ -65,11 +65,11 @@ def export(
 
 def _obstacles(captured: Captured, graph: Graph) -> list[Obstacle]:
     found = [
-        Obstacle(DRAWS if node.primitive is threefry else f"ONNX has no {words}", node.source)
+        Obstacle(DRAWS if node.primitive is threefry else f"{_LACKS} {words}", node.source)
         for words, node in untranslated(graph)
     ]
     if any(var.dtype in dtypes.COMPLEX for var in graph.inputs[: len(captured.inputs)]):
-        found.append(Obstacle("ONNX has no complex numbers", None))
+        found.append(Obstacle(f"{_LACKS} complex numbers", None))
     return captured.effects + found
 
 
@@ -78,17 +78,12 @@ def _refusal(title: str, obstacles: Iterable[Obstacle], captured: Captured) -> s
     for what, source in obstacles:
         places.setdefault(what, {}).update({str(source): None} if source else {})
     lines = [f"cannot export {title} to ONNX:"]
-    for what, sources in places.items():
-        more = f" and {len(sources) - _MOST_SHOWN} more" * (len(sources) > _MOST_SHOWN)
-        lines.append(
-            f"  - {what}{', at ' * bool(sources)}{', '.join([*sources][:_MOST_SHOWN])}{more}"
-        )
+    lines += [f"  - {what}{', at ' * bool(at)}{listed([*at])}" for what, at in places.items()]
+    lacks = [what.startswith(_LACKS) for what in places]
     if captured.effects and captured.training:
         lines.append("The model is in training mode: call model.eval() first.")
-    if captured.effects:
-        lines.append(
-            "A file keeps no state: take state and noise as arguments, and return new state."
-        )
-    if len(places) > len({what for what, _ in captured.effects}):
+    if not all(lacks):
+        lines.append("A file keeps no state: take state and noise as arguments, and return state.")
+    if any(lacks):
         lines.append("Write what ONNX lacks in other operations, or do it outside the model.")
     return "\n".join(lines)

@@ -24,6 +24,7 @@ from rabbet.transforms.leaves import flatten, is_numeric
 from rabbet.transforms.specs import Spec
 
 DRAWS = "it draws random numbers"
+_MOST_LISTED = 3
 
 
 class Obstacle(NamedTuple):
@@ -51,6 +52,10 @@ def capture(function: Callable[..., Any], specs: Sequence[Any]) -> Captured:
         path
         for name, child in zip(_argument_names(function, len(specs)), structure.children)
         for path in _paths(child, name)
+    ]
+    leaves = [
+        np.asarray(leaf) if hasattr(leaf, "__array__") and not is_array(leaf) else leaf
+        for leaf in leaves
     ]
     types = {
         place: (leaf if isinstance(leaf, Spec) else Spec(leaf.shape, leaf.dtype))._type
@@ -83,6 +88,11 @@ def capture(function: Callable[..., Any], specs: Sequence[Any]) -> Captured:
         effects + list(_effects(traced, known)),
         any(module.training for module in used),
     )
+
+
+def listed(items: Sequence[str]) -> str:
+    more = len(items) - _MOST_LISTED
+    return ", ".join(items[:_MOST_LISTED]) + f" and {more} more" * (more > 0)
 
 
 def data_of(handle: Handle) -> np.ndarray:
@@ -168,12 +178,15 @@ def _source(value: Value) -> Source | None:
 
 def _effects(traced: Traced, names: dict[int, str]) -> Iterator[Obstacle]:
     values = traced.graph.outputs[len(traced.graph.outputs) - len(traced.written) :]
+    written: dict[Source | None, list[str]] = {}
     for handle, value in zip(traced.written, values):
         if isinstance(handle, RandomState):
             yield Obstacle(DRAWS, _source(value))
         else:
             name = names.get(id(handle), f"a {value.type} array from outside")
-            yield Obstacle(f"it writes to {name}", _source(value))
+            written.setdefault(_source(value), []).append(name)
+    for source, some in written.items():
+        yield Obstacle(f"it writes to {listed(some)}", source)
     made = dict(zip(map(id, traced.kept), traced.graph.outputs[-len(traced.kept) - len(values) :]))
     for owner, name, value in traced.bindings:
         lines = [_source(made[id(leaf)]) for leaf in trees.leaves(value) if id(leaf) in made]

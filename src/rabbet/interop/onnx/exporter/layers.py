@@ -218,6 +218,11 @@ def _clip(_: Params, x: Value, **ends: Value) -> Value | None:
     return op("Clip", x, scalar(low, x.dtype), scalar(high, x.dtype))
 
 
+@_layer((ew.minimum, (ew.maximum, "x", "low"), "high"))
+def _held_between(params: Params, x: Value, low: Value, high: Value) -> Value | None:
+    return _clip(params, x, low=low, bottom=low, high=high, top=high)
+
+
 @_layer((gather, "table", (check_index, "index")), runs=ANY)
 def _embedding(params: Params, table: Value, index: Value) -> Value | None:
     """Gather makes the check itself, but always counts a negative index from the end."""

@@ -41,7 +41,7 @@ def _iota(size: Dim) -> Value:
 @translates(shapes.broadcast, runs=ANY - {dtypes.bfloat16})
 def _broadcast(x: Value, shape: Shape) -> Value:
     if 0 in shape and not names_in(shape):  # ONNX Runtime would drop the Expand as doing nothing.
-        return Const(np.empty(shape, x.dtype))  # type: ignore[type-var]
+        return Const(np.empty(shape, x.dtype))
     if (data := _listed(x, shape)) is not None:
         return Const(shapes.broadcast.reference(data, shape))
     return op("Expand", unbroadcast(x), integers(shape), shape=shape)
