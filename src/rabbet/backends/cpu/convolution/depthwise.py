@@ -11,6 +11,7 @@ Filters, and the sums that become their gradient, are (vectors of channels, taps
 import itertools
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import NamedTuple
 
 from rabbet.backends.cpu.codegen.kernel import Job, Kernel, digits, runs
@@ -35,6 +36,9 @@ _LONGEST_ROW = 4096  # a task has whole rows
 _MOST_TERMS = 1024  # tiles that are added to a filter's sum one after another
 _TASKS = 4  # for each thread
 _AHEAD = 4096  # bytes of prefetching, at the least
+
+
+_Channels = tuple[Dim, Reg | None]  # a vector's first, and its mask
 
 
 class _Term(NamedTuple):
@@ -139,20 +143,24 @@ class _Depthwise:
                 terms.append(_Term(source, result, tap))
         return tuple(sorted(terms))
 
-    def vectors_of(self, k: Kernel, tile: _Tile, streams: list[Region]) -> Iterator[_Vector]:
-        """A branch for each run of tiles with the same terms, and in it a loop over channels."""
+    def channels_of(self, k: Kernel, tile: _Tile, streams: list[Region]) -> Iterator[_Channels]:
+        """A loop over vectors, each of which prefetches its share of a later tile."""
         streams = self._fresh_rows(k, tile) + streams
+        for channel, mask in runs(k, 0, self.channels, self.lanes, once=True):
+            for start, length, *_, written in streams:
+                nbytes = estimate(length)
+                share = ceil_div(nbytes, self.vectors)
+                later = k.offset(start, channel // self.lanes * share)
+                for line in range(0, share, LINE):
+                    prefetch(k, later, max(nbytes, _AHEAD) + line, written)
+            yield channel, mask
+
+    def kinds_of(self, k: Kernel, tile: _Tile, channels: _Channels) -> Iterator[_Vector]:
+        """A branch for each run of tiles with the same terms."""
         for terms, run in itertools.groupby(range(self.tiles), self._terms):
             numbers = list(run)
             with k.when(inside_all(k, [tile.number - numbers[0]], [len(numbers)])):
-                for channel, mask in runs(k, 0, self.channels, self.lanes, once=True):
-                    for start, length, *_, written in streams:
-                        nbytes = estimate(length)
-                        share = ceil_div(nbytes, self.vectors)
-                        later = k.offset(start, channel // self.lanes * share)
-                        for line in range(0, share, LINE):
-                            prefetch(k, later, max(nbytes, _AHEAD) + line, written)
-                    yield _Vector(channel, mask, terms)
+                yield _Vector(*channels, terms)
 
     def _fresh_rows(self, k: Kernel, tile: _Tile) -> list[Region]:
         """Those of the source that no earlier row of results has read."""
@@ -211,27 +219,28 @@ def results(job: Job, step: Product, transposed: bool, filters: StridedView | No
         pack_filters(job.kernel("pack_filters"), step.operands[1], filters)
 
     k, tasks = job.kernel("depthwise", plan.flops), plan.threads * _TASKS if plan.threads > 1 else 1
-    pitch = plan.vectors * lanes + LINE // plan.itemsize  # so that pixels do not share cache sets
-    epilogue, sums = Epilogue(k, step), k.scratch(length * pitch * plan.itemsize)
+    epilogue, sums = Epilogue(k, step), k.scratch(length * lanes * plan.itemsize)
+
+    def summed(pixel: Dim, lane: Dim) -> list[Reg]:
+        return [k.load(sums, pixel * lanes + lane, dtype, epilogue.lanes)]
+
     with plan.tiles_of(k, k.tasks(tasks), tasks) as tile:
         first = tile.number * length
         streams = list(epilogue.regions([*tile.row, first, 0], 1, length * plan.channels))
-        for vector in plan.vectors_of(k, tile, streams):
-            totals = [k.variable(k.literal(0, dtype, lanes)) for _ in range(length)]
-            with plan.row_of_taps(k, tile, vector, k.at(filters)) as (taps, terms):
-                used = sorted({term.tap for term in vector.terms})
-                w = {tap: k.load(taps, tap * lanes, dtype, lanes) for tap in used}
-                for x, (_, n, tap) in terms:
-                    k.set(totals[n], k.fma(x, w[tap], k.get(totals[n])))
-            for n, total in enumerate(totals):
-                k.store(sums, n * pitch + vector.channel, k.get(total))
         present = least(length, plan.width - first) if plan.width % length else length
-        with k.loop(present, certain=True) as n:
-            epilogue.row(
-                [*tile.row, first + n, 0],
-                plan.channels,
-                lambda done: [k.load(sums, n * pitch + done, dtype, epilogue.lanes)],
-            )
+        for channel, mask in plan.channels_of(k, tile, streams):
+            for vector in plan.kinds_of(k, tile, (channel, mask)):
+                totals = [k.variable(k.literal(0, dtype, lanes)) for _ in range(length)]
+                with plan.row_of_taps(k, tile, vector, k.at(filters)) as (taps, terms):
+                    used = sorted({term.tap for term in vector.terms})
+                    w = {tap: k.load(taps, tap * lanes, dtype, lanes) for tap in used}
+                    for x, (_, n, tap) in terms:
+                        k.set(totals[n], k.fma(x, w[tap], k.get(totals[n])))
+                for n, total in enumerate(totals):
+                    k.store(sums, n * lanes, k.get(total))
+            count = lanes if mask is None else least(lanes, plan.channels - channel)
+            with k.loop(present, certain=True) as n:
+                epilogue.row([*tile.row, first + n, channel], count, partial(summed, n))
 
 
 def filter_gradient(job: Job, call: Call) -> None:
@@ -241,18 +250,19 @@ def filter_gradient(job: Job, call: Call) -> None:
     tiles = max(1, estimate(product(plan.rows))) * plan.tiles
     tasks = plan.threads * ceil_div(tiles, plan.threads * _MOST_TERMS)
     k = job.kernel("depthwise_weight", plan.flops)
-    task, partial = k.tasks(tasks), job.shared(dtype, tasks, plan.filter_size)
+    task, parts = k.tasks(tasks), job.shared(dtype, tasks, plan.filter_size)
     with k.loop(plan.filter_size, step=lanes) as index:
-        k.store(k.at(partial, task), index, k.literal(0, dtype, lanes))
+        k.store(k.at(parts, task), index, k.literal(0, dtype, lanes))
     with plan.tiles_of(k, task, tasks) as tile:
         start = k.at(g, *tile.row, tile.number * plan.length)
         stream = Region(start, plan.length * channels * plan.itemsize)
-        for vector in plan.vectors_of(k, tile, [stream]):
+        each = plan.channels_of(k, tile, [stream])
+        for vector in (v for vectors in each for v in plan.kinds_of(k, tile, vectors)):
             gs = {
                 n: k.load(start, n * channels + vector.channel, dtype, lanes, vector.mask)
                 for n in sorted({term.result for term in vector.terms})
             }
-            with plan.row_of_taps(k, tile, vector, k.at(partial, task)) as (taps, terms):
+            with plan.row_of_taps(k, tile, vector, k.at(parts, task)) as (taps, terms):
                 sums: dict[int, Reg] = {}
                 for x, (_, n, tap) in terms:
                     sums[tap] = k.fma(x, gs[n], sums[tap]) if tap in sums else x * gs[n]
@@ -263,5 +273,5 @@ def filter_gradient(job: Job, call: Call) -> None:
     for index, weights, mask in _each_vector(k, call.results[0]):
         total = k.variable(k.literal(0, dtype, lanes))
         with k.loop(tasks) as task:
-            k.set(total, k.get(total) + k.load(k.at(partial, task), index, dtype, lanes))
+            k.set(total, k.get(total) + k.load(k.at(parts, task), index, dtype, lanes))
         k.store(k.at(call.results[0]), weights, k.get(total), mask)

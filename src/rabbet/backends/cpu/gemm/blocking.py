@@ -19,7 +19,7 @@ _MOST_STOLEN = 4  # tasks that a share is cut into only so that others can help
 _STRIPS_PER_PACKING = 24  # beside which packing B once more is cheap
 _DEEPEST = 4096  # bytes of one row of A that are taken at a time
 # For a B that comes in panels, from memory. Both are the best of a few on Ice Lake.
-_PREPACKED_DEPTH = 192  # steps, whose part of a panel stays in the first-level cache
+PREPACKED_BYTES = 36 << 10  # of a panel that are taken at a time, to stay in the first-level cache
 _AWAITED = 4096  # bytes of a block, for each strip that reads it
 
 
@@ -140,10 +140,10 @@ def _tasks(target: Target, p: Problem, share: _Share, packs_b: bool, shared: boo
     deepest = _DEEPEST // p.itemsize // (2 if p.packs_a else 1)
     whole = p.k <= (deepest if a_is_cached else deepest // 2)
     depth = p.k if whole else ceil_div(p.k, ceil_div(p.k, deepest // 4))
-    if p.prepacked and a_is_cached:
-        depth = ceil_div(p.k, ceil_div(p.k, _PREPACKED_DEPTH))
-
     panel_bytes, panel_cost = share.tile.vectors * target.vector_bytes, share.panel_cost(p.k)
+    if p.prepacked and a_is_cached:
+        depth = ceil_div(p.k, ceil_div(p.k * panel_bytes, PREPACKED_BYTES))
+
     most_panels = max(1, room // (depth * panel_bytes))
     if p.prepacked:
         # Nothing prefetches a thread's first block, so that is small unless many strips read it.
