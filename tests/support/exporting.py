@@ -60,7 +60,9 @@ def assert_exports(folder, function, *specs, sizes=SIZES, tolerance=2e-5, back=T
     exported = Exported(folder / "model.onnx", function, *specs)
     runners = {"ONNX Runtime": exported}
     if back:
-        runners["loaded back"] = rabbet.onnx.load(exported.path)
+        runners["loaded back"] = loaded = rabbet.onnx.load(exported.path)
+        # Tracing it shows that the file's arithmetic on shapes needs no size's value.
+        rb.eval_shape(loaded, *[leaf for leaf in leaves(specs) if isinstance(leaf, rb.Spec)])
     rng = np.random.default_rng(0)
     for each in sizes:
         given = rb.tree.map(lambda spec, each=each: sample(spec, each, rng), specs)

@@ -11,6 +11,7 @@ from rabbet.graph.values import Value
 from rabbet.interop.onnx.exporter.operators.table import (
     ANY,
     FLOATS,
+    FLOATS_OR_HALF,
     INTEGERS,
     USUAL,
     WIDE,
@@ -23,8 +24,6 @@ from rabbet.primitives.control import loop_over
 from rabbet.primitives.pointwise import astype, bitcast, cast, chain, where, widened
 from rabbet.primitives.shapes import full_like
 
-_ALL_FLOATS = FLOATS | {dtypes.float16}
-
 translates(ew.abs_, ew.relu, runs=UNSIGNED | BOOL)(lambda x: x)
 translates(ew.sign, runs=UNSIGNED)(lambda x: astype(ew.not_equal(x, 0), x.dtype))
 translates(ew.relu, runs=INTEGERS)(lambda x: ew.maximum(x, 0))
@@ -33,17 +32,17 @@ for _primitive, _name, _runs in [
     (ew.add, "Add", USUAL),
     (ew.subtract, "Sub", USUAL),
     (ew.multiply, "Mul", USUAL),
-    (ew.divide, "Div", _ALL_FLOATS),
+    (ew.divide, "Div", FLOATS_OR_HALF),
     (ew.negative, "Neg", USUAL),
     (ew.abs_, "Abs", USUAL),
     (ew.maximum, "Max", USUAL),
     (ew.minimum, "Min", USUAL),
-    (ew.relu, "Relu", _ALL_FLOATS),
+    (ew.relu, "Relu", FLOATS_OR_HALF),
     (ew.sign, "Sign", INTEGERS),
     (ew.floor, "Floor", FLOATS),
     (ew.ceil, "Ceil", FLOATS),
     (ew.round_, "Round", FLOATS),
-    (ew.sqrt, "Sqrt", _ALL_FLOATS),
+    (ew.sqrt, "Sqrt", FLOATS_OR_HALF),
     (where, "Where", USUAL),
     (ew.bitwise_and, "And", BOOL),
     (ew.bitwise_or, "Or", BOOL),

@@ -12,6 +12,7 @@ from rabbet.base import dtypes
 from rabbet.graph.values import Const, Value
 from rabbet.interop.onnx.exporter.operators.table import (
     FLOATS,
+    FLOATS_OR_HALF,
     SINGLE_OR_HALF,
     op,
     pointwise,
@@ -23,18 +24,17 @@ from rabbet.primitives.pointwise import astype, where
 from rabbet.primitives.reductions import reduce_sum
 from rabbet.primitives.shapes import reshaped
 
-_ALL_FLOATS = FLOATS | SINGLE_OR_HALF
 _DOUBLE = frozenset({dtypes.float64})
 _HUGE = 2.0**28  # beside whose square, 1 is lost
 
 for _primitive, _name, _runs in [
-    (ew.exp, "Exp", _ALL_FLOATS),
-    (ew.log, "Log", _ALL_FLOATS),
+    (ew.exp, "Exp", FLOATS_OR_HALF),
+    (ew.log, "Log", FLOATS_OR_HALF),
     (ew.power, "Pow", FLOATS),
     (ew.sin, "Sin", FLOATS),
     (ew.cos, "Cos", FLOATS),
-    (ew.tanh, "Tanh", _ALL_FLOATS),
-    (ew.sigmoid, "Sigmoid", _ALL_FLOATS),
+    (ew.tanh, "Tanh", FLOATS_OR_HALF),
+    (ew.sigmoid, "Sigmoid", FLOATS_OR_HALF),
     (ew.tan, "Tan", SINGLE_OR_HALF),
     (ew.asin, "Asin", SINGLE_OR_HALF),
     (ew.acos, "Acos", SINGLE_OR_HALF),

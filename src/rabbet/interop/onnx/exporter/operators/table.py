@@ -28,6 +28,7 @@ INTEGERS = frozenset({dtypes.int32, dtypes.int64})
 WIDE = FLOATS | INTEGERS
 USUAL = WIDE | {dtypes.float16}
 SINGLE_OR_HALF = frozenset({dtypes.float32, dtypes.float16})
+FLOATS_OR_HALF = FLOATS | SINGLE_OR_HALF
 ANY = dtypes.ALL - dtypes.COMPLEX
 
 RULES: dict[Primitive, list[Rule]] = {}
