@@ -69,6 +69,12 @@ def through_numpy(array):
     view += 1
 
 
+def through_pickle(array):
+    buffers = []
+    pickle.dumps(array, 5, buffer_callback=buffers.append)
+    np.frombuffer(buffers[0], np.float32)[:] += 1
+
+
 ROUTES = {
     "jitted step": lambda m: jitted_step(m)(),
     "eager step": lambda m: optim.SGD(m, lr=0.1).step(rb.grad(loss)(m)),
@@ -86,6 +92,7 @@ ROUTES = {
     "round trip of dtypes": lambda m: m.to(rb.bfloat16).to(rb.float32),
     "NumPy's view": lambda m: through_numpy(m.weight),
     "NumPy's view of a view": lambda m: through_numpy(m.weight.reshape(-1)),
+    "pickle's buffer out of band": lambda m: through_pickle(m.weight),
     "PyTorch by DLPack": lambda m: through_pytorch(
         m.weight.__dlpack__(max_version=(1, 0), copy=False)
     ),

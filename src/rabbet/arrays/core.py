@@ -20,6 +20,7 @@ from rabbet.base.arguments import as_axis
 from rabbet.base.dtypes import OF_PYTHON, DType
 from rabbet.base.errors import DTypeError, ShapeError
 from rabbet.base.sizes import product
+from rabbet.base.versions import note_loan
 from rabbet.graph.builder import thread
 from rabbet.graph.values import Const, Value
 from rabbet.primitives import recipes, shapes
@@ -351,7 +352,9 @@ class Array(Handle):
     def __getstate__(self) -> tuple[Any, dict[str, Any]]:
         """The data, and the attributes that a subclass adds."""
         data = self._value if type(self._value) is Absent else data_to_pickle(self)
-        return concrete(self) if data is None else data, self._attributes()
+        data = concrete(self) if data is None else data
+        note_loan(data)  # Protocol 5 hands out the memory itself.
+        return data, self._attributes()
 
     def __setstate__(self, state: tuple[Any, dict[str, Any]]) -> None:
         data, attributes = state

@@ -1,7 +1,7 @@
 """Telling that an array's contents are still those from which something was computed.
 
 Rabbet's own memory changes in two places, `claims.overwrite` and a call path, and leaves its hands
-in one, `to_numpy`. Each ends the array's version, and so does the array's death.
+in two, `to_numpy` and a pickle. Each ends the array's version, and so does the array's death.
 """
 
 import itertools
