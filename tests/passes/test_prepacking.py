@@ -162,6 +162,16 @@ def test_batch_norms_are_folded_and_follow_their_statistics():
         assert_near(forward(x), expected)
 
 
+@pytest.mark.parametrize("variance", [0, -1, np.inf, np.nan])
+def test_a_folded_norm_keeps_a_channel_that_is_not_finite_to_itself(variance):
+    convolve, norm = nn.Conv2d(8, 8, 3), settled(nn.BatchNorm2d(8, eps=0))
+    norm.running_var[0], x = variance, normal(1, 8, 5, 5)
+    folded, plain = np.array(rb.jit(lambda x: norm(convolve(x)))(x)), np.array(norm(convolve(x)))
+    finite = np.isfinite(plain)
+    assert np.array_equal(np.isfinite(folded), finite) and np.isnan(folded[np.isnan(plain)]).all()
+    assert_near(folded[finite], plain[finite])
+
+
 def test_only_a_batch_norm_that_alone_reads_a_convolution_is_folded():
     convolve, norm, x = nn.Conv2d(8, 8, 3), settled(nn.BatchNorm2d(8)), normal(2, 8, 10, 10)
     scale = rb.asarray(normal(8, 1, 1))
