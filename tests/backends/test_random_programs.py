@@ -2,12 +2,14 @@
 
 import numpy as np
 import pytest
+from support.programs.inference import inference_program
 from support.programs.machines import machine
 from support.programs.program import Program
 from support.programs.shrinking import assert_compiles_rightly, shrunk
 
 import rabbet as rb
 from rabbet.backends.gpu import kernel, products
+from rabbet.jit import prepacking
 from rabbet.kernels import scalars
 
 _FOR_LARGE_ARRAYS = [
@@ -29,6 +31,14 @@ def test_random_programs_give_eager_results_on_the_cpu(seeds):
     for seed in seeds:
         with machine(seed):
             assert_compiles_rightly(seed)
+
+
+@pytest.mark.parametrize("seeds", list(batches(4, 100)))
+def test_random_programs_give_eager_results_from_prepacked_weights(seeds, monkeypatch):
+    monkeypatch.setattr(prepacking, "_LEAST_BYTES", 0)
+    for seed in seeds:
+        with machine(seed):
+            assert_compiles_rightly(seed, generate=inference_program)
 
 
 @pytest.mark.parametrize("seeds", list(batches(2, 5)))

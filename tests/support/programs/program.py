@@ -118,7 +118,8 @@ class Program:
         """What each call returns, and what it leaves in the arrays that it was given."""
         arrays = state | {v: rb.asarray(inputs[v], device=device) for v in self._having(None)}
         for name, x in state.items():
-            rb.copyto(x, inputs[name])
+            if np.array(x.to_device("cpu")).tobytes() != inputs[name].tobytes():
+                rb.copyto(x, inputs[name])
         found = {}
         rb.random.seed(0)
         for call in range(self.calls):

@@ -17,7 +17,7 @@ from rabbet.base import dtypes
 
 SIZES = [1, 2, 3, 4, 5, 7, 8, 12, 16, 17, 31, 33, 48, 64, 70, 130]
 MOST_ELEMENTS = 40_000
-_INVALID = (rb.RabbetError, UnsoundError)
+INVALID = (rb.RabbetError, UnsoundError)
 _ARRAYS = [forms.ARITHMETIC, forms.REDUCTIONS, forms.PRODUCTS, forms.VIEWS, forms.INDEXING]
 # The families of statements that a program is mostly made of.
 _THEMES = {
@@ -41,6 +41,7 @@ class Writer:
         self.random = random.Random(repr(seed))
         self.rng, self.pick = np.random.default_rng(seed), self.random.choice
         self.theme = self.pick(["arrays"] * 4 + ["rows"] * 3 + ["images"] * 2 + ["heads"])
+        self.families = _THEMES[self.theme]
         self.exact = self.chance({"arrays": 0.8, "heads": 0}.get(self.theme, 0.3))
         self.sizes = [self.pick(SIZES[:8]), self.pick(SIZES), self.pick(SIZES)]
         self.sizes += [0] * self.chance(0.1)
@@ -100,7 +101,7 @@ class Writer:
         """The arrays that some lines take from outside."""
         return [name for name in names_in(*lines) if name in self.arrays or name in self.inputs]
 
-    def _tried(self, lines, names, checked=True):
+    def tried(self, lines, names, checked=True):
         """The values that some lines give to these names."""
         free = self._free(lines)
         if self.named is not None:
@@ -135,7 +136,7 @@ class Writer:
         require("vmap" not in self.within or not ("random" in text or "dropout" in text))
         if inexact and self.exact:
             text = f"whole({text})" if callable(form) else f"whole(({text}) * 7)"
-        value = self._tried([f"{name} = {text}"], [name], checked=False)[name]
+        value = self.tried([f"{name} = {text}"], [name], checked=False)[name]
         require(value.size <= MOST_ELEMENTS)
         require(value.size or 0 in operands.shape or self.chance(0.5))
         largest = abs(numbers(value)).max(initial=0)
@@ -150,7 +151,7 @@ class Writer:
     def _write(self, form):
         operands = self._operands()
         require(operands.a not in self.frozen)
-        self._tried(lines := [self._filled(form, operands)], [])
+        self.tried(lines := [self._filled(form, operands)], [])
         self.written.add(operands.a)
         return lines
 
@@ -160,14 +161,12 @@ class Writer:
             blocks = [self._gradient] * 4 + [self._scan] * (8 if self.theme == "rows" else 3)
             blocks += [self._vmap, self._vmap, self._cond, self._while, self._checkpoint, self._jvp]
             if self.planned or self.chance([0.3, 0.2, 0.1, 0][len(self.within)]):
-                with contextlib.suppress(*_INVALID):
+                with contextlib.suppress(*INVALID):
                     return (self.planned.pop(0) if self.planned else self.pick(blocks))()
-            family = self.pick(
-                [*_THEMES[self.theme], forms.WRITES] + [forms.INTEGRAL] * 2 * self.exact
-            )
+            family = self.pick([*self.families, forms.WRITES] + [forms.INTEGRAL] * 2 * self.exact)
             form = self.pick(family)
             for _ in range(8):
-                with contextlib.suppress(*_INVALID):
+                with contextlib.suppress(*INVALID):
                     return (self._write if family is forms.WRITES else self._assignment)(form)
         return []
 
@@ -203,7 +202,7 @@ class Writer:
         if rounded and self.exact:
             call = f"[whole(y) % 7 for y in {call}]"
         lines = [*lines, f"{_listed(names)} = {call}"]
-        values = self._tried(lines, names)
+        values = self.tried(lines, names)
         self.arrays |= {name: values[name] for name in names[first * self.chance(0.3) :]}
         return lines, names
 
@@ -221,7 +220,7 @@ class Writer:
             for name, slope in zip(by, names[len(ends) :]):
                 if name in self.inputs:
                     lines.append(f"{name}[...] -= {slope}" + " / 8" * (not self.exact))
-                    self.arrays[name] = self._tried(lines[-1:], [name], False)[name]
+                    self.arrays[name] = self.tried(lines[-1:], [name], False)[name]
                     self.written.add(name)
         return lines
 
@@ -363,6 +362,6 @@ class Writer:
 
 def generated(seed):
     for attempt in itertools.count():
-        with contextlib.suppress(*_INVALID):
+        with contextlib.suppress(*INVALID):
             if (program := Writer([seed, attempt]).program()).cases:
                 return program
