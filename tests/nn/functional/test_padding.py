@@ -22,6 +22,13 @@ def test_a_width_may_be_a_named_size():
     assert_near(function(np.arange(3.0)), np.array([1, 2, 0, 0, 0]))
 
 
+def test_a_named_size_is_refused_where_more_is_removed_than_it_has():
+    function = rb.jit(lambda x: F.pad(x, (2, -2))).compile(rb.Spec(("n",), rb.float64))
+    assert_near(function(np.ones(2)), np.zeros(2))
+    with pytest.raises(rb.ShapeError, match="remove more"):
+        function(np.ones(1))
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

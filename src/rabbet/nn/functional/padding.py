@@ -4,9 +4,11 @@ from typing import Any
 
 from rabbet import arrays as xp
 from rabbet.arrays import Array
+from rabbet.arrays.convert import as_value
 from rabbet.base.arguments import as_shape
 from rabbet.base.errors import ShapeError
 from rabbet.nn.functional.operands import check_option
+from rabbet.primitives.checks import require
 
 NUMPY_MODES = {"reflect": "reflect", "replicate": "edge", "circular": "wrap"}
 
@@ -27,8 +29,12 @@ def pad(input: Any, pad: Any, mode: str = "constant", value: Any = None) -> Arra
         raise ValueError(f"pad: mode {mode!r} takes no value")
     pairs = [(0, 0)] * (x.ndim - len(widths) // 2) + list(zip(widths[-2::-2], widths[::-2]))
     cuts = [[-n if isinstance(n, int) and n < 0 else 0 for n in pair] for pair in pairs]
-    if any(isinstance(size, int) and sum(cut) > size for size, cut in zip(x.shape, cuts)):
-        raise ShapeError(f"pad: the widths {widths} remove more than there is of shape {x.shape}")
+    for size, cut in zip(x.shape, map(sum, cuts)):
+        if cut and (not isinstance(size, int) or cut > size):
+            message = f"pad: the widths {widths} remove more than there is of shape {x.shape}"
+            if isinstance(size, int):
+                raise ShapeError(message)
+            require(as_value(size) >= cut, message=message, of_sizes=True)
     added = [(a + first, b + last) for (a, b), (first, last) in zip(pairs, cuts)]
     kept = tuple(slice(first, -last or None) for first, last in cuts)
     if mode == "circular":  # As in PyTorch, only this mode repeats what is left after the cut.
