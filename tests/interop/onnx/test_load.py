@@ -257,3 +257,16 @@ def test_an_old_file_lists_its_weights_as_inputs_and_has_attributes_for_axes():
     proto = parsed(text, 7, w=normal(4))
     proto.ir_version = 3
     assert_agrees(load(proto), proto, normal(1, 4))
+
+
+def test_a_real_signal_may_lack_its_last_axis_as_pytorch_exports_it():
+    text = """g (float[2, 32] x) => (float[?, ?, ?, ?] y) {
+        spectrum = STFT (x, step, window)
+        y = Transpose <perm = [0, 2, 1, 3]> (spectrum)
+    }"""
+    proto, x = parsed(text, step=4, window=normal(8)), normal(2, 32)
+    frames = np.lib.stride_tricks.sliding_window_view(x, 8, 1)[:, ::4]
+    spectrum = np.fft.rfft(frames * normal(8)).swapaxes(1, 2)
+    np.testing.assert_allclose(
+        load(proto)(x), np.stack([spectrum.real, spectrum.imag], -1), 0, 1e-5
+    )

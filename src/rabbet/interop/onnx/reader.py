@@ -24,6 +24,8 @@ _OWN_DOMAINS = ("", "ai.onnx.ml", "ai.onnx.training")
 _DEEPEST = 40  # functions and graphs within each other, for Python's stack
 _IN_MEMORY = "#"  # how ONNX marks a location that is no file
 _PYTORCH_KIND = "pkg.torch.export.graph_signature.InputSpec.kind"
+# PyTorch exports a real signal without its last axis, and runtimes take that.
+_TOLERATED = re.compile(r"op_type:STFT\b.*\(signal\) must have rank 3")
 
 FunctionKey = tuple[str, str, str]
 
@@ -238,7 +240,7 @@ def _checked(model: ModelProto) -> ModelProto:
                 for value in (*scope.output, *(scope.input if depth else ())):
                     if value.type.HasField("tensor_type"):
                         value.type.tensor_type.ClearField("shape")
-        return onnx.shape_inference.infer_shapes(model, check_type=True, strict_mode=True)
+        return _inferred(model)
     except (
         onnx.checker.ValidationError,
         onnx.shape_inference.InferenceError,
@@ -247,3 +249,13 @@ def _checked(model: ModelProto) -> ModelProto:
         RuntimeError,
     ) as error:
         raise FormatError(f"it is not consistent: {' '.join(str(error).split())[:2000]}") from None
+
+
+def _inferred(model: ModelProto) -> ModelProto:
+    try:
+        return onnx.shape_inference.infer_shapes(model, check_type=True, strict_mode=True)
+    except onnx.shape_inference.InferenceError as error:
+        # Only the first line tells: what reads a node that failed has no type, and fails too.
+        if not _TOLERATED.search(str(error).partition("\n")[0]):
+            raise
+    return onnx.shape_inference.infer_shapes(model, check_type=True)
