@@ -270,3 +270,11 @@ def test_a_real_signal_may_lack_its_last_axis_as_pytorch_exports_it():
     np.testing.assert_allclose(
         load(proto)(x), np.stack([spectrum.real, spectrum.imag], -1), 0, 1e-5
     )
+
+
+def test_a_backward_slice_from_before_a_named_axis_starts_at_its_first_element():
+    text = "g (float[n] x) => (float[?] y) { y = Slice (x, start, end, axis, step) }"
+    proto = parsed(text, start=[-3], end=[-(2**63) + 1], axis=[0], step=[-1])
+    compiled = with_names(load(proto), rb.Spec(("n",)))
+    for n in 0, 1, 2, 3, 5:
+        assert_agrees(compiled, proto, normal(n))

@@ -120,8 +120,8 @@ def _slice(
     key = [slice(None)] * x.ndim
     for axis, start, end, step in zip(as_axes(axes, x.ndim), starts, ends, steps):
         size, direction = x.shape[axis], 1 if step > 0 else -1
-        if step < 0 and type(start) is type(size) is int:
-            start = max(start, -size)  # where Python's slice would be empty
+        if step < 0 and type(start) is int and start < -1:  # Python's slice might be empty.
+            start = shown(greatest(start, -greatest(as_size(size, "size"), 1)))
         first, last = _bound(start, -direction), _bound(end, direction)
         if step > 0:
             first, last = _clamped(first, size), _clamped(last, size)
