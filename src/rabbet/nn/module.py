@@ -54,7 +54,7 @@ class Module(members.Holder):
         """The computation. Call the Module itself to run it."""
         raise NotImplementedError(f"{type(self).__name__} has no forward method")
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if open_devices and thread.trace is None and np.ndarray in map(type, args):
             # What the first layer made of NumPy input would be an array on the CPU.
             device = next((p.device for p in self.parameters() if not p.is_lazy), None)

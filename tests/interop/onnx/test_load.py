@@ -278,3 +278,9 @@ def test_a_backward_slice_from_before_a_named_axis_starts_at_its_first_element()
     compiled = with_names(load(proto), rb.Spec(("n",)))
     for n in 0, 1, 2, 3, 5:
         assert_agrees(compiled, proto, normal(n))
+
+
+def test_an_input_may_be_named_self():
+    model = load(parsed("g (float[1] self) => (float[1] y) { y = Neg (self) }"))
+    for function in model, rb.jit(model):
+        assert function(self=np.float32([2])).tolist() == [-2]
