@@ -219,6 +219,7 @@ def test_a_loaded_model_exports_again_with_the_same_names(tmp_path):
     first = Exported(tmp_path / "first.onnx", Tied(), *TIED)
     again = assert_exports(tmp_path, rabbet.onnx.load(first.path), *rb.tree.leaves(TIED))
     assert shapes_of(again.graph.input) == shapes_of(first.graph.input)
+    assert shapes_of(again.graph.output) == shapes_of(first.graph.output)
     assert weights_of(again) == weights_of(first)
 
 

@@ -64,6 +64,9 @@ class Loaded(Module):
     def _rabbet_arguments(self) -> list[str]:
         return [each.name for each in self._program.inputs]
 
+    def _rabbet_results(self) -> list[str]:
+        return self._program.outputs
+
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         program, weights = self._program, {}
         for edge in program.graph.captured:

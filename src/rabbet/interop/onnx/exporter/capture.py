@@ -70,7 +70,9 @@ def capture(function: Callable[..., Any], specs: Sequence[Any]) -> Captured:
         arrays = dict(zip(types, map(wrap, inputs)))
         given = trees.unflatten(structure, [arrays.get(n, leaf) for n, leaf in enumerate(leaves)])
         results = _named_results(function(*given))
-        outputs.extend(name for name, _ in results)
+        declared = function._rabbet_results() if hasattr(function, "_rabbet_results") else ()
+        # A sequence is one result of a loaded model, and several here.
+        outputs.extend(declared if len(declared) == len(results) else (name for name, _ in results))
         for (place, array), before in zip(arrays.items(), inputs):
             if array._value is not before:
                 effects.append(Obstacle(f"it writes to {names[place]}", _source(array._value)))
