@@ -232,3 +232,19 @@ def test_a_model_from_pytorch_gives_pytorchs_answer(tmp_path):
     assert_near(exported(x), original(x).detach().numpy())
     assert {*weights_of(exported)} == original.state_dict().keys() - {"1.num_batches_tracked"}
     assert [*shapes_of(exported.graph.input)] == ["input"]
+
+
+def test_parameters_and_buffers_come_back_as_what_they_were_whatever_their_names(tmp_path):
+    class Scaled(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.constant = nn.Parameter(np.float32([1, 2]))
+            self.register_buffer("table", np.ones((9000, 2), "float32"))
+            self.register_buffer("scale", np.float32(3))
+
+        def forward(self, x):
+            return x * self.constant * self.scale + self.table + np.float32([5, 6])
+
+    again = rabbet.onnx.load(Exported(tmp_path / "a.onnx", Scaled(), floats(2)).path)
+    assert dict(again.named_parameters()).keys() == {"constant"}
+    assert again.state_dict().keys() == {"constant", "table", "scale"}

@@ -67,10 +67,7 @@ def read(source: Path | ModelProto) -> Checked:
 def _kinds(model: ModelProto) -> dict[str, str]:
     graph = model.graph
     if model.producer_name == "rabbet":
-        names = [tensor.name for tensor in graph.initializer]
-        return {
-            n: "CONSTANT" if re.fullmatch(r"constant(_\d+)?", n) else "PARAMETER" for n in names
-        }
+        return {tensor.name: tensor.doc_string for tensor in graph.initializer}
     notes = [(value.name, note) for value in graph.value_info for note in value.metadata_props]
     return {name: note.value for name, note in notes if note.key == _PYTORCH_KIND}
 
@@ -144,7 +141,7 @@ def _take_arrays(
 
 def _clear_data(tensor: TensorProto) -> None:
     for field in tensor.DESCRIPTOR.fields:
-        if field.name not in ("name", "dims", "data_type"):
+        if field.name not in ("name", "dims", "data_type", "doc_string"):
             tensor.ClearField(field.name)
 
 

@@ -66,7 +66,11 @@ def take_weights(graph: Graph, initializers: list[Edge], kinds: Mapping[str, str
         if (data := edge.data) is None:
             continue
         role, is_float = None, data.dtype in dtypes.INEXACT
-        if edge in named and is_float and (data.ndim or kinds.get(edge.name) == "PARAMETER"):
+        if (
+            edge in named
+            and is_float
+            and (data.ndim or kinds.get(edge.name) in ("PARAMETER", "BUFFER"))
+        ):
             role = Role.BUFFER if edge in statistics else Role.PARAMETER
         elif data.size > (_MOST_MASK if data.dtype == dtypes.bool_ else _MOST_CONSTANT):
             role = Role.BUFFER if edge in named else Role.UNSAVED

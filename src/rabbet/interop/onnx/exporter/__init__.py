@@ -18,6 +18,7 @@ from rabbet.interop.onnx.exporter.files import save
 from rabbet.interop.onnx.exporter.operators.table import OPSET
 from rabbet.interop.onnx.exporter.protos import Writer
 from rabbet.interop.onnx.exporter.translation import translate, untranslated
+from rabbet.nn.parameter import Parameter
 from rabbet.primitives.random import threefry
 
 _IR_VERSION = 9  # the one that came with the opset, since runtimes refuse any newer than their own
@@ -48,11 +49,12 @@ def export(
         raise TraceError(_refusal(title, obstacles, captured))
 
     writer, count = Writer(), len(captured.inputs)
-    names = list(map(writer.unique, captured.inputs))
+    names, kinds = list(map(writer.unique, captured.inputs)), {}
     for var, (name, handle) in zip(graph.inputs[count:], captured.weights):
         names.append(writer.unique(name))
         if graph.users[var] or var in graph.outputs:
             writer.initializers[names[-1]] = data_of(handle)
+            kinds[names[-1]] = "PARAMETER" if isinstance(handle, Parameter) else "BUFFER"
     model = helper.make_model(
         writer.main(graph, title, names, count, list(map(writer.unique, captured.outputs))),
         opset_imports=[helper.make_opsetid("", OPSET)],
@@ -60,7 +62,7 @@ def export(
         producer_name="rabbet",
         producer_version=__version__,
     )
-    save(model, writer.initializers, Path(path))
+    save(model, writer.initializers, kinds, Path(path))
 
 
 def _obstacles(captured: Captured, graph: Graph) -> list[Obstacle]:

@@ -22,10 +22,16 @@ def _bytes_of(data: np.ndarray) -> memoryview:
     return np.ascontiguousarray(data).reshape(-1).view(np.uint8).data
 
 
-def save(model: onnx.ModelProto, initializers: Mapping[str, np.ndarray], path: Path) -> None:
+def save(
+    model: onnx.ModelProto,
+    initializers: Mapping[str, np.ndarray],
+    kinds: Mapping[str, str],
+    path: Path,
+) -> None:
     """Weights that do not fit go in a second file, whose name tells them from any others.
 
-    So the model that is being replaced keeps its own weights until it is gone.
+    So the model that is being replaced keeps its own weights until it is gone. Each tensor's
+    description is its kind, by which `load` tells what to train.
     """
     sizes = [data.nbytes + len(name) + _TENSOR_HEADER for name, data in initializers.items()]
     fits = model.ByteSize() + sum(sizes) <= LARGEST_MESSAGE
@@ -37,6 +43,7 @@ def save(model: onnx.ModelProto, initializers: Mapping[str, np.ndarray], path: P
         tensor = model.graph.initializer.add(
             name=name, dims=data.shape, data_type=element_type(data.dtype)
         )
+        tensor.doc_string = kinds.get(name, "CONSTANT")
         if name in apart:
             tensor.data_location = onnx.TensorProto.EXTERNAL
             place = {"location": location, "offset": offsets[name], "length": data.nbytes}
