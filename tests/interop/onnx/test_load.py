@@ -284,3 +284,9 @@ def test_an_input_may_be_named_self():
     model = load(parsed("g (float[1] self) => (float[1] y) { y = Neg (self) }"))
     for function in model, rb.jit(model):
         assert function(self=np.float32([2])).tolist() == [-2]
+
+
+def test_a_signal_of_any_other_rank_is_refused():
+    text = "g (float[2, 32, 1, 1] x) => (float[?, ?, ?, ?] y) { y = STFT (x, step, window) }"
+    with pytest.raises(rb.ShapeError, match=r"\(STFT\): a signal's axes are batch, time"):
+        load(parsed(text, step=4, window=normal(8)))(normal(2, 32, 1, 1))

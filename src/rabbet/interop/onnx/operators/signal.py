@@ -58,6 +58,8 @@ def _stft(
     *,
     onesided: int = 1,
 ) -> Array:
+    if x.ndim not in (2, 3):
+        raise ShapeError(f"a signal's axes are batch, time and perhaps parts, not {x.shape}")
     signal, step = _signal(x if x.ndim > 2 else x[..., None]), as_int(frame_step, "frame_step", 1)
     if frame_length is None:
         frame_length = signal.shape[1] if window is None else window.shape[0]
