@@ -124,6 +124,14 @@ def test_named_sizes():
         assert_close(forward(X[:rows]), original(torch.tensor(X[:rows])))
 
 
+@pytest.mark.parametrize("layer", [torch.nn.ZeroPad2d(1), torch.nn.Unfold(2)], ids=repr)
+def test_named_sizes_where_pytorchs_native_rule_would_fix_them(layer):
+    forward = rb.jit(nn.from_torch(layer)).compile(rb.Spec(("n", 1, 2, 2)))
+    for n in 1, 6:
+        pictures = X[:n].reshape(n, 1, 2, 2)
+        assert_close(forward(pictures), layer(torch.tensor(pictures)))
+
+
 @pytest.mark.parametrize(
     "layer",
     [

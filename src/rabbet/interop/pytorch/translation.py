@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._decomp import decomposition_table
+from torch._dispatch.python import enable_python_dispatcher
 from torch._subclasses import fake_tensor
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -196,8 +197,10 @@ class Translation(TorchDispatchMode):  # type: ignore[misc]
     def _faked(self, op: Operator, arguments: Arguments) -> Any:
         """The operator's results as fake tensors."""
         args, kwargs = by_position(op, arguments)
+        # Without its Python dispatcher, PyTorch takes C++ rules that fix the value of a symbol.
+        symbolic = enable_python_dispatcher if self.symbols else contextlib.nullcontext
         try:
-            with ambient_autocast(op):
+            with ambient_autocast(op), symbolic():
                 results = op.decompose(*args, **kwargs) if is_composite(op) else op(*args, **kwargs)
         except _UNKNOWABLE as error:
             raise Unsupported(f"{op} (its result's shape depends on data)") from error
