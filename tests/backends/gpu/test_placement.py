@@ -24,7 +24,7 @@ modes = pytest.mark.parametrize("mode", [lambda f: f, rb.jit], ids=["eager", "ji
 
 @pytest.fixture(autouse=True)
 def uncompiled(opencl, monkeypatch):
-    def compile(backend, graph, reusable, store):
+    def compile(backend, graph, reusable, store, weights):
         program = Interpreted(graph)
         run = program.run
         program.run = lambda inputs, sizes: [
