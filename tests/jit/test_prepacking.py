@@ -57,7 +57,8 @@ def jitted_step(model):
 
 
 def through_pytorch(view):
-    torch = pytest.importorskip("torch")
+    import torch
+
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # that the memory is read-only
         (torch.from_numpy(view) if type(view) is np.ndarray else torch.from_dlpack(view)).add_(1)
