@@ -215,8 +215,10 @@ def test_copyto_allows_the_casts_that_numpy_does(casting):
     for target in names:
         for source in [*[np.ones(2, name) for name in names], np.ones(2, ">f8"), True, 1, 1.0]:
             expected, actual = np.zeros(2, target), rb.zeros(2, target)
+            # Under "no" a Python number takes any width of its kind, which NumPy 2.6 refuses.
+            rule = "safe" if casting == "no" and type(source) in (int, float) else casting
             try:
-                np.copyto(expected, source, casting)
+                np.copyto(expected, source, rule)
             except TypeError:
                 with pytest.raises(TypeError, match="cannot cast"):
                     rb.copyto(actual, source, casting)

@@ -168,7 +168,8 @@ def set_item(x: Array, key: Any, value: Any) -> None:
 def copyto(dst: Array, src: Any, casting: str = "same_kind", where: Any = True) -> None:
     """Give `dst` the elements of `src`, broadcast and cast as by NumPy, in the places `where`.
 
-    The result is the same for every layout, byte order, device and overlap.
+    The result is the same for every layout, byte order, device and overlap. A Python number takes
+    any width of its kind under every rule but "equiv", as in NumPy 2.4.
     """
     if not isinstance(dst, Array):
         raise DTypeError(f"copyto: dst must be a Rabbet array, not {type(dst).__name__}")
