@@ -2,6 +2,7 @@
 
 from rabbet.arrays.random import (
     Generator,
+    categorical,
     choice,
     default_rng,
     exponential,
@@ -20,6 +21,7 @@ from rabbet.arrays.random import (
 
 __all__ = [
     "Generator",
+    "categorical",
     "choice",
     "default_rng",
     "exponential",

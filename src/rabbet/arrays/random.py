@@ -16,7 +16,7 @@ import numpy as np
 
 from rabbet.arrays import child_streams
 from rabbet.arrays.claims import exclusively
-from rabbet.arrays.convert import as_value
+from rabbet.arrays.convert import as_value, inexact
 from rabbet.arrays.core import Array, wrap
 from rabbet.arrays.fast_path import fast
 from rabbet.arrays.functions.manipulation import taken
@@ -33,11 +33,12 @@ from rabbet.graph.interpreter import fold
 from rabbet.graph.values import Const, Value, scalar
 from rabbet.primitives import elementwise as ew
 from rabbet.primitives import shapes
+from rabbet.primitives.checks import require
 from rabbet.primitives.indexing import gather
 from rabbet.primitives.neural import counted
-from rabbet.primitives.pointwise import astype, where
+from rabbet.primitives.pointwise import astype, where, widened
 from rabbet.primitives.random import threefry
-from rabbet.primitives.reductions import cumulative_sum, reduce_sum
+from rabbet.primitives.reductions import cumulative_sum, reduce_max, reduce_sum
 from rabbet.primitives.sorting import argsort
 
 Options = ParamSpec("Options")
@@ -366,6 +367,17 @@ class Generator(Stateful):
             index = _bucket(chances, _unit(self._draw(shape), float64))
         return wrap(taken(population, index, axis))
 
+    @_whole
+    def categorical(self, logits: Any, size: Any = None, *, axis: Any = -1) -> Array:
+        """Indices along `axis`, with the chances `softmax(logits, axis)`: one for each row.
+
+        A `size` is the result's shape, to which the shape of the rows must broadcast. A logit of
+        -inf is never drawn. A row with a NaN, a +inf or only -inf raises, under `jit` too.
+        """
+        weights = _weights(logits, axis)
+        shape = _shape_for(size, shapes.full(weights.shape[:-1], 0, int64))
+        return wrap(_bucket(weights, _unit(self._draw(shape), float64)))
+
 
 def _bound(bound: Any, less: int, dtype: DType, name: str) -> Value:
     """An end of a range of integers, lowered by `less`, in the range's dtype."""
@@ -411,14 +423,36 @@ def _probabilities(p: Any, count: Dim, wanted: Dim) -> Value:
     return shapes.stop_gradient(chances)
 
 
+def _weights(logits: Any, axis: Any) -> Value:
+    """Numbers in proportion to the softmax, along the last axis, in float64."""
+    given = as_value(logits)
+    if given.dtype in dtypes.COMPLEX:
+        raise DTypeError(f"categorical: logits must be real, not {given.dtype}")
+    last = given.ndim - 1
+    x = shapes.move_axis(widened(inexact(given)), as_axis(axis, given.ndim), last)
+    if x.shape[-1] == 0:
+        raise ShapeError(f"categorical: logits of shape {given.shape} have no categories")
+    x = shapes.stop_gradient(x)
+    top = reduce_max(x, axes=(last,))
+    message = "categorical: a row of logits has a NaN or +inf, or nothing but -inf"
+    require(ew.abs_(top) < math.inf, message=message)
+    return astype(ew.exp(x - shapes.reshaped(top, (*top.shape, 1))), float64)
+
+
 def _bucket(chances: Value, unit: Value) -> Value:
-    """For each number in [0, 1), the first item whose running total of chances is above it."""
-    totals, count = cumulative_sum(chances, axis=0, reverse=False), chances.shape[0]
-    last = counted(count - 1, int64)
-    point, found = unit * gather(totals, last, axes=(0,)), shapes.full(unit.shape, 0, int64)
+    """For each number in [0, 1), the first item of its row whose running share is above it."""
+    *rows, count = chances.shape
+    axis, last = len(rows), counted(count - 1, int64)
+    totals = cumulative_sum(chances, axis=axis, reverse=False)
+    point = unit * shapes.reshaped(shapes.slice_axis(totals, axis, count - 1, 1), tuple(rows))
+    if point.shape == tuple(rows):  # With one draw from each row, counting costs no more.
+        passed = totals <= shapes.reshaped(point, (*rows, 1))
+        return reduce_sum(astype(passed, int64), axes=(axis,))
+    row = [shapes.broadcast_to(shapes.positions(tuple(rows), n), point.shape) for n in range(axis)]
+    found, every = shapes.full(point.shape, 0, int64), tuple(range(axis + 1))
     for bit in reversed(range(count.bit_length() if isinstance(count, int) else 40)):
         further = ew.minimum(found + (1 << bit), last)
-        passed = gather(totals, ew.maximum(further - 1, 0), axes=(0,)) <= point
+        passed = gather(totals, *row, ew.maximum(further - 1, 0), axes=every) <= point
         found = where(passed, further, found)
     return found
 
@@ -443,7 +477,7 @@ shared = Generator()
 
 seed, random, uniform, integers = shared.seed, shared.random, shared.uniform, shared.integers
 normal, standard_normal = shared.normal, shared.standard_normal
-exponential, gumbel = shared.exponential, shared.gumbel
+exponential, gumbel, categorical = shared.exponential, shared.gumbel, shared.categorical
 permutation, shuffle, choice = shared.permutation, shared.shuffle, shared.choice
 
 
