@@ -4,6 +4,8 @@ Integers are factorised as float64, and float16 and bfloat16 in float32. A matri
 where it must not be, or not positive definite, raises `LinAlgError`, which is NumPy's.
 """
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 from numpy.linalg import LinAlgError
@@ -31,11 +33,13 @@ from rabbet.graph.nodes import Primitive
 from rabbet.graph.values import Value
 from rabbet.primitives import linalg as primitives
 from rabbet.primitives import shapes
-from rabbet.primitives.pointwise import astype, widened
+from rabbet.primitives.elementwise import equal
+from rabbet.primitives.pointwise import astype, where, widened
 
 __all__ = [
     "LinAlgError",
     "cholesky",
+    "cholesky_solve",
     "cross",
     "det",
     "diagonal",
@@ -54,6 +58,7 @@ __all__ = [
     "qr",
     "slogdet",
     "solve",
+    "solve_triangular",
     "svd",
     "svdvals",
     "tensordot",
@@ -158,18 +163,60 @@ def inv(x: Any, /) -> Array:
     return _apply(primitives.solve, a, primitives.identity_like(a))[0]
 
 
-def solve(x1: Any, x2: Any, /) -> Array:
-    """The x with `x1 @ x == x2`, where x2 is one vector or a stack of matrices."""
-    a, given = map(inexact, promoted(_matrices("solve", x1, square=True), x2))
+def _solved(solver: primitives.Solver, a: Value, b: Value, **params: Any) -> Value:
+    """The stacks broadcast. Leading axes that only `b` has cost no further factorisation."""
+    stack = shapes.common_shape(f"{solver} (the stacks of matrices)", a.shape[:-2], b.shape[:-2])
+    own = a.shape[:-2]
+    while own and own[0] == 1:
+        own = own[1:]
+    a = shapes.reshaped(a, own + a.shape[-2:])
+    a = shapes.broadcast_to(a, stack[len(stack) - len(own) :] + a.shape[-2:])
+    return solver.for_each(a, shapes.broadcast_to(b, stack + b.shape[-2:]), **params)
+
+
+def _system(
+    name: str, names: tuple[str, str], x1: Any, x2: Any, method: Callable[[Value, Value], Value]
+) -> Array:
+    """Solve by `method`, for a right-hand side that is one vector or a stack of matrices."""
+    a, given = map(inexact, promoted(_matrices(name, x1, square=True), x2))
     b = shapes.reshaped(given, (*given.shape, 1)) if given.ndim == 1 else given
     if b.ndim < 2 or b.shape[-2] != a.shape[-1]:
         raise ShapeError(
-            f"solve: x1 has shape {a.shape}, so x2 needs {a.shape[-1]} rows, not shape "
-            f"{given.shape}. For a stack of vectors, pass `x2[..., None]`."
+            f"{name}: {names[0]} has shape {a.shape}, so {names[1]} needs {a.shape[-1]} rows, not "
+            f"shape {given.shape}. For a stack of vectors, pass `{names[1]}[..., None]`."
         )
-    stack = shapes.common_shape("solve (the stacks of matrices)", a.shape[:-2], b.shape[:-2])
-    (x,) = _apply(primitives.solve, *[shapes.broadcast_to(m, stack + m.shape[-2:]) for m in (a, b)])
-    return x.squeeze(-1) if given.ndim == 1 else x
+    x = astype(method(widened(a), widened(b)), a.dtype)
+    return wrap(shapes.reshaped(x, x.shape[:-1]) if given.ndim == 1 else x)
+
+
+def solve(x1: Any, x2: Any, /) -> Array:
+    """The x with `x1 @ x == x2`, where x2 is one vector or a stack of matrices."""
+    return _system("solve", ("x1", "x2"), x1, x2, partial(_solved, primitives.solve))
+
+
+def solve_triangular(a: Any, b: Any, /, *, upper: bool, unit_diagonal: bool = False) -> Array:
+    """As `solve`, reading only the upper or the lower triangle of `a`.
+
+    With `unit_diagonal`, the diagonal is not read either, and counts as ones.
+    """
+
+    def substitute(a: Value, b: Value) -> Value:
+        if unit_diagonal:
+            a = where(equal(primitives.above_diagonal(*a.shape[-2:]), 0), 1, a)
+        return _solved(primitives.solve_triangular, a, b, upper=bool(upper))
+
+    return _system("solve_triangular", ("a", "b"), a, b, substitute)
+
+
+def cholesky_solve(factor: Any, b: Any, /, *, upper: bool = False) -> Array:
+    """`solve(a, b)`, from `factor = cholesky(a, upper=upper)`. Only that triangle is read."""
+
+    def substitute_twice(factor: Value, b: Value) -> Value:
+        lower = primitives.adjoint(factor) if upper else factor
+        half = _solved(primitives.solve_triangular, lower, b, upper=False)
+        return _solved(primitives.solve_triangular, primitives.adjoint(lower), half, upper=True)
+
+    return _system("cholesky_solve", ("factor", "b"), factor, b, substitute_twice)
 
 
 def _tolerance(a: Value, rtol: Any) -> Value:

@@ -345,6 +345,16 @@ def _factorisation(name, dtype):
     yield Case(name, (a, *others), expected, params)
 
 
+@enters("solve_triangular", only=dtypes.INEXACT - dtypes.HALF)
+def _solve_triangular(name, dtype):
+    """Whole numbers over a diagonal of powers of two, so that every step is exact."""
+    a, x = np.random.default_rng(0).integers(1, 9, (2, 5, 5)).astype(dtype)
+    np.fill_diagonal(a, [1, -2, 4, 8, -1])
+    b = np.tril(a) @ x
+    a[np.triu_indices(5, 1)] = np.resize(edge_values(dtype)[::-1], 10)
+    yield Case(name, (a, b), x, {"upper": False}, lambda result: result == x)
+
+
 @enters("fourier", only=dtypes.INEXACT - dtypes.HALF)
 def _fourier(name, dtype):
     kind, x = "fft" if dtype in dtypes.COMPLEX else "rfft", _pairs(dtype, 0)

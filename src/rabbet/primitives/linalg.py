@@ -1,4 +1,4 @@
-"""Solving and factorising stacks of matrices, by NumPy's LAPACK.
+"""Solving and factorising stacks of matrices, by LAPACK.
 
 The rules here are for conjugated cotangents G, with which a loss changes by Re tr(G^H dX): the
 form that the literature gives them in. `Factorisation` conjugates on the way in and out.
@@ -12,11 +12,11 @@ import numpy as np
 
 from rabbet.base import dtypes
 from rabbet.base.errors import DTypeError, ShapeError
-from rabbet.base.sizes import Dim, least
+from rabbet.base.sizes import Dim, least, product
 from rabbet.graph.nodes import Application, Primitive
 from rabbet.graph.values import Type, Value
 from rabbet.primitives import elementwise as ew
-from rabbet.primitives import shapes
+from rabbet.primitives import lapack, shapes
 from rabbet.primitives.matmul import matmul
 from rabbet.primitives.pointwise import astype, chain, where
 from rabbet.primitives.reductions import reduce_sum
@@ -74,6 +74,27 @@ class Factorisation(Primitive):
 
     def _batch(self, size: Dim, inputs: Sequence[Value], batched: Any, **params: Any) -> Any:
         return [(x, True) for x in self.bind(*with_batch(size, inputs, batched), **params)]
+
+
+class Solver(Factorisation):
+    """The x with `a @ x == b`. Under `vmap`, a matrix that the rows share is used once."""
+
+    def __init__(self, name: str, function: Callable[..., Any], rule: Callable[..., Any]) -> None:
+        super().__init__(name, lambda m, n, b, **_: [(n, b.shape[-1], "same")], function, rule)
+
+    def _batch(self, size: Dim, inputs: Sequence[Value], batched: Any, **params: Any) -> Any:
+        if batched[0]:
+            return super()._batch(size, inputs, batched, **params)
+        return [(self.for_each(*inputs, **params), True)]
+
+    def for_each(self, a: Value, b: Value, **params: Any) -> Value:
+        """Solve for a `b` with more leading axes than `a`, as further columns."""
+        extra = b.ndim - a.ndim
+        order = (*range(extra, b.ndim - 1), *range(extra), b.ndim - 1)
+        beside = shapes.permuted(b, order)
+        wide = shapes.reshaped(beside, (*a.shape[:-1], product(beside.shape[a.ndim - 1 :])))
+        x = shapes.reshaped(self(a, wide, **params), beside.shape)
+        return shapes.permuted(x, shapes.inverse_order(order))
 
 
 def conjugated(x: Value) -> Value:
@@ -164,10 +185,15 @@ def _solve_rule(a: Value, b: Value, x: Value, g: Value) -> list[Value]:
     return [-matmul(of_b, adjoint(x)), of_b]
 
 
+def _triangular_rule(a: Value, b: Value, x: Value, g: Value, upper: bool) -> list[Value]:
+    of_b, above = solve_triangular(adjoint(a), g, upper=not upper), above_diagonal(*a.shape[-2:])
+    return [where(above >= 0 if upper else above <= 0, -matmul(of_b, adjoint(x)), 0), of_b]
+
+
 def _cholesky_rule(a: Value, lower: Value, g: Value) -> Value:
     upper = adjoint(lower)
-    left = solve(upper, _lower_half(matmul(upper, g)))
-    return _read_from_lower(solve(upper, adjoint(left)))
+    left = solve_triangular(upper, _lower_half(matmul(upper, g)), upper=True)
+    return _read_from_lower(solve_triangular(upper, adjoint(left), upper=True))
 
 
 def _cofactors(a: np.ndarray) -> np.ndarray:
@@ -248,7 +274,8 @@ def _qr_rule(a: Value, q: Value, r: Value, of_q: Any, of_r: Any, full: bool) -> 
     gq = gq + matmul(_columns(a, count, columns), adjoint(beyond))
     r, gr = _columns(r, 0, count), _columns(gr, 0, count)
     half = _lower_half(matmul(r, adjoint(gr)) - matmul(adjoint(gq), q))
-    square = adjoint(solve(r, adjoint(gq + matmul(q, half + adjoint(half)))))
+    turned = adjoint(gq + matmul(q, half + adjoint(half)))
+    square = adjoint(solve_triangular(r, turned, upper=True))
     return shapes.concat(square, matmul(q, beyond), axis=a.ndim - 1)
 
 
@@ -269,9 +296,8 @@ def _qr_shapes(m: Dim, n: Dim, full: bool) -> list[tuple[Any, ...]]:
     return [(m, k, "same"), (k, n, "same")]
 
 
-solve: Primitive = Factorisation(
-    "solve", lambda m, n, b: [(n, b.shape[-1], "same")], np.linalg.solve, _solve_rule
-)
+solve: Solver = Solver("solve", np.linalg.solve, _solve_rule)
+solve_triangular: Solver = Solver("solve_triangular", lapack.solve_triangular, _triangular_rule)
 cholesky = Factorisation(
     "cholesky", lambda m, n: [(n, n, "same")], np.linalg.cholesky, _cholesky_rule
 )

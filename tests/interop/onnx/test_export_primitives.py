@@ -22,7 +22,7 @@ from rabbet.base import dtypes
 # The primitives that have no translation, for some dtypes or for all.
 REFUSED = {"bitcast", "nextafter", "threefry", "fourier", "make_complex"}
 REFUSED |= {"solve", "cholesky", "cofactors", "det", "slogdet", "pinv", "qr"}
-REFUSED |= {"eig", "eigh", "eigvalsh", "svd", "svdvals"}
+REFUSED |= {"eig", "eigh", "eigvalsh", "svd", "svdvals", "solve_triangular"}
 NEVER_TRACED = {"nan_search", "jitted_call", "blocks"}
 
 
