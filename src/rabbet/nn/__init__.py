@@ -1,6 +1,6 @@
 """Layers and models, with PyTorch's arguments, defaults, weight shapes and state_dict keys."""
 
-from rabbet.nn import functional, init, metrics
+from rabbet.nn import functional, init, metrics, utils
 from rabbet.nn.chainer import load_chainer
 from rabbet.nn.layers.activations import (
     CELU,
@@ -198,4 +198,5 @@ __all__ = [
     "init",
     "load_chainer",
     "metrics",
+    "utils",
 ]

@@ -17,7 +17,7 @@ from rabbet.base import dtypes
 from rabbet.base.dtypes import DType, as_dtype
 from rabbet.base.errors import DTypeError, RabbetError, ShapeError, StateError, TraceError
 from rabbet.graph.builder import level, open_devices, thread
-from rabbet.nn import lazy, members
+from rabbet.nn import derived, hooks, lazy, members
 from rabbet.nn.dry_run import evaluate_shapes, may_be_shape
 from rabbet.nn.parameter import Parameter, converted, store
 from rabbet.transforms.autodiff.owners import Gradients, Owners
@@ -49,6 +49,8 @@ class Module(members.Holder):
 
     training: bool = True
     compute_dtype: DType | None = None  # what `autocast` was given
+    _hooks: tuple[hooks.Hook, ...] = ()
+    _derived: tuple[derived.Derived, ...] = ()
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """The computation. Call the Module itself to run it."""
@@ -62,12 +64,46 @@ class Module(members.Holder):
                 args = tuple(
                     asarray(x, device=device) if type(x) is np.ndarray else x for x in args
                 )
-        return self.forward(*args, **kwargs)
+        if not self._hooks:
+            return self.forward(*args, **kwargs)
+        args, kwargs = hooks.run_before(self, args, kwargs)
+        return hooks.run_after(self, args, kwargs, self.forward(*args, **kwargs))
+
+    def register_forward_pre_hook(
+        self, hook: Callable[..., Any], *, prepend: bool = False, with_kwargs: bool = False
+    ) -> hooks.RemovableHandle:
+        """Call `hook(module, args)` before each `forward`. What it returns replaces `args`.
+
+        With `with_kwargs` it is `hook(module, args, kwargs)`, and may return both. The result's
+        `remove()` takes the hook off again.
+        """
+        return hooks.register(self, hooks.Hook(hook, True, bool(with_kwargs)), prepend)
+
+    def register_forward_hook(
+        self, hook: Callable[..., Any], *, prepend: bool = False, with_kwargs: bool = False
+    ) -> hooks.RemovableHandle:
+        """Call `hook(module, args, output)` after each `forward`. What it returns replaces that.
+
+        With `with_kwargs` it is `hook(module, args, kwargs, output)`. The result's `remove()`
+        takes the hook off again.
+        """
+        return hooks.register(self, hooks.Hook(hook, False, bool(with_kwargs)), prepend)
 
     if not TYPE_CHECKING:
 
+        def __getattr__(self, name):
+            if (weight := derived.find(self, name)) is not None:
+                return weight.compute(self)
+            # This raises the first error again, which may be a property's own.
+            return object.__getattribute__(self, name)
+
         def __setattr__(self, name, value):
             old = attributes(self).get(name)
+            if old is None and derived.find(self, name):
+                raise StateError(
+                    f"{type(self).__name__}.{name} is computed from other parameters. Assign to "
+                    "those, or first remove its norm or parametrization."
+                )
             if isinstance(value, Parameter):
                 if value is not old and type(old) is not Array:
                     self._refuse_new_parameter(name)

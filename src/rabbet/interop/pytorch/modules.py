@@ -5,7 +5,7 @@ tensors are placeholders with no memory. `forward` translates the template's.
 """
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -27,6 +27,7 @@ from rabbet.interop.pytorch.tensors import TORCH_DTYPES, to_numpy
 from rabbet.interop.pytorch.translation import Translation
 from rabbet.jit.function import positional_names
 from rabbet.jit.locks import ForkSafeLock
+from rabbet.nn import hooks
 from rabbet.nn.module import Module
 from rabbet.transforms import stop_gradient
 
@@ -111,8 +112,41 @@ class _Run:
             if same and ours.compute_dtype == module.compute_dtype:
                 if id(ours) not in self._bound:
                     self.bind(ours)
+                    self._relay_hooks(ours)
             elif child is not None:
                 self._divert(template, name, ours)
+
+    def _relay_hooks(self, module: Converted) -> None:
+        """Its parent calls a child's template, which must therefore run the child's hooks."""
+        if not module._hooks:
+            return
+
+        def before(_: object, *given: Any) -> Any:
+            return self._on_arrays(hooks.run_before, module, *given)
+
+        def after(_: object, args: Any, kwargs: Any, output: Any) -> Any:
+            return self._on_arrays(hooks.run_after, module, args, kwargs, output)
+
+        template = module._template.module
+        self._stack.enter_context(template.register_forward_pre_hook(before, with_kwargs=True))
+        self._stack.enter_context(template.register_forward_hook(after, with_kwargs=True))
+
+    def _on_arrays(self, function: Callable[..., Any], module: Converted, *given: Any) -> Any:
+        """Call a function with arrays for tensors. Those that it leaves alone stay the same."""
+        lent: dict[int, tuple[Array, object, Tensor]] = {}
+
+        def array(tensor: Tensor) -> Array:
+            x = self._translation.alias(tensor).read().copy()
+            lent[id(x)] = x, x._value, tensor
+            return x
+
+        def tensor(x: Array) -> Tensor:
+            _, value, source = lent.get(id(x), (None, None, None))
+            return source if x._value is value else self._fake(x.copy(), True)
+
+        with torch.utils._python_dispatch._disable_current_modes():
+            result = function(module, *pytree.tree_map_only(Tensor, array, given))
+            return pytree.tree_map_only(Array, tensor, result)
 
     def _keep(self, module: Converted, before: dict[str, Any]) -> None:
         """The tensors that `forward` has assigned to attributes become the Module's arrays."""

@@ -9,14 +9,16 @@ from rabbet.arrays.convert import as_value
 from rabbet.arrays.core import Array, wrap
 from rabbet.arrays.fast_path import fast
 from rabbet.base.arguments import as_axis
+from rabbet.base.dtypes import as_dtype
 from rabbet.base.errors import ShapeError
 from rabbet.graph.nodes import Primitive
 from rabbet.graph.values import Value
 from rabbet.nn.functional.operands import beside, check_option, computed, floating
+from rabbet.nn.spellings import also_dim
 from rabbet.primitives import elementwise as ew
 from rabbet.primitives import neural, shapes
 from rabbet.primitives.agreement import conformed
-from rabbet.primitives.pointwise import where
+from rabbet.primitives.pointwise import astype, where
 
 
 @fast(any_size=True)
@@ -59,6 +61,10 @@ def gelu(input: Any, approximate: str = "none") -> Array:
     return computed("gelu", input, neural.gelu_tanh if approximate == "tanh" else neural.gelu)
 
 
+def _typed(input: Any, dtype: Any) -> Any:
+    return input if dtype is None else astype(as_value(input), as_dtype(dtype))
+
+
 def _along(primitive: Primitive, input: Any, axis: Any) -> Array:
     def compute(x: Value) -> Value:
         rows = shapes.reshaped(x, x.shape or (1,))
@@ -70,22 +76,25 @@ def _along(primitive: Primitive, input: Any, axis: Any) -> Array:
     return computed(primitive.name, input, compute)
 
 
+@also_dim
 @fast(compiled=True, operands=("input",))
-def softmax(input: Any, axis: Any = -1) -> Array:
-    """exp(x), scaled to sum to 1 along `axis`."""
-    return _along(neural.softmax, input, axis)
+def softmax(input: Any, axis: Any = -1, *, dtype: Any = None) -> Array:
+    """exp(x), scaled to sum to 1 along `axis`. With `dtype`, x is first cast to that."""
+    return _along(neural.softmax, _typed(input, dtype), axis)
 
 
+@also_dim
 @fast(compiled=True, operands=("input",))
-def log_softmax(input: Any, axis: Any = -1) -> Array:
+def log_softmax(input: Any, axis: Any = -1, *, dtype: Any = None) -> Array:
     """The logarithm of `softmax`, without its underflow."""
-    return _along(neural.log_softmax, input, axis)
+    return _along(neural.log_softmax, _typed(input, dtype), axis)
 
 
+@also_dim
 @fast(compiled=True, operands=("input",))
-def softmin(input: Any, axis: Any = -1) -> Array:
+def softmin(input: Any, axis: Any = -1, *, dtype: Any = None) -> Array:
     """The `softmax` of -x."""
-    return softmax(wrap(-floating("softmin", input)), axis)
+    return softmax(wrap(-floating("softmin", _typed(input, dtype))), axis)
 
 
 @fast()
@@ -233,6 +242,7 @@ def hardswish(input: Any, inplace: bool = False) -> Array:
     return computed("hardswish", input, lambda x: x * _clamped(x + 3, 0, 6) / 6)
 
 
+@also_dim
 @fast()
 def glu(input: Any, axis: Any = -1) -> Array:
     """The first half along `axis`, times the sigmoid of the second."""

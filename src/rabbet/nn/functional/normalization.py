@@ -14,6 +14,7 @@ from rabbet.base.sizes import Dim, product
 from rabbet.graph.values import Value
 from rabbet.nn.functional.operands import beside, computed, fitting, floating
 from rabbet.nn.lazy import finding_shapes
+from rabbet.nn.spellings import also_dim
 from rabbet.primitives import elementwise as ew
 from rabbet.primitives import normalization, shapes
 from rabbet.primitives.checks import require
@@ -263,6 +264,7 @@ def _length(x: Value, p: float, axes: Axes, eps: float) -> Value:
     return shapes.unreduced(where(norm < eps, eps, norm), axes, x.shape)
 
 
+@also_dim
 @fast()
 def normalize(input: Any, p: float = 2.0, axis: Any = 1, eps: float = 1e-12) -> Array:
     """Divide by the p-norm along `axis`, or by `eps` where that is larger."""
@@ -273,6 +275,7 @@ def normalize(input: Any, p: float = 2.0, axis: Any = 1, eps: float = 1e-12) -> 
     )
 
 
+@also_dim
 @fast()
 def cosine_similarity(x1: Any, x2: Any, axis: Any = 1, eps: float = 1e-8) -> Array:
     """The cosine of the angle between two inputs' vectors along `axis`."""

@@ -7,6 +7,7 @@ from rabbet.base.arguments import as_int
 from rabbet.nn import functional as F
 from rabbet.nn.layers.configured import Configured
 from rabbet.nn.parameter import Parameter
+from rabbet.nn.spellings import also_dim
 
 
 class _TakesInplace(Configured):
@@ -16,6 +17,7 @@ class _TakesInplace(Configured):
 
 
 class _TakesAxis(Configured):
+    @also_dim
     def __init__(self, axis: int = -1) -> None:
         super().__init__()
         self.axis = axis

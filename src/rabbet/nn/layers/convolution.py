@@ -6,12 +6,12 @@ from rabbet.arrays import Array, asarray, pad
 from rabbet.base.arguments import as_int, as_ints
 from rabbet.base.errors import ShapeError
 from rabbet.base.sizes import product
-from rabbet.nn import init
+from rabbet.nn import derived, init
 from rabbet.nn.functional.convolution import convolve, convolve_transposed, sliding, spread
 from rabbet.nn.functional.images import check_rank, per_axis
 from rabbet.nn.functional.operands import check_option
 from rabbet.nn.functional.padding import NUMPY_MODES
-from rabbet.nn.lazy import size_of
+from rabbet.nn.lazy import plan_of, size_of
 from rabbet.nn.module import Module
 from rabbet.nn.parameter import Parameter
 
@@ -57,9 +57,10 @@ class _Filters(Module):
     @property
     def in_channels(self) -> int | None:
         """None until the first input or `load_state_dict` gives it."""
+        weight = derived.outline(self, "weight")
         if self._transposed:
-            return size_of(self.weight, 0)
-        each = size_of(self.weight, 1)
+            return size_of(weight, 0)
+        each = size_of(weight, 1)
         return each and each * self.groups
 
     def _channels(self, argument: str, given: Any) -> int:
@@ -91,11 +92,12 @@ class _Filters(Module):
 
     def _prepared(self, input: Any) -> list[Any]:
         """The input, the weight and the bias."""
-        if self.weight.is_lazy or (self.bias is not None and self.bias.is_lazy):
+        weight, bias = self.weight, self.bias
+        if plan_of(weight) or plan_of(bias):
             shape = asarray(input).shape
             check_rank(type(self).__name__, shape, self._rank)
             self._materialize(self.in_channels or shape[-self._rank - 1])
-        return self._as_computed(input, self.weight, self.bias)
+        return self._as_computed(input, weight, bias)
 
     def extra_repr(self) -> str:
         shown = [f"{self.in_channels}, {self.out_channels}, kernel_size={self.kernel_size}"]

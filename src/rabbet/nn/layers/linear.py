@@ -5,10 +5,10 @@ from typing import Any, Self
 from rabbet.arrays import Array, asarray
 from rabbet.base.arguments import as_int
 from rabbet.base.errors import ShapeError
+from rabbet.nn import derived, init
 from rabbet.nn import functional as F
-from rabbet.nn import init
 from rabbet.nn.functional.dense import padding_row
-from rabbet.nn.lazy import size_of
+from rabbet.nn.lazy import plan_of, size_of
 from rabbet.nn.module import Module
 from rabbet.nn.parameter import Parameter
 
@@ -35,7 +35,7 @@ class Linear(Module):
     @property
     def in_features(self) -> int | None:
         """None until the first input or `load_state_dict` gives it."""
-        return size_of(self.weight, 1)
+        return size_of(derived.outline(self, "weight"), 1)
 
     def _materialize(self, inputs: Any) -> None:
         fill = init.fan_in_uniform(as_int(inputs, "in_features"))
@@ -50,12 +50,13 @@ class Linear(Module):
                 init.fan_in_uniform(self.in_features)(parameter)
 
     def forward(self, input: Any) -> Array:
-        if self.weight.is_lazy or (self.bias is not None and self.bias.is_lazy):
+        weight, bias = self.weight, self.bias
+        if plan_of(weight) or plan_of(bias):
             shape = asarray(input).shape
             if not shape:
                 raise ShapeError("Linear: the input must have shape (..., features), not ()")
             self._materialize(self.in_features or shape[-1])
-        return F.linear(*self._as_computed(input, self.weight, self.bias))
+        return F.linear(*self._as_computed(input, weight, bias))
 
     def extra_repr(self) -> str:
         sizes = f"in_features={self.in_features}, out_features={self.out_features}"

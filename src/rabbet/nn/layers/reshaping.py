@@ -7,6 +7,7 @@ from rabbet.arrays import Array, asarray
 from rabbet.base.arguments import as_axis, as_ints
 from rabbet.base.errors import ShapeError
 from rabbet.nn.layers.configured import Configured
+from rabbet.nn.spellings import also_dim
 
 
 class Identity(Configured):
@@ -22,6 +23,7 @@ class Identity(Configured):
 class Flatten(Configured):
     """Merge the axes from `start_axis` to `end_axis`: by default, all but the batch's."""
 
+    @also_dim
     def __init__(self, start_axis: int = 1, end_axis: int = -1) -> None:
         super().__init__()
         self.start_axis, self.end_axis = start_axis, end_axis
@@ -38,6 +40,7 @@ class Flatten(Configured):
 class Unflatten(Configured):
     """Split one axis into several. One of their sizes may be -1."""
 
+    @also_dim
     def __init__(self, axis: int, unflattened_size: Any) -> None:
         super().__init__()
         self.axis, self.unflattened_size = axis, as_ints(unflattened_size, "unflattened_size", -1)

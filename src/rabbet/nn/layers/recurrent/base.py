@@ -5,8 +5,8 @@ from typing import Any, ClassVar
 from rabbet.arrays import Array, asarray, tanh, zeros
 from rabbet.base.arguments import as_int
 from rabbet.base.errors import ShapeError
+from rabbet.nn import derived, init
 from rabbet.nn import functional as F
-from rabbet.nn import init
 from rabbet.nn.functional.operands import check_option
 from rabbet.nn.layers.configured import Configured
 from rabbet.nn.lazy import size_of
@@ -37,7 +37,8 @@ class Recurrent(Configured):
     @property
     def input_size(self) -> int | None:
         """None until the first input or `load_state_dict` gives it."""
-        return size_of(next(iter(self.parameters())), 1)
+        name = "weight_ih_l0" if hasattr(self, "num_layers") else "weight_ih"
+        return size_of(derived.outline(self, name), 1)
 
     def _add_weights(self, ending: str, inputs: int | None, device: Any, dtype: Any) -> None:
         rows, width = self._gates * self.hidden_size, self._widths[0]
