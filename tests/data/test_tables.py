@@ -162,7 +162,7 @@ def test_dates_that_pandas_has_parsed_are_the_categories_that_the_file_had(tmp_p
 
 def test_an_encoder_of_a_later_format_asks_for_an_upgrade():
     with pytest.raises(DataError, match="Upgrade Rabbet"):
-        Encoder.from_json('{"format": 2}')
+        Encoder.from_json('{"format": 3}')
 
 
 def test_labels_that_differ_only_in_letter_case_are_pointed_out(tmp_path):

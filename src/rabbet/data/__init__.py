@@ -1,6 +1,7 @@
 """Reads users' files into datasets, and cuts those into batches. It needs only NumPy."""
 
 from rabbet.data.augment import Augment
+from rabbet.data.columns import Feature
 from rabbet.data.dataset import Dataset
 from rabbet.data.encoder import Encoder
 from rabbet.data.errors import DataError, DataWarning
@@ -16,6 +17,7 @@ __all__ = [
     "DataWarning",
     "Dataset",
     "Encoder",
+    "Feature",
     "Loader",
     "Splits",
     "load",

@@ -1,6 +1,7 @@
 """What the text in a table's cells means: a number, a category, or nothing."""
 
 import contextlib
+import functools
 import math
 import re
 import unicodedata
@@ -38,9 +39,14 @@ def is_missing(text: str) -> bool:
     return text.casefold() in _MISSING
 
 
+def is_no_number(text: str) -> bool:
+    """Whether a cell among numbers or dates says that there is none."""
+    return text.casefold() in _NO_NUMBER
+
+
 def to_number(text: str, decimal: str) -> float | None:
     """The number in a cell, NaN if it is missing, or None if it is something else."""
-    if text.casefold() in _NO_NUMBER:
+    if is_no_number(text):
         return math.nan
     text = text.translate(_SIGNS)
     sign, divisor = 1, 1
@@ -81,9 +87,7 @@ def _plain_numbers(cells: NDArray[Any], decimal: str) -> NDArray[np.float64] | N
         short = np.flatnonzero(np.strings.str_len(cells) <= max(map(len, _NO_NUMBER)))
     distinct, which = factorize(cells[short])
     cells = cells.copy()
-    cells[short[np.array([text.casefold() in _NO_NUMBER for text in distinct], bool)[which]]] = (
-        "nan"
-    )
+    cells[short[np.array(list(map(is_no_number, distinct)), bool)[which]]] = "nan"
     try:
         return cells.astype(np.float64)
     except ValueError:
@@ -113,6 +117,8 @@ def decimal_evidence(cells: NDArray[Any]) -> tuple[str | None, int | None]:
 
 def factorize(values: NDArray[Any]) -> tuple[list[Any], NDArray[np.intp]]:
     """The distinct values, as Python's own, and the place of each value among them."""
+    if len(values) == 1:
+        return values.tolist(), np.zeros(1, np.intp)
     if values.dtype.kind in "biuf":
         distinct, which = np.unique(values, return_inverse=True)
         return distinct.tolist(), which
@@ -122,10 +128,13 @@ def factorize(values: NDArray[Any]) -> tuple[list[Any], NDArray[np.intp]]:
     return list(places), np.fromiter(map(places.__getitem__, items), np.intp, len(items))
 
 
-def category(value: object) -> str:
-    """The text that stands for a category; the empty text is the category of missing values."""
+def category(value: object, literal: bool = False) -> str:
+    """The text that stands for a category; the empty text is the category of missing values.
+
+    In a `literal` table, words such as NA are categories like any other.
+    """
     text = unicodedata.normalize("NFC", str(value))
-    return "" if is_missing(text) else text
+    return "" if is_missing(text) and not (literal and isinstance(value, str)) else text
 
 
 def note_look_alikes(title: str, categories: Iterable[str]) -> None:
@@ -139,21 +148,36 @@ def note_look_alikes(title: str, categories: Iterable[str]) -> None:
             return
 
 
-def codes_of(values: NDArray[Any], known: Sequence[Any]) -> NDArray[np.int32]:
-    """The place of each value among the `known` categories, or -1.
+class Codes:
+    """Numbers the `known` categories from `first`. Any other value gets the number before that.
 
     A spreadsheet turns true into TRUE, and pandas turns 1 into 1.0 and gives a date a time,
     so a value with no exact match may take a category that is only spelt another way.
     """
-    exact = {category(each): code for code, each in enumerate(known)}
-    loose: dict[object, int] = {}
-    for text, code in exact.items():
-        key = _meaning(text)
-        loose[key] = -1 if key in loose else code
-    distinct, which = factorize(values)
-    texts = map(category, distinct)
-    codes = [exact[text] if text in exact else loose.get(_meaning(text), -1) for text in texts]
-    return np.array(codes, np.int32)[which]
+
+    def __init__(self, known: Sequence[Any], first: int = 0) -> None:
+        self._exact = {category(each, True): code for code, each in enumerate(known, first)}
+        self._unknown = first - 1
+
+    @functools.cached_property
+    def _loose(self) -> dict[object, int]:
+        loose: dict[object, int] = {}
+        for text, code in self._exact.items():
+            key = _meaning(text)
+            loose[key] = self._unknown if key in loose else code
+        return loose
+
+    def _code(self, value: object, literal: bool) -> int:
+        text = category(value, literal)
+        code = self._exact.get(text)
+        return self._loose.get(_meaning(text), self._unknown) if code is None else code
+
+    def of(self, values: NDArray[Any], literal: bool = False) -> NDArray[np.int32]:
+        """The number of each value."""
+        if len(values) == 1:
+            return np.array([self._code(values.item(), literal)], np.int32)
+        distinct, which = factorize(values)
+        return np.array([self._code(value, literal) for value in distinct], np.int32)[which]
 
 
 def _meaning(text: str) -> object:

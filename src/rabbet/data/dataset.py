@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from rabbet.data.errors import DataError, counted
-from rabbet.data.order import hold_out
+from rabbet.data.order import hold_out, hold_out_groups
 from rabbet.data.rows import Index, Rows, block_of
 
 
@@ -32,6 +32,9 @@ class Dataset:
         if not self._inputs.shape or self._inputs.shape[0] == 0:
             raise DataError(f"The inputs have no rows (shape {self._inputs.shape}).")
         self._rows: Index | None = None
+        # Rows of one group stay together in a split. By time, the groups are ranks of times.
+        self._groups: Index | None = None
+        self._by_time = False
         self.targets = None if targets is None else np.asarray(targets)
         self.classes = None if classes is None else tuple(classes)
         if self.targets is not None and self.targets.shape[:1] != (len(self),):
@@ -77,16 +80,23 @@ class Dataset:
         part = copy.copy(self)
         part._rows = self._row_numbers()[index]
         part.targets = None if self.targets is None else self.targets[index]
+        part._groups = None if self._groups is None else self._groups[index]
         return part
 
     def split(self, fraction: float, seed: int = 0) -> tuple["Dataset", "Dataset"]:
-        """The rest and a held-out `fraction`, with each class in the same proportion in both."""
+        """The rest and a held-out `fraction`, with each class in the same proportion in both.
+
+        Rows that were loaded with `split_time` or `split_group` are split in that way again.
+        """
         if not 0 < fraction < 1:
             raise ValueError(f"fraction must be between 0 and 1, not {fraction}.")
         if len(self) < 2:
             raise DataError("A single row cannot be split.")
-        labels = self.targets if has_class_codes(self) else None
-        rest, held = hold_out(len(self), fraction, seed, labels)
+        if self._groups is not None:
+            rest, held = hold_out_groups(self._groups, fraction, seed, self._by_time)
+        else:
+            labels = self.targets if has_class_codes(self) else None
+            rest, held = hold_out(len(self), fraction, seed, labels)
         return self.subset(rest), self.subset(held)
 
     def _row_numbers(self) -> Index:

@@ -15,7 +15,6 @@ from numpy.typing import NDArray
 
 from rabbet.data.cells import TEXT, to_number
 from rabbet.data.errors import DataError, counted, quoted
-from rabbet.data.streams import opened
 from rabbet.data.table import Table, name_key
 
 UNNAMED = "unnamed column "
@@ -44,17 +43,21 @@ class _Layout(NamedTuple):
     header: list[str]
 
 
-def read_table(path: Path, expected: Collection[str] = (), decimal: str | None = None) -> Table:
+def read_delimited(
+    contents: bytes,
+    path: Path,
+    expected: Collection[str],
+    decimal: str | None,
+    delimiters: str = _DELIMITERS,
+) -> Table:
     """The table in a delimited file. The `expected` column names help to find its header."""
-    with opened(path) as (stream, _):
-        contents = stream.read()
     encoding = encoding_of(contents, path)
 
     def text() -> io.TextIOWrapper:
         return io.TextIOWrapper(io.BytesIO(contents), encoding, newline="")
 
     keys = {name_key(name) for name in expected}
-    layouts = [layout for mark in _DELIMITERS if (layout := _sniff(text(), mark, keys))]
+    layouts = [layout for mark in delimiters if (layout := _sniff(text(), mark, keys))]
     if not layouts:
         raise DataError(f"{path}: the file is empty, or has no header that can be read.")
     layout = max(layouts, key=lambda each: each[:4])

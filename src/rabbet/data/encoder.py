@@ -2,22 +2,34 @@
 
 import dataclasses
 import json
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from rabbet.data.array_inputs import ArrayInputs
+from rabbet.data.columns import Feature, texts_from_json
 from rabbet.data.dataset import Dataset
+from rabbet.data.dates import check_order
 from rabbet.data.errors import DataError
+from rabbet.data.features import FeatureInputs
 from rabbet.data.moments import check_scaling
 from rabbet.data.pictures import Decoding, Pictures
-from rabbet.data.sources import Hints, Source, read
+from rabbet.data.sources import Hints, Source, as_hinted, read
 from rabbet.data.table import Table
-from rabbet.data.table_inputs import TableInputs
-from rabbet.data.targets import Classes, Quantities
+from rabbet.data.table_inputs import TableInputs, as_table
+from rabbet.data.targets import Classes, Quantities, with_targets
+from rabbet.data.totals import without_total
 
-_FORMAT = 1
+# The second adds features, the targets' names and the words for a gap.
+_FORMATS = (1, 2)
+Inputs = ArrayInputs | TableInputs | FeatureInputs
+_FORMS: dict[str, type[Inputs]] = {
+    "array": ArrayInputs,
+    "table": TableInputs,
+    "features": FeatureInputs,
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,11 +43,32 @@ class Encoded:
 class Encoder:
     """The shapes, scaling, categories and classes of the training rows. `load` makes one."""
 
+    # For the pickles of releases that had neither.
+    _target_names: tuple[str, ...] = ()
+    _missing: tuple[str, ...] | None = None
+
     def __init__(
-        self, inputs: ArrayInputs | TableInputs, targets: Classes | Quantities | None
+        self,
+        inputs: ArrayInputs | TableInputs | FeatureInputs,
+        targets: Classes | Quantities | None,
+        *,
+        target_names: Sequence[str] = (),
+        missing: Sequence[str] | None = None,
     ) -> None:
         self._inputs = inputs
         self._targets = targets
+        self._target_names = tuple(target_names)
+        self._missing = None if missing is None else tuple(missing)
+
+    @property
+    def features(self) -> tuple[Feature, ...] | None:
+        """What each input is, for a table that was loaded with `encoding="features"`."""
+        return self._inputs.features if isinstance(self._inputs, FeatureInputs) else None
+
+    @property
+    def target_names(self) -> tuple[str, ...]:
+        """The columns that are predicted. A plain one-hot encoder of one target does not say."""
+        return self._target_names
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -49,7 +82,7 @@ class Encoder:
         Arrays and pictures are left raw, so that bytes stay bytes until they reach the compiled
         step. A table is already scaled, and gets 0 and 1.
         """
-        if isinstance(self._inputs, TableInputs):
+        if not isinstance(self._inputs, ArrayInputs):
             return np.zeros(1, np.float32), np.ones(1, np.float32)
         dtype = self._inputs.precision
         return self._inputs.mean.astype(dtype), self._inputs.scale.astype(dtype)
@@ -66,17 +99,54 @@ class Encoder:
             return len(self._targets.mean)
         return len(self.classes or ())
 
-    def encode(self, rows: Any, keep: tuple[str, ...] = (), decimal: str | None = None) -> Encoded:
-        """Inputs from a path, an array, a dict of columns or a DataFrame.
+    def encode(
+        self,
+        rows: Any,
+        keep: tuple[str, ...] = (),
+        decimal: str | None = None,
+        *,
+        date_order: str | None = None,
+    ) -> Encoded:
+        """Inputs from a path, an array, a dict of columns, or a pandas, polars or Arrow table.
 
         Columns are matched by name, and those in `keep` are handed back as they are. Of data
         with a split of its own, the test rows are taken.
         """
         first, test = read(rows, Hints(None, self._names(), decimal, labelled=False))
         source = first if test is None else test
-        inputs = self._inputs.encode(source)
         columns = _kept_columns(source, keep)
+        inputs = self._inputs.encode(self._hinted(source, date_order))
         return Encoded(Dataset(inputs) if inputs.shape[0] else None, columns)
+
+    def _hinted(self, source: Source, date_order: str | None) -> Source:
+        check_order(date_order)
+        if isinstance(self._inputs, ArrayInputs):
+            return source
+        hints = Hints(date_order=date_order, missing=self._missing)
+        table = as_hinted(as_table(source, self._names()), hints)
+        return Source(source.name, table, source.targets)
+
+    def _labelled(
+        self,
+        rows: Any,
+        target: str | Sequence[str] | None = None,
+        decimal: str | None = None,
+        date_order: str | None = None,
+    ) -> Dataset:
+        """Rows with their targets, to be scored. `target` is needed if there are no names."""
+        names = [target] if isinstance(target, str) else list(target or ())
+        names = list(self._target_names) or names
+        first, test = read(rows, Hints(next(iter(names), None), self._names(), decimal))
+        source = self._hinted(first if test is None else test, date_order)
+        if source.targets is None and isinstance(source.inputs, Table):
+            source = without_total(source, names, self.features is not None)
+        else:
+            names = []
+        source = with_targets(source, names, "classification" if self.classes else "regression")
+        if source.targets is None or self._targets is None:
+            raise DataError(f"{source.name}: holds no targets to compare the predictions with.")
+        targets = self._targets.encode(source.targets, source.name)
+        return Dataset(self._inputs.encode(source), targets, self.classes)
 
     def decode(self, outputs: NDArray[Any]) -> NDArray[Any]:
         """A model's outputs as labels, or as numbers in the targets' own units."""
@@ -86,8 +156,10 @@ class Encoder:
 
     def to_json(self) -> str:
         """The encoder as text, from which `from_json` makes an equal one."""
-        fields: dict[str, Any] = {"format": _FORMAT}
-        form = "table" if isinstance(self._inputs, TableInputs) else "array"
+        form = next(key for key, kind in _FORMS.items() if isinstance(self._inputs, kind))
+        fields: dict[str, Any] = {"format": 1}
+        if form == "features" or self._target_names or self._missing is not None:
+            fields = {"format": 2, "target_names": self._target_names, "missing": self._missing}
         fields[form] = self._inputs.to_json()
         if self._targets is not None:
             kind = "classes" if isinstance(self._targets, Classes) else "quantities"
@@ -99,7 +171,7 @@ class Encoder:
         """The encoder that `to_json` wrote. Errors call the text `name`."""
         try:
             fields = json.loads(text)
-            if fields["format"] == _FORMAT:
+            if fields["format"] in _FORMATS:
                 return cls._from_fields(fields)
         except (ValueError, KeyError, TypeError, OverflowError, RecursionError) as error:
             raise DataError(f"{name}: is damaged ({type(error).__name__}: {error}).") from None
@@ -115,15 +187,19 @@ class Encoder:
         elif "quantities" in fields:
             targets = Quantities(**fields["quantities"])
             check_scaling(targets.mean, targets.scale, (len(targets.mean),))
-        if "table" in fields:
-            return cls(TableInputs.from_json(fields["table"]), targets)
-        return cls(ArrayInputs.from_json(fields["array"]), targets)
+        form = next((key for key in _FORMS if key in fields), "array")
+        inputs = _FORMS[form].from_json(fields[form])
+        if fields["format"] == 1:
+            return cls(inputs, targets)
+        names, missing = texts_from_json(fields["target_names"]), fields["missing"]
+        missing = None if missing is None else texts_from_json(missing)
+        return cls(inputs, targets, target_names=names, missing=missing)
 
     def _decoding(self) -> Decoding | None:
         return self._inputs.decoding if isinstance(self._inputs, ArrayInputs) else None
 
     def _names(self) -> list[str]:
-        return self._inputs.names if isinstance(self._inputs, TableInputs) else []
+        return [] if isinstance(self._inputs, ArrayInputs) else self._inputs.names
 
 
 def _kept_columns(source: Source, keep: tuple[str, ...]) -> dict[str, list[Any]]:

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from rabbet.data.errors import DataError
 from rabbet.data.rows import Index
 
 # Streamed rows are shuffled among this many blocks at a time.
@@ -59,3 +60,26 @@ def hold_out(
         order = order[np.argsort(turns, kind="stable")]
     held = min(max(round(count * fraction), 1), count - 1)
     return np.sort(order[held:]), np.sort(order[:held])
+
+
+def hold_out_groups(
+    groups: Index, fraction: float, seed: int, latest: bool = False
+) -> tuple[Index, Index]:
+    """Like `hold_out`, for whole groups: any of them, or with `latest` those numbered highest."""
+    names, which, sizes = np.unique(groups, return_inverse=True, return_counts=True)
+    if len(names) < 2:
+        raise DataError(
+            f"Rows that are all of one {'time' if latest else 'group'} cannot be split."
+        )
+    order = np.argsort(-names if latest else random_bits(names, seed, SPLIT))
+    count = np.abs(np.cumsum(sizes[order])[:-1] - fraction * len(groups)).argmin() + 1
+    held = np.isin(which, order[:count])
+    return np.flatnonzero(~held), np.flatnonzero(held)
+
+
+def folds(groups: Index, count: int, seed: int) -> Index:
+    """A fold below `count` for each row, the same throughout a group, in about equal shares."""
+    names, which, sizes = np.unique(groups, return_inverse=True, return_counts=True)
+    order = np.argsort(random_bits(names, seed, SPLIT))
+    middles = np.cumsum(sizes[order]) - sizes[order] / 2
+    return (middles * count / len(groups)).astype(np.intp)[np.argsort(order)][which]

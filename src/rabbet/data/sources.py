@@ -4,6 +4,7 @@ import dataclasses
 import math
 import os
 import re
+import sys
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
@@ -11,15 +12,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from rabbet.data import hdf5
+from rabbet.data import formats, hdf5
 from rabbet.data.dataset import Dataset
-from rabbet.data.delimited import read_table
 from rabbet.data.errors import DataError, counted, listed, note, quoted, suggestion
 from rabbet.data.idx import read_idx, starts_like_idx
 from rabbet.data.npy import read_npy, read_npz
 from rabbet.data.pictures import Pictures, find_pictures, is_hidden, is_picture
 from rabbet.data.rows import Rows, mapped
-from rabbet.data.streams import MOST_AXES, naming, opened
+from rabbet.data.streams import MOST_AXES, naming, opened, unpacked
 from rabbet.data.table import Table
 
 _WORDS = {
@@ -60,11 +60,28 @@ class Hints:
     columns: Collection[str] = ()
     decimal: str | None = None
     labelled: bool = True
+    date_order: str | None = None
+    missing: Collection[str] | None = None
 
 
 def read(data: Any, hints: Hints) -> tuple[Source, Source | None]:
     """The rows of `data`, and its test rows if it comes with a split of its own."""
+    source, test = _read(data, hints)
+    if isinstance(source.inputs, Table):
+        source.inputs = as_hinted(source.inputs, hints)
+    return source, test
+
+
+def as_hinted(table: Table, hints: Hints) -> Table:
+    """The table with the user's order of dates and words for a gap."""
+    table.date_order = hints.date_order
+    return table if hints.missing is None else table.with_gaps(hints.missing)
+
+
+def _read(data: Any, hints: Hints) -> tuple[Source, Source | None]:
     if isinstance(data, str | os.PathLike):
+        if data == "-":
+            return _read_table(sys.stdin.buffer.read(), Path("standard input"), hints), None
         path = Path(data).expanduser()
         with naming(path):
             return _read_folder(path, hints) if path.is_dir() else _read_file(path, hints)
@@ -75,8 +92,10 @@ def read(data: Any, hints: Hints) -> tuple[Source, Source | None]:
         data = {name: data[name] for name in data.dtype.names}
     # A row of a DataFrame is a Series that has names for its index.
     one_row = hasattr(data, "items") and all(isinstance(name, str) for name, _ in data.items())
-    if isinstance(data, Mapping) or hasattr(data, "columns") or one_row:
-        return Source("the table", Table.of_columns(data, "the table")), None
+    if one_row or isinstance(data, Mapping) or hasattr(type(data), "columns"):
+        table = Table.of_columns(formats.columns_of(data), "the table")
+        table.decimal = hints.decimal
+        return Source(table.name, table), None
     if isinstance(data, Dataset):
         data = data.take(np.arange(len(data)))
     pair = isinstance(data, tuple) and len(data) == 2 and hints.labelled
@@ -88,11 +107,13 @@ def read(data: Any, hints: Hints) -> tuple[Source, Source | None]:
 
 
 def _read_file(path: Path, hints: Hints) -> tuple[Source, Source | None]:
+    suffix = path.suffix.lower()
+    # A pipe can be read only once.
+    is_table = not path.is_file() or suffix in formats.SUFFIXES
+    if is_table or (suffix == ".zip" and not formats.holds_arrays(path)):
+        return _read_table(path.read_bytes(), path, hints), None
     with opened(path) as (stream, _):
         start = stream.read(8)
-    suffix = path.suffix.lower()
-    if suffix in (".xlsx", ".xls", ".ods", ".parquet", ".json", ".jsonl"):
-        raise DataError(f"{path}: {suffix} files are not read. Save the table as CSV.")
     if suffix in (".pkl", ".pickle", ".pt"):
         raise DataError(f"{path}: a pickle can run code and is never loaded. Save it as .npz.")
     if start == hdf5.SIGNATURE or suffix in (".h5", ".hdf5", ".hdf"):
@@ -104,8 +125,14 @@ def _read_file(path: Path, hints: Hints) -> tuple[Source, Source | None]:
     if start.startswith(b"\x93NUMPY") or starts_like_idx(start) or ARRAY_FILE.fullmatch(path.name):
         targets = None if hints.target is None else Path(hints.target).expanduser()
         return _source(str(path), path, targets), None
+    return _read_table(path.read_bytes(), path, hints), None
+
+
+def _read_table(contents: bytes, path: Path, hints: Hints) -> Source:
     expected = [*hints.columns, *([hints.target] if hints.target else [])]
-    return Source(str(path), read_table(path, expected, hints.decimal)), None
+    return Source(
+        str(path), formats.read_table(unpacked(contents, path), path, expected, hints.decimal)
+    )
 
 
 def _read_folder(folder: Path, hints: Hints) -> tuple[Source, Source | None]:

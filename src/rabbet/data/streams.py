@@ -19,6 +19,7 @@ from rabbet.data.errors import DataError
 MOST_INFLATION = 1032
 MOST_AXES = 32
 _PIECE = 1 << 20
+_GZIP = b"\x1f\x8b"
 
 
 @contextlib.contextmanager
@@ -42,11 +43,17 @@ def opened(path: Path) -> Iterator[tuple[IO[bytes], int]]:
     with naming(path), path.open("rb") as file:
         size = path.stat().st_size
         # Browsers unpack downloads and keep the name, so the suffix proves nothing.
-        if file.peek(2)[:2] == b"\x1f\x8b":
-            with gzip.GzipFile(fileobj=file) as unpacked:
-                yield cast(IO[bytes], unpacked), size * MOST_INFLATION
+        if file.peek(2)[:2] == _GZIP:
+            with gzip.GzipFile(fileobj=file) as stream:
+                yield cast(IO[bytes], stream), size * MOST_INFLATION
         else:
             yield file, size
+
+
+def unpacked(contents: bytes, name: object) -> bytes:
+    """What `opened` would give for a file with these contents."""
+    with naming(name):
+        return gzip.decompress(contents) if contents.startswith(_GZIP) else contents
 
 
 def read_array(

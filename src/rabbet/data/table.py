@@ -2,19 +2,24 @@
 
 import dataclasses
 import functools
+import math
+import re
 import unicodedata
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from rabbet.data.cells import TEXT, decimal_evidence, factorize, is_missing, to_numbers
+from rabbet.data.cells import TEXT, category, decimal_evidence, factorize, to_number, to_numbers
 from rabbet.data.errors import DataError, counted, listed, quoted, suggestion
 from rabbet.data.rows import Index
 
 # How a number such as 1.234 is meant in a file with this delimiter, when no cell proves it.
 _CUSTOMARY = {",": ".", "\t": ".", "|": ".", ";": ","}
+_NULLS = ("None", "nan", "<NA>")
+# Such a cell proves its own decimal point, or needs none.
+_PLAIN = re.compile(r"-?\d+(?:\.(?:\d\d?|\d{4,}))?", re.ASCII)
 
 
 def name_key(name: str) -> str:
@@ -24,27 +29,32 @@ def name_key(name: str) -> str:
 
 @dataclasses.dataclass
 class Table:
-    """Columns of text or numbers. `lines` gives each row's line in its file."""
+    """Columns of text or numbers. `lines` gives each row's line in its file.
+
+    In a `literal` table the user has named the words for a gap, and those cells are now empty.
+    """
 
     name: str
     columns: dict[str, NDArray[Any]]
     lines: NDArray[Any] | None = None
     delimiter: str = ","
     decimal: str | None = None
+    date_order: str | None = None
+    literal: bool = False
     _parsed: dict[str, tuple[NDArray[np.float64], NDArray[np.bool]]] = dataclasses.field(
         default_factory=dict, init=False
     )
 
     @classmethod
-    def of_columns(cls, columns: Mapping[Any, Any], name: str) -> "Table":
-        """A table from a dict of columns or a DataFrame. Single values make one row."""
+    def of_columns(cls, columns: Iterable[tuple[Any, Any]], name: str) -> "Table":
+        """A table from pairs of a name and a column. Single values make one row."""
         arrays = {}
-        for key, column in columns.items():
+        for key, column in columns:
             if (title := str(key).strip()) in arrays:
                 raise DataError(f"{name}: two columns are named {quoted(title)}. Rename one.")
             arrays[title] = _as_column(column)
         shapes = {key: column.shape for key, column in arrays.items()}
-        if len(set(shapes.values())) != 1 or any(len(shape) != 1 for shape in shapes.values()):
+        if list(map(len, set(shapes.values()))) != [1]:
             raise DataError(f"{name}: columns must be flat and of one length, not {shapes}.")
         return cls(name, arrays)
 
@@ -57,10 +67,33 @@ class Table:
         lines = None if self.lines is None else self.lines[rows]
         return dataclasses.replace(self, columns=columns, lines=lines)
 
+    def with_gaps(self, words: Collection[str]) -> "Table":
+        """The table in which these words or numbers, and no others, stand for a gap."""
+        texts = {word.casefold() for word in words}
+        numbers = {to_number(word, ".") for word in words} - {None}
+        columns = dict(self.columns)
+        for name, cells in self.columns.items():
+            distinct, which = factorize(cells)
+            if cells.dtype == TEXT:
+                # -999 is also written -999.0.
+                gaps = [
+                    x.casefold() in texts or (bool(numbers) and to_number(x, ".") in numbers)
+                    for x in distinct
+                ]
+            else:
+                gaps = [number in numbers for number in distinct]
+            if any(gaps):
+                gap = np.array("", TEXT) if cells.dtype == TEXT else np.array(np.nan)
+                columns[name] = np.where(np.array(gaps)[which], gap, cells)
+        return dataclasses.replace(self, columns=columns, literal=True)
+
+    def line(self, row: int) -> str:
+        """Where a row is, for a message."""
+        return f"row {row}" if self.lines is None else f"line {self.lines[row]}"
+
     def place(self, row: int, column: str) -> str:
         """Where a cell is, for a message."""
-        line = f"row {row}" if self.lines is None else f"line {self.lines[row]}"
-        return f"{self.name}, {line}, column {quoted(column)}"
+        return f"{self.name}, {self.line(row)}, column {quoted(column)}"
 
     def find(self, name: str) -> str:
         """This table's spelling of a column's name."""
@@ -86,7 +119,7 @@ class Table:
     def missing(self, name: str) -> NDArray[np.bool]:
         """Which of a column's cells hold no value."""
         distinct, which = factorize(self.columns[name])
-        return np.array([is_missing(str(value)) for value in distinct], bool)[which]
+        return np.array([not category(value, self.literal) for value in distinct], bool)[which]
 
     def parsed(self, name: str) -> tuple[NDArray[np.float64], NDArray[np.bool]]:
         """A column's numbers, with NaN for the others, and which cells are text."""
@@ -100,12 +133,18 @@ class Table:
 
     def numbers(self, name: str, remedy: str = "") -> NDArray[np.float64]:
         """A column that has to be finite numbers, with NaN where one is missing."""
+        cells = self.columns[name]
+        if len(cells) == 1:  # A served row, for which the checks below would take the most time.
+            cell = cells.item()
+            plain = not isinstance(cell, str) or (self.decimal != "," and _PLAIN.fullmatch(cell))
+            if plain and not math.isinf(number := float(cell)):
+                return np.array([number])
         values, text = self.parsed(name)
         wrong = np.flatnonzero(text | np.isinf(values))
         if len(wrong):
             others = f" ({counted(len(wrong), 'such cell')})" if len(wrong) > 1 else ""
             raise DataError(
-                f"{self.place(wrong[0], name)}: {quoted(self.columns[name][wrong[0]])} is not a "
+                f"{self.place(wrong[0], name)}: {quoted(cells[wrong[0]])} is not a "
                 f"finite number{others}. Correct it or leave the cell empty{remedy}."
             )
         return values
@@ -156,11 +195,31 @@ class Table:
 
 
 def _as_column(column: Any) -> NDArray[Any]:
-    values = np.atleast_1d(np.asarray(column))
+    if isinstance(column, list) and column and isinstance(column[0], str):
+        return np.array(list(map(_as_text, column)), TEXT)
+    values = np.array(np.asarray(column), ndmin=1, copy=None)
     if values.dtype.kind in "iuf":
         return values
+    if values.dtype.kind == "m":
+        return values / np.timedelta64(1, "s")
     if values.dtype.kind == "S":
         values = np.strings.decode(values, "utf-8", "replace")
-    texts = np.array(["" if x is None else str(x).strip() for x in values.ravel()], TEXT)
-    texts[texts == "NaT"] = ""  # A missing date.
-    return texts.reshape(values.shape)
+    if values.dtype.kind == "O" and _are_measured(values):
+        return values.astype(np.float64)
+    return np.array(list(map(_as_text, values.flat)), TEXT).reshape(values.shape)
+
+
+def _are_measured(values: NDArray[Any]) -> bool:
+    """Whether objects are floats, perhaps with gaps and integers that a float holds exactly."""
+    kinds = set(map(type, values.flat))
+    if float not in kinds or not kinds <= {float, int, type(None)}:
+        return False
+    return all(abs(value) <= 2**53 for value in values.flat if type(value) is int)
+
+
+def _as_text(value: object) -> str:
+    text = str(value).strip()
+    if not text.isascii():
+        text = text.encode("utf-8", "replace").decode()  # NumPy refuses half a surrogate pair.
+    # None, NaN and pandas' NA and NaT are gaps even in a literal table.
+    return "" if text == "NaT" or (text in _NULLS and not isinstance(value, str)) else text

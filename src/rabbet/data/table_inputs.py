@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from rabbet.data.cells import category, codes_of, factorize, note_look_alikes
+from rabbet.data.cells import Codes, category, factorize, note_look_alikes
 from rabbet.data.delimited import UNNAMED
 from rabbet.data.errors import DataError, counted, listed, note, quoted
 from rabbet.data.moments import check_scaling, mean_and_scale
@@ -17,9 +17,11 @@ from rabbet.data.sources import Source
 from rabbet.data.table import Table
 
 _MOST_CATEGORIES = 1000
-_MOST_DENSE_VALUES = 1 << 25
+MOST_DENSE_VALUES = 1 << 25
 # In standard deviations. It keeps a wild value from overflowing float32 within the model.
-_FARTHEST = 1e6
+FARTHEST = 1e6
+# Also in standard deviations, which no value among 10,000 training rows can reach.
+_FAR = 100
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,7 +33,7 @@ class NumberColumn:
     scale: float
     gaps: bool
 
-    def encode(self, table: Table) -> list[NDArray[np.float32]]:
+    def encode(self, table: Table, remark: bool) -> list[NDArray[np.float32]]:
         values = table.numbers(table.find(self.name))
         gaps = np.isnan(values)
         if gaps.any() and not self.gaps:
@@ -41,7 +43,9 @@ class NumberColumn:
             )
         with np.errstate(over="ignore"):
             scaled = np.where(gaps, 0, (values - self.mean) / self.scale)
-        narrowed = scaled.clip(-_FARTHEST, _FARTHEST).astype(np.float32)
+        if remark and (far := np.abs(scaled) > _FAR).any():
+            note_far_out(table, self.name, far)
+        narrowed = scaled.clip(-FARTHEST, FARTHEST).astype(np.float32)
         return [narrowed, gaps.astype(np.float32)] if self.gaps else [narrowed]
 
 
@@ -54,7 +58,7 @@ class CategoryColumn:
 
     def encode(self, table: Table) -> NDArray[np.int32]:
         cells = table.columns[table.find(self.name)]
-        codes = codes_of(cells, self.categories) + 1
+        codes = Codes(self.categories, first=1).of(cells, table.literal)
         if not codes.all():
             unseen = cells[codes == 0]
             note(
@@ -98,10 +102,10 @@ class TableInputs:
         numbers = sum(1 + column.gaps for column in self.numbers)
         return (numbers + sum(len(column.categories) for column in self.categories),)
 
-    def encode(self, source: Source) -> Rows:
-        """The rows as float32. An array's columns are taken in the training file's order."""
-        table = source.inputs if isinstance(source.inputs, Table) else self._as_table(source)
-        numbers = [values for column in self.numbers for values in column.encode(table)]
+    def encode(self, source: Source, remark: bool = True) -> Rows:
+        """The rows as float32. With `remark`, say which numbers lie far out."""
+        table = as_table(source, self.names)
+        numbers = [values for column in self.numbers for values in column.encode(table, remark)]
         first, places = len(numbers), []
         for column in self.categories:
             codes = column.encode(table)
@@ -112,19 +116,7 @@ class TableInputs:
             np.array(places, np.int32).reshape(len(places), len(table)).T.copy(),
             first,
         )
-        return rows[np.arange(len(table))] if len(table) * first <= _MOST_DENSE_VALUES else rows
-
-    def _as_table(self, source: Source) -> Table:
-        if isinstance(source.inputs, np.ndarray):
-            rows = source.inputs
-            if rows.ndim == 1:
-                rows = rows[None] if len(rows) == len(self.names) else rows[:, None]
-            if rows.shape[1:] == (len(self.names),):
-                return Table.of_columns(dict(zip(self.names, rows.T)), source.name)
-        raise DataError(
-            f"{source.name}: the model takes a table with {counted(len(self.names), 'column')}: "
-            f"{listed(self.names)}."
-        )
+        return rows[np.arange(len(table))] if len(table) * first <= MOST_DENSE_VALUES else rows
 
     def to_json(self) -> dict[str, Any]:
         return dataclasses.asdict(self)
@@ -161,19 +153,75 @@ class _OneHotRows:
         return rows
 
 
-def _learn_numbers(table: Table, name: str, training: Index) -> NumberColumn | None:
-    everywhere = table.numbers(name, ", or name the column in --categorical or --ignore")
+def as_table(source: Source, names: list[str]) -> Table:
+    """The source's table. An array's columns are taken to be `names`, in that order."""
+    rows = source.inputs
+    if isinstance(rows, Table):
+        return rows
+    if isinstance(rows, np.ndarray):
+        if rows.ndim == 1:
+            rows = rows[None] if len(rows) == len(names) else rows[:, None]
+        if rows.shape[1:] == (len(names),):
+            return Table.of_columns(zip(names, rows.T), source.name)
+    raise DataError(
+        f"{source.name}: the model takes a table with {counted(len(names), 'column')}: "
+        f"{listed(names)}."
+    )
+
+
+def note_far_out(table: Table, name: str, far: NDArray[np.bool]) -> None:
+    """Say that a column's cells in the `far` rows are unlike any that the model has learnt from."""
+    row, name = int(far.argmax()), table.find(name)
+    note(
+        f"{table.place(row, name)}: {quoted(table.columns[name][row])} lies far outside the "
+        f"training rows' range ({counted(int(far.sum()), 'such row')}). Check the units; such "
+        "predictions are guesses."
+    )
+
+
+def note_text_among_numbers(table: Table, name: str) -> None:
+    """Say if a column is read as categories for what may be a slip of the hand."""
+    values, text = table.parsed(name)
+    if text.sum() < 0.05 * np.isfinite(values).sum():
+        row = int(text.argmax())
+        note(
+            f"{table.place(row, name)}: {quoted(table.columns[name][row])} is text among "
+            "numbers, so the whole column is read as categories."
+        )
+
+
+def input_numbers(table: Table, name: str, training: Index) -> NDArray[np.float64] | None:
+    """All of a column's numbers, unless it is to be left out."""
+    values = table.numbers(name, ", or name the column in --categorical or --ignore")
     title = f"{table.name}: column {quoted(name)}"
-    if name == f"{UNNAMED}1" or name == "Unnamed: 0":
+    if name in (f"{UNNAMED}1", "Unnamed: 0", "__index_level_0__"):
         note(f"{title} is left out, as it looks like row numbers.")
+    elif np.isnan(values[training]).all():
+        note(f"{title} is left out, as it is empty in the training rows.")
+    else:
+        return values
+    return None
+
+
+def category_counts(table: Table, name: str, training: Index) -> Counter[str]:
+    """How many training rows have each category."""
+    distinct, which = factorize(table.columns[name])
+    counts: Counter[str] = Counter()
+    for value, count in zip(distinct, np.bincount(which[training]).tolist()):
+        if count:
+            counts[category(value, table.literal)] += count
+    return counts
+
+
+def _learn_numbers(table: Table, name: str, training: Index) -> NumberColumn | None:
+    everywhere = input_numbers(table, name, training)
+    if everywhere is None:
         return None
+    title = f"{table.name}: column {quoted(name)}"
     if len(table) > 20 and (np.diff(everywhere) == 1).all():
         note(f"{title} counts the rows. If it is an identifier, name it in --ignore.")
     values = everywhere[training]
     known = values[~np.isnan(values)]
-    if not len(known):
-        note(f"{title} is left out, as it is empty in the training rows.")
-        return None
     mean, scale = mean_and_scale([known], (0,), title)
     return NumberColumn(name, float(mean), float(scale), len(known) < len(values))
 
@@ -181,11 +229,7 @@ def _learn_numbers(table: Table, name: str, training: Index) -> NumberColumn | N
 def _learn_categories(
     table: Table, name: str, training: Index, insisted: bool
 ) -> CategoryColumn | None:
-    distinct, which = factorize(table.columns[name])
-    counts: Counter[str] = Counter()
-    for value, count in zip(distinct, np.bincount(which[training]).tolist()):
-        if count:
-            counts[category(value)] += count
+    counts = category_counts(table, name, training)
     title = f"{table.name}: column {quoted(name)}"
     if not insisted and len(counts) > max(20, (len(training) - counts[""]) / 2):
         note(
@@ -194,13 +238,7 @@ def _learn_categories(
         )
         return None
     if not insisted:
-        values, text = table.parsed(name)
-        if text.sum() < 0.05 * np.isfinite(values).sum():
-            row = int(text.argmax())
-            note(
-                f"{table.place(row, name)}: {quoted(table.columns[name][row])} is text among "
-                "numbers, so the whole column is read as categories."
-            )
+        note_text_among_numbers(table, name)
     if len(counts) > _MOST_CATEGORIES:
         note(
             f"{title} has {len(counts):,} categories; the {_MOST_CATEGORIES:,} commonest are kept."

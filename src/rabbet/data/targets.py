@@ -2,12 +2,13 @@
 
 import dataclasses
 import re
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from rabbet.data.cells import TEXT, category, codes_of, factorize, note_look_alikes
+from rabbet.data.cells import TEXT, Codes, category, factorize, note_look_alikes
 from rabbet.data.errors import DataError, counted, listed, note, quoted
 from rabbet.data.moments import mean_and_scale
 from rabbet.data.rows import Index
@@ -27,7 +28,7 @@ class Classes:
     def encode(self, values: NDArray[Any], name: str) -> NDArray[np.int32]:
         if values.ndim != 1:
             raise DataError(f"{name}: needs one label for each row, not {values.shape[1:]}.")
-        codes = codes_of(values, self.labels)
+        codes = Codes(self.labels).of(values, literal=True)
         if (codes < 0).any():
             unseen = values[codes < 0]
             note(
@@ -57,10 +58,13 @@ class Quantities:
         return values[:, 0] if len(self.mean) == 1 else values
 
 
-def with_targets(source: Source, column: str | None, task: str | None) -> Source:
+def with_targets(source: Source, columns: Sequence[str], task: str | None) -> Source:
     """`source` with its targets as labels or numbers, less a table's rows that have none."""
-    if isinstance(source.inputs, Table) and column is not None:
-        return _from_column(source.inputs, source.inputs.find(column), task)
+    if isinstance(source.inputs, Table) and columns:
+        names = list(map(source.inputs.find, columns))
+        if len(names) > 1:
+            return _from_columns(source.inputs, names, task)
+        return _from_column(source.inputs, names[0], task)
     values = source.targets
     if values is None:
         return source
@@ -100,10 +104,37 @@ def _from_column(table: Table, name: str, task: str | None) -> Source:
         gaps = np.isnan(values)
     else:
         values, gaps = table.columns[name], table.missing(name)
+    return _without_gaps(table, [name], values, gaps)
+
+
+def _from_columns(table: Table, names: list[str], task: str | None) -> Source:
+    for name in names:
+        if task == "classification" or not table.is_numeric(name):
+            raise DataError(
+                f"{table.name}: several targets must all be quantities, and {quoted(name)} is "
+                "taken for classes. Train a model for each."
+            )
+    values = np.stack([table.numbers(name) for name in names], axis=1)
+    return _without_gaps(table, names, values, np.isnan(values).sum(axis=1) > 0)
+
+
+def _without_gaps(
+    table: Table, names: list[str], values: NDArray[Any], gaps: NDArray[np.bool]
+) -> Source:
+    title = " or ".join(map(quoted, names))
     if gaps.all():
-        raise DataError(f"{table.name}: the target column {quoted(name)} is empty.")
+        raise DataError(f"{table.name}: the target column {title} is empty.")
     if gaps.any():
-        note(f"{table.name}: skipped {counted(gaps.sum(), 'row')} with no {quoted(name)}.")
+        words = (
+            [word for word in factorize(values[gaps])[0] if word] if values.dtype == TEXT else []
+        )
+        remedy = ""
+        if words:
+            remedy = (
+                f" If {listed(words)} is a class, name the words for a gap with --missing, or "
+                "give --missing '' for none."
+            )
+        note(f"{table.name}: skipped {counted(gaps.sum(), 'row')} with no {title}.{remedy}")
         table, values = table.subset(np.flatnonzero(~gaps)), values[~gaps]
     return Source(table.name, table, values)
 
@@ -131,6 +162,16 @@ def task_of(source: Source) -> str:
     return "classification" if (few and repeated) or (coded and dense) else "regression"
 
 
+def note_counts_as_classes(source: Source, name: str) -> None:
+    """Say that a column of whole numbers is taken for classes, if it might as well be counts."""
+    assert source.targets is not None
+    if source.targets.dtype.kind in "iuf" and (count := len(np.unique(source.targets))) > 2:
+        note(
+            f"{source.name}: the {count} whole numbers in {quoted(name)} are taken for classes. "
+            "If they are counts or amounts, give --task regression."
+        )
+
+
 def learn_targets(source: Source, task: str, training: Index) -> Classes | Quantities:
     """The classes, or the scaling, of the `training` rows."""
     values = source.targets
@@ -143,7 +184,7 @@ def learn_targets(source: Source, task: str, training: Index) -> Classes | Quant
     if values.ndim != 1:
         raise DataError(f"{source.name}: needs one label for each row, not {values.shape[1:]}.")
     if source.classes is not None:
-        if (outside := codes_of(values, source.classes) < 0).any():
+        if (outside := Codes(source.classes).of(values) < 0).any():
             raise DataError(
                 f"{source.name}, row {outside.argmax()}: the label {values[outside.argmax()]} is "
                 f"not among the nclass = {len(source.classes)} classes, which count from 0."
