@@ -6,6 +6,7 @@ from typing import Any
 import click
 
 from rabbet import distributed
+from rabbet.cli.predict import date_order_option
 from rabbet.train import Recipe, run
 from rabbet.train import folder as files
 from rabbet.train.runs import Result
@@ -18,22 +19,31 @@ def _columns(context: object, parameter: object, values: tuple[str, ...]) -> lis
     return list(values) or None
 
 
+def _targets(context: object, parameter: object, values: tuple[str, ...]) -> Any:
+    return values[0] if len(values) == 1 else list(values) or None
+
+
 @click.command()
 @click.argument("recipe", required=False)
 @option(
     "--data",
     "path",
     metavar="PATH",
-    help="CSV, TSV, HDF5, .npz, or a folder of idx files, .npy files or pictures.  "
+    help="A table (CSV, TSV, Parquet, Feather, xlsx, JSON Lines, or - for standard input), HDF5, "
+    ".npz, or a folder of idx files, .npy files or pictures.  "
     "[default: the UCI optical digits]",
 )
 @option(
     "--target",
-    metavar="COLUMN",
-    help="What to predict: a column, an array's name, or the labels' file.",
+    metavar="COLUMNS",
+    multiple=True,
+    callback=_targets,
+    help="What to predict: one or more columns, an array's name, or the labels' file.",
 )
 @option("--test-data", metavar="PATH", help="Test rows, in place of a held-out part.")
 @option("--test-fraction", type=float, help="The part to hold out.  [default: 0.2]")
+@option("--split-time", metavar="COLUMN", help="Hold out the latest rows by this column.")
+@option("--split-group", metavar="COLUMN", help="Hold out whole groups, such as patients.")
 @option(
     "--validation",
     "validation_fraction",
@@ -55,6 +65,15 @@ def _columns(context: object, parameter: object, values: tuple[str, ...]) -> lis
     callback=_columns,
     help="Columns whose numbers are codes.",
 )
+@option("--text", metavar="COLUMNS", multiple=True, callback=_columns, help="Columns of free text.")
+@option(
+    "--missing",
+    metavar="WORDS",
+    multiple=True,
+    callback=_columns,
+    help="What stands for a gap, besides an empty cell.  [default: NA, N/A, NaN, null, ?]",
+)
+@date_order_option
 @option(
     "--task",
     type=click.Choice(["classification", "regression"]),
@@ -123,7 +142,7 @@ def train(recipe: str | None, **given: Any) -> None:
     described = (Recipe() if recipe is None else Recipe.read(recipe)).updated(
         data=taken(
             "path target test_data test_fraction validation_fraction ignore categorical task "
-            "decimal image_size flip crop"
+            "decimal image_size flip crop text missing date_order split_time split_group"
         ),
         model={"name": given["model"]},
         optimizer={"type": given["optimizer"], "lr": given["lr"]},

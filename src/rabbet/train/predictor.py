@@ -45,26 +45,39 @@ class Predictor:
         """The labels, in the order of `predict_proba`'s columns. None for regression."""
         return self.encoder.classes
 
-    def predict(self, rows: Any, *, decimal: str | None = None) -> NDArray[Any]:
+    def predict(
+        self, rows: Any, *, decimal: str | None = None, date_order: str | None = None
+    ) -> NDArray[Any]:
         """A label for each row or, for regression, numbers in the target's own units."""
-        return self.encoder.decode(self.outputs(self.encoder.encode(rows, (), decimal).dataset))
+        encoded = self.encoder.encode(rows, (), decimal, date_order=date_order)
+        return self.encoder.decode(self.outputs(encoded.dataset))
 
-    def predict_proba(self, rows: Any, *, decimal: str | None = None) -> NDArray[np.float64]:
+    def predict_proba(
+        self, rows: Any, *, decimal: str | None = None, date_order: str | None = None
+    ) -> NDArray[np.float64]:
         """For each row, the probability of each of `classes`."""
         if self.classes is None:
             raise FormatError("This model predicts numbers, not classes. Use predict.")
-        return softmax(self.outputs(self.encoder.encode(rows, (), decimal).dataset))
+        encoded = self.encoder.encode(rows, (), decimal, date_order=date_order)
+        return softmax(self.outputs(encoded.dataset))
 
     def write_csv(
-        self, rows: Any, file: TextIO, *, keep: Sequence[str] = (), decimal: str | None = None
+        self,
+        rows: Any,
+        file: TextIO,
+        *,
+        keep: Sequence[str] = (),
+        decimal: str | None = None,
+        date_order: str | None = None,
     ) -> None:
         """Write a line for each row: its `keep` columns or file, its label and probabilities."""
         keep = (keep,) if isinstance(keep, str) else tuple(keep)
-        encoded = self.encoder.encode(rows, keep, decimal)
+        encoded = self.encoder.encode(rows, keep, decimal, date_order=date_order)
         outputs = self.outputs(encoded.dataset)
         names = [f"probability_{label}" for label in self.classes or ()]
         if self.classes is None and self.encoder.outputs > 1:
-            names = [f"prediction_{number + 1}" for number in range(self.encoder.outputs)]
+            targets = self.encoder.target_names or range(1, self.encoder.outputs + 1)
+            names = [f"prediction_{target}" for target in targets]
         else:
             names.insert(0, "prediction")
         write_rows(file, [[*encoded.columns, *names]])

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import tomli_w
 
+from rabbet.data.dates import ORDERS
 from rabbet.data.delimited import encoding_of
 from rabbet.data.errors import quoted, suggestion
 from rabbet.data.sources import ARRAY_FILE
@@ -32,12 +33,17 @@ class _Key(NamedTuple):
 _SECTIONS: dict[str, dict[str, _Key]] = {
     "data": {
         "path": _Key(str),
-        "target": _Key(str),
+        "target": _Key(str | list),
         "test_data": _Key(str),
         "test_fraction": _Key(float, 0, 1),
         "validation_fraction": _Key(float, 0, 1),
         "ignore": _Key(list),
         "categorical": _Key(list),
+        "text": _Key(list),
+        "missing": _Key(list),
+        "date_order": _Key(str, options=ORDERS),
+        "split_time": _Key(str),
+        "split_group": _Key(str),
         "task": _Key(str, options=("classification", "regression")),
         "decimal": _Key(str, options=(".", ",")),
         "image_size": _Key(int, 1, 4096),
@@ -70,7 +76,7 @@ _KINDS = {
     int: "a whole number",
     float: "a number",
     bool: "true or false",
-    list: "a list of column names",
+    list: "a list of names in quotation marks",
 }
 
 
@@ -152,7 +158,7 @@ def anchored(recipe: Recipe, folder: Path) -> Recipe:
     paths: dict[str, str] = {
         key: os.path.abspath(folder / os.path.expanduser(data[key]))
         for key in ("path", "test_data", "target")
-        if key in data
+        if isinstance(data.get(key), str) and data[key] != "-"  # which is standard input
     }
     # The target is a file only beside a lone array, and otherwise a name.
     if "target" in paths and not ARRAY_FILE.fullmatch(data["target"]):
@@ -204,6 +210,8 @@ def _plain(value: Any) -> Any:
 
 
 def _checked_value(place: str, value: Any, key: _Key) -> Any:
+    if key.kind == str | list:
+        key = _Key(list if isinstance(value, list) else str)
     if key.kind is list and isinstance(value, str):
         value = [value]
     if key.kind is float and type(value) is int and abs(value) < 2**63:
