@@ -4,6 +4,7 @@ from rabbet.interop.pytorch.operators import (
     creation,
     elementwise,
     indexing,
+    linalg,
     neural,
     products,
     recurrent,
@@ -12,5 +13,15 @@ from rabbet.interop.pytorch.operators import (
 )
 from rabbet.interop.pytorch.operators.table import Table
 
-_FAMILIES = creation, elementwise, indexing, neural, products, recurrent, reductions, shapes
+_FAMILIES = (
+    creation,
+    elementwise,
+    indexing,
+    linalg,
+    neural,
+    products,
+    recurrent,
+    reductions,
+    shapes,
+)
 TABLE = Table.joined(family.table for family in _FAMILIES)
