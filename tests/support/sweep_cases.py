@@ -272,6 +272,15 @@ def _sorting(name, dtype):
         yield Case(name, (x,), ordered if name == "sort" else order, {"descending": False})
 
 
+@enters("arg_top_k")
+def _top_k(name, dtype):
+    x = np.resize(edge_values(dtype), (3, 4 * ROW))
+    order = _accumulated(np.argsort, x, stable=True)
+    yield Case(name, (x,), order[:, :ROW], {"k": ROW, "descending": False})
+    backwards = x.shape[1] - 1 - _accumulated(np.argsort, x[:, ::-1], stable=True)[:, ::-1]
+    yield Case(name, (x,), backwards[:, :ROW], {"k": ROW, "descending": True})
+
+
 def _through_while(x):
     swap = lambda carry: (carry[0] + 1, carry[2], carry[1])  # noqa: E731
     return rb.while_loop(lambda carry: carry[0] < 3, swap, (0, rb.zeros_like(x), x))[1]

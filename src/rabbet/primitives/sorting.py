@@ -12,6 +12,8 @@ from rabbet.graph.values import Type, Value
 from rabbet.primitives.indexing import scatter
 from rabbet.primitives.shapes import full_like, one_dtype, positions, with_batch
 
+_WORTH_SIFTING = 1024  # elements, below which one sort costs less than several passes of NumPy's
+
 
 def comparable(x: np.ndarray) -> np.ndarray:
     """The same numbers in a dtype that NumPy orders properly, which bfloat16's NaNs are not."""
@@ -51,6 +53,29 @@ sort: Primitive = Primitive(
     _sort,
     _sort_gradient,
     lambda size, inputs, batched, **params: sort(*inputs, **params),
+)
+
+
+def _arg_top_k(x: np.ndarray, k: int, descending: bool) -> np.ndarray:
+    length = x.shape[-1]
+    if x.size < _WORTH_SIFTING or not 0 < 4 * k < length or x.dtype in dtypes.COMPLEX:
+        return _argsort(x, descending)[..., :k]
+    keys, place = comparable(x), length - k if descending else k - 1
+    bound = np.partition(keys, place)[..., place, None]
+    low, high = (keys, bound) if descending else (bound, keys)
+    beaten = (low < high) | (np.isnan(high) & ~np.isnan(low))
+    # Those that reach the bound, in their order. Rows with fewer ties are filled with beaten ones.
+    left = beaten.argsort(stable=True)[..., : length - beaten.sum(-1).min()]
+    order = _argsort(np.take_along_axis(keys, left, -1), descending)[..., :k]
+    return np.take_along_axis(left, order, -1)
+
+
+# The first k of what `argsort` gives. The rows have at least k elements.
+arg_top_k: Primitive = Primitive(
+    "arg_top_k",
+    lambda x, k, descending: Type(dtypes.int64, (*x.shape[:-1], k)),
+    _arg_top_k,
+    batch=lambda size, inputs, batched, **params: arg_top_k(*inputs, **params),
 )
 
 

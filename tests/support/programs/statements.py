@@ -21,6 +21,7 @@ REDUCTIONS = [
     *("{a}.sum({x})", "{a}.sum()", "{a}.sum((0, -1))", "({a} * {b}).sum({x})", "{a}.max({x})"),
     *("{a}.argmax({x})", "{a}.argmin()", "{a}.any({x})", "rb.sign({a}).prod({x})"),
     *("{scalar} + ({a} * {twin}).sum()", "rb.sort({a}, {x})"),
+    *("rb.top_k({a}, {k}, {x}).values", "rb.top_k({a}, {k0}, {x}, mode='smallest').indices"),
 ]
 PRODUCTS = [
     *("{a} @ {b}", "{a} @ {b}.mT", "{a}.mT @ {b}", "{a} @ {b} + {c}", "({a} @ {weight}).mT"),
@@ -80,6 +81,7 @@ SMOOTH = [
     *("F.sigmoid({a}) * {twin}", "rb.tanh({a} @ {square} + {twin})", "{a} / ({twin} ** 2 + 1)"),
     *("{a} - {a}.mean(0)", "F.rms_norm({a}, {a}.shape[-1:])", "F.dropout({a}, 0.5)"),
     *("F.cross_entropy({a}, {each})", "rb.cumulative_prod(rb.cos({a}), axis={x})"),
+    "rb.linalg.solve_triangular(rb.tanh({square}) / 64, {a}.mT, upper=True, unit_diagonal=True)",
 ]
 # As in a recurrent network's step, these keep a shape, so that they can make a carry.
 CELLS = [

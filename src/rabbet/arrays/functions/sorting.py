@@ -4,19 +4,25 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rabbet.arrays.convert import as_value, concrete, fits, promoted
-from rabbet.arrays.core import Array, wrap
+from rabbet.arrays.convert import as_value, concrete, fits, host_data, promoted
+from rabbet.arrays.core import Array, held, wrap
 from rabbet.arrays.devices import device_of, placed
 from rabbet.arrays.fast_path import fast
 from rabbet.arrays.functions.manipulation import along, flat, taken
 from rabbet.arrays.indexing import take
 from rabbet.base import dtypes
+from rabbet.base.arguments import as_int, as_size
 from rabbet.base.errors import ShapeError
+from rabbet.base.sizes import least, may_agree
 from rabbet.graph.values import Const, Value
 from rabbet.primitives import elementwise as ew
 from rabbet.primitives import shapes
 from rabbet.primitives import sorting as primitives
+from rabbet.primitives.agreement import conformed
+from rabbet.primitives.indexing import picked_along
 from rabbet.primitives.pointwise import astype
+
+_WORTH_COMPILING = 4096  # elements of an eager `top_k`; NumPy takes about 0.1 ms for so many
 
 
 def _ordered(primitive: Any, x: Any, axis: Any, descending: bool) -> Array:
@@ -36,6 +42,49 @@ def sort(x: Any, /, axis: Any = -1, *, descending: bool = False, stable: bool = 
 def argsort(x: Any, /, axis: Any = -1, *, descending: bool = False, stable: bool = True) -> Array:
     """The indices that `sort` takes the elements from."""
     return _ordered(primitives.argsort, x, axis, descending)
+
+
+class TopKResult(NamedTuple):
+    values: Array
+    indices: Array
+
+
+def top_k(x: Any, k: Any, /, axis: Any = -1, *, mode: str = "largest") -> TopKResult:
+    """The `k` largest elements along an axis, largest first, and their indices; or the "smallest".
+
+    They are the first `k` of a sort: NaN is the largest, and equal elements keep their order.
+    """
+    if mode not in ("largest", "smallest"):
+        raise ValueError(f'top_k: mode must be "largest" or "smallest", not {mode!r}')
+    (value, axis), count = along(as_value(x), axis), as_size(k, "k")
+    length, last = value.shape[axis], value.ndim - 1
+
+    def too_short() -> str:
+        return f"top_k: k is {count}, but axis {axis} of shape {value.shape} is shorter"
+
+    # Where only a call can tell, no more are taken than there are, and then the sizes must agree.
+    available = least(count, length)
+    if not may_agree(available, count):
+        raise ShapeError(too_short())
+    rows, descending = shapes.move_axis(value, axis, last), mode == "largest"
+    data = host_data(wrap(rows))
+    if data is not None and data.size >= _WORTH_COMPILING:
+        places = held(np.empty(as_int(count, "k"), bool))
+        order = as_value(_top_by_kernel(held(data), places, descending))
+    else:
+        order = primitives.arg_top_k(rows, k=available, descending=descending)
+    found = [
+        conformed(part, (*rows.shape[:-1], count), too_short)
+        for part in (picked_along(rows, order, last), order)
+    ]
+    return TopKResult(*[wrap(shapes.move_axis(part, last, axis)) for part in found])
+
+
+@fast(compiled=True)
+def _top_by_kernel(rows: Array, places: Array, descending: bool) -> Array:
+    """k comes as the size of `places`, so that one program serves every k."""
+    (k,) = as_value(places).shape
+    return wrap(primitives.arg_top_k(as_value(rows), k=k, descending=descending))
 
 
 def _unbounded(x: Any, other: Any) -> Any:

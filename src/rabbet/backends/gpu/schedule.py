@@ -34,6 +34,7 @@ _GENERATORS: dict[str, tuple[Callable[[Job, Call], None], Layout]] = {
     "attention_backward": (attention.backward, "strided"),
     "sort": (sorting.sort, "dense"),
     "argsort": (sorting.sort, "dense"),
+    "arg_top_k": (sorting.sort, "dense"),
     "searchsorted": (sorting.search, "dense"),
 }
 

@@ -4,12 +4,11 @@ from collections.abc import Callable
 from typing import Any
 
 from rabbet.backends.gpu.kernel import Job, Kernel
-from rabbet.base import dtypes
 from rabbet.base.dtypes import int64
 from rabbet.base.sizes import Dim, at_most, ceil_div, least, product, unravel
 from rabbet.kernels.ir import Reg
-from rabbet.kernels.math import floats
-from rabbet.primitives.sorting import argsort
+from rabbet.kernels.ordering import ordinal
+from rabbet.primitives import sorting
 from rabbet.schedule.buffers import StridedView
 from rabbet.schedule.steps import Call
 
@@ -74,33 +73,23 @@ def _merge(job: Job, source: Any, target: Any, width: int, ways: int) -> None:
         k.write(target[1], target_index, k.read(source[1], index))
 
 
-def _ordinal(x: Reg) -> Reg:
-    """An int64 that orders as NumPy sorts: the zeros are equal, and so are NaNs, which are last."""
-    if x.dtype == dtypes.uint64:
-        return (x ^ 2**63).bitcast(int64)
-    if x.dtype not in dtypes.FLOAT:
-        return x.convert(int64)
-    size = floats.fabs(x).bitcast(dtypes.signed_like(x.dtype)).convert(int64)
-    return x.builder.select(x.ne(x), 2**63 - 1, x.builder.select(x < 0, -size, size))
-
-
 def _as_rows(view: StridedView, leading: int) -> Any:
     return view.reshaped((product(view.shape[:leading]), product(view.shape[leading:])))
 
 
 def sort(job: Job, call: Call) -> None:
+    """The values or their positions, of which the result may take only the first."""
     x, y = (_as_rows(view, -1) for view in call.operands + call.results)
 
     def key_of(k: Kernel, row: Dim, column: Dim) -> Reg:
-        key = _ordinal(k.read(x, (row, column)))
-        return ~key if call.node.params["descending"] else key
+        return ordinal(k.read(x, (row, column)), call.node.params["descending"]).convert(int64)
 
     _, order = sort_rows(job, x.shape[0], x.shape[1], key_of)
-    with job.each("sorted", product(x.shape)) as (k, flat):
-        index = unravel(flat, x.shape)
+    with job.each("sorted", product(y.shape)) as (k, flat):
+        index = unravel(flat, y.shape)
         origin = k.read(order, index)
-        wanted = origin if call.node.primitive is argsort else k.read(x, (index[0], k.name(origin)))
-        k.write(y, index, wanted)
+        of_values = call.node.primitive is sorting.sort
+        k.write(y, index, k.read(x, (index[0], k.name(origin))) if of_values else origin)
 
 
 def search(job: Job, call: Call) -> None:
@@ -108,10 +97,10 @@ def search(job: Job, call: Call) -> None:
     table, keys, positions = (_as_rows(view, leading) for view in call.operands + call.results)
     with job.each("search", product(keys.shape)) as (k, flat):
         index = unravel(flat, keys.shape)
-        key = _ordinal(k.read(keys, index))
+        key = ordinal(k.read(keys, index))
 
         def is_before(position: Dim) -> Reg:
-            entry = _ordinal(k.read(table, (index[0], position)))
+            entry = ordinal(k.read(table, (index[0], position)))
             return entry < key if call.node.params["side"] == "left" else entry <= key
 
         k.write(positions, index, count_before(k, table.shape[1], is_before))

@@ -9,8 +9,7 @@ from rabbet.arrays import Array
 from rabbet.arrays.functions.norms import vector_norm
 from rabbet.base import dtypes
 from rabbet.base.arguments import as_axes, as_axis
-from rabbet.base.errors import ShapeError
-from rabbet.interop.arithmetic import cast, check, truncated_divide, widened
+from rabbet.interop.arithmetic import cast, truncated_divide, widened
 from rabbet.interop.onnx.operators.table import Int, Ints, Table
 from rabbet.transforms import scan, stop_gradient
 
@@ -124,11 +123,5 @@ def _top_k(
     x: Array, k: Int, *, axis: int = -1, largest: int = 1, sorted: int = 1
 ) -> tuple[Array, Array]:
     """Of equal elements the first comes first. The order is free where `sorted` is 0."""
-    size = x.shape[as_axis(axis, x.ndim)]
-    message = f"k is {k}, but axis {axis} of shape {x.shape} has {size} elements"
-    if not isinstance(size - k, int):
-        check(size >= k, message)
-    elif size - k < 0 or (isinstance(k, int) and k < 0):
-        raise ShapeError(message)
-    order = rb.take(rb.argsort(x, axis, descending=bool(largest)), rb.arange(k), axis)
-    return rb.take_along_axis(x, order, axis), order
+    values, indices = rb.top_k(x, k, axis, mode="largest" if largest else "smallest")
+    return values, indices

@@ -7,7 +7,6 @@ from rabbet import arrays as rb
 from rabbet.arrays import Array
 from rabbet.arrays.functions.norms import vector_norm
 from rabbet.base import dtypes
-from rabbet.interop.pytorch.operators.shapes import window
 from rabbet.interop.pytorch.operators.table import Like, Scalar, Table, cast, refuse_unless, wide
 
 table = Table()
@@ -112,11 +111,12 @@ def _sort(x: Array, dim: int, descending: bool, like: Like, stable: Any = None) 
 
 
 @table("topk")
-def _topk(x: Array, k: Scalar, dim: int, largest: bool, sorted: bool) -> list[Array]:
+def _topk(x: Array, k: Scalar, dim: int, largest: bool, sorted: bool, like: Like) -> list[Array]:
     """Among equal elements PyTorch promises no order, and ours is the stable one."""
-    refuse_unless(x.ndim, "a tensor with no axes")
-    order = window(rb.argsort(x, axis=dim, descending=largest), dim, 0, k)
-    return [rb.take_along_axis(x, order, axis=dim), order]
+    found = rb.top_k(
+        _with_axis(x), k if x.ndim else 1, dim, mode="largest" if largest else "smallest"
+    )
+    return [rb.reshape(y, like.shape) for y in found]
 
 
 @table("_cdist_forward")

@@ -4,7 +4,7 @@ import functools
 import math
 
 from rabbet.base import dtypes
-from rabbet.base.sizes import Shape, product
+from rabbet.base.sizes import Dim, Shape, product
 from rabbet.graph.rewriting import made_by
 from rabbet.graph.values import Value
 from rabbet.interop.onnx.exporter.operators.table import (
@@ -26,7 +26,7 @@ from rabbet.primitives.control import loop_over, loop_while
 from rabbet.primitives.indexing import picked_along
 from rabbet.primitives.matmul import matmul
 from rabbet.primitives.pointwise import astype, where
-from rabbet.primitives.sorting import argsort, searchsorted, sort
+from rabbet.primitives.sorting import arg_top_k, argsort, searchsorted, sort
 
 
 def _without(shape: Shape, axes: tuple[int, ...]) -> Shape:
@@ -132,26 +132,33 @@ def _det(x: Value) -> Value:
     return op("Det", x, shape=x.shape[:-2])
 
 
-def _order(x: Value, descending: bool) -> Value:
-    """TopK of everything, which is stable."""
-    types = [(x.dtype, x.shape), (dtypes.int64, x.shape)]
-    return ops("TopK", [x, integers(x.shape[-1:])], types, largest=int(descending))[1]
+def _top(x: Value, k: Dim, descending: bool) -> tuple[Value, ...]:
+    """The values and their positions. TopK is stable."""
+    shape = (*x.shape[:-1], k)
+    types = [(x.dtype, shape), (dtypes.int64, shape)]
+    return ops("TopK", [x, integers([k])], types, largest=int(descending))
 
 
 def _picked(x: Value, order: Value) -> Value:
     return op("GatherElements", x, order, axis=-1)
 
 
+@translates(arg_top_k)
+def _arg_top_k(x: Value, k: Dim, descending: bool) -> Value:
+    if 0 in (*x.shape, k):
+        return shapes.full((*x.shape[:-1], k), 0, dtypes.int64)
+    if x.dtype not in FLOATS:
+        return _top(x, k, descending)[1]
+    # TopK has no place for NaN. It is ranked as infinity, and then those two among themselves.
+    capped = where(ew.isnan(x), math.inf, x)
+    beyond = astype(ew.equal(capped, math.inf), dtypes.int32) + astype(ew.isnan(x), dtypes.int32)
+    kinds, among_themselves = _top(beyond, k, descending)
+    return where(kinds > 0, among_themselves, _top(capped, k, descending)[1])
+
+
 @translates(argsort)
 def _argsort(x: Value, descending: bool) -> Value:
-    if 0 in x.shape:
-        return shapes.full(x.shape, 0, dtypes.int64)
-    if x.dtype not in FLOATS:
-        return _order(x, descending)
-    # TopK has no place for NaN, so that is sorted as infinity, and then moved past it.
-    order = _order(where(ew.isnan(x), math.inf, x), descending)
-    nans = _picked(astype(ew.isnan(x), dtypes.int32), order)
-    return _picked(order, _order(nans, descending))
+    return _arg_top_k(x, x.shape[-1], descending)
 
 
 @translates(sort)

@@ -37,7 +37,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 _COMPARING = frozenset(
     {ew.less, ew.less_equal, ew.maximum, ew.minimum}
     | {reductions.reduce_max, reductions.reduce_min, reductions.argmax, reductions.argmin}
-    | {sorting.sort, sorting.argsort, sorting.searchsorted}
+    | {sorting.sort, sorting.argsort, sorting.arg_top_k, sorting.searchsorted}
 )
 
 
