@@ -3,7 +3,7 @@
 from types import ModuleType as _ModuleType
 
 from rabbet import arrays as _array
-from rabbet import debug, fft, linalg, random, testing, tree
+from rabbet import debug, fft, linalg, random, sparse, testing, tree
 from rabbet import jit as _jit
 from rabbet import transforms as _transforms
 from rabbet._moved import keep_former_names as _keep_former_names
@@ -59,6 +59,7 @@ __all__ = [
     "load",
     "random",
     "save",
+    "sparse",
     "testing",
     "tree",
 ]

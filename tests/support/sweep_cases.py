@@ -260,6 +260,32 @@ def _matmul(name, dtype):
     yield Case(name, (a, a.T.copy()), expected, None, accepts)
 
 
+@enters("sparse_matmul", "sampled_matmul")
+def _sparse_products(name, dtype):
+    """The dense product's case, with only the terms that are not zero stored."""
+    (dense,) = _matmul("matmul", dtype)
+    (a, b), count = dense.operands, len(dense.expected)
+    last, each = np.full(count, ROW - 1, np.int32), np.arange(count)
+    if name == "sampled_matmul":
+        rows, columns = np.divmod(np.arange(count**2), count)
+        for compressed, major in [(True, np.arange(count + 1) * count), (False, rows)]:
+            yield Case(
+                name,
+                (a, a, columns, major),
+                dense.expected.ravel(),
+                {"compressed": compressed},
+                lambda result: dense.accepts(result.reshape(count, count)).ravel(),
+            )
+        return
+    for pattern, compressed, transposed in [
+        ((last, np.arange(count + 1)), True, False),
+        ((each, np.array([0] * ROW + [count])), True, True),
+        ((last, each), False, False),
+    ]:
+        params = {"compressed": compressed, "transposed": transposed, "size": count}
+        yield Case(name, (a[:, -1].copy(), b, *pattern), dense.expected, params, dense.accepts)
+
+
 @enters("sort", "argsort", "searchsorted")
 def _sorting(name, dtype):
     x = _matrix(dtype)

@@ -7,5 +7,6 @@ from rabbet.interop.onnx.exporter.operators import (  # noqa: F401
     images,
     indexing,
     reductions,
+    sparse,
     views,
 )

@@ -1,0 +1,1 @@
+"""Sparse arrays: a `Pattern` of places, and a dense vector of the values stored there."""
