@@ -19,6 +19,7 @@ PASSES: tuple[str, ...] = (
     "lookups",
 )
 PASSES += ("channels_last", "blocks", "fuse", "reuse", "winograd", "fold_norms", "prepack")
+FEATURES = ("avx512vnni", "avx512bf16", "avxvnni", "dotprod", "bf16")
 _LARGEST_FILE = 2**20
 
 
@@ -56,21 +57,29 @@ def _folder(value: Any) -> str:
     return os.fsdecode(value)
 
 
-def _passes(value: Any) -> tuple[str, ...]:
+def _some_of(options: tuple[str, ...], value: Any) -> tuple[str, ...]:
     given = value.replace(",", " ").split() if isinstance(value, str) else value
-    if not isinstance(given, Iterable) or not (names := set(map(_word, given))) <= set(PASSES):
-        raise ValueError(f"a list of some of {', '.join(PASSES)}")
-    return tuple(name for name in PASSES if name in names)
+    if not isinstance(given, Iterable) or not (names := set(map(_word, given))) <= set(options):
+        raise ValueError(f"a list of some of {', '.join(options)}")
+    return tuple(name for name in options if name in names)
+
+
+def _features(value: Any) -> tuple[str, ...]:
+    names = _some_of(("native", "none", *FEATURES), value)
+    if len(names) > 1 and names[0] not in FEATURES:
+        raise ValueError(f"{names[0]} only by itself")
+    return () if names == ("none",) else names
 
 
 _SETTINGS: dict[str, tuple[Any, Callable[[Any], Any]]] = {
     "backend": ("compiled", _choice("compiled", "interpreter")),
     "target": ("native", _choice("native", "avx512", "avx2", "neon")),
+    "features": (("native",), _features),
     "threads": (0, _count(4096)),
     "precision": ("float32", _choice("float16", "bfloat16", "float32", "float64")),
     "cache_dir": ("", _folder),
     "cache_size": (512, _count(2**30)),
-    "disabled_passes": ((), _passes),
+    "disabled_passes": ((), lambda value: _some_of(PASSES, value)),
     "debug": (False, _flag),
     "nan_guard": (False, _flag),
     "guard_pages": (False, _flag),
@@ -144,6 +153,7 @@ class Config:
 
     backend: str
     target: str
+    features: tuple[str, ...]
     threads: int
     precision: str
     cache_dir: str

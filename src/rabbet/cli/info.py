@@ -4,13 +4,12 @@ import contextlib
 import json
 import platform
 import warnings
-from pathlib import Path
 from typing import Any
 
 import click
 
 import rabbet as rb
-from rabbet.backends.cpu.target import selected_target, thread_count
+from rabbet.backends.cpu.target import first_processor, host_features, selected_target, thread_count
 from rabbet.base.errors import RabbetWarning
 from rabbet.base.settings import unknown_variables
 from rabbet.jit.store import cache_folder
@@ -30,6 +29,7 @@ def info(as_json: bool) -> None:
         "version": f"Rabbet {facts['version']} on Python {platform.python_version()}",
         "processor": facts["processor"],
         "vector width": f"{facts['vector_bits']} bits ({facts['target']})",
+        "dot products": _dot_products(facts["features"], facts["features_used"]),
         "threads": facts["threads"],
         "devices": ", ".join(facts["devices"]),
         "cache": f"{facts['cache']} ({facts['cache_bytes'] / 2**20:.1f} MB used)",
@@ -54,6 +54,8 @@ def _facts() -> dict[str, Any]:
         "processor": _processor(),
         "target": target.name,
         "vector_bits": 8 * target.vector_bytes,
+        "features": host_features(),
+        "features_used": target.features,
         "threads": thread_count(),
         "devices": list(map(str, rb.devices())),
         "cache": str(cache),
@@ -66,11 +68,12 @@ def _facts() -> dict[str, Any]:
 
 
 def _processor() -> str:
-    with contextlib.suppress(OSError):
-        for line in Path("/proc/cpuinfo").read_text(errors="replace").splitlines():
-            if line.startswith("model name"):
-                return f"{line.partition(':')[2].strip()} ({platform.machine()})"
-    return platform.machine()
+    name = first_processor().get("model name")
+    return f"{name} ({platform.machine()})" if name else platform.machine()
+
+
+def _dot_products(present: list[str], used: list[str]) -> str:
+    return ", ".join(name if name in used else f"{name} (unused)" for name in present) or "none"
 
 
 def _shown(value: Any) -> str:

@@ -123,6 +123,13 @@ class Builder:
     def fma(self, a: Any, b: Any, c: Any) -> Reg:
         return self.op("fma", a, b, c)
 
+    def dot(self, instruction: str, sums: Reg, a: Reg, b: Reg) -> Reg:
+        return self.pure("dot", self._matched((sums, a, b)), (sums.dtype, sums.lanes), instruction)
+
+    def reinterpret(self, x: Reg, dtype: DType) -> Reg:
+        """The same bits, in as many lanes of another dtype as they fill."""
+        return self.pure("bitcast", (x,), (dtype, x.lanes * x.dtype.itemsize // dtype.itemsize))
+
     def lane_numbers(self, lanes: int, dtype: DType = int64) -> Reg:
         return self.pure("lanes", (), (dtype, lanes)) if lanes > 1 else self.literal(0, dtype)
 

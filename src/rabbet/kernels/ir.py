@@ -10,10 +10,13 @@ only in memory, as uint16. A printer gives these codes their meaning:
     lt le eq ne             IEEE: only ne is true of a NaN
     select(c, a, b)  fma(a, b, c)  sqrt  abs  floor  ceil  trunc  rint
     convert                 as C does; a float that becomes an integer must fit it
-    bitcast                 between dtypes of one size
+    bitcast                 between registers of one size
     from_half  to_half      float16 bits in a uint16 to float32, and back to nearest even
     scale(x, n)  exponent  mantissa         x * 2**n; floor(log2 |x|); x scaled into [0.75, 1.5).
                                             Only with the feature "avx512": see math/floats.py.
+    dot(sums, a, b)         on the CPU: adds to each lane the products of the two or four narrow
+                            elements whose bits that lane of a and of b holds. attribute: the
+                            instruction, which decides their types and the rounding
     splat  lanes            one value in every lane; each lane's own number
     shuffle(a, b)           attribute: the lanes to take of a followed by b
     extract(a)              attribute: the lane

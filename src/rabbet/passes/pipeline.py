@@ -36,6 +36,7 @@ def _for_loops(name: str, run: Callable[[Graph], Graph]) -> Pass:
 
 # The switch "simplify" leaves the two simplifying passes just the lowering that planning needs.
 PIPELINE = (
+    Pass("bytes", None, ("simplify",)),
     Pass("fold_norms", None, ("fold_norms",)),
     Pass("simplify", functools.partial(simplify, last=False), ("hoist",), needs_control=True),
     _for_loops("merge_scans", merge_repeats),
@@ -50,6 +51,7 @@ PIPELINE = (
     Pass("convolutions", None, ()),
     Pass("blocks", None, ("blocks",)),
     Pass("prepack", None, ("prepack",)),
+    Pass("rounding", None, ("fuse",)),
 )
 
 

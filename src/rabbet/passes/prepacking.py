@@ -15,7 +15,7 @@ from rabbet.primitives import costs, shapes
 from rabbet.primitives.blocks import blocks
 from rabbet.primitives.control import CONTROL, cond
 from rabbet.primitives.pointwise import Elementwise
-from rabbet.primitives.reductions import Reduction
+from rabbet.primitives.reductions import Reduction, reduce_sum
 
 # No product and no gather: a captured array may be data, or a large table of which little is read.
 _LIGHT = costs.VIEWS | {once, shapes.constant, shapes.iota, shapes.concat, shapes.copy}
@@ -57,6 +57,8 @@ def prepack(
             own = 1 if node.primitive is blocks else threads
             inside = partial(prepack, packers=packers, threads=own)
             return _hoisted(node, operands, steady, inside)
+        if _sums_integers(node) and node.outputs[0] in steady:
+            return [once(reduce_sum(*operands, **node.params))]
         if node.primitive not in packers or node.inputs[1] not in steady:
             return None
         empty = any(0 in var.shape for var in node.inputs + node.outputs)
@@ -64,6 +66,11 @@ def prepack(
 
     # Merging makes one copy of a weight that is used twice.
     return rewrite(graph, visit, merge=True)
+
+
+def _sums_integers(node: Node) -> bool:
+    """As a quantised product does of its weights, to allow for the other operand's zero point."""
+    return node.primitive is reduce_sum and node.inputs[0].dtype in dtypes.INTEGER
 
 
 def _hoisted(

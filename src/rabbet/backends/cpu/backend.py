@@ -29,7 +29,7 @@ class Cpu:
         self, graph: Graph, reusable: Mapping[int, int], store: CodeStore, weights: Weights = ()
     ) -> Program:
         reusable = {} if "reuse" in config.disabled_passes else reusable
-        options = self.target.name, self.threads, config._for_programs, sorted(reusable.items())
+        options = self.target, self.threads, config._for_programs, sorted(reusable.items())
         what = f"{options} {weights} {digest(graph)}"
         key = f"cpu program {native.versions()} {np.__version__} {what}"
         if (data := store.get(key)) is not None:

@@ -13,6 +13,7 @@ from rabbet.backends.cpu.codegen.polling import work_of
 from rabbet.backends.cpu.convolution.fused import fused_conv, fused_conv_input
 from rabbet.backends.cpu.convolution.fusion import fuse_convolutions
 from rabbet.backends.cpu.convolution.prepacked import with_packed_filters
+from rabbet.backends.cpu.gemm.narrow import cast_matmul, keep_bytes, round_in_packing
 from rabbet.backends.cpu.gemm.prepacked import with_packed_b
 from rabbet.backends.cpu.runtime import images, native
 from rabbet.backends.cpu.runtime.entry import runtime
@@ -53,6 +54,8 @@ class Compiler:
 
     def _passes(self, weights: Weights) -> dict[str, Callable[[Graph], Graph]]:
         own: dict[str, Callable[[Graph], Graph]] = {"convolutions": fuse_convolutions}
+        own["bytes"] = partial(keep_bytes, target=self.target, weights=weights)
+        own["rounding"] = partial(round_in_packing, target=self.target)
         if not (config.debug or config.guard_pages):  # which look at whole arrays
             size = partial(Rows.block_size, threads=self.threads, cache=self.target.cache_bytes)
             own["blocks"] = lambda graph: split_scans(graph, CAPABILITIES, size)
@@ -61,7 +64,7 @@ class Compiler:
         if weights and not config.debug:  # NumPy cannot judge what is packed
             filters = partial(with_packed_filters, self.target)
             packers: dict[Primitive, Packer] = {fused_conv: filters, fused_conv_input: filters}
-            packers[matmul] = partial(with_packed_b, self.target)
+            packers[matmul] = packers[cast_matmul] = partial(with_packed_b, self.target)
             own["prepack"] = lambda graph: prepack(graph, weights, packers, self.threads)
         return own
 
@@ -106,7 +109,7 @@ class Compiler:
     def _code(self, emitter: Emitter, store: CodeStore) -> bytes:
         text = self._text(emitter)
         source = hashlib.sha256(text.encode()).hexdigest()
-        key = f"cpu {self.target.name} {native.versions()} {source}"
+        key = f"cpu {self.target.name} {self.target.features} {native.versions()} {source}"
         if (code := store.get(key)) is None:
             store.put(key, code := native.assemble(text, self.target))
         return code

@@ -1,15 +1,18 @@
 """The processor that code is generated for, and how many threads it gets."""
 
 import contextlib
+import itertools
 import math
 import os
 import platform
+from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
 from numpy._core._multiarray_umath import __cpu_features__
 
+from rabbet.backends.cpu.dots import BYTES, DOTS, PAIRS, Dot
 from rabbet.base.dtypes import DType
 from rabbet.base.errors import SettingError
 from rabbet.base.settings import config
@@ -25,14 +28,32 @@ class Target(NamedTuple):
     registers: int
     cheap_masks: bool  # a masked load or store costs no more than a plain one
     cache_bytes: int  # the least second-level cache that such a core has
+    dots: tuple[Dot, ...] = ()  # the best first
 
     def lanes(self, dtype: DType) -> int:
         return self.vector_bytes // max(dtype.itemsize, 4)
 
+    @property
+    def features(self) -> list[str]:
+        """What it uses beyond its baseline."""
+        return sorted({dot.feature for dot in self.dots} - {""})
+
+    def with_features(self, features: Iterable[str]) -> "Target":
+        """Those that extend another target are left out."""
+        dots = [dot for name in features if DOTS[name][0] == self.name for dot in DOTS[name][1]]
+        return self._replace(dots=(*dots, *self.dots))
+
+    def dot(self, a: DType, b: DType) -> Dot | None:
+        """The best instruction for a product of such elements."""
+        for dot in self.dots:
+            if (dot.a, dot.b) == (a, b) or (dot.a == PAIRS.a and {a, b} <= BYTES):
+                return dot
+        return None
+
 
 TARGETS = {
-    "avx512": Target("avx512", "x86_64", "x86-64-v4", 64, 32, True, 1 << 20),
-    "avx2": Target("avx2", "x86_64", "x86-64-v3", 32, 16, False, 1 << 19),
+    "avx512": Target("avx512", "x86_64", "x86-64-v4", 64, 32, True, 1 << 20, (PAIRS,)),
+    "avx2": Target("avx2", "x86_64", "x86-64-v3", 32, 16, False, 1 << 19, (PAIRS,)),
     "neon": Target("neon", "aarch64", "generic", 16, 32, False, 1 << 20),
 }
 _NEEDS = {
@@ -40,11 +61,56 @@ _NEEDS = {
     "avx2": ("AVX2", "FMA3", "F16C"),
     "neon": ("ASIMD",),
 }
+# Each feature's name in Linux, and in NumPy, which knows fewer but on every system.
+_FLAGS = {
+    "avx512vnni": ("avx512_vnni", "AVX512VNNI"),
+    "avx512bf16": ("avx512_bf16", "AVX512BF16"),
+    "avxvnni": ("avx_vnni", None),
+    "dotprod": ("asimddp", "ASIMDDP"),
+    "bf16": ("bf16", None),
+}
+_AMD, _APPLE = "AuthenticAMD", "0x61"
 
 
 def host_targets() -> list[str]:
     """The targets that this processor can run, widest first."""
     return [name for name, needs in _NEEDS.items() if all(map(__cpu_features__.get, needs))]
+
+
+@cache
+def first_processor(path: Path = Path("/proc/cpuinfo")) -> dict[str, str]:
+    """What Linux says of it. Other systems say nothing."""
+    with contextlib.suppress(OSError), path.open(errors="replace") as file:
+        fields = [line.partition(":") for line in itertools.takewhile(str.strip, file)]
+        return {name.strip(): value.strip() for name, _, value in fields}
+    return {}
+
+
+def host_features() -> list[str]:
+    """The dot-product instructions that this processor has."""
+    facts = first_processor()
+    flags = facts.get("flags", facts.get("Features", "")).split()
+    found = _FLAGS.items()
+    return [name for name, (linux, numpy) in found if linux in flags or __cpu_features__.get(numpy)]
+
+
+def _pays(feature: str) -> bool:
+    """On Intel's and Apple's cores, bfloat16 dot products are no faster than float32 FMAs."""
+    if feature == "avx512bf16":
+        return first_processor().get("vendor_id") == _AMD
+    return feature != "bf16" or first_processor().get("CPU implementer") != _APPLE
+
+
+def _selected_features() -> Iterable[str]:
+    available = host_features()
+    if config.features == ("native",):
+        return filter(_pays, available)
+    if absent := [name for name in config.features if name not in available]:
+        raise SettingError(
+            f"features has {' and '.join(absent)}, but this {platform.machine()} processor has "
+            f"{' and '.join(available) or 'none of the features'}."
+        )
+    return config.features
 
 
 def selected_target() -> Target:
@@ -55,7 +121,7 @@ def selected_target() -> Target:
             f"target is {config.target}, but this {platform.machine()} processor runs "
             f"{' and '.join(available) or 'none of the targets'}."
         )
-    return TARGETS[name]
+    return TARGETS[name].with_features(_selected_features())
 
 
 @cache

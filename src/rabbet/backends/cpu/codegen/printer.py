@@ -29,6 +29,18 @@ _BINARY = {
 }
 _INTRINSICS = {name: name for name in ("fma", "sqrt", "floor", "ceil", "trunc")}
 _INTRINSICS |= {"abs": "fabs", "rint": "roundeven"}
+# For each instruction its elements' type, and its intrinsic for a vector of so many bits.
+_DOTS = {
+    "vpdpbusd": ("i8", {bits: f"x86.avx512.vpdpbusd.{bits}" for bits in (128, 256, 512)}),
+    "vpmaddwd": (
+        "i16",
+        {128: "x86.sse2.pmadd.wd", 256: "x86.avx2.pmadd.wd", 512: "x86.avx512.pmaddw.d.512"},
+    ),
+    "vdpbf16ps": ("bfloat", {512: "x86.avx512bf16.dpbf16ps.512"}),
+    "sdot": ("i8", {128: "aarch64.neon.sdot.v4i32.v16i8"}),
+    "udot": ("i8", {128: "aarch64.neon.udot.v4i32.v16i8"}),
+    "bfdot": ("bfloat", {128: "aarch64.neon.bfdot.v4f32.v8bf16"}),
+}
 
 
 def _family(dtype: Any) -> int:
@@ -255,6 +267,15 @@ class _Printer:
         half = _vector("half", x.lanes)
         narrow = self.let(f"fptrunc {self.typed(x)} to {half}")
         return self.let(f"bitcast {half} {narrow} to {_type(op.result)}")
+
+    def op_dot(self, op: Op, sums: Reg, *factors: Reg) -> str:
+        (element, names), type = _DOTS[op.attribute], _type(sums)
+        name = f"llvm.{names[32 * sums.lanes]}"
+        narrow = _vector(element, sums.lanes * (4 if element == "i8" else 2))
+        arguments = [(narrow, self.let(f"bitcast {self.typed(x)} to {narrow}")) for x in factors]
+        if op.attribute == "vpmaddwd":  # which has no operand to add to
+            return self.let(f"add {self.typed(sums)}, {self.external(name, type, arguments)}")
+        return self.external(name, type, [(type, self.name(sums)), *arguments])
 
     def avx512(self, verb: str, x: Reg, *others: tuple[str, str]) -> str:
         """An instruction with every lane enabled, and the usual rounding."""

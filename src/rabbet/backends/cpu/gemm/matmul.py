@@ -12,10 +12,11 @@ from typing import NamedTuple
 from rabbet.backends.cpu.codegen.kernel import Job
 from rabbet.backends.cpu.gemm.blocking import Problem, blocking
 from rabbet.backends.cpu.gemm.epilogue import Epilogue
+from rabbet.backends.cpu.gemm.formats import Format
 from rabbet.backends.cpu.gemm.microkernel import Matrix, MicroKernel, at_run_time
-from rabbet.backends.cpu.gemm.packing import Panels, layout, pack
+from rabbet.backends.cpu.gemm.packing import Panels, layout, pack, row_copier
 from rabbet.backends.cpu.gemm.prefetch import LINE, PERIOD, PrefetchQueue, Region, Stream
-from rabbet.base import dtypes
+from rabbet.base.dtypes import DType
 from rabbet.base.sizes import Dim, at_most, ceil_div, estimate, greatest, least, product
 from rabbet.kernels.ir import Reg
 from rabbet.schedule.steps import Matmul
@@ -36,24 +37,34 @@ class _Strip(NamedTuple):
 
 
 class MatmulDriver:
-    """`prepacked` is the width in vectors of B's panels, if it comes in panels."""
+    """If B comes in panels, `prepacked` is their width in vectors, and `source` what B was.
 
-    def __init__(self, job: Job, step: Matmul, prepacked: int = 0) -> None:
+    The inner dimension is counted in the micro-kernel's steps, of which each takes some `terms`.
+    """
+
+    def __init__(
+        self, job: Job, step: Matmul, prepacked: int = 0, source: DType | None = None
+    ) -> None:
         self.step, self.prepacked, a, b = step, prepacked, step.a, step.b
-        *self.batch, self.m, self.inner = a.shape
-        self.n, self.wide = b.shape[-1], dtypes.accumulator(a.dtype)
+        stored = a.dtype, b.dtype if source is None else source
+        self.format = Format.best(job.target, *stored, step.node.outputs[0].dtype)
+        self.terms, self.wide = self.format.terms, self.format.sums
+        *self.batch, self.m, self.length = a.shape
+        self.inner, self.n = ceil_div(self.length, self.terms), b.shape[-1]
         self.lanes, size = job.target.lanes(self.wide), self.wide.itemsize
         sizes = [product(self.batch), self.m, self.inner, self.n]
-        self.k = job.kernel("matmul", 2 * product(sizes))
+        self.k = job.kernel("matmul", 2 * product([*self.batch, self.m, self.length, self.n]))
         self.epilogue = Epilogue(self.k, step)
         batch, m, inner, n = [max(1, estimate(size)) for size in sizes]
         # Steps that lie far apart crowd into a few sets of the cache, and into many pages.
         apart = estimate(a.strides[-1]) * size >= 4 * LINE and inner > 32 and n > 4 * self.lanes
-        self.packs_a = apart or a.dtype != self.wide
-        direct = layout(b) == "rows" and b.dtype == self.wide and isinstance(self.n, int)
+        whole = a.strides[-1] == 1 and self.length % self.terms == a.strides[-2] % self.terms == 0
+        self.packs_a = apart or a.dtype != self.format.a or (self.terms > 1 and not whole)
+        plain = b.dtype == self.format.b and self.terms == 1
+        direct = layout(b) == "rows" and plain and isinstance(self.n, int)
         read = self.epilogue.streams_read
         problem = Problem(size, batch, m, inner, n, self.packs_a, not direct, read, prepacked)
-        self.plan = blocking(job.target, job.threads, problem)
+        self.plan = blocking(self.format.for_tiles(job.target), job.threads, problem)
         self.rows, self.width = self.plan.tile.rows, self.plan.tile.vectors * self.lanes
         # Columns for a narrower tile. Packed panels are padded, so that it needs no mask.
         unit = self.lanes if self.plan.packs else 1
@@ -100,8 +111,9 @@ class MatmulDriver:
         with k.loop(greatest(self.inner, 1), step=plan.depth) as start:
             steps = least(plan.depth, self.inner - start)
             last = k.index(start + plan.depth) >= k.index(self.inner)
-            b = self.block_of_b(k.at(step.b, *index, start, self.left), steps)
-            for a in self.strips(k.at(step.a, *index, top, start), height, steps):
+            length = least(plan.depth * self.terms, self.length - start * self.terms)
+            b = self.block_of_b(self.b_at(index, start, self.left), length)
+            for a in self.strips(k.at(step.a, *index, top, start * self.terms), height, length):
                 present = self.rows if height % self.rows == 0 else least(self.rows, height - a.row)
                 c = k.offset(sums, a.row * self.stride * size) if deep else sums
                 corner, queue = [*index, top + a.row, self.left], None
@@ -123,13 +135,17 @@ class MatmulDriver:
                     present_rows=passed(present),
                     queue=queue,
                     next_b=self.next_panels(start, steps, a.row),
+                    dot=self.format.dot,
                 ).across(
                     k, self.columns, self.rest, by_column=b.stride // b.width if plan.packs else 1
                 )
                 with k.when(last) if deep else nullcontext():
                     self.finish(c, corner, present)
 
-    def block_of_b(self, source: Reg, steps: Dim) -> Panels:
+    def b_at(self, index: list[Dim], step: Dim, column: Dim) -> Reg:
+        return self.k.at(self.step.b, *index, step * (1 if self.prepacked else self.terms), column)
+
+    def block_of_b(self, source: Reg, length: Dim) -> Panels:
         if self.prepacked:
             return Panels(source, self.width, self.step.b.strides[1] * self.width)
         if not self.plan.packs:
@@ -137,21 +153,29 @@ class MatmulDriver:
         depth = ceil_div(self.plan.depth, self.lanes) * self.lanes
         packed = self.k.scratch(depth * self.widest * self.wide.itemsize)
         panels = Panels(packed, self.width, depth * self.width)
-        pack(self.k, self.step.b, source, (steps, self.columns), panels)
+        pack(self.k, self.step.b, source, (length, self.columns), panels, self.format.b)
         return panels
 
-    def strips(self, source: Reg, height: Dim, steps: Dim) -> Iterator[_Strip]:
+    def strips(self, source: Reg, height: Dim, length: Dim) -> Iterator[_Strip]:
         k, a, rows, size = self.k, self.step.a, self.rows, self.wide.itemsize
         (by_row, by_step), item = a.strides[-2:], a.dtype.itemsize
-        if not self.packs_a:
+        depth = ceil_div(self.plan.depth, self.lanes) * self.lanes
+        if by_step == 1 or not self.packs_a:
+            pitch = depth + LINE // size
             with k.loop(height, step=rows) as row:
                 start, below = (k.offset(source, n * by_row * item) for n in (row, row + rows))
-                following = Region(below, steps * item, rows, by_row * item)
-                yield _Strip(row, start, by_row, by_step, [following] if by_step == 1 else [])
+                following = Region(below, length * item, rows, by_row * item)
+                if self.packs_a:
+                    copy, count = k.scratch(rows * pitch * size), least(rows, height - row)
+                    copier = row_copier(k.target, a.dtype, self.format.a)
+                    k.call(copier, start, by_row, count, length, copy, pitch)
+                    yield _Strip(row, copy, pitch, 1, [following])
+                else:
+                    ahead = [following] if by_step == 1 else []
+                    yield _Strip(row, start, by_row // self.terms, by_step, ahead)
             return
         width = 6 * LINE // size
         group, transposed = width // rows * rows, a.permuted([*range(len(self.batch)), -1, -2])
-        depth = ceil_div(self.plan.depth, self.lanes) * self.lanes
         # A strip with a panel to itself stays in the first-level cache.
         narrow = by_row == 1 and rows <= self.lanes
         apart = depth * rows + LINE // size
@@ -162,11 +186,12 @@ class MatmulDriver:
                 k,
                 transposed,
                 start,
-                (steps, count),
+                (length, count),
                 Panels(packed, rows, apart) if narrow else Panels(packed, width),
+                self.format.a,
             )
             with k.loop(count, step=rows, certain=True) as row:
-                share = ceil_div(self.plan.depth, group // rows)
+                share = ceil_div(self.plan.depth * self.terms, group // rows)
                 beside = k.offset(source, (first + group + row // rows * share * by_step) * item)
                 following = Region(beside, group * item, share, by_step * item)
                 start = k.offset(packed, (row // rows * apart if narrow else row) * size)
@@ -203,7 +228,7 @@ class MatmulDriver:
             return []
         top, left = corner
         sides = [
-            (top, plan.depth, self.inner, b.strides[-2]),
+            (top * self.terms, plan.depth * self.terms, self.length, b.strides[-2]),
             (left, self.widest, self.n, b.strides[-1]),
         ]
         (first, count, end, stride), (_, length, _, _) = sides[:: 1 if layout(b) == "rows" else -1]
@@ -214,7 +239,7 @@ class MatmulDriver:
             k.index(greatest(least(share, end - first - done), 0)),
             0,
         )
-        where = k.offset(k.at(b, *index, top, left), done * stride * item)
+        where = k.offset(self.b_at(index, top, left), done * stride * item)
         return [Region(where, length * item, k.name(present, share), stride * item)]
 
     def finish(self, sums: Reg, corner: list[Dim], rows: Dim) -> None:

@@ -11,9 +11,10 @@ from functools import cache
 from typing import NamedTuple
 
 from rabbet.backends.cpu.codegen.kernel import Kernel
+from rabbet.backends.cpu.dots import Dot
 from rabbet.backends.cpu.gemm.prefetch import PERIOD, PrefetchQueue, Stream
 from rabbet.backends.cpu.target import Target
-from rabbet.base.dtypes import DType, int64
+from rabbet.base.dtypes import FLOAT, DType, int64
 from rabbet.base.sizes import Dim, Size, ceil_div, least
 from rabbet.base.trees import map_leaves
 from rabbet.kernels.builder import Builder
@@ -93,6 +94,7 @@ class MicroKernel(NamedTuple):
     present_columns: int | None = None  # of B, if they end within the last vector
     queue: PrefetchQueue | None = None  # to work through meanwhile
     next_b: Stream | None = None
+    dot: Dot | None = None  # if each element of A and B stands for a group of narrow ones
 
     def across(self, k: Kernel, columns: Dim, rest: int, by_column: Dim = 1) -> None:
         """Call it for each panel of B. The last columns may be a `rest` that gets a narrower tile.
@@ -151,13 +153,15 @@ class _Slot(Enum):
     SIZE = 2
 
 
-def _multiply_add(k: Builder, a: Reg, b: Reg, total: Reg) -> Reg:
+def _multiply_add(k: Builder, dot: Dot | None, a: Reg, b: Reg, total: Reg) -> Reg:
     """One step for one vector of sums: all the arithmetic that the tile does on A and B.
 
-    A dot product of two or four narrow elements into each lane goes here. To all the rest, such a
-    group is one element of the sums' size, which `packing` lays down and a step takes.
+    A `dot` takes two or four narrow elements into each lane. To all the rest, such a group is one
+    element of the sums' size, which `packing` lays down and a step takes.
     """
-    return k.fma(a, b, total)
+    if dot:
+        return dot.add(k, total, a, b)
+    return k.fma(a, b, total) if total.dtype in FLOAT else total + a * b
 
 
 @cache
@@ -215,7 +219,7 @@ class _Sums:
         for row, sums in enumerate(self.rows):
             present = row if call.present_rows is None else least(row, call.present_rows - 1)
             for total, a, b in zip(sums, self.load(call.a, present, along), right):
-                k.set(total, _multiply_add(k, a, b, k.get(total)))
+                k.set(total, _multiply_add(k, call.dot, a, b, k.get(total)))
 
     def add_c(self) -> None:
         k, c, start = self.k, self.call.c, self.call.scales

@@ -4,11 +4,13 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from rabbet.backends.cpu.codegen.kernel import Job, generator
+from rabbet.backends.cpu.gemm.formats import Format
 from rabbet.backends.cpu.gemm.matmul import MatmulDriver
 from rabbet.backends.cpu.gemm.microkernel import best_tile
 from rabbet.backends.cpu.gemm.packing import Panels, layout, packer
 from rabbet.backends.cpu.target import Target
 from rabbet.base import dtypes
+from rabbet.base.dtypes import DType
 from rabbet.base.sizes import ceil_div, estimate, least, product
 from rabbet.graph.nodes import Cost, Node, Primitive
 from rabbet.graph.prologues import once
@@ -26,34 +28,36 @@ def without_reference(*_: object, **__: object) -> NoReturn:
     raise NotImplementedError("only compiled code can make or read a packed operand")
 
 
-def _panels(b: Type, width: int, depth: int) -> Type:
-    return Type(dtypes.accumulator(b.dtype), (ceil_div(b.shape[1], width), depth, width))
+def _panels(b: Type, width: int, depth: int, element: DType, dtype: DType) -> Type:
+    return Type(dtype, (ceil_div(b.shape[1], width), depth, width))
 
 
-def _product(a: Type, _: Type, columns: int) -> Type:
-    return Type(a.dtype, (a.shape[0], columns))
+def _product(a: Type, _: Type, columns: int, source: DType, dtype: DType) -> Type:
+    return Type(dtype, (a.shape[0], columns))
 
 
 _COST = Cost(1, multiply_adds=lambda a, _, y: product(y) * a[-1])
-# A matrix as (panels, depth, width). What they hold beyond the matrix is unspecified.
+# A matrix as (panels, depth, width), whose lanes have a `dtype` and hold the `element` type.
 pack_panels = Primitive("pack_panels", _panels, without_reference)
-# (a, panels)
+# (a, panels of a B whose dtype was `source`)
 packed_matmul = Primitive("packed_matmul", _product, without_reference, cost=_COST)
 
 
 def with_packed_b(
-    target: Target, _: Node, operands: Sequence[Value], __: int
+    target: Target, node: Node, operands: Sequence[Value], _: int
 ) -> list[Value] | None:
     """A `Packer` for matmuls."""
-    a, b = operands
-    if b.ndim != 2 or b.dtype not in dtypes.FLOAT:
+    (a, b), dtype = operands, node.outputs[0].dtype
+    if b.ndim != 2 or b.dtype in dtypes.COMPLEX:
         return None
-    (inner, columns), lanes = map(estimate, b.shape), target.lanes(dtypes.accumulator(b.dtype))
+    held = Format.best(target, a.dtype, b.dtype, dtype)
+    (inner, columns), lanes = map(estimate, b.shape), target.lanes(held.sums)
     if 2 * min(inner, columns) < lanes:  # The panels would be mostly padding.
         return None
-    width = best_tile(target, _USUAL_ROWS, ceil_div(columns, lanes)).vectors * lanes
-    panels = pack_panels(b, width=width, depth=ceil_div(inner, lanes) * lanes)
-    return [packed_matmul(a, once(panels), columns=columns)]
+    width = best_tile(held.for_tiles(target), _USUAL_ROWS, ceil_div(columns, lanes)).vectors * lanes
+    depth = ceil_div(inner, lanes * held.terms) * lanes
+    panels = pack_panels(b, width=width, depth=depth, element=held.b, dtype=held.sums)
+    return [packed_matmul(a, once(panels), columns=columns, source=b.dtype, dtype=dtype)]
 
 
 @generator(pack_panels, operands="strided")
@@ -73,9 +77,8 @@ def _pack(job: Job, call: Call) -> None:
     into = Panels(
         k.offset(k.at(panels), left * depth * panels.dtype.itemsize), width, depth * width
     )
-    k.call(
-        packer(k.target, b.dtype, form), source, *strides, rows, least(span, columns - left), *into
-    )
+    function = packer(k.target, b.dtype, form, call.node.params["element"])
+    k.call(function, source, *strides, rows, least(span, columns - left), *into)
 
 
 @generator(packed_matmul, operands="strided", epilogue=True)
@@ -86,4 +89,4 @@ def _multiply(job: Job, step: Product) -> None:
     b = panels._replace(shape=(a.shape[1], step.node.params["columns"]), strides=(width, depth))
     vectors = estimate(width) // job.target.lanes(panels.dtype)
     fields: dict[str, Any] = vars(step) | {"operands": [a, b]}
-    MatmulDriver(job, Matmul(**fields), vectors).emit()
+    MatmulDriver(job, Matmul(**fields), vectors, step.node.params["source"]).emit()

@@ -131,5 +131,5 @@ _runtimes: list[Runtime] = []
 def runtime(target: Target, store: CodeStore) -> Runtime:
     """The process's one runtime, which serves every target that the processor can run."""
     if not _runtimes:
-        _runtimes.append(Runtime(target, store))
+        _runtimes.append(Runtime(target._replace(dots=()), store))
     return _runtimes[0]

@@ -58,7 +58,8 @@ def _machine(target: Target) -> Any:
     llvm = _llvm()
     system = llvm.get_process_triple().split("-", 1)[1]
     triple = f"{target.architecture}-{system}"
-    features = "+prfchw" if target.architecture == "x86_64" else ""
+    names = ["prfchw"] * (target.architecture == "x86_64") + target.features
+    features = ",".join(f"+{name}" for name in names)
     return llvm.Target.from_triple(triple).create_target_machine(
         cpu=target.processor, features=features, opt=2, reloc="pic", codemodel="small"
     )
