@@ -1,11 +1,12 @@
 """Fit the polynomials of Rabbet's vector math, and write kernels/math/coefficients.py.
 
-    python tools/fit_polynomials.py
+    python tools/fit_polynomials.py [NAME ...]
 
 Each is a weighted minimax fit. Coefficients are rounded one at a time, lowest first, and the rest
-are fitted again, so that they make up for the rounding.
+are fitted again, so that they make up for the rounding. With names, only those are fitted anew.
 """
 
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
@@ -96,6 +97,116 @@ def fits(single):
         "TAN": odd_series("tan", mp.tan, pick(6, 14), pick(0.795, 0.7855)),
         "ASIN": odd_series("asin", mp.asin, pick(5, 12), 0.5),
         "ATAN": odd_series("atan", mp.atan, pick(8, 19), 1),
+        **error_function_fits(pick),
+        **gamma_function_fits(pick),
+    }
+
+
+def error_function_fits(pick):
+    def excess(q):
+        x = 3 * (1 + q) / (1 - q)
+        return ((x + 0.5) * mp.erfc(x) * mp.exp(x * x) - 0.5) / (x / (x + 3))
+
+    def inverse(log_tail):
+        return mp.findroot(lambda y: mp.log(mp.erfc(y)) - log_tail, mp.sqrt(-log_tail))
+
+    def inverse_ratio(w):
+        """erfinv(x) / x, where w = -log(1 - x^2)."""
+        x = mp.sqrt(-mp.expm1(-w))
+        return inverse(-w - mp.log1p(x)) / x
+
+    return {
+        "ERFCX": Fit(
+            "(x + 1/2) erfcx(x) = 1/2 + s P(2 s - 1), where s = x / (x + 3)",
+            pick(11, 25),
+            -1,
+            1,
+            excess,
+            lambda q: 1 + q,
+        ),
+        "ERFINV": Fit(
+            "erfinv(x) = x + x P(w - 2), where w = -log(1 - x^2) is at most 5",
+            pick(10, 22),
+            -2,
+            3,
+            lambda d: inverse_ratio(d + 2) - 1,
+            lambda d: 1 / inverse_ratio(d + 2),
+        ),
+        "ERFINV_TAIL": Fit(
+            "erfcinv(y) = sqrt(w) + P(w^(-1/4) - 1/2), where w = -log(y) is above 5.6",
+            pick(7, 23),
+            pick(104, 745) ** -0.25 - 0.5,
+            5.6**-0.25 - 0.5,
+            lambda v: inverse(-((v + 0.5) ** -4)) - (v + 0.5) ** -2,
+            lambda v: (v + 0.5) ** 2,
+        ),
+    }
+
+
+def gamma_function_fits(pick):
+    def relative(form, terms, low, high, function):
+        return Fit(form, terms, low, high, function, lambda x: 1 / abs(function(x)))
+
+    def of_inverse_square(form, terms, function, weight):
+        return Fit(form, terms, 0, 1 / 25, lambda s: function(1 / mp.sqrt(s)), weight)
+
+    def log_factorial(q):
+        u = (1 + 3 * q) / (1 - q)
+        return mp.loggamma(1 + u) / (u * (u - 1))
+
+    def digamma(q):
+        u = (1.5 + 3.5 * q) / (1 - q)
+        return mp.digamma(1 + u) / (1 + u - root)
+
+    def trigamma(q):
+        u = 3 * (1 + q) / (1 - q)
+        return (u + 0.5) * mp.psi(1, 1 + u) - 1
+
+    root = mp.findroot(mp.digamma, 1.46)
+    return {
+        "LOG_FACTORIAL": relative(
+            "log(u!) = u (u - 1) P((u - 1) / (u + 3)), from -1/2 to 5",
+            pick(15, 33),
+            -0.6,
+            0.5,
+            log_factorial,
+        ),
+        "STIRLING": of_inverse_square(
+            "log(u!) = (u + 1/2) log(u) - u + log(2 pi) / 2 + P(1 / u^2) / u, from 5 on",
+            pick(3, 8),
+            lambda u: u * (mp.loggamma(1 + u) - (u + 0.5) * mp.log(u) + u - mp.log(2 * mp.pi) / 2),
+            lambda s: s,
+        ),
+        "DIGAMMA": relative(
+            "digamma(1 + u) = (1 + u - its root) P((u - 3/2) / (u + 7/2)), from 0 to 5",
+            pick(12, 26),
+            -3 / 7,
+            7 / 17,
+            digamma,
+        ),
+        "DIGAMMA_TAIL": of_inverse_square(
+            "digamma(1 + u) = log(u) + 1 / (2 u) + P(1 / u^2) / u^2, from 5 on",
+            pick(3, 8),
+            lambda u: u * u * (mp.digamma(1 + u) - mp.log(u) - 0.5 / u),
+            lambda s: s / 2,
+        ),
+        "TRIGAMMA": Fit(
+            "(u + 1/2) trigamma(1 + u) = 1 + P((u - 3) / (u + 3))",
+            pick(16, 32),
+            -1,
+            1,
+            trigamma,
+            lambda q: mp.mpf(1),
+        ),
+        "SINPI": odd_series("sin(pi x) / pi = f", lambda x: mp.sinpi(x) / mp.pi, pick(4, 8), 0.5),
+        "COTPI": Fit(
+            "pi cot(pi x) = 1 / x + x P(x^2)",
+            pick(7, 15),
+            0,
+            0.25,
+            lambda s: (mp.pi * mp.sqrt(s) * mp.cot(mp.pi * mp.sqrt(s)) - 1) / s,
+            lambda s: s,
+        ),
     }
 
 
@@ -151,7 +262,11 @@ def main():
         "",
         "Polynomial = dict[int, tuple[float, ...]]",
     ]
+    written = OUTPUT.read_text().strip().split("\n\n")
     for name, first in fits(True).items():
+        if sys.argv[1:] and name not in sys.argv[1:]:
+            lines += ["", *[block for block in written if f"\n{name}: " in block]]
+            continue
         lines += ["", f"# {first.form}", f"{name}: Polynomial = {{"]
         for dtype in (np.float32, np.float64):
             fit = fits(dtype is np.float32)[name]

@@ -78,9 +78,10 @@ def ulps(result, truth, floor=0):
     Without a floor, a true real zero must be met exactly, with its sign.
     """
     info, wide = ml_dtypes.finfo(result.dtype), result.astype(truth.dtype)
-    size = np.clip(np.abs(truth), max(floor, float(info.smallest_normal)), float(info.max))
+    size = np.clip(np.abs(truth), np.maximum(floor, float(info.smallest_normal)), float(info.max))
     errors = np.abs(wide - truth) / np.ldexp(np.ones_like(size), np.frexp(size)[1] - 1 - info.nmant)
-    if not floor and truth.dtype.kind == "f":
-        errors = np.where((truth == 0) | (np.signbit(wide) != np.signbit(truth)), np.inf, errors)
+    if truth.dtype.kind == "f":
+        exact = (truth == 0) | (np.signbit(wide) != np.signbit(truth))
+        errors = np.where(exact & (floor == 0), np.inf, errors)
     nearest = identical(result, truth.astype(result.dtype))
     return np.where(np.isfinite(errors), errors, np.where(nearest, 0, np.inf)).astype(np.float64)

@@ -6,6 +6,8 @@ EXACT, and otherwise within 4 ULP.
 
 import mpmath
 import numpy as np
+import scipy.special
+from support import special
 from support.edges import widened
 
 from rabbet.base import dtypes
@@ -82,6 +84,7 @@ _OWN = {
     "make_complex": lambda a, b: np.stack([a, b], axis=1).view(f"c{2 * a.itemsize}").ravel(),
     "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
     "erf": _erf,
+    **{name: special.oracle(name) for name in special.TRUTHS},
     "threefry": _threefry,
     "round": np.rint,
     # C's and the standard's rule for two zeros, which NumPy follows for float16 only from 2.5.
@@ -93,6 +96,19 @@ _OWN = {
 def oracle(name):
     """The function, or None where nobody has said what the primitive should give."""
     return _OWN.get(name) or getattr(np, name, None)
+
+
+@np.errstate(all="ignore")
+def floor(name, x):
+    """The magnitude below which the unit of error stops shrinking, at each first operand.
+
+    Left of 0, gammaln and digamma have zeros, at which the two terms of their reflection cancel.
+    """
+    if name not in ("gammaln", "digamma"):
+        return int(name == "logaddexp")
+    x = x.astype(float)
+    terms = np.nan_to_num(2 * abs(getattr(scipy.special, name)(1 - x)), nan=0, posinf=0)
+    return np.where(x < 0, np.maximum(terms, 1), 0)
 
 
 def arity(name):

@@ -15,6 +15,7 @@ import numpy as np
 from scipy import special
 from support import sweep_elementwise
 from support.edges import combinations, edge_values, identical, ulps, widened
+from support.special import oracle
 from support.sweep import Case
 
 import rabbet as rb
@@ -425,6 +426,18 @@ def _binary_entropy(name, dtype):
     p, y = map(widened, operands := combinations(chances, chances))
     truth = (y - 1) * np.maximum(np.log1p(-p), -100) - y * np.maximum(np.log(p), -100)
     yield _near(name, operands[0], truth)._replace(operands=tuple(operands))
+
+
+@enters("polygamma", only={dtypes.float32, dtypes.float64})
+def _polygamma(name, dtype):
+    (x,) = combinations(edge_values(dtype))
+    truth = oracle("tetragamma")(x.astype(np.longdouble))
+    floor = np.where(x < 0, 16, 0)  # the term of the nearest pole, at its least
+
+    def accepts(result):
+        return ulps(result, truth, floor) <= 8
+
+    yield Case(name, (x,), truth.astype(dtype), {"n": 2}, accepts)
 
 
 @enters("standardize", only={dtypes.float32, dtypes.float64})

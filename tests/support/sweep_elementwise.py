@@ -25,7 +25,7 @@ def _within_4_ulp(name, operands):
     expected = truth.astype(operands[0].dtype)
 
     def accepts(result):
-        right = ulps(result, truth, floor=int(name == "logaddexp")) <= 4
+        right = ulps(result, truth, floor=oracles.floor(name, operands[0])) <= 4
         if result.dtype in dtypes.COMPLEX:
             # A result with an infinite or NaN part has no modulus to be measured against.
             right |= ~np.isfinite(expected) & identical(result, oracles.oracle(name)(*operands))

@@ -5,7 +5,7 @@ import math
 import mpmath
 import numpy as np
 import pytest
-from support import oracles, registers, sweep_elementwise
+from support import oracles, registers, special, sweep_elementwise
 from support.edges import DTYPES, identical, ulps
 
 from rabbet.backends.cpu.runtime import native
@@ -40,7 +40,7 @@ def samples(rng, dtype, count):
 
 def worst(name, *operands):
     truth = oracles.true_values(name, *operands)
-    return ulps(computed(name, *operands), truth, floor=int(name == "logaddexp")).max()
+    return ulps(computed(name, *operands), truth, floor=oracles.floor(name, operands[0])).max()
 
 
 @sizes
@@ -48,7 +48,7 @@ def worst(name, *operands):
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_a_function_is_within_4_ulp(name, dtype, count):
     rng = np.random.default_rng(0)
-    count //= 8 if name == "erf" else 1  # its oracle is slow
+    count //= 200 if name in special.TRUTHS else 8 if name == "erf" else 1  # for slow oracles
     assert worst(name, *[samples(rng, dtype, count) for _ in range(oracles.arity(name))]) <= 4
 
 

@@ -11,6 +11,7 @@ from support.loops import python_scan
 
 import rabbet as rb
 import rabbet.nn.functional as F
+import rabbet.special as S
 from rabbet.base import dtypes
 
 LARGEST = 100  # of a variable of whole numbers, so that sums of their products are exact
@@ -120,6 +121,7 @@ def _python_ruled(function):
 
 
 COMPILED = {"rb": rb, "F": F, "math": math, "whole": whole, "like": like, "gradients": gradients}
+COMPILED |= {"S": S}
 COMPILED["ruled"] = _ruled
 _PYTHON = {"scan": _scan, "while_loop": _while_loop, "cond": _cond, "vmap": _vmap}
 _PYTHON["checkpoint"] = _PYTHON["jit"] = lambda function: function

@@ -81,6 +81,10 @@ SMOOTH = [
     *("F.sigmoid({a}) * {twin}", "rb.tanh({a} @ {square} + {twin})", "{a} / ({twin} ** 2 + 1)"),
     *("{a} - {a}.mean(0)", "F.rms_norm({a}, {a}.shape[-1:])", "F.dropout({a}, 0.5)"),
     *("F.cross_entropy({a}, {each})", "rb.cumulative_prod(rb.cos({a}), axis={x})"),
+    *("S.erfc({a}) + S.ndtr({twin})", "S.erfcx({a} * {a}) * S.log_ndtr({twin})"),
+    "S.erfinv(rb.sin({a}) / 2) + S.erfcinv(1 + rb.cos({twin}) / 2) * S.ndtri(S.expit(rb.sin({a})))",
+    *("S.gammaln({a} * {a} + 1) + S.digamma({twin} * {twin} + 1)", "S.logsumexp({a}, {x})"),
+    "S.polygamma({k0}, {a} * {a} + 1)",
     "rb.linalg.solve_triangular(rb.tanh({square}) / 64, {a}.mT, upper=True, unit_diagonal=True)",
 ]
 # As in a recurrent network's step, these keep a shape, so that they can make a carry.

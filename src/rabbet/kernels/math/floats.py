@@ -4,7 +4,7 @@
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from fractions import Fraction
 from functools import cache
 from typing import Any, TypeVar
@@ -42,6 +42,15 @@ def fma(a: Any, b: Any, c: Any) -> Reg:
 
 def select(condition: Reg, a: Any, b: Any) -> Reg:
     return condition.builder.select(condition, a, b)
+
+
+def seldom(condition: Reg, rare: Callable[[], Reg], usual: Reg) -> Reg:
+    """`select`, with a first choice that is computed only where some lane takes it."""
+    b = condition.builder
+    result = b.variable(usual)
+    with b.when(b.any(condition)):
+        b.set(result, select(condition, rare(), usual))
+    return b.get(result)
 
 
 def unary(code: str, x: Reg) -> Reg:

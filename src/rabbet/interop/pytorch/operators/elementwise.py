@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from rabbet import arrays as rb
+from rabbet import special
 from rabbet.arrays import Array
 from rabbet.base import dtypes
 from rabbet.base.dtypes import DType
@@ -41,15 +42,6 @@ def _rounding(function: Callable[[Array], Array]) -> Callable[[Array], Array]:
     return lambda x: function(x) if x.dtype in dtypes.FLOAT else x
 
 
-def _erfc(x: Array) -> Array:
-    """In the right tail, where 1 - erf has no digits left, by Laplace's continued fraction."""
-    x = cast(x, dtypes.float64)
-    fraction = tail = rb.clip(x, 2, 30)
-    for n in range(40, 0, -1):
-        fraction = tail + n / 2 / fraction
-    return rb.where(x > 2, rb.exp(-tail * tail) / (math.sqrt(math.pi) * fraction), 1 - erf(x))
-
-
 def _sign(x: Array) -> Array:
     return rb.where(rb.isnan(x), 0, rb.sign(x))
 
@@ -68,7 +60,15 @@ _UNARY: dict[str, Callable[[Array], Array]] = {
     "rsqrt": lambda x: 1 / rb.sqrt(x),
     "exp2": lambda x: rb.pow(2, x),
     "erf": erf,
-    "erfc": _erfc,
+    "erfc": special.erfc,
+    "erfinv": special.erfinv,
+    "special_erfcx": special.erfcx,
+    "special_ndtr": special.ndtr,
+    "special_log_ndtr": special.log_ndtr,
+    "special_ndtri": special.ndtri,
+    "special_entr": special.entr,
+    "lgamma": special.gammaln,
+    "digamma": special.digamma,
     "sigmoid": F.sigmoid,
     "relu": F.relu,
     "relu6": F.relu6,
@@ -87,6 +87,8 @@ _BINARY: dict[str, Callable[[Array, Array], Array]] = {
     "hypot": rb.hypot,
     "copysign": rb.copysign,
     "logaddexp": rb.logaddexp,
+    "igamma": special.gammainc,
+    "igammac": special.gammaincc,
     "bitwise_and __and__": rb.bitwise_and,
     "bitwise_or __or__": rb.bitwise_or,
     "bitwise_xor __xor__": rb.bitwise_xor,
@@ -211,6 +213,20 @@ def _where(condition: Array, self: Array | Scalar, other: Array | Scalar, like: 
 @table("masked_fill")
 def _masked_fill(x: Array, mask: Array, value: Array | Scalar) -> Array:
     return _choose(mask, value, x, x.dtype)
+
+
+@table("polygamma")
+def _polygamma(n: int, self: Array, like: Like) -> Array:
+    return special.polygamma(n, wide(self, like))
+
+
+def _times_logarithm(function: Callable[[Array, Array], Array], pole: int) -> Callable[..., Array]:
+    """Where x is 0 and the logarithm is not finite, x has no gradient."""
+    return _binary(lambda x, y: function(rb.where((x == 0) & (y <= pole), 0, x), y))
+
+
+table("xlogy")(_times_logarithm(special.xlogy, 0))
+table("special_xlog1py")(_times_logarithm(special.xlog1py, -1))
 
 
 @table("gelu")

@@ -8,5 +8,6 @@ from rabbet.interop.onnx.exporter.operators import (  # noqa: F401
     indexing,
     reductions,
     sparse,
+    special,
     views,
 )
