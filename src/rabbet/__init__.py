@@ -71,7 +71,17 @@ _keep_former_names()
 
 
 def __getattr__(name: str) -> _ModuleType:
-    """The training library, ONNX and cuDNN are imported on first use, to keep importing quick."""
-    if name in ("cudnn", "data", "distributed", "nn", "onnx", "optim", "train"):
+    """The libraries above the compiler are imported on first use, to keep importing quick."""
+    if name in (
+        "cudnn",
+        "data",
+        "distributed",
+        "distributions",
+        "nn",
+        "onnx",
+        "optim",
+        "special",
+        "train",
+    ):
         return _import_whole(f"rabbet.{name}")
     raise AttributeError(f"module 'rabbet' has no attribute {name!r}")

@@ -13,7 +13,17 @@ from rabbet.jit.function import Jitted
 from rabbet.jit.inspecting import KernelTime, Profile
 from rabbet.train.runs import Result
 
-PACKAGES = ("nn", "optim", "data", "train", "distributed", "onnx", "cudnn")
+PACKAGES = (
+    "nn",
+    "optim",
+    "data",
+    "train",
+    "distributed",
+    "onnx",
+    "cudnn",
+    "special",
+    "distributions",
+)
 # Classes that users never name, but whose objects they are given: by module and public name.
 GIVEN = {
     ("rabbet", "Array"): {"Array.at[key]": Places},

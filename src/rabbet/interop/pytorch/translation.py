@@ -25,6 +25,7 @@ from rabbet.arrays.core import wrap
 from rabbet.base import dtypes
 from rabbet.base.errors import BoundsError, RabbetError
 from rabbet.graph.values import Type
+from rabbet.interop.arithmetic import check
 from rabbet.interop.pytorch import attention, fallback
 from rabbet.interop.pytorch.aliases import Alias, View, journal
 from rabbet.interop.pytorch.errors import Unsupported
@@ -165,6 +166,8 @@ class Translation(TorchDispatchMode):  # type: ignore[misc]
     def _dispatch(self, op: Operator, arguments: Arguments) -> Any:
         if op.namespace == "aten" and op._opname in _OF_DATA:
             return self._data(op, arguments["self"])
+        if op is aten._is_all_true.default and self.fell_back is None:
+            return self._asserted(arguments["self"])
         if self.fell_back is not None and _has_sparse_gradient(arguments):
             raise Unsupported(f"{op} (its gradient is a sparse tensor)")
         if op is aten.multilabel_margin_loss.default and arguments["self"].ndim < 2:
@@ -185,6 +188,14 @@ class Translation(TorchDispatchMode):  # type: ignore[misc]
         result = self._in_pytorch(op, arguments)
         self.fell_back.setdefault(str(op), str(reason))
         return result
+
+    def _asserted(self, tensor: Tensor) -> Tensor:
+        """PyTorch asks this only in order to raise, which the program can do as it runs."""
+        message = (
+            "a check of PyTorch's failed, such as that of a distribution's parameters or value"
+        )
+        check(self.alias(tensor).read(), message)
+        return self.tensor(Alias(rb.asarray(True)), ())
 
     def _data(self, op: Operator, tensor: Tensor) -> Any:
         if hasattr(tensor, "_number") and op._opname != "is_nonzero":
