@@ -42,7 +42,10 @@ def test_with_no_options_it_learns_the_digits_and_says_where_the_model_is():
     assert "epoch 30/30" in ending.err
     assert ending.out.startswith("Test accuracy: 9")
     assert ending.out.endswith(f"Model saved in {Path('runs/digits-1')}\n")
-    assert sorted(os.listdir("runs/digits-1")) == sorted(files.FILES)
+    assert set(os.listdir("runs/digits-1")) == {*files.FILES} - {
+        files.PREDICTIONS,
+        files.IMPORTANCE,
+    }
     report = json.loads(Path("runs/digits-1/report.json").read_text())
     assert report["test_accuracy"] >= 0.96
     assert (report["train_rows"], report["test_rows"]) == (1438, 359)

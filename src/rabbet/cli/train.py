@@ -6,6 +6,7 @@ from typing import Any
 import click
 
 from rabbet import distributed
+from rabbet.cli.evaluate import score_lines
 from rabbet.cli.predict import date_order_option
 from rabbet.train import Recipe, run
 from rabbet.train import folder as files
@@ -21,6 +22,15 @@ def _columns(context: object, parameter: object, values: tuple[str, ...]) -> lis
 
 def _targets(context: object, parameter: object, values: tuple[str, ...]) -> Any:
     return values[0] if len(values) == 1 else list(values) or None
+
+
+def _weights(context: object, parameter: object, values: tuple[str, ...]) -> Any:
+    if values in ((), ("balanced",)):
+        return next(iter(values), None)
+    pairs = [value.rpartition("=") for value in values]
+    if not all(sign for _, sign, _ in pairs):
+        raise click.BadParameter("give either 'balanced', or CLASS=WEIGHT for each class.")
+    return {label: click.FLOAT(weight) for label, _, weight in pairs}
 
 
 @click.command()
@@ -41,7 +51,11 @@ def _targets(context: object, parameter: object, values: tuple[str, ...]) -> Any
     help="What to predict: one or more columns, an array's name, or the labels' file.",
 )
 @option("--test-data", metavar="PATH", help="Test rows, in place of a held-out part.")
-@option("--test-fraction", type=float, help="The part to hold out.  [default: 0.2]")
+@option(
+    "--test-fraction",
+    type=float,
+    help="The part to hold out; 0 trains on all rows.  [default: 0.2]",
+)
 @option("--split-time", metavar="COLUMN", help="Hold out the latest rows by this column.")
 @option("--split-group", metavar="COLUMN", help="Hold out whole groups, such as patients.")
 @option(
@@ -90,7 +104,18 @@ def _targets(context: object, parameter: object, values: tuple[str, ...]) -> Any
     metavar="N",
     help="Shift training images by up to N pixels.",
 )
-@option("--model", metavar="[mlp|convnet]", help="[default: mlp]")
+@option(
+    "--model",
+    metavar="[ensemble|mlp|convnet]",
+    help="[default: ensemble for a table, unless the optimizer is set; else mlp]",
+)
+@option(
+    "--class-weight",
+    metavar="[balanced|CLASS=WEIGHT]",
+    multiple=True,
+    callback=_weights,
+    help="Make mistakes on some classes count for more.",
+)
 @option(
     "--optimizer",
     metavar="NAME",
@@ -99,8 +124,8 @@ def _targets(context: object, parameter: object, values: tuple[str, ...]) -> Any
 @option("--lr", type=float, help="The learning rate.")
 @option("--max-grad-norm", type=float, metavar="X", help="Clip the gradients to this norm.")
 @option("--schedule", metavar="[cosine|step|constant]", help="[default: cosine]")
-@option("--epochs", type=_COUNT, metavar="N", help="[default: 5 to 50, by the number of rows]")
-@option("--batch-size", type=_COUNT, metavar="N", help="[default: 32; 128 from 10,000 rows]")
+@option("--epochs", type=_COUNT, metavar="N", help="[default: by the number of rows]")
+@option("--batch-size", type=_COUNT, metavar="N", help="[default: by the number of rows]")
 @option(
     "--patience",
     type=_COUNT,
@@ -147,7 +172,7 @@ def train(recipe: str | None, **given: Any) -> None:
         model={"name": given["model"]},
         optimizer={"type": given["optimizer"], "lr": given["lr"]},
         schedule={"type": given["schedule"]},
-        train=taken("epochs batch_size patience max_grad_norm precision device seed"),
+        train=taken("epochs batch_size patience max_grad_norm precision device seed class_weight"),
     )
     result = run(
         described, **taken("out resume overwrite"), progress=not given["quiet"], plot=given["plots"]
@@ -165,16 +190,10 @@ def _closing_lines(result: Result) -> list[str]:
     lines = []
     if "best_epoch" in report:
         lines.append(f"Kept epoch {report['best_epoch']}, which had the least validation loss.")
-    if "test_accuracy" in report:
-        score = f"Test accuracy: {report['test_accuracy']:.2%}"
-        baseline = f"always the commonest class: {report['baseline_accuracy']:.2%}"
+    if report["test_rows"]:
+        lines += score_lines(report)
     else:
-        score = f"Test RMSE: {report['test_rmse']:,.6g}"
-        baseline = f"always the mean: {report['baseline_rmse']:,.6g}"
-    area = f", AUC {report['test_auc']:.3f}" if "test_auc" in report else ""
-    lines.append(f"{score}{area} on {report['test_rows']:,} rows ({baseline})")
-    if drawn := [
-        str(p) for name in (files.CURVES, files.CONFUSION) if (p := folder / name).exists()
-    ]:
+        lines.append("No rows were held out. `rabbet evaluate` scores the model on others.")
+    if drawn := [str(path) for name in files.PLOTS if (path := folder / name).exists()]:
         lines.append(f"Plots: {', '.join(drawn)}")
     return [*lines, f"Model saved in {folder}"]

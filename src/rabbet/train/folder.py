@@ -21,8 +21,11 @@ METRICS = "metrics.csv"
 REPORT = "report.json"
 CURVES = "curves.png"
 CONFUSION = "confusion.png"
+PREDICTIONS = "predictions.png"
+IMPORTANCE = "importance.png"
+PLOTS = (CURVES, CONFUSION, PREDICTIONS, IMPORTANCE)
 # In the order of removal: weights never outlive the recipe and the encoder that they belong to.
-FILES = (MODEL, REPORT, CHECKPOINT, CURVES, CONFUSION, METRICS, ENCODER, RECIPE)
+FILES = (MODEL, REPORT, CHECKPOINT, *PLOTS, METRICS, ENCODER, RECIPE)
 # It tells a run's own recipe from one that a user wrote.
 _SIGNATURE = "# Saved by Rabbet."
 MARK = f"{_SIGNATURE} `rabbet train recipe.toml` repeats this run.\n"

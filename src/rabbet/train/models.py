@@ -8,10 +8,11 @@ from rabbet import nn
 from rabbet.base.errors import RabbetError
 from rabbet.data import Encoder
 from rabbet.train.arguments import built, check_keys, class_name, parameters_of
+from rabbet.train.ensemble import SIZES, Ensemble
 from rabbet.train.errors import RecipeError
 from rabbet.train.standardize import Standardize
 
-NAMES = ("mlp", "convnet")
+NAMES = ("mlp", "convnet", "ensemble")
 Layer = dict[str, Any]
 # Sizes that are taken from the layer's input, unless a recipe gives them.
 _LAZY = ("in_features", "in_channels", "num_features", "num_channels", "normalized_shape")
@@ -45,12 +46,35 @@ def checked_layers(layers: object) -> list[Layer]:
     return checked
 
 
+def written_out(section: Mapping[str, Any], encoder: Encoder) -> dict[str, Any]:
+    """A recipe's [model] with its defaults. Features of a table go to the ensemble."""
+    if encoder.features is not None:
+        return {"name": "ensemble"} | SIZES | dict(section)
+    if is_ensemble(section):
+        raise RecipeError("the ensemble is for tables, and this data is not one. Use --model mlp.")
+    return {"layers": layers_of(section, encoder)}
+
+
+def is_ensemble(section: Mapping[str, Any]) -> bool:
+    """Whether a recipe's [model] names the ensemble, or gives its sizes."""
+    return section.get("name") == "ensemble" or bool(section.keys() & SIZES)
+
+
 def layers_of(section: Mapping[str, Any], encoder: Encoder) -> list[Layer]:
     """The layers of a recipe's [model]. A named model is fitted to the shape of the data."""
     if "layers" in section:
         return section["layers"]
     if section.get("name", "mlp") == "convnet":
         return _convnet(encoder.shape)
+    return _mlp()
+
+
+def is_mlp(section: Mapping[str, Any]) -> bool:
+    """Whether a saved recipe's [model] has the layers of `mlp`."""
+    return section.get("layers") == _mlp()
+
+
+def _mlp() -> list[Layer]:
     return [{"type": "Flatten"}, *_dense(256, 0.1), *_dense(128, 0.1), {"type": "Linear"}]
 
 
@@ -79,33 +103,44 @@ def _convnet(shape: tuple[int, ...]) -> list[Layer]:
 
 
 def build_model(section: Mapping[str, Any], encoder: Encoder, precision: str) -> nn.Module:
-    """A new model: the encoder's scaling, then the layers. Half precision keeps float32 weights."""
-    layers = layers_of(section, encoder)
-    last = max((n for n, layer in enumerate(layers, 1) if layer["type"] == "Linear"), default=0)
+    """A new model. Half precision keeps float32 weights."""
+    section = written_out(section, encoder)
     with rb.config.override(precision="float64" if precision == "float64" else "float32"):
-        modules: list[nn.Module] = [Standardize(*encoder.scaling)]
-        rows = rb.Spec((2, *encoder.shape), getattr(rb, rb.config.precision))
-        for number, layer in enumerate(layers, 1):
-            place = f"layer {number} ({layer['type']})"
-            module = _layer(place, layer, encoder.outputs if number == last else None)
-            try:
-                module.init(rows)
-                rows = rb.eval_shape(module, rows)
-            except (RabbetError, TypeError, ValueError) as error:
-                raise RecipeError(f"{place}: {error}") from None
-            if not isinstance(rows, rb.Spec):
-                raise RecipeError(f"{place}: gives several results, so it cannot be in a list.")
-            modules.append(module)
+        if encoder.features is not None:
+            sizes = {name: section[name] for name in SIZES}
+            model: nn.Module = Ensemble(
+                encoder.features, encoder.outputs, encoder.classes is not None, **sizes
+            )
+        else:
+            model = _sequence(section["layers"], encoder)
+    if precision in ("float16", "bfloat16"):
+        model.autocast(getattr(rb, precision))
+    return model
+
+
+def _sequence(layers: list[Layer], encoder: Encoder) -> nn.Module:
+    """The encoder's scaling, then the layers."""
+    last = max((n for n, layer in enumerate(layers, 1) if layer["type"] == "Linear"), default=0)
+    modules: list[nn.Module] = [Standardize(*encoder.scaling)]
+    rows = rb.Spec((2, *encoder.shape), getattr(rb, rb.config.precision))
+    for number, layer in enumerate(layers, 1):
+        place = f"layer {number} ({layer['type']})"
+        module = _layer(place, layer, encoder.outputs if number == last else None)
+        try:
+            module.init(rows)
+            rows = rb.eval_shape(module, rows)
+        except (RabbetError, TypeError, ValueError) as error:
+            raise RecipeError(f"{place}: {error}") from None
+        if not isinstance(rows, rb.Spec):
+            raise RecipeError(f"{place}: gives several results, so it cannot be in a list.")
+        modules.append(module)
     if rows.shape != (2, encoder.outputs):
         raise RecipeError(
             f"the last layer gives rows of shape {rows.shape[1:]}, but the data needs "
             f'({encoder.outputs},). End with a "Flatten" if need be, and a "Linear" with no '
             "out_features."
         )
-    model = nn.Sequential(*modules)
-    if precision in ("float16", "bfloat16"):
-        model.autocast(getattr(rb, precision))
-    return model
+    return nn.Sequential(*modules)
 
 
 def _layer(place: str, layer: Layer, outputs: int | None) -> nn.Module:

@@ -4,8 +4,13 @@ import functools
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 import rabbet.nn.functional as F
 from rabbet import nn, optim
+from rabbet.data import Dataset
+from rabbet.data.errors import quoted, suggestion
 from rabbet.optim import lr_scheduler
 from rabbet.train.arguments import built, check_keys, class_name, parameters_of
 from rabbet.train.errors import RecipeError
@@ -39,8 +44,34 @@ def optimizer_with_defaults(section: dict[str, Any]) -> dict[str, Any]:
     return {"type": name, "lr": _parameters(name)["lr"].default} | _DEFAULTS.get(name, {}) | section
 
 
+def class_weights(train: Mapping[str, Any], rows: Dataset) -> NDArray[np.float32] | None:
+    """The weight of each class that a recipe's [train] asks for. Their mean over `rows` is 1."""
+    if (asked := train.get("class_weight")) is None:
+        return None
+    if rows.classes is None or rows.targets is None:
+        raise RecipeError("[train] class_weight applies to classes, not to regression.")
+    labels = list(map(str, rows.classes))
+    counts = np.bincount(rows.targets, minlength=len(labels))
+    if asked == "balanced":
+        weights = 1 / np.maximum(counts, 1)
+    elif unknown := [label for label in asked if label not in labels]:
+        hint = suggestion(unknown[0], labels)
+        raise RecipeError(f"[train] class_weight: there is no class {quoted(unknown[0])}. {hint}")
+    else:
+        weights = np.array([asked.get(label, 1.0) for label in labels])
+    if not weights[counts > 0].any():
+        raise RecipeError("[train] class_weight gives every class a weight of 0.")
+    return (weights / np.average(weights, weights=counts)).astype(np.float32)
+
+
+def _weighted_loss(outputs: Any, targets: Any, weight: Any, smoothing: float) -> Any:
+    # Not over the batch's own weight, which would undo the weights in a batch of one class.
+    each = F.cross_entropy(outputs, targets, weight, reduction="none", label_smoothing=smoothing)
+    return each.mean()
+
+
 def trainer_options(
-    recipe: Mapping[str, Mapping[str, Any]], model: nn.Module, batches: int, classifies: bool
+    recipe: Mapping[str, Mapping[str, Any]], model: nn.Module, batches: int, rows: Dataset
 ) -> dict[str, Any]:
     """The arguments of a Trainer, for a recipe with its defaults and epochs of `batches` steps."""
     train, section = recipe["train"], recipe["optimizer"]
@@ -52,9 +83,11 @@ def trainer_options(
     options["optimizer"] = optimizer
     options["schedule"] = _schedule(recipe["schedule"], optimizer, updates, train["epochs"])
     if smoothing := train.get("label_smoothing"):
-        if not classifies:
+        if rows.classes is None:
             raise RecipeError("[train] label_smoothing applies to classes, not to regression.")
         options["loss"] = functools.partial(F.cross_entropy, label_smoothing=smoothing)
+    if (weight := class_weights(train, rows)) is not None:
+        options["loss"] = functools.partial(_weighted_loss, weight=weight, smoothing=smoothing or 0)
     if train["precision"] == "float16":
         options["scaler"] = optim.GradScaler()
     return options

@@ -1,4 +1,4 @@
-"""Learning curves and the confusion matrix, drawn with Matplotlib (the extra `plot`)."""
+"""Learning curves and pictures of a model's answers, drawn with Matplotlib (the extra `plot`)."""
 
 import importlib.util
 import os
@@ -13,7 +13,8 @@ from numpy.typing import ArrayLike
 from rabbet.base.files import atomic_write
 
 NO_MATPLOTLIB = "Plots need Matplotlib: pip install 'rabbet[plot]'"
-_MOST_CLASSES = 30
+_MOST_CLASSES = _MOST_COLUMNS = 30
+_MOST_TARGETS, _MOST_POINTS = 4, 5000
 
 
 def can_plot() -> bool:
@@ -93,6 +94,39 @@ def plot_confusion(
         axes.text(
             column, row, counts[row, column], ha="center", va="center", in_layout=False, **style
         )
+    _save(figure, path)
+
+
+def plot_predictions(
+    true: ArrayLike, predicted: ArrayLike, names: Sequence[str], path: str | os.PathLike[str]
+) -> None:
+    """Draw predicted against true quantities, with a panel for each of the first few targets."""
+    pairs = np.stack([np.asarray(true), np.asarray(predicted)])
+    pairs = pairs.reshape(*pairs.shape[:2], -1)[:, :: -(-pairs.shape[1] // _MOST_POINTS)]
+    count = min(pairs.shape[2], _MOST_TARGETS)
+    figure = _figure(4.6 * count, 4.4)
+    for place in range(count):
+        axes, points = figure.add_subplot(1, count, place + 1), pairs[:, :, place]
+        ends = [points.min(), points.max()]
+        axes.plot(ends, ends, color="grey", linewidth=1)
+        axes.scatter(*points, s=9, alpha=0.4, linewidths=0)
+        axes.set(xlabel="true", ylabel="predicted")
+        axes.set_title(_short(names[place]) if names else "", parse_math=False)
+        axes.grid(alpha=0.3)
+    _save(figure, path)
+
+
+def plot_importance(rises: Mapping[str, float], measure: str, path: str | os.PathLike[str]) -> None:
+    """Draw how much `measure` rises when each column is shuffled, for those that matter most."""
+    shown = sorted(rises, key=rises.__getitem__)[-_MOST_COLUMNS:]
+    figure = _figure(7, 1.3 + 0.25 * len(shown))
+    axes = figure.add_subplot()
+    axes.barh(range(len(shown)), [rises[name] for name in shown])
+    axes.set_yticks(range(len(shown)), list(map(_short, shown)), parse_math=False)
+    axes.set_xlabel(f"rise in {measure} when the column is shuffled")
+    if len(shown) < len(rises):
+        axes.set_title(f"The {len(shown)} that matter most of {len(rises):,} columns")
+    axes.grid(alpha=0.3, axis="x")
     _save(figure, path)
 
 

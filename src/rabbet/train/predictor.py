@@ -14,16 +14,19 @@ from rabbet import nn
 from rabbet.base.errors import FormatError, RabbetError
 from rabbet.data import Dataset, Encoder, Loader
 from rabbet.data.errors import note
+from rabbet.data.sources import ARRAY_FILE
 from rabbet.data.streams import naming
 from rabbet.train import folder as files
 from rabbet.train.checkpoints import read_checkpoint
 from rabbet.train.models import build_model
 from rabbet.train.recipe import Recipe
-from rabbet.train.scores import softmax
+from rabbet.train.scores import note_if_no_better, scores_of, softmax
 from rabbet.train.sheets import write_rows
 from rabbet.train.steps import evaluating
 
 _VALUES_PER_BATCH = 1 << 17
+# An ensemble's time goes by the rows of a batch, and a lone row should not wait for many.
+_ENSEMBLE_ROWS = 16
 _ROWS_PER_WRITE = 10_000
 
 
@@ -34,10 +37,15 @@ class Predictor:
     program in batches of one size, so no length makes it compile again.
     """
 
+    # What a run's recipe adds: the target, which not every encoder names, and any class weights.
+    _target: str | list[str] | None = None
+    _weighted = False
+
     def __init__(self, model: nn.Module, encoder: Encoder) -> None:
         self.model = model
         self.encoder = encoder
-        self._batch_size = min(max(_VALUES_PER_BATCH // math.prod(encoder.shape), 1), 128)
+        most = 128 if encoder.features is None else _ENSEMBLE_ROWS
+        self._batch_size = min(max(_VALUES_PER_BATCH // math.prod(encoder.shape), 1), most)
         self._forward = rb.jit(lambda inputs: model(inputs))
 
     @property
@@ -60,6 +68,25 @@ class Predictor:
             raise FormatError("This model predicts numbers, not classes. Use predict.")
         encoded = self.encoder.encode(rows, (), decimal, date_order=date_order)
         return softmax(self.outputs(encoded.dataset))
+
+    def evaluate(
+        self,
+        rows: Any,
+        *,
+        target: str | None = None,
+        decimal: str | None = None,
+        date_order: str | None = None,
+    ) -> dict[str, float]:
+        """The scores of a run's report, for rows that hold the true targets too.
+
+        `target` is the labels' file for a lone array. The baseline for classes takes their
+        shares from these rows.
+        """
+        dataset = self.encoder._labelled(rows, target or self._target, decimal, date_order)
+        assert dataset.targets is not None
+        scores = scores_of(self.outputs(dataset), dataset.targets, self.encoder, dataset.targets)
+        note_if_no_better(scores, self._weighted)
+        return scores | {"test_rows": len(dataset)}
 
     def write_csv(
         self,
@@ -147,4 +174,14 @@ def load(folder: str | os.PathLike[str], device: str | None = None) -> Predictor
     if device is not None:
         model.to(device)
     model.eval()
-    return Predictor(model, encoder)
+    return of_run(model, encoder, recipe)
+
+
+def of_run(model: nn.Module, encoder: Encoder, recipe: Recipe) -> Predictor:
+    """The Predictor of a model that was trained by `recipe`."""
+    predictor, target = Predictor(model, encoder), recipe.data.get("target")
+    # The training labels' file cannot label other rows.
+    is_file = isinstance(target, str) and ARRAY_FILE.fullmatch(target)
+    predictor._target = None if is_file else target
+    predictor._weighted = "class_weight" in recipe.train
+    return predictor

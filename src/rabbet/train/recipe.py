@@ -13,7 +13,7 @@ import tomli_w
 
 from rabbet.data.dates import ORDERS
 from rabbet.data.delimited import encoding_of
-from rabbet.data.errors import quoted, suggestion
+from rabbet.data.errors import note, quoted, suggestion
 from rabbet.data.sources import ARRAY_FILE
 from rabbet.data.streams import opened
 from rabbet.train import models, parts
@@ -50,7 +50,12 @@ _SECTIONS: dict[str, dict[str, _Key]] = {
         "flip": _Key(bool),
         "crop": _Key(int, 0),
     },
-    "model": {"name": _Key(str, options=models.NAMES)},
+    "model": {
+        "name": _Key(str, options=models.NAMES),
+        "members": _Key(int, 1, 256),
+        "width": _Key(int, 1, 2**16),
+        "depth": _Key(int, 0, 64),
+    },
     "optimizer": {},
     "schedule": {
         "type": _Key(str, options=("cosine", "step", "constant")),
@@ -67,6 +72,7 @@ _SECTIONS: dict[str, dict[str, _Key]] = {
         "max_grad_norm": _Key(float, 0),
         "accumulate": _Key(int, 1, 2**31),
         "label_smoothing": _Key(float, 0, 1),
+        "class_weight": _Key(str, options=("balanced",)),
         "precision": _Key(str, options=("float32", "float64", "float16", "bfloat16")),
         "device": _Key(str),
     },
@@ -131,6 +137,8 @@ class Recipe:
             recipe = cls(**sections)
         except RecipeError as error:
             raise RecipeError(f"{path}: {error}") from None
+        if recipe == cls():
+            note(f"{path}: sets nothing, so every default holds; without --data, the digits.")
         return anchored(recipe, path.parent)
 
     def updated(self, **sections: Mapping[str, Any]) -> "Recipe":
@@ -185,12 +193,20 @@ def _checked(section: str, given: Mapping[str, Any] | None) -> dict[str, Any]:
     for key, value in values.items():
         if (section, key) == ("model", "layers"):
             values[key] = models.checked_layers(value)
+        elif (section, key) == ("train", "class_weight") and isinstance(value, dict):
+            values[key] = {
+                str(label): _checked_value(f"[train] {key} {quoted(label)}", each, _Key(float, 0))
+                for label, each in value.items()
+            }
         elif key in keys:
             values[key] = _checked_value(f"[{section}] {key}", value, keys[key])
         else:
             raise _unknown(f"[{section}]", key, [*keys, *["layers"] * (section == "model")])
     if values.keys() >= {"name", "layers"}:
         raise RecipeError("[model] takes either a name or layers, not both.")
+    is_other = "layers" in values or values.get("name", "ensemble") != "ensemble"
+    if is_other and models.is_ensemble(values):
+        raise RecipeError('[model] members, width and depth apply only with name = "ensemble".')
     if section == "schedule":
         for key, kind in (("min_lr", "cosine"), ("step_size", "step"), ("gamma", "step")):
             if key in values and values.get("type", "cosine") != kind:

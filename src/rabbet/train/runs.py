@@ -5,7 +5,7 @@ import os
 import re
 import sys
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,11 +18,12 @@ from rabbet.data.errors import counted, note
 from rabbet.data.pictures import Decoding
 from rabbet.distributed.world import on_first
 from rabbet.train import folder as files
-from rabbet.train import parts, plots, scores
+from rabbet.train import folds, parts, plots, reports
 from rabbet.train.callbacks import Callback
+from rabbet.train.ensemble import Ensemble
 from rabbet.train.errors import RunError
-from rabbet.train.models import build_model, layers_of
-from rabbet.train.predictor import Predictor
+from rabbet.train.models import build_model, is_ensemble, is_mlp, written_out
+from rabbet.train.predictor import Predictor, of_run
 from rabbet.train.recipe import Recipe, anchored
 from rabbet.train.trainer import Trainer, loader_for
 
@@ -69,6 +70,8 @@ def run(
     folder = None if out is None else Path(out).expanduser()
     if folder is not None:
         recipe = on_first(_resumed, recipe, folder, resume, overwrite)
+    elif resume and _is_open(recipe) and on_first(_was_mlp, recipe):
+        recipe = recipe.updated(model={"name": "mlp"})
     asked = recipe
     recipe, splits = _prepared(asked)
     folder = folder or (on_first(_earlier_folder, recipe) if resume else None)
@@ -78,10 +81,21 @@ def run(
     augment = _augment(recipe, splits.train)
     rb.random.seed(recipe.train["seed"])
     model = build_model(recipe.model, splits.encoder, recipe.train["precision"])
+    if isinstance(model, Ensemble):
+        folds.adapt(model, splits.train, splits.encoder)
     if "device" in recipe.train:
         model.to(recipe.train["device"])
     batches = len(loader_for(model, splits.train, recipe.train["batch_size"], 0, None))
-    options = parts.trainer_options(vars(recipe), model, batches, bool(splits.encoder.classes))
+    options = parts.trainer_options(vars(recipe), model, batches, splits.train)
+    validator = None
+    if isinstance(model, Ensemble):
+        weight = parts.class_weights(recipe.train, splits.train)
+        losses = folds.member_losses(model, weight, recipe.train.get("label_smoothing", 0.0))
+        options["loss"] = folds.plain_loss(losses)
+        if splits.validation is None:
+            validator = folds.Folds(model, splits.train, losses, recipe.train["seed"])
+            options |= {"loss": validator.loss, "keep_best": False}
+            callbacks = [validator, *callbacks]
     folder = folder or on_first(files.new_folder, _folder_name(recipe))
 
     with ExitStack() as stack:
@@ -94,18 +108,20 @@ def run(
             model, **options, folder=folder, callbacks=[keeper, *callbacks], progress=progress
         )
         trainer.fit(
-            splits.train,
-            _known_classes(splits.validation),
+            splits.train if validator is None else validator.rows,
+            None if splits.validation is None else reports.known_classes(splits.validation),
             epochs=recipe.train["epochs"],
             batch_size=recipe.train["batch_size"],
             seed=recipe.train["seed"],
             augment=augment,
             resume=resume,
         )
+        known = {} if validator is None else {"validation_loss": validator.keep_best()}
         model.eval()
-        predictor = Predictor(model, splits.encoder)
+        on_first(rb.save, folder / files.MODEL, model.state_dict())
+        predictor = of_run(model, splits.encoder, recipe)
         plot = plot is not False and plots.can_plot()
-        report = on_first(_finish, predictor, trainer, splits, folder, plot)
+        report = on_first(reports.write_report, folder, predictor, trainer, splits, known, plot)
     report["seconds"] = round(time.perf_counter() - started, 3)
     return Result(folder, report, trainer.history, predictor)
 
@@ -116,6 +132,20 @@ def _resumed(recipe: Recipe, folder: Path, resume: bool, overwrite: bool) -> Rec
     if resume and (folder / files.CHECKPOINT).exists():
         return Recipe.read(folder / files.RECIPE).updated(**vars(recipe))
     return recipe
+
+
+def _is_open(recipe: Recipe) -> bool:
+    """Whether the data chooses the model. An optimizer's settings would not suit the ensemble."""
+    return not recipe.model and not recipe.optimizer
+
+
+def _was_mlp(recipe: Recipe) -> bool:
+    """Whether this data has a run of `mlp`, which was once the default, and no ensemble."""
+    source = _with_validation(recipe)
+    saved = [each for _, each in _earlier_runs(recipe) if each.data == source]
+    return any(is_mlp(each.model) for each in saved) and not any(
+        is_ensemble(each.model) for each in saved
+    )
 
 
 def _make_ready(
@@ -155,31 +185,45 @@ def _other_decoding(folder: Path, encoder: data.Encoder) -> Decoding | None:
     return None if saved == encoder._decoding() else saved
 
 
+def _with_validation(recipe: Recipe) -> dict[str, Any]:
+    """The recipe's [data], with the validation rows that patience needs."""
+    source = dict(recipe.data)
+    if "patience" in recipe.train and not source.setdefault("validation_fraction", 0.1):
+        raise RunError("--patience watches the validation loss, so --validation cannot be 0.")
+    return source
+
+
 def _prepared(recipe: Recipe, decoding: Decoding | None = None) -> tuple[Recipe, data.Splits]:
     """The recipe with its defaults written out, and its data."""
     train: dict[str, Any] = {"seed": 0, "precision": rb.config.precision} | recipe.train
-    source = dict(recipe.data)
-    if "patience" in train and not source.setdefault("validation_fraction", 0.1):
-        raise RunError("--patience watches the validation loss, so --validation cannot be 0.")
+    source = _with_validation(recipe)
     reading = {key: value for key, value in source.items() if key not in ("path", "flip", "crop")}
     reading |= {"image_size": decoding} if decoding else {}
+    if _is_open(recipe) or is_ensemble(recipe.model):
+        reading["encoding"] = "features"
     splits = data.load(source.get("path"), **reading, seed=train["seed"])
     if splits.train.targets is None:
         raise data.DataError(
             f"{source['path']}: holds no targets to learn. Pictures go in a folder for each class; "
             "for arrays, give a folder or an .npz with x and y, or the labels' file as --target."
         )
-    rows = len(splits.train)
+    rows, model = len(splits.train), written_out(recipe.model, splits.encoder)
+    optimizer, schedule = recipe.optimizer, {"type": "cosine"} | recipe.schedule
+    if is_ensemble(model):
+        size, epochs = folds.default_length(rows)
+        train = {"batch_size": size, "epochs": epochs} | train
+        if optimizer.get("type", "AdamW") == "AdamW":
+            optimizer = folds.OPTIMIZER | optimizer
     steps = -(-rows // train.setdefault("batch_size", 32 if rows < 10_000 else 128))
     train.setdefault("epochs", min(max(_STEPS // steps // 5 * 5, 5), 50))
     whole = Recipe(
         data=source,
-        model={"layers": layers_of(recipe.model, splits.encoder)},
-        optimizer=parts.optimizer_with_defaults(recipe.optimizer),
-        schedule={"type": "cosine"} | recipe.schedule,
+        model=model,
+        optimizer=parts.optimizer_with_defaults(optimizer),
+        schedule=schedule,
         train=train,
     )
-    if whole.model["layers"][-1]["type"] == "Softmax" and splits.encoder.classes:
+    if "layers" in model and model["layers"][-1]["type"] == "Softmax" and splits.encoder.classes:
         note("The loss and the predictions apply a softmax themselves. Remove the last layer.")
     return whole, splits
 
@@ -193,24 +237,21 @@ def _augment(recipe: Recipe, train: data.Dataset) -> data.Augment | None:
     return augment
 
 
-def _known_classes(dataset: data.Dataset | None) -> data.Dataset | None:
-    """Less the rows of classes that training lacks, which have no loss."""
-    if dataset is None or dataset.classes is None or dataset.targets is None:
-        return dataset
-    return dataset.subset(np.flatnonzero(dataset.targets >= 0))
-
-
 def _folder_name(recipe: Recipe) -> str:
     stem = Path(recipe.data.get("path", "digits")).name.partition(".")[0]
     return re.sub(r"[^\w-]+", "-", stem)[:40].strip("-") or "run"
 
 
-def _earlier_folder(recipe: Recipe) -> Path | None:
+def _earlier_runs(recipe: Recipe) -> Iterator[tuple[Path, Recipe]]:
     for folder in files.numbered(_folder_name(recipe)):
         if (folder / files.RECIPE).exists():
-            saved = Recipe.read(folder / files.RECIPE)
-            if saved.data == recipe.data and _difference(saved, recipe) is None:
-                return folder
+            yield folder, Recipe.read(folder / files.RECIPE)
+
+
+def _earlier_folder(recipe: Recipe) -> Path | None:
+    for folder, saved in _earlier_runs(recipe):
+        if saved.data == recipe.data and _difference(saved, recipe) is None:
+            return folder
     return None
 
 
@@ -252,27 +293,3 @@ def _summary(splits: data.Splits, model: Any, folder: Path) -> str:
         f"{'x'.join(map(str, encoder.shape))}, {task}, {counted(weights, 'weight')}{ranks}, "
         f"into {folder}"
     )
-
-
-def _finish(
-    predictor: Predictor, trainer: Trainer, splits: data.Splits, folder: Path, plot: bool
-) -> dict[str, float]:
-    """Save the model, score it, and save the report and the plots."""
-    rb.save(folder / files.MODEL, trainer.model.state_dict())
-    outputs, targets = predictor.outputs(splits.test), splits.test.targets
-    assert targets is not None and splits.train.targets is not None
-    if predictor.classes is None:
-        report = scores.quantity_scores(outputs, targets, splits.encoder)
-    else:
-        report = scores.class_scores(outputs, targets, splits.train.targets)
-        if plot:
-            predicted = outputs.argmax(axis=1)
-            plots.plot_confusion(targets, predicted, predictor.classes, folder / files.CONFUSION)
-    if plot:
-        plots.plot_curves(trainer.history, folder / files.CURVES)
-    report["train_loss"] = trainer.history[-1]["train_loss"]
-    report |= {"train_rows": len(splits.train), "test_rows": len(splits.test)}
-    if splits.validation is not None and trainer.best_epoch is not None:
-        report |= {"validation_rows": len(splits.validation), "best_epoch": trainer.best_epoch}
-    files.write_text(folder / files.REPORT, json.dumps(report, indent=1) + "\n")
-    return report

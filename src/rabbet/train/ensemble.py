@@ -1,0 +1,204 @@
+"""The default model for tables: small networks side by side, as one batched product.
+
+Soft clipping, the learnt scale of each input, periodic embeddings and weights of unit variance
+follow RealMLP (Holzmüller and others, 2024). Averaging many small members follows TabM (Gorishniy
+and others, 2025).
+"""
+
+import math
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+import rabbet as rb
+import rabbet.nn.functional as F
+from rabbet import nn
+from rabbet.data.columns import Feature
+
+SIZES = {"members": 8, "width": 128, "depth": 3}
+# These were chosen on validation rows of eleven public tables.
+_STRETCHES = 32  # of the piecewise linear map from a number to its rank
+_WAVES, _FREQUENCY, _NUMBER_WIDTH = 16, 6.0, 4
+_MOST_ONE_HOT, _CATEGORY_WIDTH = 20, 8
+_DROPOUT = 0.1
+# Under Adam, a parameter that is multiplied by a gain learns so many times as fast.
+_FREQUENCY_GAIN, _TABLE_GAIN, _SCALE_GAIN, _BIAS_GAIN = 0.3, 0.3, 4.0, 0.1
+
+
+def _normal(deviation: float, *shape: int) -> nn.Parameter:
+    return nn.Parameter(deviation * rb.random.standard_normal(shape), dtype=rb.config.precision)
+
+
+def _where(features: Sequence[Feature], *kinds: str) -> list[int]:
+    return [place for place, feature in enumerate(features) if feature.kind in kinds]
+
+
+class _Numbers(nn.Module):
+    """Each number softly clipped, and a periodic embedding of its rank among training's."""
+
+    knots: rb.Array
+    slopes: rb.Array
+
+    def __init__(self, places: list[int], members: int) -> None:
+        super().__init__()
+        self.places, count = tuple(places), len(places)
+        self.width = count * (1 + _NUMBER_WIDTH)
+        self.register_buffer("knots", rb.zeros((count, _STRETCHES, 1), rb.float32))
+        self.register_buffer("slopes", rb.ones((count, _STRETCHES, 1), rb.float32))
+        self.frequency = _normal(_FREQUENCY / _FREQUENCY_GAIN, members, count, _WAVES, 1)
+        self.phase = _normal(math.pi, members, count, _WAVES, 1)
+        self.weight = _normal(1, members, count, _NUMBER_WIDTH, _WAVES)
+
+    def adapt(self, inputs: NDArray[Any]) -> None:
+        knots = np.empty((len(self.places), _STRETCHES + 1, 1), np.float32)
+        for row, place in zip(knots, self.places):
+            # By the roots of the counts, or a column that is mostly 0 would spend its knots there.
+            values, counts = np.unique(inputs[:, place], return_counts=True)
+            ranks = np.cumsum(np.sqrt(counts)) - np.sqrt(counts) / 2
+            row[:, 0] = np.interp(np.linspace(ranks[0], ranks[-1], len(row)), ranks, values)
+        self.knots[...] = knots[:, :-1]
+        self.slopes[...] = 1 / np.maximum(np.diff(knots, axis=1), 1e-20)
+
+    def forward(self, x: rb.Array) -> list[rb.Array]:
+        values = x[:, np.array(self.places)]
+        ranks = rb.clip((values[:, :, None] - self.knots) * self.slopes, 0, 1).mean(axis=2)
+        centred = (ranks[:, :, None] - 0.5) * math.sqrt(12)
+        waves = rb.cos(centred * (self.frequency * _FREQUENCY_GAIN) + self.phase)
+        embedded = (self.weight @ waves) * (0.5 / math.sqrt(_WAVES))
+        clipped = values / rb.sqrt(1 + rb.square(values / 3))
+        return [clipped, embedded.reshape(len(embedded), -1, x.shape[2])]
+
+
+class _Plain(nn.Module):
+    """Inputs that pass as they are, so that a trend goes on past training's last day."""
+
+    def __init__(self, places: list[int]) -> None:
+        super().__init__()
+        self.places, self.width = tuple(places), len(places)
+
+    def forward(self, x: rb.Array) -> list[rb.Array]:
+        return [x[:, np.array(self.places)]]
+
+
+class _OneHot(nn.Module):
+    """An input for each of a few categories. The code 0, of the unseen ones, sets none."""
+
+    def __init__(self, sizes: dict[int, int]) -> None:
+        super().__init__()
+        self.pairs = tuple((place, code) for place in sizes for code in range(1, sizes[place]))
+        self.width = len(self.pairs)
+
+    def forward(self, x: rb.Array) -> list[rb.Array]:
+        places, codes = np.array(self.pairs).T
+        return [(x[:, places] == codes[:, None].astype(np.float32)).astype(x.dtype)]
+
+
+class _Embedded(nn.Module):
+    """A vector for each of many categories. It starts at zero, and so stays if it is never seen."""
+
+    def __init__(self, sizes: dict[int, int], members: int) -> None:
+        super().__init__()
+        self.places, self.sizes = tuple(sizes), tuple(sizes.values())
+        self.width = len(sizes) * _CATEGORY_WIDTH
+        self.weight = _normal(0, members, sum(self.sizes), _CATEGORY_WIDTH)
+
+    def forward(self, x: rb.Array) -> list[rb.Array]:
+        members, total, _ = self.weight.shape
+        firsts = np.arange(members)[:, None] * total + np.cumsum((0, *self.sizes[:-1]))
+        codes = x[:, np.array(self.places)].astype(rb.int64) + firsts[:, :, None]
+        vectors = F.embedding(codes, self.weight.reshape(-1, _CATEGORY_WIDTH))
+        return [vectors.mT.reshape(members, -1, x.shape[2]) * _TABLE_GAIN]
+
+
+class _Dense(nn.Module):
+    """A linear layer for each member. The last starts at zero, and so as a constant."""
+
+    def __init__(self, members: int, inputs: int, outputs: int, deviation: float) -> None:
+        super().__init__()
+        self.weight = _normal(deviation, members, outputs, inputs)
+        self.bias = _normal(2 * deviation, members, outputs, 1)
+
+    def forward(self, x: rb.Array) -> rb.Array:
+        x, weight, bias = self._as_computed(x, self.weight, self.bias)
+        return (weight @ x) * (1 / math.sqrt(x.shape[1])) + bias * _BIAS_GAIN
+
+
+class Ensemble(nn.Module):
+    """`members` networks over a table's `features`, which share no weight.
+
+    It maps (rows, features) to (rows, outputs): the logarithms of the members' mean probabilities,
+    or their mean quantities. In training mode it gives (rows, members, outputs), since each member
+    learns by itself. Every parameter's first axis is the member.
+    """
+
+    floor: rb.Array
+    knee: rb.Array
+
+    def __init__(
+        self,
+        features: Sequence[Feature],
+        outputs: int,
+        classifies: bool,
+        members: int = SIZES["members"],
+        width: int = SIZES["width"],
+        depth: int = SIZES["depth"],
+    ) -> None:
+        super().__init__()
+        self.members, self.classifies = members, classifies
+        sizes = {place: features[place].size for place in _where(features, "category")}
+        many = {place: size for place, size in sizes.items() if size > _MOST_ONE_HOT}
+        parts = {
+            "numbers": _Numbers(_where(features, "number"), members),
+            "plain": _Plain(_where(features, "trend", "plain", "word")),
+            "few": _OneHot({place: sizes[place] for place in sizes if place not in many}),
+            "many": _Embedded(many, members),
+        }
+        self.inputs = nn.ModuleDict({name: part for name, part in parts.items() if part.width})
+        widths = [sum(part.width for part in self.inputs.values()), *[width] * depth]
+        self.scale = nn.Parameter(_normal(0, members, widths[0], 1) + 1 / _SCALE_GAIN)
+        self.hidden = nn.ModuleList(_Dense(members, *pair, 1) for pair in pairwise(widths))
+        self.last = _Dense(members, widths[-1], outputs, 0)
+        # A quantity bends towards its floor within about a knee of it. A knee of 0 is no floor.
+        self.register_buffer("floor", rb.zeros((outputs, 1), rb.float32))
+        self.register_buffer("knee", rb.zeros((outputs, 1), rb.float32))
+
+    def adapt(self, inputs: NDArray[Any], floors: Sequence[float | None] = ()) -> None:
+        """Learn the numbers' ranks from training's inputs, and keep outputs above their floors."""
+        if "numbers" in self.inputs:
+            self.inputs["numbers"].adapt(inputs)
+        for output, floor in enumerate(floors):
+            if floor is not None:
+                self.floor[output], self.knee[output] = floor, min(-floor, 1) / 2
+
+    def each(self, x: Any) -> rb.Array:
+        """(rows, members, outputs), from rows for all members or (members, rows, features)."""
+        x = rb.asarray(x, self.scale.dtype)
+        # The rows are the last axis throughout, so that each step runs along them in vectors.
+        x = (x[None] if x.ndim == 2 else x).mT
+        pieces = [piece for part in self.inputs.values() for piece in part(x)]
+        pieces = [rb.broadcast_to(piece, (self.members, *piece.shape[1:])) for piece in pieces]
+        h = rb.concat(pieces, axis=1) * (self.scale * _SCALE_GAIN)
+        for layer in self.hidden:
+            h = F.relu(layer(h)) * math.sqrt(2)
+            if self.training:
+                # One draw serves all members. With the rows first, ranks draw what one would.
+                h = h * F.dropout(rb.ones((h.shape[2], h.shape[1]), h.dtype), _DROPOUT).T
+        h = self.last(h).astype(x.dtype)
+        return rb.permute_dims(h if self.classifies else self._floored(h), (2, 0, 1))
+
+    def _floored(self, h: rb.Array) -> rb.Array:
+        knee = rb.where(self.knee > 0, self.knee, 1)
+        return rb.where(self.knee > 0, knee * rb.logaddexp(h / knee, self.floor / knee), h)
+
+    def forward(self, x: Any) -> rb.Array:
+        outputs = self.each(x)
+        if self.training:
+            return outputs
+        if self.classifies:
+            logs = F.log_softmax(outputs, 2)
+            top = logs.max(axis=1)
+            return top + rb.log(rb.exp(logs - top[:, None]).mean(axis=1))
+        return outputs.mean(axis=1)

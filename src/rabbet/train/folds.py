@@ -1,0 +1,152 @@
+"""Trains an Ensemble by cross-validation: each member has its own held-out fold and best epoch."""
+
+import copy
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+import rabbet as rb
+import rabbet.nn.functional as F
+from rabbet.data import Dataset, Encoder
+from rabbet.data.order import SPLIT, folds, random_bits
+from rabbet.data.targets import Quantities
+from rabbet.train.callbacks import Callback, Record
+from rabbet.train.ensemble import Ensemble
+from rabbet.train.steps import evaluating
+from rabbet.train.trainer import Trainer
+
+Loss = Callable[[rb.Array, rb.Array], rb.Array]
+OPTIMIZER = {"type": "AdamW", "lr": 0.07, "betas": [0.9, 0.95], "weight_decay": 0.02}
+_LEAST_FOLDS = 8
+_SAMPLED_VALUES = 1 << 24
+_MOST_SCORED_ROWS, _ROWS_PER_CALL = 4096, 256  # of each fold
+# Training ends once the folds' loss has been this many times its least for so many epochs.
+_OVERFITTED, _PATIENCE = 1.04, 5
+
+
+def default_length(rows: int) -> tuple[int, int]:
+    """The batch size and the most epochs. The steps grow more slowly than the rows."""
+    size = 2 ** min(max(round(math.log2(2 * math.sqrt(rows))), 5), 9)
+    return size, min(max(round(22 * (rows / 10_000) ** -0.4), 4), 60)
+
+
+def adapt(model: Ensemble, train: Dataset, encoder: Encoder) -> None:
+    """Fit the model's buffers to the training rows."""
+    count = min(len(train), max(_SAMPLED_VALUES // train.shape[0], 1000))
+    sample = np.argsort(random_bits(np.arange(len(train)), SPLIT))[:count]
+    floors: list[float | None] = []
+    if isinstance(scaling := encoder._targets, Quantities):
+        assert train.targets is not None
+        for least, mean, scale in zip(train.targets.min(axis=0), scaling.mean, scaling.scale):
+            zero = -mean / scale
+            # A little above zero, so that rounding cannot take a prediction below it.
+            floors.append(zero * (1 - 1e-6) if least >= np.float32(zero) and mean > 0 else None)
+    model.adapt(train.take(sample)[0], floors)
+
+
+def member_losses(model: Ensemble, weight: NDArray[Any] | None, smoothing: float) -> Loss:
+    """A function of (rows, members, outputs) and targets like them that gives (rows, members)."""
+
+    def squared_error(outputs: rb.Array, targets: rb.Array) -> rb.Array:
+        return rb.square(outputs - targets).mean(axis=2)
+
+    def cross_entropy(outputs: rb.Array, targets: rb.Array) -> rb.Array:
+        classes = outputs.shape[2]
+        chosen = (targets == rb.arange(classes, dtype=targets.dtype)).astype(outputs.dtype)
+        wanted = chosen * (1 - smoothing) + smoothing / classes
+        wanted = wanted if weight is None else wanted * weight
+        return -(F.log_softmax(outputs, 2) * wanted).sum(axis=2)
+
+    return cross_entropy if model.classifies else squared_error
+
+
+def plain_loss(losses: Loss) -> Loss:
+    """The Trainer's loss when validation rows are given, so that all members learn all rows."""
+
+    def loss(outputs: rb.Array, targets: rb.Array) -> rb.Array:
+        rows = len(outputs)
+        each = outputs.reshape(rows, -1, outputs.shape[-1])
+        return losses(each, targets.reshape(rows, 1, -1)).mean()
+
+    return loss
+
+
+def _fold_of_each(train: Dataset, count: int, seed: int) -> NDArray[np.intp]:
+    """Whole groups stay together. Otherwise the rows are dealt out in the order of the target."""
+    if train._groups is not None:
+        return folds(train._groups, count, seed)
+    assert train.targets is not None
+    bits = random_bits(np.arange(len(train)), seed, SPLIT)
+    order = np.lexsort((bits, train.targets.reshape(len(train), -1)[:, 0]))
+    return np.argsort(order) % count
+
+
+class Folds(Callback):
+    """Scores each member on its fold after each epoch, and keeps its best weights.
+
+    The Trainer gets `rows`, whose targets end in each row's fold, and `loss`.
+    """
+
+    def __init__(self, model: Ensemble, train: Dataset, losses: Loss, seed: int) -> None:
+        assert train.targets is not None
+        self._model, self._losses = model, losses
+        self._count = max(model.members, _LEAST_FOLDS)
+        fold = _fold_of_each(train, self._count, seed)
+        self.rows = copy.copy(train)
+        self.rows.targets = np.column_stack([train.targets, fold]).astype(np.float32)
+
+        order = np.argsort(random_bits(np.arange(len(train)), seed, SPLIT, 1))
+        held = [order[fold[order] == n][:_MOST_SCORED_ROWS] for n in range(model.members)]
+        self._sizes = np.array(list(map(len, held)))
+        self._calls = -(-max(self._sizes.max(), 1) // _ROWS_PER_CALL)
+        length = -(-max(self._sizes.max(), 1) // self._calls) * self._calls
+        self._held = np.stack([np.resize(rows, length) for rows in held])
+        self._score = rb.jit(lambda x, y: losses(model.each(x), rb.permute_dims(y, (1, 0, 2))))
+        self._least = np.full(model.members, np.inf)
+        self._best = {name: np.array(weights) for name, weights in model.named_parameters()}
+
+    def loss(self, outputs: rb.Array, targets: rb.Array) -> rb.Array:
+        """The members' mean loss on the rows that they do not hold out."""
+        learns = targets[:, -1:] != rb.arange(self._model.members, dtype=targets.dtype)
+        each = rb.where(learns, self._losses(outputs, targets[:, None, :-1]), 0)
+        return each.mean() * (self._count / (self._count - 1))
+
+    def _totals(self) -> NDArray[np.float64]:
+        """The sum of each member's losses on its fold."""
+        pieces = []
+        with evaluating(self._model):
+            for rows in np.split(self._held, self._calls, axis=1):
+                inputs, targets = self.rows.take(rows.ravel())
+                assert targets is not None
+                pair = (part.reshape(*rows.shape, -1) for part in (inputs, targets[:, :-1]))
+                pieces.append(np.asarray(self._score(*pair), np.float64))
+        losses = np.concatenate(pieces)
+        return losses.sum(axis=0, where=np.arange(len(losses))[:, None] < self._sizes)
+
+    def on_epoch_end(self, trainer: Trainer, record: Record) -> None:
+        totals = self._totals()
+        # A member with an empty fold ties each time, and so ends on its last weights.
+        better = totals <= self._least
+        self._least[better] = totals[better]
+        for name, weights in self._model.named_parameters():
+            self._best[name][better] = np.asarray(weights)[better]
+        record["validation_loss"] = totals.sum() / max(self._sizes.sum(), 1)
+        curve = [each["validation_loss"] for each in trainer.history]
+        if min(curve[-_PATIENCE:]) > _OVERFITTED * min(curve):
+            trainer.stop()
+
+    def keep_best(self) -> float:
+        """Give each member the weights of its best epoch. Give their mean loss on the folds."""
+        self._model.load_state_dict(self._model.state_dict() | self._best)
+        return float(self._least.sum() / max(self._sizes.sum(), 1))
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"least": self._least, "best": self._best}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._least[...] = np.asarray(state["least"]).reshape(self._least.shape)
+        for name, weights in self._best.items():
+            weights[...] = np.asarray(state["best"][name]).reshape(weights.shape)
