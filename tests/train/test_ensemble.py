@@ -100,7 +100,7 @@ def test_on_noise_training_ends_early_and_the_probabilities_stay_modest(tmp_path
         result = run_on(tmp_path, columns, "y", size | {"train": {"epochs": 60, "batch_size": 80}})
     assert len(result.history) < 40
     assert result.report["test_log_loss"] < np.log(2) + 0.05
-    assert result.report["validation_loss"] <= min(r["validation_loss"] for r in result.history)
+    assert result.report["validation_loss"] < result.history[-1]["validation_loss"] / 1.05
 
 
 @pytest.mark.parametrize("size", SIZES, indirect=True)

@@ -150,14 +150,14 @@ class Ensemble(nn.Module):
         self.members, self.classifies = members, classifies
         sizes = {place: features[place].size for place in _where(features, "category")}
         many = {place: size for place, size in sizes.items() if size > _MOST_ONE_HOT}
-        parts = {
+        parts: dict[str, _Numbers | _Plain | _OneHot | _Embedded] = {
             "numbers": _Numbers(_where(features, "number"), members),
             "plain": _Plain(_where(features, "trend", "plain", "word")),
             "few": _OneHot({place: sizes[place] for place in sizes if place not in many}),
             "many": _Embedded(many, members),
         }
         self.inputs = nn.ModuleDict({name: part for name, part in parts.items() if part.width})
-        widths = [sum(part.width for part in self.inputs.values()), *[width] * depth]
+        widths = [sum(part.width for part in parts.values()), *[width] * depth]
         self.scale = nn.Parameter(_normal(0, members, widths[0], 1) + 1 / _SCALE_GAIN)
         self.hidden = nn.ModuleList(_Dense(members, *pair, 1) for pair in pairwise(widths))
         self.last = _Dense(members, widths[-1], outputs, 0)

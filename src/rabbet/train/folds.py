@@ -15,7 +15,6 @@ from rabbet.data.order import SPLIT, folds, random_bits
 from rabbet.data.targets import Quantities
 from rabbet.train.callbacks import Callback, Record
 from rabbet.train.ensemble import Ensemble
-from rabbet.train.steps import evaluating
 from rabbet.train.trainer import Trainer
 
 Loss = Callable[[rb.Array, rb.Array], rb.Array]
@@ -24,7 +23,11 @@ _LEAST_FOLDS = 8
 _SAMPLED_VALUES = 1 << 24
 _MOST_SCORED_ROWS, _ROWS_PER_CALL = 4096, 256  # of each fold
 # Training ends once the folds' loss has been this many times its least for so many epochs.
-_OVERFITTED, _PATIENCE = 1.04, 5
+_OVERFITTED, _PATIENCE = 1.06, 5
+# A later epoch wins unless its loss is this many times the least: averaging mends some overfitting.
+_AS_GOOD = 1.03
+_AVERAGED_EPOCHS, _AVERAGED_EVERY = 2, 4  # the moving average's memory, and its steps
+_BELOW_FLOOR = 1.1  # which bounds the pull of a row that is predicted at the floor
 
 
 def default_length(rows: int) -> tuple[int, int]:
@@ -51,7 +54,11 @@ def member_losses(model: Ensemble, weight: NDArray[Any] | None, smoothing: float
     """A function of (rows, members, outputs) and targets like them that gives (rows, members)."""
 
     def squared_error(outputs: rb.Array, targets: rb.Array) -> rb.Array:
-        return rb.square(outputs - targets).mean(axis=2)
+        # An amount's variance tends to grow with its size. So, as in Poisson regression, an error
+        # pulls less where more is predicted. The loss keeps its value, and the mean is still best.
+        fixed, floor = rb.stop_gradient(outputs), model.floor[:, 0] * _BELOW_FLOOR
+        pull = rb.where(model.knee[:, 0] > 0, floor / (floor - fixed), 1)
+        return rb.square(fixed + (outputs - fixed) * pull - targets).mean(axis=2)
 
     def cross_entropy(outputs: rb.Array, targets: rb.Array) -> rb.Array:
         classes = outputs.shape[2]
@@ -85,7 +92,7 @@ def _fold_of_each(train: Dataset, count: int, seed: int) -> NDArray[np.intp]:
 
 
 class Folds(Callback):
-    """Scores each member on its fold after each epoch, and keeps its best weights.
+    """Scores each member's moving average on its fold after each epoch, and keeps the best.
 
     The Trainer gets `rows`, whose targets end in each row's fold, and `loss`.
     """
@@ -104,8 +111,9 @@ class Folds(Callback):
         self._calls = -(-max(self._sizes.max(), 1) // _ROWS_PER_CALL)
         length = -(-max(self._sizes.max(), 1) // self._calls) * self._calls
         self._held = np.stack([np.resize(rows, length) for rows in held])
-        self._score = rb.jit(lambda x, y: losses(model.each(x), rb.permute_dims(y, (1, 0, 2))))
-        self._least = np.full(model.members, np.inf)
+        self._average = average = copy.deepcopy(model).eval()
+        self._score = rb.jit(lambda x, y: losses(average.each(x), rb.permute_dims(y, (1, 0, 2))))
+        self._least, self._kept = np.full((2, model.members), np.inf)
         self._best = {name: np.array(weights) for name, weights in model.named_parameters()}
 
     def loss(self, outputs: rb.Array, targets: rb.Array) -> rb.Array:
@@ -117,21 +125,29 @@ class Folds(Callback):
     def _totals(self) -> NDArray[np.float64]:
         """The sum of each member's losses on its fold."""
         pieces = []
-        with evaluating(self._model):
-            for rows in np.split(self._held, self._calls, axis=1):
-                inputs, targets = self.rows.take(rows.ravel())
-                assert targets is not None
-                pair = (part.reshape(*rows.shape, -1) for part in (inputs, targets[:, :-1]))
-                pieces.append(np.asarray(self._score(*pair), np.float64))
+        for rows in np.split(self._held, self._calls, axis=1):
+            inputs, targets = self.rows.take(rows.ravel())
+            assert targets is not None
+            pair = (part.reshape(*rows.shape, -1) for part in (inputs, targets[:, :-1]))
+            pieces.append(np.asarray(self._score(*pair), np.float64))
         losses = np.concatenate(pieces)
         return losses.sum(axis=0, where=np.arange(len(losses))[:, None] < self._sizes)
+
+    def on_batch_end(self, trainer: Trainer) -> None:
+        if trainer.steps % min(_AVERAGED_EVERY, trainer.steps_per_epoch):
+            return
+        memory: float = _AVERAGED_EPOCHS * trainer.steps_per_epoch
+        memory = min(memory, trainer.steps / 3, trainer.epochs * trainer.steps_per_epoch / 10)
+        share = min(min(_AVERAGED_EVERY, trainer.steps_per_epoch) / memory, 1)
+        for mean, weights in zip(self._average.parameters(), self._model.parameters()):
+            mean[...] = mean + (weights - mean) * share
 
     def on_epoch_end(self, trainer: Trainer, record: Record) -> None:
         totals = self._totals()
         # A member with an empty fold ties each time, and so ends on its last weights.
-        better = totals <= self._least
-        self._least[better] = totals[better]
-        for name, weights in self._model.named_parameters():
+        better = totals <= self._least * _AS_GOOD
+        self._least, self._kept[better] = np.fmin(self._least, totals), totals[better]
+        for name, weights in self._average.named_parameters():
             self._best[name][better] = np.asarray(weights)[better]
         record["validation_loss"] = totals.sum() / max(self._sizes.sum(), 1)
         curve = [each["validation_loss"] for each in trainer.history]
@@ -141,12 +157,14 @@ class Folds(Callback):
     def keep_best(self) -> float:
         """Give each member the weights of its best epoch. Give their mean loss on the folds."""
         self._model.load_state_dict(self._model.state_dict() | self._best)
-        return float(self._least.sum() / max(self._sizes.sum(), 1))
+        return float(self._kept.sum() / max(self._sizes.sum(), 1))
 
     def state_dict(self) -> dict[str, Any]:
-        return {"least": self._least, "best": self._best}
+        losses = np.stack([self._least, self._kept])
+        return {"losses": losses, "best": self._best, "average": self._average.state_dict()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._least[...] = np.asarray(state["least"]).reshape(self._least.shape)
+        self._least, self._kept = np.array(state["losses"]).reshape(2, self._model.members)
+        self._average.load_state_dict(state["average"])
         for name, weights in self._best.items():
             weights[...] = np.asarray(state["best"][name]).reshape(weights.shape)
