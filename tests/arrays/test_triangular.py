@@ -1,10 +1,16 @@
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
 import numpy as np
 import pytest
 import scipy.linalg
 from support.modes import assert_matches, compiled, eager, sample
+from threadpoolctl import threadpool_info, threadpool_limits
 
 import rabbet as rb
 from rabbet.linalg import cholesky, cholesky_solve, solve_triangular
+from rabbet.primitives import linalg as primitives
+from rabbet.primitives.blas_threads import threads_for
 from rabbet.testing import check_grad
 
 # Of a and b. The last two are stacks that are solved a row at a time.
@@ -81,3 +87,37 @@ def test_bad_systems_are_refused_with_the_cause(mode):
         mode(solve, np.diag([1.0, 0.0]), np.ones(2))
     with pytest.raises(rb.ShapeError, match=r"b needs 2 rows.*b\[\.\.\., None\]"):
         mode(solve, np.eye(2), np.ones((3, 2)))
+
+
+@pytest.mark.parametrize("mode", [eager, pytest.param(compiled, marks=pytest.mark.full)])
+def test_a_large_factors_gradient_by_strips_matches_finite_differences(mode, monkeypatch):
+    monkeypatch.setattr(primitives, "_LEAST_STRIP", 3)
+    a, weights = dominant((2, 8, 8), "complex128") + 9 * np.eye(8), sample((8, 8), "complex128", 1)
+    loss = partial(mode, lambda a: rb.real(cholesky(a) * weights).sum())
+    check_grad(loss, rb.asarray(a), order=2)
+
+
+def test_an_ill_conditioned_factors_gradient_keeps_its_digits_in_float32():
+    points = np.sort(sample((300, 1), "float64"), 0)
+    a = (np.exp(-((points - points.T) ** 2) / 2) + 1e-4 * np.eye(300)).astype("float32")
+    slope = np.asarray(rb.grad(lambda a: rb.log(cholesky(a).diagonal()).sum())(a))
+    inverse = np.linalg.inv(a.astype("float64"))
+    expected = np.tril(inverse) - np.diag(inverse.diagonal()) / 2
+    assert np.linalg.norm(slope - expected) < 5e-5 * np.linalg.norm(expected)
+
+
+def test_blas_has_one_thread_for_short_calls_and_its_own_again_after_overlapping_ones():
+    def counts():
+        return {x["num_threads"] for x in threadpool_info() if x["user_api"] == "blas"}
+
+    def short():
+        return threads_for("scipy.linalg", 10_000, 10**6)
+
+    with threadpool_limits(2, "blas"), ThreadPoolExecutor(1) as other:
+        with threads_for("scipy.linalg", 10**8, 10**12):
+            assert counts() == {2}
+        with short():
+            other.submit((overlapping := short()).__enter__).result()
+            assert 1 in counts()
+        other.submit(overlapping.__exit__, None, None, None).result()
+        assert counts() == {2}

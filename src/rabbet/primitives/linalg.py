@@ -5,14 +5,15 @@ form that the literature gives them in. `Factorisation` conjugates on the way in
 Where a factor is unique only up to signs, phases or a basis, the loss must not depend on those.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
 from rabbet.base import dtypes
 from rabbet.base.errors import DTypeError, ShapeError
-from rabbet.base.sizes import Dim, least, product
+from rabbet.base.sizes import Dim, ceil_div, least, product
 from rabbet.graph.nodes import Application, Primitive
 from rabbet.graph.values import Type, Value
 from rabbet.primitives import elementwise as ew
@@ -21,6 +22,9 @@ from rabbet.primitives.matmul import matmul
 from rabbet.primitives.pointwise import astype, chain, where
 from rabbet.primitives.reductions import reduce_sum
 from rabbet.primitives.shapes import with_batch
+
+# Narrower strips skip more of a triangle's zeros, and each is another kernel to compile.
+_LEAST_STRIP, _MOST_STRIPS = 96, 5
 
 
 class Factorisation(Primitive):
@@ -190,10 +194,71 @@ def _triangular_rule(a: Value, b: Value, x: Value, g: Value, upper: bool) -> lis
     return [where(above >= 0 if upper else above <= 0, -matmul(of_b, adjoint(x)), 0), of_b]
 
 
+def _strips(size: int) -> Iterator[tuple[int, int]]:
+    return pairwise([*range(0, size, max(_LEAST_STRIP, ceil_div(size, _MOST_STRIPS))), size])
+
+
+def _block(x: Value, rows: tuple[int, int], columns: tuple[int, int]) -> Value:
+    return shapes.slice_axis(_columns(x, *columns), x.ndim - 2, rows[0], rows[1] - rows[0])
+
+
+def _lower_of_upper_times(lower: Value, x: Value, size: int) -> Value:
+    """`adjoint(lower) @ x`, right only in the lower triangle, which needs only x's."""
+    result = shapes.full_like(x, 0)
+    for start, stop in _strips(size):
+        left, right = (
+            _block(lower, (start, size), (start, stop)),
+            _block(x, (start, size), (0, stop)),
+        )
+        result = _placed(result, matmul(adjoint(left), right), start, 0)
+    return result
+
+
+def _lower_of_times_lower(x: Value, lower: Value, size: int) -> Value:
+    """`x @ lower`, right only in the lower triangle."""
+    result = shapes.full_like(x, 0)
+    for start, stop in _strips(size):
+        rest = start, size
+        strip = matmul(_block(x, rest, rest), _block(lower, rest, (start, stop)))
+        result = _placed(result, strip, start, start)
+    return result
+
+
+def _inverse_of_lower(lower: Value, size: int) -> Value:
+    """Forward substitution, a strip of rows at a time."""
+    result = shapes.full_like(lower, 0)
+    for start, stop in _strips(size):
+        own, before = (start, stop), (0, start)
+        corner = _block(lower, own, own)
+        corner = solve_triangular(corner, identity_like(corner), upper=False)
+        known = matmul(_block(lower, own, before), _block(result, before, before))
+        result = _placed(_placed(result, -matmul(corner, known), start, 0), corner, start, start)
+    return result
+
+
+def _placed(x: Value, block: Value, row: int, column: int) -> Value:
+    starts = (*[0] * (x.ndim - 2), row, column)
+    return shapes.update_slice(x, block, starts=starts, steps=(1,) * x.ndim)
+
+
 def _cholesky_rule(a: Value, lower: Value, g: Value) -> Value:
-    upper = adjoint(lower)
-    left = solve_triangular(upper, _lower_half(matmul(upper, g)), upper=True)
-    return _read_from_lower(solve_triangular(upper, adjoint(left), upper=True))
+    """The lower half of L^-H (P + P^H) L^-1, where P is that of L^H G.
+
+    For a large matrix, products that skip the triangles' zeros take half the work of two solves,
+    and are as accurate. Going back through a factorisation by blocks would take less still, but
+    loses several digits where the matrix is ill-conditioned.
+    """
+    size, upper = a.shape[-1], adjoint(lower)
+    if not isinstance(size, int) or size <= _LEAST_STRIP:
+        left = solve_triangular(upper, _lower_half(matmul(upper, g)), upper=True)
+        return _read_from_lower(solve_triangular(upper, adjoint(left), upper=True))
+    half, inverted = (
+        _lower_half(_lower_of_upper_times(lower, g, size)),
+        _inverse_of_lower(lower, size),
+    )
+    right = _lower_of_times_lower(half + adjoint(half), inverted, size)
+    both = _lower_of_upper_times(inverted, right, size)
+    return _lower_half(both)
 
 
 def _cofactors(a: np.ndarray) -> np.ndarray:
@@ -298,9 +363,7 @@ def _qr_shapes(m: Dim, n: Dim, full: bool) -> list[tuple[Any, ...]]:
 
 solve: Solver = Solver("solve", np.linalg.solve, _solve_rule)
 solve_triangular: Solver = Solver("solve_triangular", lapack.solve_triangular, _triangular_rule)
-cholesky = Factorisation(
-    "cholesky", lambda m, n: [(n, n, "same")], np.linalg.cholesky, _cholesky_rule
-)
+cholesky = Factorisation("cholesky", lambda m, n: [(n, n, "same")], lapack.cholesky, _cholesky_rule)
 # The derivative of the determinant, which a singular matrix has too.
 cofactors = Factorisation("cofactors", lambda m, n: [(n, n, "same")], _cofactors, _cofactors_rule)
 det = Factorisation(
