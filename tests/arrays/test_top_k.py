@@ -6,6 +6,8 @@ from support.modes import assert_matches, compiled, eager, sample
 import rabbet as rb
 from rabbet.backends.cpu.target import host_targets
 from rabbet.base import dtypes
+from rabbet.jit import executor
+from rabbet.primitives.sorting import arg_top_k
 
 
 def by_pythons_sort(x, k, mode):
@@ -52,6 +54,15 @@ def test_the_reference_gives_the_start_of_a_stable_sort(dtype, mode):
     x = hard_rows(dtype, 200)
     for k in 0, 1, 30, 200:
         assert_matches(tuple(rb.top_k(x, k, mode=mode)), by_pythons_sort(x, k, mode))
+
+
+def test_large_eager_calls_share_one_program_whatever_k_is(monkeypatch):
+    x = sample((3, 2000), "float32")
+    rb.top_k(x, 2)
+    monkeypatch.setattr(executor, "compiled", None)
+    monkeypatch.setattr(arg_top_k, "reference", None)
+    for k in 5, 40:
+        assert_matches(tuple(rb.top_k(x, k)), by_pythons_sort(x, k, "largest"))
 
 
 @pytest.mark.parametrize("run", [eager, compiled])
