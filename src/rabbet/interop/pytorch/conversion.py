@@ -10,6 +10,7 @@ from torch import Tensor
 
 from rabbet import arrays as rb
 from rabbet.base.errors import DTypeError, TraceError
+from rabbet.interop.pytorch import sparse
 from rabbet.interop.pytorch.errors import Unsupported
 from rabbet.interop.pytorch.modules import Converted, placeholder_for
 from rabbet.interop.pytorch.tensors import dtype_of, to_numpy
@@ -36,10 +37,15 @@ def convert(module: Any) -> Module:
             raise DTypeError(f"from_torch: {name} has no values yet. Run or load the model first.")
         try:
             dtype_of(tensor)
+            matrix = sparse.from_tensor(tensor.cpu()) if sparse.is_sparse(tensor) else None
         except Unsupported as error:
             raise DTypeError(f"from_torch cannot convert {error}, such as {name}") from None
-        is_parameter, data = isinstance(tensor, torch.nn.Parameter), to_numpy(tensor.cpu())
+        is_parameter = isinstance(tensor, torch.nn.Parameter)
         placeholder = placeholders[id(tensor)] = placeholder_for(tensor, is_parameter)
+        if matrix is not None:
+            arrays[id(placeholder)] = matrix
+            continue
+        data = to_numpy(tensor.cpu())
         data = np.ascontiguousarray(data).reshape(data.shape)
         arrays[id(placeholder)] = (
             Parameter(data, tensor.requires_grad) if is_parameter else rb.asarray(data)
@@ -48,6 +54,9 @@ def convert(module: Any) -> Module:
         # What a hook has computed, as the older `weight_norm` does, cannot be deep-copied.
         computed = [x for x in vars(each).values() if isinstance(x, Tensor) and x.grad_fn]
         placeholders |= {id(x): placeholder_for(x, False) for x in computed}
+        # Nor can a compressed sparse tensor.
+        constants = [x for x in vars(each).values() if sparse.is_sparse(x)]
+        placeholders |= {id(x): x.clone() for x in constants if id(x) not in placeholders}
 
     @functools.cache
     def mirror(template: Any) -> Converted:

@@ -17,14 +17,15 @@ from torch.utils import _pytree as pytree
 
 from rabbet import arrays as rb
 from rabbet.arrays import Array
+from rabbet.arrays.sparse.formats import SparseArray
 from rabbet.arrays.stateful import holds_arrays, seen_attributes
 from rabbet.base.errors import TraceError
 from rabbet.graph.builder import thread, warn
+from rabbet.interop.pytorch import sparse
 from rabbet.interop.pytorch.aliases import Alias
 from rabbet.interop.pytorch.errors import Unsupported, place_of
 from rabbet.interop.pytorch.higher_order import running
 from rabbet.interop.pytorch.tensors import TORCH_DTYPES, to_numpy
-from rabbet.interop.pytorch.translation import Translation
 from rabbet.jit.function import positional_names
 from rabbet.jit.locks import ForkSafeLock
 from rabbet.nn import hooks
@@ -83,7 +84,7 @@ class _Run:
 
     def __init__(self, stack: contextlib.ExitStack, named: bool) -> None:
         self._shape_env = ShapeEnv(specialize_zero_one=False) if named else None
-        self._translation, self._stack = Translation(self._shape_env), stack
+        self._translation, self._stack = sparse.SparseTranslation(self._shape_env), stack
         if named:
             stack.enter_context(fx_config.patch(backed_size_oblivious=True))
         self._aliases: dict[int, tuple[Array, Tensor]] = {}
@@ -104,7 +105,9 @@ class _Run:
         # No fake tensor stays in the template, and what earlier calls have kept is put there.
         self._stack.callback(_forget_fakes, template, _held(template))
         for name, value in seen_attributes(module).items():
-            if holds_arrays(value) and name not in template._buffers:
+            if (
+                holds_arrays(value) or isinstance(value, SparseArray)
+            ) and name not in template._buffers:
                 vars(template)[name] = self._tensors(value)
         for name, child in template._modules.items():
             ours: Any = getattr(module, name, None)
@@ -179,7 +182,7 @@ class _Run:
 
         bridge.forward = forward
 
-    def _fake(self, array: Array, differentiable: bool) -> Tensor:
+    def _fake(self, array: Any, differentiable: bool) -> Tensor:
         """One array is one tensor, however often it is passed or tied."""
         if id(array) not in self._aliases:
             alias = Alias(array.copy(), differentiable and array.dtype.kind not in "biu")
@@ -189,10 +192,10 @@ class _Run:
     def _tensors(self, tree: Any) -> Any:
         def tensor(leaf: Any) -> Any:
             if isinstance(leaf, Tensor) and not _is_fake(leaf):
-                leaf = to_numpy(leaf)
+                leaf = sparse.from_tensor(leaf) if sparse.is_sparse(leaf) else to_numpy(leaf)
             if isinstance(leaf, np.ndarray):
                 leaf = rb.asarray(leaf)
-            return self._fake(leaf, True) if isinstance(leaf, Array) else leaf
+            return self._fake(leaf, True) if isinstance(leaf, Array | SparseArray) else leaf
 
         return pytree.tree_map(tensor, tree)
 
@@ -290,7 +293,10 @@ def _as_when_compiling() -> Iterator[None]:
 
 def placeholder_for(like: Tensor, is_parameter: bool) -> Tensor:
     with torch.inference_mode(False):
-        tensor = torch.zeros((), dtype=like.dtype, device="cpu").expand(like.shape)
+        if sparse.is_sparse(like):
+            tensor = sparse.without_values(like.shape, like.dtype, like.layout, "cpu")
+        else:
+            tensor = torch.zeros((), dtype=like.dtype, device="cpu").expand(like.shape)
         tensor = torch.nn.Parameter(tensor, like.requires_grad) if is_parameter else tensor
     tensor._is_placeholder = True
     return tensor

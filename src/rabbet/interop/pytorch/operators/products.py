@@ -28,7 +28,7 @@ def _dot(x: Array, tensor: Array) -> Array:
     return x @ tensor
 
 
-def _added(x: Array, product: Array, beta: Scalar, alpha: Scalar) -> Array:
+def added(x: Array, product: Array, beta: Scalar, alpha: Scalar) -> Array:
     """With beta = 0, not even a NaN of x reaches the result."""
     product = product if alpha == 1 else product * cast(alpha, x.dtype)
     if beta == 0:
@@ -38,12 +38,12 @@ def _added(x: Array, product: Array, beta: Scalar, alpha: Scalar) -> Array:
 
 @table("addmm")
 def _addmm(x: Array, mat1: Array, mat2: Array, beta: Scalar, alpha: Scalar) -> Array:
-    return _added(x, mat1 @ mat2, beta, alpha)
+    return added(x, mat1 @ mat2, beta, alpha)
 
 
 @table("baddbmm")
 def _baddbmm(x: Array, batch1: Array, batch2: Array, beta: Scalar, alpha: Scalar) -> Array:
-    return _added(x, batch1 @ batch2, beta, alpha)
+    return added(x, batch1 @ batch2, beta, alpha)
 
 
 @table("linear")
