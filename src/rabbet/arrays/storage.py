@@ -22,6 +22,7 @@ from rabbet.arrays.convert import concrete, is_array
 from rabbet.arrays.core import Array, wrap
 from rabbet.arrays.devices import placed
 from rabbet.arrays.handle import Handle
+from rabbet.arrays.sparse.formats import FORMATS, SparseArray
 from rabbet.base import dtypes
 from rabbet.base.errors import DTypeError, FormatError, RabbetError, RabbetWarning, TraceError
 from rabbet.base.files import atomic_write
@@ -52,7 +53,7 @@ def save(path: Path, state: Any) -> None:
     """Write a safetensors file, which takes the place of `path` only once it is whole.
 
     `state` is a Module, whose `state_dict` is saved, or any nest of dicts, lists and tuples that
-    holds arrays, numbers, strings and None. The same state gives the same bytes.
+    holds dense and sparse arrays, numbers, strings and None. The same state gives the same bytes.
     """
     if not isinstance(path, str | os.PathLike):
         raise DTypeError(f"save takes the path first and then the state, not {type(path).__name__}")
@@ -111,6 +112,10 @@ def _described(state: Any, path: tuple[Any, ...], tensors: dict[str, np.ndarray]
         complex_ = dtypes.as_dtype(data.dtype) in dtypes.COMPLEX
         tensors[name] = np.stack([data.real, data.imag], -1) if complex_ else data
         return {"complex" if complex_ else "array": name}
+    if isinstance(state, SparseArray):
+        names, arrays, form = state._settled("save")._tree_flatten()
+        parts = [_described(x, (*path, part), tensors) for part, x in zip(names, arrays)]
+        return {"sparse": [state.format, form.shape, parts]}
     if state is None or isinstance(state, bool | int | float | str):
         return state
     if hasattr(state, "state_dict"):
@@ -223,6 +228,11 @@ def _restored(tree: Any, tensors: dict[str, np.ndarray], device: Any) -> Any:
         parts = tensors.pop(content)
         dtype = {dtypes.float32: dtypes.complex64, dtypes.float64: dtypes.complex128}[parts.dtype]
         return _array(parts.view(dtype).reshape(parts.shape[:-1]).copy(), device)
+    if kind == "sparse":
+        format, shape, parts = content
+        data, minor, major = _restored(list(parts), tensors, device)
+        given = (data, (major, minor)) if format == "coo" else (data, minor, major)
+        return FORMATS[format](given, shape)
     if kind == "tuple":
         return tuple(_restored(list(content), tensors, device))
     return {key: _restored(item, tensors, device) for key, item in tree["dict"]}

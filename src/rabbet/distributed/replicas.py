@@ -73,7 +73,7 @@ def _from_first(arrays: Iterable[Array]) -> None:
 def synchronize(model: M) -> M:
     """Give every rank rank 0's parameters and buffers, and its place in the random streams."""
     streams = [random.shared, *generators(model).values()]
-    _from_first([*model.parameters(), *model.buffers(), *(stream._state for stream in streams)])
+    _from_first([*model._arrays().values(), *(stream._state for stream in streams)])
     return model
 
 

@@ -2,11 +2,13 @@
 
 import copy
 from collections.abc import Container, Iterator, Mapping
-from typing import Any
+from typing import Any, TypeGuard
 
 from rabbet.arrays.core import Array
 from rabbet.arrays.random import Generator
+from rabbet.arrays.sparse.formats import SparseArray
 from rabbet.arrays.stateful import Stateful, attributes, seen_attributes
+from rabbet.base import trees
 from rabbet.nn.parameter import Parameter
 
 _CONTAINERS = (list, tuple, dict)
@@ -48,6 +50,20 @@ def members(module: Holder) -> Iterator[tuple[str, Any]]:
             yield name, value
         elif type(value) in _CONTAINERS and not name.startswith("_"):
             yield from _inside(name, value, direct)
+        elif _is_learnt(value) and id(value._data) not in direct:
+            yield f"{name}.data", value._data
+
+
+def _is_learnt(value: Any) -> TypeGuard[SparseArray]:
+    """Whether it is a sparse array whose stored values are a Parameter."""
+    return issubclass(type(value), SparseArray) and isinstance(value._data, Parameter)
+
+
+def _parts(name: str, array: SparseArray) -> Iterator[tuple[str, Array]]:
+    """The dense arrays that it is made of, but for a Parameter."""
+    leaves, structure = trees.flatten(array)
+    found = zip(structure.paths(name), leaves)
+    return ((path, leaf) for path, leaf in found if not isinstance(leaf, Parameter))
 
 
 def modules(module: Any, prefix: str, once: bool, seen: set[int]) -> Iterator[tuple[str, Any]]:
@@ -65,18 +81,27 @@ def own_parameters(module: Holder) -> Iterator[tuple[str, Parameter]]:
     return ((name, item) for name, item in members(module) if isinstance(item, Parameter))
 
 
-def own_buffers(module: Holder) -> Iterator[tuple[str, Array]]:
-    found = ((name, attributes(module).get(name)) for name in module._buffers)
-    return ((name, buffer) for name, buffer in found if buffer is not None)
+def own_buffers(module: Holder) -> Iterator[tuple[str, Any]]:
+    """Dense and sparse arrays. The indices of a sparse array that is learnt are buffers too."""
+    own = attributes(module)
+    for name in module._buffers:
+        if own.get(name) is not None and not _is_learnt(own[name]):
+            yield name, own[name]
+    for name, value in list(own.items()):
+        if _is_learnt(value):
+            yield from _parts(name, value)
 
 
 def own_arrays(module: Holder) -> Iterator[tuple[str, Array]]:
+    """With a sparse buffer as its parts."""
     yield from own_parameters(module)
-    yield from own_buffers(module)
+    for name, buffer in own_buffers(module):
+        yield from _parts(name, buffer) if isinstance(buffer, SparseArray) else [(name, buffer)]
 
 
-def own_state(module: Holder) -> Iterator[tuple[str, Array]]:
-    return ((name, array) for name, array in own_arrays(module) if name not in module._unsaved)
+def own_state(module: Holder) -> Iterator[tuple[str, Any]]:
+    found = (*own_parameters(module), *own_buffers(module))
+    return ((name, array) for name, array in found if name not in module._unsaved)
 
 
 def generators(module: Holder) -> dict[str, Generator]:
@@ -144,6 +169,8 @@ def _rebuilt(thing: Any, made: dict[int, Any]) -> Any:
         own = seen_attributes(thing)
         vars(twin).update({name: _rebuilt(value, made) for name, value in own.items()})
         return twin
+    if isinstance(thing, SparseArray):
+        return trees.map_leaves(lambda part: made.get(id(part), part), thing)
     if type(thing) is dict:
         return {key: _rebuilt(value, made) for key, value in thing.items()}
     if type(thing) in _CONTAINERS:

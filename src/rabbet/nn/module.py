@@ -12,6 +12,7 @@ from rabbet.arrays.convert import is_array
 from rabbet.arrays.core import Array
 from rabbet.arrays.devices import CPU, as_device
 from rabbet.arrays.handle import peek, read, write
+from rabbet.arrays.sparse.formats import SparseArray, issparse
 from rabbet.arrays.stateful import attributes, note_change
 from rabbet.base import dtypes
 from rabbet.base.dtypes import DType, as_dtype
@@ -19,7 +20,7 @@ from rabbet.base.errors import DTypeError, RabbetError, ShapeError, StateError, 
 from rabbet.graph.builder import level, open_devices, thread
 from rabbet.nn import derived, hooks, lazy, members
 from rabbet.nn.dry_run import evaluate_shapes, may_be_shape
-from rabbet.nn.parameter import Parameter, converted, store
+from rabbet.nn.parameter import Parameter, converted, converted_parts, store
 from rabbet.transforms.autodiff.owners import Gradients, Owners
 
 
@@ -109,7 +110,7 @@ class Module(members.Holder):
                     self._refuse_new_parameter(name)
             elif isinstance(old, Parameter) and is_array(value):
                 return store(old, converted(f"{type(self).__name__}.{name}", value, old))
-            elif name in self._buffers and value is not None and not isinstance(value, Array):
+            elif name in self._buffers and not isinstance(value, Array | SparseArray | None):
                 value = asarray(value)
             return super().__setattr__(name, value)
 
@@ -129,7 +130,7 @@ class Module(members.Holder):
 
     def register_buffer(self, name: str, tensor: Any, persistent: bool = True) -> None:
         """Add an array that is state but is not learnt. If `persistent`, `state_dict` has it."""
-        plain = tensor is None or type(tensor) is Array
+        plain = tensor is None or type(tensor) is Array or issparse(tensor)
         self._register(name, tensor if plain else asarray(tensor).copy())
         if name not in self._buffers:
             self._buffers += (name,)
@@ -336,16 +337,16 @@ class Module(members.Holder):
             for kind, names in zip(("missing", "unexpected"), keys)
             if strict and names
         ]
-        values = {}
+        values: dict[str, tuple[Array, Array]] = {}
         for name in filter(state_dict.__contains__, own):
             try:
-                values[name] = converted(name, state_dict[name], own[name])
+                values |= converted_parts(name, state_dict[name], own[name])
             except (ShapeError, DTypeError) as error:
                 faults.append(str(error) if name in str(error) else f"{name}: {error}")
         if faults:
             raise StateDictError(f"cannot load into {type(self).__name__}: {'; '.join(faults)}.")
-        for name, value in values.items():
-            store(own[name], value)
+        for target, value in values.values():
+            store(target, value)
         return keys
 
     def extra_repr(self) -> str:

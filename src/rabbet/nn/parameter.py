@@ -7,8 +7,9 @@ from rabbet.arrays import asarray, copyto
 from rabbet.arrays.convert import is_array
 from rabbet.arrays.core import Array
 from rabbet.arrays.handle import read, write
+from rabbet.arrays.sparse.formats import SparseArray
 from rabbet.arrays.stateful import note_change
-from rabbet.base import dtypes
+from rabbet.base import dtypes, trees
 from rabbet.base.errors import DTypeError, ShapeError, TraceError
 from rabbet.graph.builder import thread
 from rabbet.nn import lazy
@@ -92,6 +93,22 @@ def converted(label: str, source: Any, target: Array) -> Array:
     if value.dtype in dtypes.COMPLEX and like.dtype not in dtypes.COMPLEX:
         raise DTypeError(f"{label} is {like.dtype}, and cannot hold {value.dtype} values")
     return asarray(value, like.dtype, device=like.device, copy=True)
+
+
+def converted_parts(
+    label: str, source: Any, target: Array | SparseArray
+) -> dict[str, tuple[Array, Array]]:
+    """`converted` for each dense array in `target`, beside that array.
+
+    A sparse array takes any matrix of its shape, with however many stored values.
+    """
+    if not isinstance(target, SparseArray):
+        return {label: (target, converted(label, source, target))}
+    value = type(target)(source, dtype=target.dtype).to_device(target.device)
+    if value.shape != target.shape:
+        raise ShapeError(f"{label} has shape {target.shape}, but was given shape {value.shape}")
+    parts, structure = trees.flatten(target._settled("load_state_dict"))
+    return dict(zip(structure.paths(label), zip(parts, trees.leaves(value.copy()))))
 
 
 def store(target: Array, value: Array) -> None:

@@ -17,10 +17,11 @@ from rabbet.arrays.handle import read
 from rabbet.arrays.named import shown
 from rabbet.arrays.sparse import products, sources
 from rabbet.arrays.sparse.pattern import AXES, Form, Pattern, index_dtype, taken
+from rabbet.arrays.stateful import is_parameter
 from rabbet.base import dtypes
 from rabbet.base.arguments import as_axes, as_size
 from rabbet.base.dtypes import DType
-from rabbet.base.errors import BoundsError, DTypeError, ShapeError, TraceError
+from rabbet.base.errors import BoundsError, DTypeError, ShapeError, StateError, TraceError
 from rabbet.base.forks import import_whole
 from rabbet.base.sizes import least, product
 from rabbet.graph.builder import thread
@@ -163,9 +164,25 @@ class SparseArray:
 
     @data.setter
     def data(self, values: Any) -> None:
-        if values is not self._data:
-            changed = self.with_data(values)
-            self._data, self._pattern = changed._data, changed._pattern
+        if values is self._data:  # after `A.data *= 2`
+            return
+        changed = self.with_data(values)
+        if is_parameter(self._data) and not is_parameter(values):
+            self._data[...] = changed._data
+        else:
+            self._become(changed, "assigning to data")
+
+    def _become(self, other: Self, use: str) -> None:
+        trace = thread.trace
+        made_here = [getattr(x._value, "trace", None) is trace for x in self._pattern.indices]
+        if trace is not None and not all(made_here):
+            raise TraceError(
+                f"{use} replaces the parts of a sparse array from outside {trace.kind}. Write into "
+                "it, as in `A.data[...] = values`, or make another with `A.with_data(values)`."
+            )
+        if is_parameter(self._data) and not is_parameter(other._data):
+            raise StateError(f"{use} would drop this sparse array's Parameter. Do it beforehand.")
+        self._data, self._pattern = other._data, other._pattern
 
     def with_data(self, data: Any) -> Self:
         """An array with the same places and other values. A Parameter is kept, and not copied."""
@@ -198,7 +215,7 @@ class SparseArray:
         """Sort this array's values by their places, and add up those that share one."""
         if (merged := self._settled("sum_duplicates")._merged()) is None:
             raise _unknown_count("sum_duplicates")
-        self._data, self._pattern = merged._data, merged._pattern
+        self._become(merged, "sum_duplicates")
 
     def toarray(self) -> Array:
         """The dense matrix, as a Rabbet array."""
@@ -299,6 +316,19 @@ class SparseArray:
 
     def __truediv__(self, other: Any, /) -> Self:
         return self._scaled(other, "/", Array.__truediv__)
+
+    def __imul__(self, other: Any, /) -> Self:
+        return self._in_place(other, Array.__imul__)
+
+    def __itruediv__(self, other: Any, /) -> Self:
+        return self._in_place(other, Array.__itruediv__)
+
+    def _in_place(self, other: Any, operation: Callable[[Array, Any], Array]) -> Self:
+        """As in SciPy, only a number changes the array itself."""
+        if not is_operand(other) or as_value(other).ndim:
+            return NotImplemented
+        operation(self._data, other)
+        return self
 
     def __neg__(self) -> Self:
         return self._mapped(Array.__neg__)

@@ -32,6 +32,7 @@ from typing import Any
 import numpy as np
 
 from rabbet.arrays.handle import Handle
+from rabbet.arrays.sparse.formats import SparseArray
 from rabbet.arrays.stateful import Stateful
 from rabbet.jit.guards import checks
 from rabbet.jit.guards.accesses import ANY, By, Mode, Step, Steps
@@ -103,6 +104,9 @@ class Objects(Explorer):
             self.reach(referent_of(thing), steps, trail.lenient())
         elif is_generator(type(thing)):
             self.streams.watch(thing).append(trail)
+        elif issubclass(type(thing), SparseArray):  # Any use of it reads the arrays that it holds.
+            for name in vars(thing):
+                self.guard(checks.Entry, vars(thing), name, Trail(trail.label, strict=False))
         elif not steps:
             self._arrive(thing, trail)
         elif steps[0].by is By.CALL:
