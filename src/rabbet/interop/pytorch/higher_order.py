@@ -15,6 +15,7 @@ from torch import Tensor
 from torch._higher_order_ops import utils as operator_utils
 from torch._subclasses import FakeTensor
 from torch.autograd.function import _SingleLevelFunction
+from torch.distributions import constraints
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
@@ -90,6 +91,12 @@ def _register_hook(*_: Any) -> None:
     raise Unsupported("a hook on a tensor's gradient")
 
 
+def _is_positive_definite(_: Translation, constraint: Any, matrix: Tensor) -> Tensor:
+    """PyTorch's own branches on the data. Here the factorisation raises where it fails."""
+    diagonal = torch.linalg.cholesky(matrix).diagonal(dim1=-2, dim2=-1)
+    return constraints.symmetric.check(matrix) & (diagonal > 0).all(-1)
+
+
 def _diverted(ours: Callable[..., Any], theirs: Callable[..., Any]) -> Callable[..., Any]:
     """Other threads, and operators that fall back, still get PyTorch's."""
 
@@ -109,6 +116,7 @@ def _their_apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
 # Users bind the public names at import, so these are names that PyTorch looks up at each call.
 _their_checkpoint = torch.utils.checkpoint.checkpoint.__wrapped__
 _FLAG = Tensor.requires_grad
+_DEFINITE = type(constraints.positive_definite)
 _DIVERSIONS: dict[tuple[Any, str], Any] = {
     (FakeTensor, "requires_grad"): property(
         _diverted(_requires_grad, _FLAG.__get__), _FLAG.__set__
@@ -118,6 +126,7 @@ _DIVERSIONS: dict[tuple[Any, str], Any] = {
     (_their_checkpoint, "__dynamo_disable"): _diverted(
         _checkpoint, torch.compiler.disable(_their_checkpoint)
     ),
+    (_DEFINITE, "check"): _diverted(_is_positive_definite, _DEFINITE.check),
     (operator_utils, "_hop_compile_and_call"): _diverted(
         _uncompiled, operator_utils._hop_compile_and_call
     ),

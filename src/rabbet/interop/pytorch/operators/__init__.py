@@ -9,6 +9,7 @@ from rabbet.interop.pytorch.operators import (
     products,
     recurrent,
     reductions,
+    sampling,
     shapes,
 )
 from rabbet.interop.pytorch.operators.table import Table
@@ -22,6 +23,7 @@ _FAMILIES = (
     products,
     recurrent,
     reductions,
+    sampling,
     shapes,
 )
 TABLE = Table.joined(family.table for family in _FAMILIES)

@@ -3,8 +3,6 @@
 from rabbet import arrays as rb
 from rabbet.arrays import Array, random
 from rabbet.base import dtypes
-from rabbet.distributions import draws
-from rabbet.interop.arithmetic import check
 from rabbet.interop.pytorch.operators.table import Like, Scalar, Sizes, Table, cast, refuse_unless
 from rabbet.nn import functional as F
 
@@ -106,22 +104,6 @@ def _between(low: int, high: int, size: Sizes, like: Like) -> Array:
 @table("bernoulli")
 def _bernoulli(x: Array, like: Like, p: Array | float | None = None) -> Array:
     return random.random(like.shape, dtypes.float32) < (x if p is None else p)
-
-
-@table("_standard_gamma")
-def _standard_gamma(x: Array, like: Like) -> Array:
-    return draws.above_zero(rb.exp(draws.log_gamma(x, like.shape)), like.dtype)
-
-
-@table("_sample_dirichlet")
-def _sample_dirichlet(x: Array, like: Like) -> Array:
-    return draws.dirichlet(x, like.shape)
-
-
-@table("poisson")
-def _poisson(x: Array, like: Like) -> Array:
-    check(x >= 0, "poisson: a rate must not be negative")
-    return draws.poisson(x, like.shape)
 
 
 @table("dropout")
