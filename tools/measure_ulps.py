@@ -1,13 +1,16 @@
-"""Measure the worst error of each float32 function, for the table in docs/accuracy.md.
+"""Measure the worst error of each float32 function, for the tables in docs/accuracy.md.
 
     python tools/measure_ulps.py [--stride N] [--device DEVICE] [NAME ...]
 
 A compiled function of one operand is tried on every float32 (or every Nth), and one of two on
 random pairs. Rabbet's float64 kernel only finds each chunk's worst input: the figure printed is
 the error at the worst of those, according to mpmath. Eager functions are tried on a sample.
+`--double N` tries float64 instead, on N random inputs, each against mpmath.
 """
 
 import argparse
+import sys
+from pathlib import Path
 
 import mpmath
 import numpy as np
@@ -15,7 +18,10 @@ import numpy as np
 import rabbet as rb
 from rabbet.arrays.convert import as_value
 from rabbet.arrays.core import wrap
-from rabbet.graph.values import PRIMITIVES
+from rabbet.graph.nodes import PRIMITIVES
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+from support import edges, oracles, special
 
 CHUNK = 1 << 20
 PAIR_CHUNKS = 128
@@ -37,8 +43,10 @@ OF_ONE = [
     "atanh",
 ]
 OF_ONE += ["sin", "cos", "tan", "asin", "acos", "atan"]
+OF_ONE += special.TRUTHS
 OF_TWO = ["power", "atan2", "hypot", "logaddexp"]
 OWN_TRUTH = {
+    **special.TRUTHS,
     "log2": lambda x: mpmath.log(x, 2),
     "logaddexp": lambda a, b: mpmath.log(mpmath.exp(a) + mpmath.exp(b)),
 }
@@ -49,15 +57,18 @@ def applied(name, operands):
     return wrap(PRIMITIVES[name](*map(as_value, operands)))
 
 
-def least_size(name):
+def least_size(name, x):
     """The magnitude below which the unit of error stops shrinking."""
+    if name in ("gammaln", "digamma"):
+        terms = 2 * rb.abs(applied(name, [1 - rb.astype(x, rb.float64)]))
+        return rb.where(x < 0, rb.maximum(terms, 1), float(FLOAT32.smallest_normal))
     return 1.0 if name == "logaddexp" else float(FLOAT32.smallest_normal)
 
 
 def errors(name, result, operands):
     """Each result's distance in ULP from the float64 function."""
     truth = applied(name, [rb.astype(x, rb.float64) for x in operands])
-    size = as_value(rb.clip(rb.abs(truth), least_size(name), float(FLOAT32.max)))
+    size = as_value(rb.clip(rb.abs(truth), least_size(name, operands[0]), float(FLOAT32.max)))
     exponent = wrap(PRIMITIVES["bitcast"](size, dtype=rb.int64)) & 0x7FF << 52
     unit = wrap(PRIMITIVES["bitcast"](as_value(exponent), dtype=rb.float64)) * float(FLOAT32.eps)
     distance = rb.abs(rb.astype(result, rb.float64) - truth) / unit
@@ -66,9 +77,10 @@ def errors(name, result, operands):
 
 
 def confirmed(name, result, operands):
+    least = float(least_size(name, rb.asarray(operands[0])))
     with mpmath.workprec(200):
-        truth = (OWN_TRUTH.get(name) or getattr(mpmath, name))(*operands)
-        exponent = mpmath.floor(mpmath.log(max(abs(truth), least_size(name)), 2))
+        truth = (OWN_TRUTH.get(name) or getattr(mpmath, name))(*map(mpmath.mpf, operands))
+        exponent = mpmath.floor(mpmath.log(max(abs(truth), least), 2))
         return float(abs(result - truth) / 2 ** (exponent - FLOAT32.nmant))
 
 
@@ -109,12 +121,27 @@ def worst(name, stride, device, eager):
     return (confirmed(name, *place) if np.isfinite(record) else record), place[1]
 
 
+def worst_double(name, count, device):
+    """On equal shares of random bits and of ranges in which the functions do something."""
+    rng, share = np.random.default_rng(0), count // 6
+    parts = [rng.uniform(*ends, share) for ends in [(0, 1), (-2, 2), (-9, 9), (-40, 40)]]
+    parts += [np.exp(rng.normal(size=share) * 9), rng.integers(0, 1 << 63, share).view(float)]
+    x = np.concatenate(parts)
+    result = np.asarray(rb.jit(lambda x: applied(name, [x]))(rb.asarray(x, device=device)))
+    return edges.ulps(result, oracles.true_values(name, x), oracles.floor(name, x)).max()
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("names", nargs="*", default=OF_ONE + OF_TWO)
     parser.add_argument("--stride", type=int, default=1)
     parser.add_argument("--device", default="cpu")
+    parser.add_argument("--double", type=int, metavar="N")
     options = parser.parse_args()
+    if options.double:
+        for name in [name for name in options.names if name in OF_ONE]:
+            print(f"| `{name}` | {worst_double(name, options.double, options.device):.2f} |")
+        return
     print("| Function | Compiled | At | Eager |\n|---|---|---|---|")
     for name in options.names:
         compiled, place = worst(name, options.stride, options.device, eager=False)
