@@ -39,6 +39,8 @@ from rabbet.primitives.shapes import (
 )
 
 COMBINE = {"add": ew.add, "multiply": ew.multiply, "min": ew.minimum, "max": ew.maximum}
+_FEW = 512  # elements, for which working out their places costs what it saves
+_PLACES_AT_ONCE = 2**13  # so that they stay in the cache
 
 
 def out_of_range(index: int, size: int, message: str) -> BoundsError:
@@ -126,10 +128,20 @@ def scatter_in_place(
     rows = np.ascontiguousarray(update).reshape(count, *target.shape[len(axes) :])
     if mode == "set":
         target[flat] = rows
+    elif mode == "add" and axes == (0,) and x.flags.c_contiguous and rows.size > _FEW + count:
+        _add_rows(x.reshape(-1), flat[0], rows.reshape(count, -1))
     else:
         ufunc: Any = COMBINE[mode].function
         ufunc.at(target, flat, rows)
     return x
+
+
+def _add_rows(elements: np.ndarray, index: np.ndarray, rows: np.ndarray) -> None:
+    """`add.at` is several times faster when it is given each element's place than each row's."""
+    columns, run = np.arange(rows.shape[1]), max(1, _PLACES_AT_ONCE // rows.shape[1])
+    for start in range(0, len(index), run):
+        places = index[start : start + run, None] * len(columns) + columns
+        np.add.at(elements, places.ravel(), rows[start : start + run].ravel())
 
 
 def surely_distinct(indices: Sequence[Value]) -> bool:
