@@ -68,12 +68,25 @@ def label_losses():
     return found
 
 
+def sparse_table():
+    """In the second batch row 0 is looked up with a gradient of zeros, and row 5 is not."""
+    table = nn.Embedding.from_pretrained(sample((6, 2), np.float32), False, sparse=True)
+    adam = distributed.DistributedOptimizer(optim.SparseAdam(table, 0.1))
+    for ids, shares in ([0, 1, 1, 5], [1, 2, 3, 4]), ([2, 0], [1, 0]):
+        with distributed.Shard(len(ids)) as shard:
+            own = np.array(ids)[shard.rows], np.float32(shares)[shard.rows, None]
+            loss = rb.grad(lambda m, i, x, s=shard: s.weighted((m(i) ** 2 * x).mean()))
+            adam.step(loss(table, *own), max_norm=1.0)
+    return table.weight
+
+
 def work():
     image = (lambda: nn.Conv2d(1, 3, 3), lambda: nn.BatchNorm2d(3), nn.ReLU, nn.Dropout)
     return {
         "compiled": trained(rb.jit, *image, lambda: nn.MaxPool2d(2)),
         "eager": trained(lambda step: step, nn.Dropout2d, lambda: nn.BatchNorm2d(1), Sequence),
         "scaled": scaled(),
+        "sparse": sparse_table(),
         "label losses": label_losses(),
     }
 
@@ -93,6 +106,11 @@ def test_ranks_learn_what_one_does_with_dropout_and_batch_norm_and_keep_equal_bi
     np.testing.assert_allclose(flat(first[name]), flat(alone[name]), atol=2e-5)
     assert first[name][2] == pytest.approx(0.025)
     assert all(np.array_equal(flat(other[name]), flat(first[name])) for other in others)
+
+
+def test_the_rows_that_any_rank_looked_up_are_stepped_and_no_others(results):
+    for result in results[1]:
+        np.testing.assert_allclose(result["sparse"], results[0]["sparse"], atol=1e-6)
 
 
 def test_class_weights_and_ignored_labels_count_as_in_the_whole_batch(results):

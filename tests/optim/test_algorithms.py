@@ -24,6 +24,18 @@ OPTIMIZERS = [
     "Adagrad(p, 0.1, 0.05, 0.1, 0.3)",
     "Adadelta(p)",
     "Adadelta(p, 0.5, 0.7, 0.01, 0.1)",
+    "NAdam(p, 0.1, (0.5, 0.6), 0.01, 0.1, 0.3)",
+    "RAdam(p, 0.1, (0.5, 0.9), 0.01, 0.1, True, maximize=True)",
+    *(
+        pytest.param(code, marks=pytest.mark.full)
+        for code in (
+            "NAdam(p)",
+            "NAdam(p, 0.1, weight_decay=0.5, decoupled_weight_decay=True)",
+            "NAdam(p, maximize=True)",
+            "RAdam(p)",
+            "RAdam(p, 0.1, weight_decay=0.1)",
+        )
+    ),
     "Adam([{'params': p[:1], 'lr': 0.1, 'weight_decay': 0.2}, {'params': p[1:]}], 0.03)",
 ]
 GRADS = [[sample(shape, np.float32, n) for shape in ((3, 5), 3)] for n in range(20)]

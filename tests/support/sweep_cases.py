@@ -205,6 +205,26 @@ def _gather(name, dtype):
     yield Case(name, (edges, index), edges[index], {"axes": (0,)})
 
 
+@enters("sparse_lookup", "overwrite_rows", "share_gradient")
+def _table_rows(name, dtype):
+    x = _matrix(dtype)
+    index = np.arange(len(x))[::-1].copy()
+    if name == "sparse_lookup":
+        yield Case(name, (x, index), x[index], {"axes": (0,)})
+    elif name == "overwrite_rows":
+        yield Case(name, (np.zeros_like(x), x, index), x[index])
+    else:
+        yield Case(name, (x, index // 2), x)
+
+
+@enters("first_occurrence", only={dtypes.int64})
+def _first_occurrence(name, dtype):
+    crowded = np.random.default_rng(0).integers(-150, 150, (2, 400)) << np.array([[0], [40]])
+    for keys in np.tile(edge_values(dtype), 2), crowded, crowded[:, :1], crowded[:, :0]:
+        firsts = [[list(row).index(key) for key in row] for row in np.atleast_2d(keys)]
+        yield Case(name, (keys,), np.array(firsts, dtype).reshape(keys.shape))
+
+
 @enters("scatter")
 def _scatter(name, dtype):
     rows = _pairs(dtype, None)

@@ -17,7 +17,8 @@ class Structure(NamedTuple):
     """A tree without its leaves. A leaf is `LEAF`, and None is a tree with no leaves.
 
     A class joins in with `_tree_flatten(self) -> (keys, children, extra)` and a static
-    `_tree_unflatten(keys, children, extra)`; `extra` must be hashable.
+    `_tree_unflatten(keys, children, extra)`; `extra` must be hashable. One that has `_tree_parts`
+    in place of `_tree_flatten` is a leaf, except to those who ask for parts.
     """
 
     kind: Any
@@ -90,7 +91,7 @@ def _open_dataclass(tree: Any, is_child: IsLeaf) -> Opened:
     return names, [getattr(tree, name) for name in names], Attributes(rest) if rest else None
 
 
-def _open(tree: Any, is_child: IsLeaf = None) -> Opened | None:
+def _open(tree: Any, is_child: IsLeaf = None, parts: bool = False) -> Opened | None:
     """A container's keys, its children, and what else rebuilding it takes."""
     kind = type(tree)
     if kind is tuple or kind is list:
@@ -103,6 +104,8 @@ def _open(tree: Any, is_child: IsLeaf = None) -> Opened | None:
         return (), (), None
     if hasattr(kind, "_tree_flatten"):
         return tree._tree_flatten()
+    if parts and hasattr(kind, "_tree_parts"):
+        return tree._tree_parts()
     if isinstance(tree, tuple) and hasattr(kind, "_fields"):
         return kind._fields, tree, None
     if dataclasses.is_dataclass(kind):
@@ -111,33 +114,35 @@ def _open(tree: Any, is_child: IsLeaf = None) -> Opened | None:
 
 
 def flatten(
-    tree: Any, is_leaf: IsLeaf = None, is_child: IsLeaf = None
+    tree: Any, is_leaf: IsLeaf = None, is_child: IsLeaf = None, parts: bool = False
 ) -> tuple[list[Any], Structure]:
     """The leaves, depth first and a dict's in its own order, and the structure around them.
 
     A dataclass's children are its fields, and any other attributes whose values `is_child` takes.
     """
     found: list[Any] = []
-    return found, _flatten(tree, is_leaf, is_child, found, 0)
+    return found, _flatten(tree, is_leaf, is_child, parts, found, 0)
 
 
 def _flatten(
-    tree: Any, is_leaf: IsLeaf, is_child: IsLeaf, found: list[Any], depth: int
+    tree: Any, is_leaf: IsLeaf, is_child: IsLeaf, parts: bool, found: list[Any], depth: int
 ) -> Structure:
-    opened = None if is_leaf and is_leaf(tree) else _open(tree, is_child)
+    opened = None if is_leaf and is_leaf(tree) else _open(tree, is_child, parts)
     if opened is None:
         found.append(tree)
         return LEAF
     if depth == DEEPEST:
         raise ShapeError(f"a tree nests deeper than {DEEPEST} levels. Does it contain itself?")
     keys, children, extra = opened
-    below = tuple([_flatten(child, is_leaf, is_child, found, depth + 1) for child in children])
+    below = tuple(
+        [_flatten(child, is_leaf, is_child, parts, found, depth + 1) for child in children]
+    )
     return Structure(type(tree), tuple(keys), below, extra)
 
 
 def open_node(container: Any) -> tuple[list[Any], Structure]:
     """All that a container holds, and the one level of structure around that."""
-    keys, children, extra = _open(container, lambda value: True) or ((), (), None)
+    keys, children, extra = _open(container, lambda value: True, True) or ((), (), None)
     found = list(children)
     return found, Structure(type(container), tuple(keys), (LEAF,) * len(found), extra)
 

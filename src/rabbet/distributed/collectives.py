@@ -17,6 +17,7 @@ from rabbet.graph.values import Value
 from rabbet.nn.functional.operands import check_option
 from rabbet.optim.reach import containers, is_reached, owned_arrays
 from rabbet.primitives import shapes
+from rabbet.transforms.autodiff.sparse import SparseGradient, is_sparse
 
 # Large enough that a message's latency is lost in it, and small beside a model that needs several.
 BUCKET_BYTES = 32 << 20
@@ -84,6 +85,8 @@ def all_reduce(tree: Any, op: str = "sum") -> Any:
     check_option("all_reduce", "op", op, *_REDUCTIONS)
     if op in ("sum", "mean") and size() > 1 and [*containers(tree)]:
         return _exchanged_gradients(tree, _REDUCTIONS[op])
+    if op in ("sum", "mean") and size() == 1 and any(map(is_sparse, trees.leaves(tree))):
+        return trees.map_leaves(lambda x: x.copy() if is_sparse(x) else all_reduce(x, op), tree)
     return _exchanged(tree, _REDUCTIONS[op])
 
 
@@ -92,14 +95,22 @@ def _exchanged_gradients(tree: Any, add: Callable[[Value], Value]) -> Any:
 
     A rank sends -0.0 for what it did not reach, and never otherwise. Only a sum of nothing but
     those is -0.0, so the message needs no more room, whatever containers the other ranks pass.
+    The same goes for the rows that a sparse gradient leaves out.
     """
     sent = {}
     for container in containers(tree):
         for key, gradient in owned_arrays(container).items():
             if gradient.dtype in dtypes.FLOAT:
                 reached, plain = is_reached(container._owners, key, gradient), rb.add(gradient, 0.0)
+                if is_sparse(gradient):
+                    reached = gradient.mask()[:, None] & reached
                 sent[id(gradient)] = plain if reached is True else rb.where(reached, plain, -0.0)
     result = _exchanged(trees.map_leaves(lambda leaf: sent.get(id(leaf), leaf), tree), add)
+    tables = {
+        id(total): ~((total == 0) & rb.signbit(total)).all(axis=1)
+        for gradient, total in zip(trees.leaves(tree), trees.leaves(result))
+        if is_sparse(gradient) and id(gradient) in sent
+    }
     for container in containers(result):
         owners, flags = container._owners, {}
         for key, total in owned_arrays(container).items():
@@ -107,7 +118,12 @@ def _exchanged_gradients(tree: Any, add: Callable[[Value], Value]) -> Any:
                 flags[key] = ~rb.signbit(total).all()
                 total += 0.0
         container._owners = owners.marked(owners.unreached, flags)
-    return result
+
+    def masked(total: Array) -> Array:
+        mask = tables.get(id(total))
+        return total if mask is None else SparseGradient(mask, total + 0.0, len(mask))
+
+    return trees.map_leaves(masked, result) if tables else result
 
 
 def all_gather(tree: Any) -> Any:

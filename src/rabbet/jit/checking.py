@@ -129,7 +129,7 @@ class Checker:
             names.append(self.unpack(child))
         inside = self.lines[position:]
         del self.lines[position:]
-        if hasattr(kind, "_tree_flatten") or (issubclass(kind, dict) and kind is not dict):
+        if hasattr(kind, "_tree_unflatten") or (issubclass(kind, dict) and kind is not dict):
             self.add(f"[{listed(names)}] = children({box}, {self.constant(structure)})")
         elif not issubclass(kind, tuple | list | dict):
             # Only a dataclass whose dict has other names than before needs the longer look.

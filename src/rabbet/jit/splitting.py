@@ -12,6 +12,9 @@ from rabbet.graph.values import Value, Var
 from rabbet.primitives.control import strong_types
 from rabbet.primitives.control.residuals import to_save
 from rabbet.primitives.costs import multiply_adds
+from rabbet.primitives.cotangents import parts_of, rows_of
+from rabbet.primitives.pointwise import astype
+from rabbet.primitives.rows import sparse_inputs
 from rabbet.primitives.shapes import full_like
 from rabbet.primitives.tape import pullback
 
@@ -27,18 +30,28 @@ class Split:
     """`needs` says which inputs want a gradient, and `seeded` which outputs may be given one.
 
     `forward` gives the graph's outputs and then the residuals. `read` says which inputs the
-    backward pass needs beside those.
+    backward pass needs beside those. With `sparse`, the gradient of a table that is only looked up
+    sparsely is its rows, and their indices follow all the gradients. `by_rows` lists those inputs.
     """
 
-    def __init__(self, graph: Graph, needs: Sequence[bool], seeded: Sequence[bool]) -> None:
+    def __init__(
+        self, graph: Graph, needs: Sequence[bool], seeded: Sequence[bool], sparse: bool = False
+    ) -> None:
         count, self._reached = len(graph.inputs), list[bool]()
+        self.by_rows: list[int] = []
 
         def there_and_back(*values: Value) -> list[Value]:
             outputs, pull = pullback(lambda *xs: replay(graph, xs), values[:count], needs)
             seeds = iter(values[count:])
             gradients = pull([next(seeds) if has else None for has in seeded])
             self._reached = [g is not None for g in gradients]
-            return [*outputs, *(g for g in gradients if g is not None)]
+            indices = []
+            for at in compress(range(count), sparse_inputs(graph) if sparse else ()):
+                if (whole := gradients[at]) and (rows := rows_of(parts_of(whole))):
+                    gradients[at] = astype(rows.values, whole.dtype)
+                    indices.append(rows.indices)
+                    self.by_rows.append(at)
+            return [*outputs, *(g for g in gradients if g is not None), *indices]
 
         types = [var.type for var in graph.inputs] + strong_types(
             [*compress(graph.outputs, seeded)]

@@ -47,7 +47,8 @@ from rabbet.nn.layers.convolution import (
     ConvTranspose3d,
 )
 from rabbet.nn.layers.dropout import Dropout, Dropout1d, Dropout2d, Dropout3d
-from rabbet.nn.layers.linear import Embedding, Linear
+from rabbet.nn.layers.embedding import Embedding, EmbeddingBag
+from rabbet.nn.layers.linear import Linear
 from rabbet.nn.layers.losses import (
     BCELoss,
     BCEWithLogitsLoss,
@@ -135,6 +136,7 @@ __all__ = [
     "Dropout2d",
     "Dropout3d",
     "Embedding",
+    "EmbeddingBag",
     "Flatten",
     "GRUCell",
     "GroupNorm",

@@ -19,6 +19,7 @@ from rabbet.optim.reach import Reached, as_vector
 from rabbet.optim.scaling import GradScaler
 from rabbet.optim.writes import all_or_none, commit, follow, widest_float
 from rabbet.transforms.autodiff.owners import GradientList, Owners
+from rabbet.transforms.autodiff.sparse import SparseGradient, is_sparse
 
 
 class Accumulator(Stateful):
@@ -57,6 +58,12 @@ class Accumulator(Stateful):
     def _sum(self, parameter: Parameter) -> Array:
         return self._sums.ready(parameter, {"sum": 0})["sum"]
 
+    def _lookups(self) -> dict[Parameter, Array]:
+        """For a lazy optimizer: in how many of the calls each row of a table was looked up."""
+        lazy = self.optimizer._is_lazy
+        tables = [p for p in self.optimizer._roster.parameters if lazy and p.requires_grad]
+        return {p: self._sums.ready(p, {"lookups": 0}, {"lookups": 1})["lookups"] for p in tables}
+
     @all_or_none
     def step(self, grads: Any, weight: Any = 1.0) -> Array:
         """Add gradients, and return whether that made an update due.
@@ -77,17 +84,21 @@ class Accumulator(Stateful):
         parameters, device = optimizer._roster.parameters, self._weight.device
         sums = {p: self._sum(p) for p in parameters if p.requires_grad}
         now: list[Reached] = [id(p) in grads and grads[id(p)][1] for p in parameters]
+        lookups = self._lookups()
         for parameter, old in sums.items():
             if id(parameter) in grads:
                 part = rb.asarray(share, old.dtype, device=old.device)
-                sums[parameter] = old + grads[id(parameter)][0].astype(old.dtype) * part
+                grad = optimizer._accepted(grads[id(parameter)][0])
+                sums[parameter] = old + grad.astype(old.dtype) * part
+                if parameter in lookups and is_sparse(grad):
+                    lookups[parameter] = lookups[parameter] + grad.mask()
         reached = self._reached | as_vector(now, device)
         count, weight = self._count + more, self._weight + share.to_device(device)
         due, factor = count >= needed, rb.where(weight > 0, 1 / weight, 0)
         flags = {at: reached[at] for at, flag in enumerate(now) if flag is not True}
-        means = GradientList(
-            sums[p] * factor.astype(sums[p].dtype) if p in sums else None for p in parameters
-        )
+        found = {p: total * factor.astype(total.dtype) for p, total in sums.items()}
+        found |= {p: SparseGradient(n > 0, found[p], len(n)) for p, n in lookups.items()}
+        means = GradientList(map(found.get, parameters))
         means._owners = Owners(dict(enumerate(parameters)), flags.keys(), flags)
         if self.scaler is not None:
             self.scaler.step(optimizer, means, self.max_norm, where=due)
@@ -96,6 +107,7 @@ class Accumulator(Stateful):
             optimizer.step(means, where=due)
         writes = [(self._count, count), (self._weight, weight), (self._reached, reached)]
         writes += [(self._sum(parameter), total) for parameter, total in sums.items()]
+        writes += zip(self._lookups().values(), lookups.values())
         commit([(array, rb.where(due, False, value)) for array, value in writes])
         return due
 
@@ -105,7 +117,8 @@ class Accumulator(Stateful):
         sums = {index: self._sum(p) for index, p in numbered if p.requires_grad}
         self._ready()
         counts = {"count": int(self._count), "weight": float(self._weight)}
-        return counts | {"sums": sums, "reached": self._reached.tolist()}
+        tables = {"lookups": list(lookups.values())} if (lookups := self._lookups()) else {}
+        return counts | tables | {"sums": sums, "reached": self._reached.tolist()}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Go on from a `state_dict`."""
@@ -114,6 +127,7 @@ class Accumulator(Stateful):
             raise StateDictError(f"this state has sums for parameters {[*given]}, not {[*own]}")
         pairs = [(own[index], given[index]) for index in own]
         pairs += [(self._count, state_dict["count"]), (self._weight, state_dict["weight"])]
+        pairs += zip(self._lookups().values(), state_dict.get("lookups", ()))
         # Where it is not stored, every step has reached every parameter.
         everywhere = [bool(state_dict["count"])] * len(self._reached)
         pairs.append((self._reached, state_dict.get("reached", everywhere)))

@@ -1,16 +1,21 @@
-"""The optimizers. Each update is one elementwise pass, with all scalar work done beforehand.
+"""The optimizers. Each update but Muon's is one elementwise pass, after all the scalar work.
 
 `foreach` and `fused` are accepted for PyTorch's sake and change nothing.
 """
 
+import math
 from collections.abc import Mapping
+from types import MappingProxyType
 from typing import Any
 
 from rabbet import arrays as rb
 from rabbet.arrays import Array
+from rabbet.base.arguments import as_int
 from rabbet.base.errors import SettingError
-from rabbet.optim.groups import ParamGroup
+from rabbet.graph.builder import warn
+from rabbet.optim.groups import Count, ParamGroup
 from rabbet.optim.optimizer import Optimizer
+from rabbet.transforms.autodiff.sparse import SparseGradient, is_sparse
 
 Settings = Mapping[str, Any]
 Arrays = dict[str, Array]
@@ -44,6 +49,34 @@ def _decayed(grad: Array, param: Array, settings: Settings) -> Array:
     return rb.where(decay == 0, grad, grad + param * decay)
 
 
+def _kept(group: Settings) -> Array:
+    """The share of a weight that decoupled decay leaves."""
+    return 1 - group["lr"] * group["weight_decay"]
+
+
+def _with_either_decay(param: Array, grad: Array, settings: Settings) -> tuple[Array, Array]:
+    if settings["decoupled_weight_decay"]:
+        return param * settings["keep"], grad
+    return param, _decayed(grad, param, settings)
+
+
+def _corrections(group: Settings, step: Array) -> tuple[tuple[Array, Array], Array, Array]:
+    """A gradient's share in each of Adam's moments, the rate with the first's bias corrected, and
+    the bias of the second's root.
+    """
+    first, second = group["betas"]
+    rate = group["lr"] / _bias_correction(first, step)
+    return (1 - first, 1 - second), rate, rb.sqrt(_bias_correction(second, step))
+
+
+def _moments(grad: Array, state: Arrays, settings: Settings) -> tuple[Array, Array]:
+    """Adam's two moments, brought up to date."""
+    (first, second), (take, take_square) = settings["betas"], settings["takes"]
+    mean = state["exp_avg"] = _flushed(state["exp_avg"] * first + grad * take)
+    square = state["exp_avg_sq"] = _mean_square(state["exp_avg_sq"], grad, second, take_square)
+    return mean, square
+
+
 class SGD(Optimizer):
     """Stochastic gradient descent, with optional momentum, classical or Nesterov's."""
 
@@ -60,7 +93,7 @@ class SGD(Optimizer):
         foreach: bool | None = None,
         fused: bool | None = None,
     ) -> None:
-        floats = _floats(lr=lr, momentum=momentum, dampening=dampening, weight_decay=weight_decay)
+        floats = floats_of(lr=lr, momentum=momentum, dampening=dampening, weight_decay=weight_decay)
         super().__init__(params, floats | {"nesterov": nesterov, "maximize": maximize})
 
     def _check(self, group: ParamGroup) -> None:
@@ -69,6 +102,10 @@ class SGD(Optimizer):
 
     def initial_state(self, group: ParamGroup) -> dict[str, float]:
         return {"momentum_buffer": 0} if group.has_momentum else {}
+
+    def _goes_by_rows(self, group: ParamGroup) -> bool:
+        # A subclass's own update may move a row that has no gradient.
+        return type(self).update is SGD.update and not (group.has_momentum or group.has_decay)
 
     def coefficients(self, group: Settings, step: Array) -> dict[str, Any]:
         return {"take": rb.where((step == 1) | (group["momentum"] == 0), 1, 1 - group["dampening"])}
@@ -99,12 +136,10 @@ class Adam(Optimizer):
         foreach: bool | None = None,
         fused: bool | None = None,
     ) -> None:
-        if not hasattr(betas, "__len__") or len(betas) != 2:
-            raise SettingError(f"betas must be 2 numbers, not {betas!r}")
         super().__init__(
             params,
-            _floats(lr=lr, eps=eps, weight_decay=weight_decay)
-            | {"betas": tuple(_floats(betas=beta)["betas"] for beta in betas)}
+            floats_of(lr=lr, eps=eps, weight_decay=weight_decay)
+            | _betas(betas)
             | {"amsgrad": amsgrad, "maximize": maximize}
             | {"decoupled_weight_decay": decoupled_weight_decay},
         )
@@ -114,24 +149,14 @@ class Adam(Optimizer):
         return moments | {"max_exp_avg_sq": 0} if group["amsgrad"] else moments
 
     def coefficients(self, group: Settings, step: Array) -> dict[str, Any]:
-        first, second = group["betas"]
-        # Scaling the rate and eps by this spares each element the correction of its variance.
-        unbias = rb.sqrt(_bias_correction(second, step))
-        return {
-            "takes": (1 - first, 1 - second),
-            "rate": group["lr"] * unbias / _bias_correction(first, step),
-            "floor": group["eps"] * unbias,
-            "keep": 1 - group["lr"] * group["weight_decay"],
-        }
+        takes, rate, unbias = _corrections(group, step)
+        # Scaling the rate and eps spares each element the correction of its variance.
+        scaled = {"rate": rate * unbias, "floor": group["eps"] * unbias}
+        return scaled | {"takes": takes, "keep": _kept(group)}
 
     def update(self, param: Array, grad: Array, state: Arrays, settings: Settings) -> Array:
-        if settings["decoupled_weight_decay"]:
-            param = param * settings["keep"]
-        else:
-            grad = _decayed(grad, param, settings)
-        (first, second), (take, take_square) = settings["betas"], settings["takes"]
-        mean = state["exp_avg"] = _flushed(state["exp_avg"] * first + grad * take)
-        square = state["exp_avg_sq"] = _mean_square(state["exp_avg_sq"], grad, second, take_square)
+        param, grad = _with_either_decay(param, grad, settings)
+        mean, square = _moments(grad, state, settings)
         if settings["amsgrad"]:
             square = state["max_exp_avg_sq"] = rb.maximum(state["max_exp_avg_sq"], square)
         return param - mean / (rb.sqrt(square) + settings["floor"]) * settings["rate"]
@@ -165,6 +190,204 @@ class AdamW(Adam):
         )
 
 
+class SparseAdam(Optimizer):
+    """Adam for tables with sparse gradients. Only the rows that were looked up, and their moments,
+    change. As in PyTorch, `eps` is added before the correction of the variance's bias.
+    """
+
+    _is_lazy = _takes_only_matrices = True
+
+    def __init__(
+        self,
+        params: Any,
+        lr: float = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        maximize: bool = False,
+    ) -> None:
+        super().__init__(params, floats_of(lr=lr, eps=eps) | _betas(betas) | {"maximize": maximize})
+
+    def _check(self, group: ParamGroup) -> None:
+        if not group["eps"]:
+            raise SettingError("SparseAdam needs an eps above 0")
+
+    def _goes_by_rows(self, group: ParamGroup) -> bool:
+        return True
+
+    def _accepted(self, grad: Array) -> Array:
+        if is_sparse(grad):
+            return grad
+        warn(
+            f"SparseAdam was given a dense gradient of shape {grad.shape}, so the step costs the "
+            "whole table, and a row counts as looked up only if its gradient is not all zeros. "
+            "Make the table with sparse=True and only look rows up in it, or give it to Adam."
+        )
+        return SparseGradient((grad != 0).any(axis=1), grad, len(grad))
+
+    def initial_state(self, group: ParamGroup) -> dict[str, float]:
+        return {"exp_avg": 0, "exp_avg_sq": 0}
+
+    def coefficients(self, group: Settings, step: Array) -> dict[str, Any]:
+        takes, rate, unbias = _corrections(group, step)
+        return {"takes": takes, "rate": rate * unbias}
+
+    def update(self, param: Array, grad: Array, state: Arrays, settings: Settings) -> Array:
+        mean, square = _moments(grad, state, settings)
+        return param - mean / (rb.sqrt(square) + settings["eps"]) * settings["rate"]
+
+
+class NAdam(Optimizer):
+    """Adam with Nesterov's momentum, which grows at a pace of `momentum_decay` (Dozat, 2016)."""
+
+    _state_axes = MappingProxyType({"mu_product": 0})
+
+    def __init__(
+        self,
+        params: Any,
+        lr: float = 2e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        momentum_decay: float = 4e-3,
+        decoupled_weight_decay: bool = False,
+        *,
+        foreach: bool | None = None,
+        maximize: bool = False,
+    ) -> None:
+        floats = floats_of(lr=lr, eps=eps, weight_decay=weight_decay, momentum_decay=momentum_decay)
+        options = {"decoupled_weight_decay": decoupled_weight_decay, "maximize": maximize}
+        super().__init__(params, floats | _betas(betas) | options)
+
+    def initial_state(self, group: ParamGroup) -> dict[str, float]:
+        return {"mu_product": 1, "exp_avg": 0, "exp_avg_sq": 0}
+
+    def coefficients(self, group: Settings, step: Array) -> dict[str, Any]:
+        takes, _, unbias = _corrections(group, step)
+        now, then = (
+            group["betas"][0] * (1 - 0.96 ** (n * group["momentum_decay"]) / 2)
+            for n in (step, step + 1)
+        )
+        scaled = {"rate": group["lr"] * unbias, "floor": group["eps"] * unbias}
+        return scaled | {"takes": takes, "keep": _kept(group), "mu": now, "next_mu": then}
+
+    def update(self, param: Array, grad: Array, state: Arrays, settings: Settings) -> Array:
+        param, grad = _with_either_decay(param, grad, settings)
+        mean, square = _moments(grad, state, settings)
+        mu, next_mu = settings["mu"], settings["next_mu"]
+        product = state["mu_product"] = _flushed(state["mu_product"] * mu)
+        ahead = grad * ((1 - mu) / (1 - product)) + mean * (next_mu / (1 - product * next_mu))
+        return param - ahead / (rb.sqrt(square) + settings["floor"]) * settings["rate"]
+
+
+class RAdam(Optimizer):
+    """Rectified Adam (Liu and others, 2020), which steps by momentum alone until its estimate of
+    the variance can be trusted.
+    """
+
+    def __init__(
+        self,
+        params: Any,
+        lr: float = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        decoupled_weight_decay: bool = False,
+        *,
+        foreach: bool | None = None,
+        maximize: bool = False,
+    ) -> None:
+        floats = floats_of(lr=lr, eps=eps, weight_decay=weight_decay)
+        options = {"decoupled_weight_decay": decoupled_weight_decay, "maximize": maximize}
+        super().__init__(params, floats | _betas(betas) | options)
+
+    def initial_state(self, group: ParamGroup) -> dict[str, float]:
+        return {"exp_avg": 0, "exp_avg_sq": 0}
+
+    def coefficients(self, group: Settings, step: Array) -> dict[str, Any]:
+        (takes, rate, unbias), second = _corrections(group, step), group["betas"][1]
+        # The length of the simple moving average that the second moment is like, and its limit.
+        limit = 2 / (1 - second) - 1
+        length = limit - 2 * step * second**step / _bias_correction(second, step)
+        ratio = (length - 4) * (length - 2) * limit / ((limit - 4) * (limit - 2) * length)
+        adapts = length > 5
+        rate = rb.where(adapts, rate * unbias * rb.sqrt(ratio), rate)
+        return {"takes": takes, "keep": _kept(group), "adapts": adapts, "rate": rate}
+
+    def update(self, param: Array, grad: Array, state: Arrays, settings: Settings) -> Array:
+        param, grad = _with_either_decay(param, grad, settings)
+        mean, square = _moments(grad, state, settings)
+        divisor = rb.where(settings["adapts"], rb.sqrt(square) + settings["eps"], 1)
+        return param - mean / divisor * settings["rate"]
+
+
+class Muon(Optimizer):
+    """Step each matrix by its momentum, made nearly orthogonal by `ns_steps` Newton-Schulz
+    iterations (Jordan and others, 2024). These are float32 or wider; PyTorch's are bfloat16.
+
+    The rate is multiplied by sqrt(max(1, rows / columns)) or, with
+    `adjust_lr_fn="match_rms_adamw"`, by 0.2 sqrt(max(rows, columns)).
+    """
+
+    _takes_only_matrices = True
+
+    def __init__(
+        self,
+        params: Any,
+        lr: float = 1e-3,
+        weight_decay: float = 0.1,
+        momentum: float = 0.95,
+        nesterov: bool = True,
+        ns_coefficients: tuple[float, float, float] = (3.4445, -4.775, 2.0315),
+        eps: float = 1e-7,
+        ns_steps: int = 5,
+        adjust_lr_fn: str | None = None,
+    ) -> None:
+        super().__init__(
+            params,
+            floats_of(lr=lr, weight_decay=weight_decay, momentum=momentum, eps=eps)
+            | _several("ns_coefficients", ns_coefficients, 3)
+            | {"nesterov": nesterov, "adjust_lr_fn": adjust_lr_fn}
+            | {"ns_steps": Count(as_int(ns_steps, "ns_steps", 0))},
+        )
+
+    def _check(self, group: ParamGroup) -> None:
+        if (name := group["adjust_lr_fn"]) not in (None, "original", "match_rms_adamw"):
+            raise SettingError(
+                f"adjust_lr_fn must be None, 'original' or 'match_rms_adamw', not {name!r}"
+            )
+
+    def initial_state(self, group: ParamGroup) -> dict[str, float]:
+        return {"momentum_buffer": 0}
+
+    def coefficients(self, group: Settings, step: Array) -> dict[str, Any]:
+        return {"keep": _kept(group), "take": 1 - group["momentum"]}
+
+    def update(self, param: Array, grad: Array, state: Arrays, settings: Settings) -> Array:
+        momentum, fresh = settings["momentum"], grad * settings["take"]
+        move = state["momentum_buffer"] = _flushed(state["momentum_buffer"] * momentum + fresh)
+        move = move * momentum + fresh if settings["nesterov"] else move
+        rows, columns = param.shape
+        if rows > columns:
+            move = _orthogonalized(move.T, settings).T
+        else:
+            move = _orthogonalized(move, settings)
+        if settings["adjust_lr_fn"] == "match_rms_adamw":
+            factor = 0.2 * math.sqrt(max(rows, columns))
+        else:
+            factor = math.sqrt(max(1, rows / max(columns, 1)))
+        return param * settings["keep"] - move * (settings["lr"] * factor)
+
+
+def _orthogonalized(wide: Array, settings: Settings) -> Array:
+    """Each iteration takes every singular value s to a s + b s³ + c s⁵, and so towards 1."""
+    a, b, c = settings["ns_coefficients"]
+    x = wide / rb.maximum(rb.sqrt((wide * wide).sum()), settings["eps"])
+    for _ in range(settings["ns_steps"]):
+        gram = x @ x.T
+        x = x * a + (gram * b + (gram @ gram) * c) @ x
+    return x
+
+
 class RMSprop(Optimizer):
     """Divide the gradient by its running root mean square or, if `centered`, its deviation."""
 
@@ -181,7 +404,9 @@ class RMSprop(Optimizer):
         maximize: bool = False,
         foreach: bool | None = None,
     ) -> None:
-        floats = _floats(lr=lr, alpha=alpha, eps=eps, weight_decay=weight_decay, momentum=momentum)
+        floats = floats_of(
+            lr=lr, alpha=alpha, eps=eps, weight_decay=weight_decay, momentum=momentum
+        )
         super().__init__(params, floats | {"centered": centered, "maximize": maximize})
 
     def initial_state(self, group: ParamGroup) -> dict[str, float]:
@@ -224,12 +449,15 @@ class Adagrad(Optimizer):
         maximize: bool = False,
         fused: bool | None = None,
     ) -> None:
-        floats = _floats(lr=lr, lr_decay=lr_decay, eps=eps, weight_decay=weight_decay)
-        floats |= _floats(initial_accumulator_value=initial_accumulator_value)
+        floats = floats_of(lr=lr, lr_decay=lr_decay, eps=eps, weight_decay=weight_decay)
+        floats |= floats_of(initial_accumulator_value=initial_accumulator_value)
         super().__init__(params, floats | {"maximize": maximize})
 
     def initial_state(self, group: ParamGroup) -> dict[str, float]:
         return {"sum": group["initial_accumulator_value"]}
+
+    def _goes_by_rows(self, group: ParamGroup) -> bool:
+        return type(self).update is Adagrad.update and not group.has_decay
 
     def coefficients(self, group: Settings, step: Array) -> dict[str, Any]:
         return {"rate": group["lr"] / (1 + (step - 1) * group["lr_decay"])}
@@ -254,7 +482,7 @@ class Adadelta(Optimizer):
         *,
         maximize: bool = False,
     ) -> None:
-        floats = _floats(lr=lr, rho=rho, eps=eps, weight_decay=weight_decay)
+        floats = floats_of(lr=lr, rho=rho, eps=eps, weight_decay=weight_decay)
         super().__init__(params, floats | {"maximize": maximize})
 
     def initial_state(self, group: ParamGroup) -> dict[str, float]:
@@ -271,7 +499,17 @@ class Adadelta(Optimizer):
         return param - move * settings["lr"]
 
 
-def _floats(**settings: Any) -> dict[str, Any]:
+def _several(name: str, numbers: Any, count: int) -> dict[str, Any]:
+    if not hasattr(numbers, "__len__") or len(numbers) != count:
+        raise SettingError(f"{name} must be {count} numbers, not {numbers!r}")
+    return {name: tuple(floats_of(**{name: number})[name] for number in numbers)}
+
+
+def _betas(betas: Any) -> dict[str, Any]:
+    return _several("betas", betas, 2)
+
+
+def floats_of(**settings: Any) -> dict[str, Any]:
     for name, value in settings.items():
         if isinstance(value, str) or not hasattr(value, "__float__"):
             raise SettingError(f"{name} must be a number, not {value!r}")

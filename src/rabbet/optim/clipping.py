@@ -9,7 +9,8 @@ from rabbet.arrays import Array
 from rabbet.base import trees
 from rabbet.base.dtypes import accumulator
 from rabbet.base.errors import SettingError
-from rabbet.optim.reach import map_reached
+from rabbet.optim.reach import entries, map_reached
+from rabbet.transforms.autodiff.sparse import is_sparse
 
 
 def widened(gradient: Any) -> Array:
@@ -39,7 +40,7 @@ def clip_grad_norm(grads: Any, max_norm: Any, norm_type: float = 2.0) -> tuple[A
     _check_limit("max_norm", max_norm)
     if not float(norm_type) > 0:
         raise SettingError(f"norm_type must be above 0, not {norm_type}")
-    leaves = [widened(leaf) for leaf in trees.leaves(grads)]
+    leaves = [widened(entries(leaf)) for leaf in trees.leaves(grads)]
     norm = _norm([leaf for leaf in leaves if leaf.size], float(norm_type))
     factor = rb.minimum(rb.asarray(max_norm, norm.dtype) / (norm + 1e-6), 1)
 
@@ -55,6 +56,8 @@ def clip_grad_value(grads: Any, clip_value: Any) -> Any:
     _check_limit("clip_value", clip_value)
 
     def clipped(gradient: Any) -> Array:
+        if is_sparse(gradient):
+            return gradient.with_values(clipped(gradient.coalesced()))
         limit = rb.asarray(clip_value, rb.asarray(gradient).dtype)
         return rb.clip(gradient, -limit, limit)
 

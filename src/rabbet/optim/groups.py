@@ -19,7 +19,12 @@ from rabbet.optim.writes import commit, follow, widest_float
 
 _BELOW_ONE = ("betas",)
 _UP_TO_ONE = ("rho", "alpha")
-_NOT_NEGATIVE = ("lr", "eps", "weight_decay", "momentum", "lr_decay", "initial_accumulator_value")
+_NOT_NEGATIVE = {"lr", "eps", "weight_decay", "momentum", "lr_decay", "initial_accumulator_value"}
+_NOT_NEGATIVE |= {"momentum_decay", "tolerance_grad", "tolerance_change"}
+
+
+class Count(int):
+    """The default of a setting that shapes the program, and so is no run-time value."""
 
 
 def _is_number(value: Any) -> bool:
@@ -28,6 +33,8 @@ def _is_number(value: Any) -> bool:
 
 def _width(default: Any) -> int | None:
     """How many floats a setting is: 0 for one on its own, and None if it is not numeric."""
+    if isinstance(default, Count):
+        return None
     if isinstance(default, tuple | list) and default and all(map(_is_number, default)):
         return len(default)
     return 0 if _is_number(default) else None
@@ -49,6 +56,8 @@ class ParamGroup(Stateful, MutableMapping[str, Any]):
     outside a trace, and arrays inside one. On a device without float64 that array is float32.
     """
 
+    has_decay = True  # of a group from an older pickle, which does not say
+
     def __init__(
         self, params: list[Parameter], defaults: Mapping[str, Any], given: Mapping[str, Any]
     ) -> None:
@@ -63,6 +72,7 @@ class ParamGroup(Stateful, MutableMapping[str, Any]):
         self._places = tuple(places)
         self._options: tuple[tuple[str, Any], ...] = ()
         self.has_momentum = False  # which decides whether there is a buffer for it
+        self.has_decay = False  # which decides whether rows with no gradient may be left alone
         self.numbers, self.steps = asarray(np.full(size, np.nan)), zeros(len(params), int64)
         self._unrounded = self.numbers.copy()  # on the host, for while `numbers` is float32
         self.follow_parameters()
@@ -121,6 +131,7 @@ class ParamGroup(Stateful, MutableMapping[str, Any]):
             raise SettingError("a group's params are fixed. Use add_param_group for more.")
         place = self._place(key)
         if place is None:
+            value = int(value) if isinstance(value, Count) else value
             self._options = tuple((dict(self._options) | {key: value}).items())
             return
         start, width = place
@@ -133,6 +144,8 @@ class ParamGroup(Stateful, MutableMapping[str, Any]):
             self.follow_parameters()
         if thread.trace is not None and any(isinstance(part, Array) for part in parts):
             self.has_momentum |= key == "momentum"
+            if key == "weight_decay" and not self.has_decay:
+                self.has_decay = True
             arrays = [asarray(part, self.numbers.dtype) for part in parts]
             self.numbers[start : start + len(parts)] = stack(arrays)
             return
@@ -141,6 +154,8 @@ class ParamGroup(Stateful, MutableMapping[str, Any]):
             _check(key, number)
         if key == "momentum" and numbers[0] and not self.has_momentum:
             self.has_momentum = True
+        if key == "weight_decay" and numbers[0] and not self.has_decay:
+            self.has_decay = True
         if thread.trace is None:
             floats = self._floats()
             floats[start : start + len(parts)] = numbers

@@ -2,7 +2,7 @@
 
 import dataclasses
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -15,6 +15,7 @@ from rabbet.nn import Module, Parameter
 from rabbet.nn.members import Parameters
 from rabbet.optim.reach import Reached, containers, is_reached
 from rabbet.transforms.autodiff.owners import Gradients, Owned
+from rabbet.transforms.autodiff.sparse import is_sparse
 
 # By a parameter's id: its gradient, and whether the loss reached it, which is never plain False.
 Matched = dict[int, tuple[Array, Reached]]
@@ -41,7 +42,7 @@ class Roster:
         self._sources: list[tuple[Module | None, dict[str, Parameter]]] = []
         self._bystanders: list[Parameter] = []  # those that its Modules had, but it was not given
 
-    def add(self, given: Any) -> list[Parameter]:
+    def add(self, given: Any, check: Callable[[str, Parameter], None]) -> list[Parameter]:
         """Take Modules, Parameters, or any nest of them. Returns the Parameters, each once."""
         sources: list[tuple[Module | None, dict[str, Parameter]]] = []
         found = list({id(p): p for p in _collected(given, sources)}.values())
@@ -58,6 +59,7 @@ class Roster:
                 raise GradientError(f"{label} of shape {parameter.shape} is in two groups")
             if parameter.dtype in COMPLEX:
                 raise DTypeError(f"{label} is {parameter.dtype}, and optimizers take real ones")
+            check(label, parameter)
         self.parameters += found
         self._sources += sources
         for module, named in sources:
@@ -86,7 +88,7 @@ class Roster:
         for label, parameter, given, container, key in ours:
             if given is None or parameter is None or not parameter.requires_grad:
                 continue
-            gradient = asarray(given)
+            gradient = given if is_sparse(given) else asarray(given)
             if gradient.shape != parameter.shape:
                 raise GradientError(
                     f"the gradient {label} has shape {gradient.shape}, but its parameter has "

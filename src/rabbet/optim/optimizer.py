@@ -9,7 +9,7 @@ from rabbet import arrays as rb
 from rabbet.arrays import Array
 from rabbet.arrays.stateful import Stateful
 from rabbet.base.dtypes import DType, accumulator, int64
-from rabbet.base.errors import DTypeError, SettingError, TraceError
+from rabbet.base.errors import DTypeError, SettingError, ShapeError, TraceError
 from rabbet.graph.builder import level, thread
 from rabbet.jit.tracked import TrackedDict
 from rabbet.nn import Parameter
@@ -19,8 +19,9 @@ from rabbet.nn.parameter import converted
 from rabbet.optim.groups import ParamGroup
 from rabbet.optim.matching import Matched, Roster
 from rabbet.optim.reach import as_vector
-from rabbet.optim.writes import Writes, all_or_none, commit, follow, only_if
+from rabbet.optim.writes import NewRows, Writes, all_or_none, commit, follow, only_if, rows_at
 from rabbet.transforms.autodiff.reachability import is_owner
+from rabbet.transforms.autodiff.sparse import is_sparse
 from rabbet.transforms.leaves import flatten
 
 
@@ -43,14 +44,23 @@ class State(Mapping[Parameter, dict[str, Array]]):
     def __len__(self) -> int:
         return len(self._arrays)
 
-    def ready(self, parameter: Parameter, first: Mapping[str, float]) -> dict[str, Array]:
-        """The arrays that `first` names, and gives the starting values of."""
+    def ready(
+        self,
+        parameter: Parameter,
+        first: Mapping[str, float],
+        axes: Mapping[str, int] | None = None,
+    ) -> dict[str, Array]:
+        """The arrays that `first` names, and gives the starting values of.
+
+        `axes` names those that have only some of the parameter's first axes, and says how many.
+        """
         arrays = self._arrays.setdefault(parameter, TrackedDict())
         dtype, device = accumulator(parameter.dtype), parameter.device
         with level(None):
             for name, value in first.items():
                 if name not in arrays:
-                    arrays[name] = rb.full(parameter.shape, value, dtype, device=device)
+                    shape = parameter.shape[: (axes or {}).get(name)]
+                    arrays[name] = rb.full(shape, value, dtype, device=device)
                 follow(arrays[name], dtype, device)
         return {name: arrays[name] for name in first}
 
@@ -91,6 +101,10 @@ class Optimizer(Stateful):
     and, to compute something once for each parameter, `coefficients`.
     """
 
+    _state_axes: Mapping[str, int] | None = None  # as `State.ready` takes them
+    _takes_only_matrices = False
+    _is_lazy = False  # whether rows that were not looked up must be left alone
+
     def __init__(self, params: Any, defaults: Mapping[str, Any]) -> None:
         refuse_trace(self)
         self._defaults = tuple(defaults.items())
@@ -123,8 +137,17 @@ class Optimizer(Stateful):
             raise SettingError('each parameter group must be a dict with the key "params"')
         given = {name: value for name, value in param_group.items() if name != "params"}
         self._check(ParamGroup([], self.defaults, given))
-        group = ParamGroup(self._roster.add(param_group["params"]), self.defaults, given)
+        parameters = self._roster.add(param_group["params"], self._check_parameter)
+        group = ParamGroup(parameters, self.defaults, given)
         self._groups += (group,)
+
+    def _check_parameter(self, label: str, parameter: Parameter) -> None:
+        if self._takes_only_matrices and parameter.ndim != 2:
+            raise ShapeError(
+                f"{type(self).__name__} takes only matrices, but {label} has shape "
+                f"{parameter.shape}. Give the others to a second optimizer, such as AdamW: both "
+                "can step by the same gradients."
+            )
 
     def _check(self, group: ParamGroup) -> None:
         """Refuse settings that do not go together."""
@@ -169,7 +192,7 @@ class Optimizer(Stateful):
     def _state_of(self, group: ParamGroup, parameter: Parameter) -> dict[str, Array]:
         with level(None):
             first = self.initial_state(group)
-        return self.state.ready(parameter, first)
+        return self.state.ready(parameter, first, self._state_axes)
 
     def step(self, grads: Any, *, where: Any = None) -> None:
         """Update the parameters, from the gradients that `rb.grad` gave for them.
@@ -192,7 +215,8 @@ class Optimizer(Stateful):
         taken = [id(parameter) in grads and grads[id(parameter)][1] for parameter in group.params]
         every = all(reached is True for reached in taken)
         steps = group.steps + (1 if every else as_vector(taken, group.steps.device))
-        writes, wide = [(group.steps, steps)], group.as_arrays()
+        writes: Writes = [(group.steps, steps)]
+        wide = group.as_arrays()
         wide |= self.coefficients(wide, steps.astype(group.numbers.dtype))
         narrow: dict[DType, dict[str, Any]] = {}
         for index, (parameter, reached) in enumerate(zip(group.params, taken)):
@@ -202,13 +226,44 @@ class Optimizer(Stateful):
             if dtype not in narrow:
                 narrow[dtype] = {name: _narrowed(value, dtype) for name, value in wide.items()}
             settings = {name: _picked(value, index) for name, value in narrow[dtype].items()}
-            state, grad = dict(kept), grads[id(parameter)][0].astype(dtype, copy=False)
-            grad = -grad if settings.get("maximize") else grad
-            new = self.update(parameter.astype(dtype, copy=False), grad, state, settings)
-            own: Writes = [(parameter, new.astype(parameter.dtype, copy=False))]
-            own += [(kept[name], state[name].astype(dtype, copy=False)) for name in kept]
+            own = self._parameter_writes(group, parameter, grads[id(parameter)][0], kept, settings)
             writes += own if reached is True else only_if(reached, own)
         return writes
+
+    def _goes_by_rows(self, group: ParamGroup) -> bool:
+        """Whether a step by a sparse gradient needs only the rows that were looked up."""
+        return False
+
+    def _accepted(self, grad: Array) -> Array:
+        """A gradient in the form that this optimizer needs."""
+        return grad
+
+    def _parameter_writes(
+        self,
+        group: ParamGroup,
+        parameter: Parameter,
+        grad: Array,
+        kept: dict[str, Array],
+        settings: Mapping[str, Any],
+    ) -> Writes:
+        arrays, grad = [parameter, *kept.values()], self._accepted(grad)
+
+        def updated(param: Array, *moments: Array, by: Array) -> list[Array]:
+            dtype, state = accumulator(param.dtype), dict(zip(kept, moments))
+            by = by.astype(dtype, copy=False)
+            by = -by if settings.get("maximize") else by
+            new = self.update(param.astype(dtype, copy=False), by, state, settings)
+            results = [new, *(state[name] for name in kept)]
+            return [x.astype(old.dtype, copy=False) for x, old in zip(results, arrays)]
+
+        if not (is_sparse(grad) and self._goes_by_rows(group)):
+            return list(zip(arrays, updated(*arrays, by=grad)))
+        if grad.is_masked:
+            mask = grad.indices.reshape(-1, *[1] * (grad.ndim - 1))
+            pairs = zip(arrays, updated(*arrays, by=grad.values))
+            return [(array, rb.where(mask, new, array)) for array, new in pairs]
+        rows = updated(*[rows_at(array, grad.indices) for array in arrays], by=grad.totals())
+        return [(array, NewRows(grad.indices, new)) for array, new in zip(arrays, rows)]
 
     def state_dict(self) -> dict[str, Any]:
         """The state and the settings, laid out as PyTorch's. The moments are live arrays."""
@@ -250,7 +305,7 @@ class Optimizer(Stateful):
                 steps.append(int(np.asarray(found.get("step", 1 if found else 0))))
                 if found or parameter in self.state:
                     first = self.initial_state(trial)
-                    for name, array in self.state.ready(parameter, first).items():
+                    for name, array in self.state.ready(parameter, first, self._state_axes).items():
                         value = found[name] if found else rb.full_like(array, first[name])
                         writes.append((array, converted(f"{name} {number}", value, array)))
             writes.append((group.steps, rb.asarray(steps, int64, device=group.steps.device)))

@@ -10,6 +10,7 @@ from rabbet.arrays.handle import read
 from rabbet.base import trees
 from rabbet.graph.interpreter import fold
 from rabbet.transforms.autodiff.owners import Owned, Owners
+from rabbet.transforms.autodiff.sparse import is_sparse
 
 # An array where only the running program can tell.
 Reached: TypeAlias = bool | Array
@@ -19,7 +20,7 @@ def is_reached(owners: Owners, key: Any, gradient: Any) -> Reached:
     """Whether the loss reached a gradient, or something has been added to it since."""
     if key not in owners.unreached:
         return True
-    reached = (rb.asarray(gradient) != 0).any()
+    reached = (rb.asarray(gradient.values if is_sparse(gradient) else gradient) != 0).any()
     if (flag := owners.flag(key)) is not None:
         reached = reached | flag
     known = fold(read(reached))
@@ -46,8 +47,15 @@ def owned_arrays(container: Owned) -> dict[Any, Any]:
     return {key: child for key, child in zip(keys, children) if key in owners and is_array(child)}
 
 
+def entries(gradient: Any) -> Any:
+    """A gradient's elements, without the rows of zeros that a sparse one leaves out."""
+    return gradient.coalesced() if is_sparse(gradient) else gradient
+
+
 def map_reached(function: Callable[[Any], Array], grads: Any) -> Any:
-    """`function` of each gradient that was reached. The others stay zero, as 0 * NaN would not."""
+    """Each gradient that was reached, scaled by `function`. The others stay zero, as 0 * NaN would
+    not, and so do the rows that a sparse one leaves out.
+    """
     doubtful = {
         id(gradient): is_reached(container._owners, key, gradient)
         for container in containers(grads)
@@ -56,7 +64,13 @@ def map_reached(function: Callable[[Any], Array], grads: Any) -> Any:
     }
 
     def mapped(gradient: Any) -> Array:
-        reached, result = doubtful.get(id(gradient), True), function(gradient)
+        reached = doubtful.get(id(gradient), True)
+        if is_sparse(gradient):
+            return gradient.with_values(scaled(gradient.values, reached))
+        return scaled(gradient, reached)
+
+    def scaled(values: Any, reached: Reached) -> Array:
+        result = function(values)
         if isinstance(reached, bool):
             return result if reached else rb.zeros_like(result)
         return rb.where(reached, result, 0)

@@ -14,7 +14,7 @@ from rabbet.base.errors import SettingError
 from rabbet.graph.builder import thread
 from rabbet.optim.clipping import clip_grad_norm, widened
 from rabbet.optim.optimizer import condition, pooled, refuse_trace
-from rabbet.optim.reach import containers, map_reached
+from rabbet.optim.reach import containers, entries, map_reached
 from rabbet.optim.writes import all_or_none, commit, only_if
 
 
@@ -84,7 +84,7 @@ class GradScaler(Stateful):
         optimizer, (grads, votes) = pooled(optimizer, (grads, vote))
         wanted = condition(None if votes is None else votes == 1)
         grads = _divided(grads, scale) if self.enabled else grads
-        checks = [rb.isfinite(leaf).all() for leaf in trees.leaves(grads) if self.enabled]
+        checks = [rb.isfinite(entries(leaf)).all() for leaf in trees.leaves(grads) if self.enabled]
         finite = functools.reduce(rb.logical_and, checks) if checks else rb.asarray(True)
         if max_norm is not None:
             grads, _ = clip_grad_norm(grads, max_norm)

@@ -11,6 +11,7 @@ from rabbet.primitives.elementwise import equal
 from rabbet.primitives.indexing import gather, scatter
 from rabbet.primitives.pointwise import astype, where
 from rabbet.primitives.reductions import reduce_min
+from rabbet.primitives.rows import sparse_lookup
 from rabbet.primitives.shapes import (
     broadcast,
     broadcast_to,
@@ -25,7 +26,8 @@ from rabbet.primitives.shapes import (
     update_slice,
 )
 
-READS = (slice_, gather)
+# Those whose cotangent is a Part, and of which kind.
+READS = {slice_: slice_, gather: gather, sparse_lookup: gather}
 
 
 class Part(NamedTuple):
@@ -36,6 +38,13 @@ class Part(NamedTuple):
     indices: tuple[Value, ...]
     params: dict[str, Any]
     source: Source | None
+
+
+class Rows(NamedTuple):
+    """A cotangent that is zero but for a row at each index. Those of equal indices add up."""
+
+    indices: Value
+    values: Value
 
 
 class Cotangents:
@@ -63,6 +72,17 @@ class Cotangents:
 
     def add_part(self, value: Value, part: Part) -> None:
         self._parts.setdefault(value, []).append(part)
+
+    def move(self, old: Value, new: Value) -> None:
+        """Add one value's total to another's, with its parts still apart."""
+        for term in self._whole.pop(old, ()):
+            self.add(new, term)
+        for part in self._parts.pop(old, ()):
+            self.add_part(new, part)
+
+    def only_parts(self, value: Value) -> list[Part] | None:
+        """The parts, if nothing else has been added."""
+        return None if value in self._whole else self._parts.get(value)
 
     def pop(self, value: Value) -> Value | None:
         """The finished total, or None where nothing was added."""
@@ -123,6 +143,20 @@ def parts_of(cotangent: Value) -> list[Part] | None:
         node = node.inputs[0].node
     zeros = node is not None and node.primitive is constant and not node.params["value"].data.any()
     return parts[::-1] if zeros else None
+
+
+def rows_of(parts: list[Part] | None) -> Rows | None:
+    """The parts as one list of rows, if each is that of a gather along the first axis."""
+    if not parts or any(p.primitive is not gather or p.params["axes"] != (0,) for p in parts):
+        return None
+    indices, values = [], []
+    dtype = max((part.cotangent.dtype for part in parts), key=lambda each: each.itemsize)
+    for _, rows, (index,), _, _ in parts:
+        indices.append(reshaped(index, (index.type.size,)))
+        values.append(reshaped(astype(rows, dtype), (index.type.size, *rows.shape[index.ndim :])))
+    if len(parts) == 1:
+        return Rows(indices[0], values[0])
+    return Rows(concat(*indices, axis=0), concat(*values, axis=0))
 
 
 def _may_pile_up(type: Type, terms: list[Value], parts: list[Part]) -> bool:

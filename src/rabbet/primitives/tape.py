@@ -79,7 +79,9 @@ class Tape:
                     totals.add(output, cotangent)
             while entries:
                 self._reverse(totals, *entries.pop())
-            found = {x: totals.pop(x) for x in dict.fromkeys(self.sources) if x is not None}
+            found = {
+                x: self._total(totals, x) for x in dict.fromkeys(self.sources) if x is not None
+            }
         finally:
             thread.source = caller
         return [None if source is None else found[source] for source in self.sources]
@@ -98,13 +100,16 @@ class Tape:
         thread.source = source = source and Source(source.file, source.line, True)
         inputs, step = step.inputs, self._saved(step)
         if primitive in READS and cotangents[0]:
-            part = Part(primitive, cotangents[0], step.inputs[1:], step.params, source)
+            part = Part(READS[primitive], cotangents[0], step.inputs[1:], step.params, source)
             totals.add_part(inputs[0], part)
             return
         results = primitive.gradient(step, *cotangents)
         for value, needed, result in zip(inputs, step.needs, results, strict=True):
             if needed and result is not None:
                 totals.add(value, result)
+
+    def _total(self, totals: Cotangents, source: Value) -> Value | None:
+        return totals.pop(source)
 
     def _saved(self, step: Application) -> Application:
         """An application as its gradient rule is to see it."""

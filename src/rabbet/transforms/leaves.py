@@ -37,10 +37,10 @@ def flatten(tree: Any) -> tuple[list[Any], Structure]:
 
 
 def flatten_whole(tree: Any, is_leaf: trees.IsLeaf = is_stateful) -> tuple[list[Any], Structure]:
-    """As `flatten`, but every attribute of a dataclass is a child.
+    """As `flatten`, but with a sparse gradient's parts, and every attribute of a dataclass.
 
-    One that is no field may be large or lead back to its owner, so it is a leaf unless it is a
-    tuple, list or dict of arrays.
+    An attribute that is no field may be large or lead back to its owner, so it is a leaf unless
+    it is a tuple, list or dict of arrays.
     """
     shut: set[int] = set()
 
@@ -51,7 +51,9 @@ def flatten_whole(tree: Any, is_leaf: trees.IsLeaf = is_stateful) -> tuple[list[
             shut.add(id(value))
         return True
 
-    return trees.flatten(tree, lambda x: id(x) in shut or bool(is_leaf and is_leaf(x)), is_child)
+    return trees.flatten(
+        tree, lambda x: id(x) in shut or bool(is_leaf and is_leaf(x)), is_child, parts=True
+    )
 
 
 def warn_of_lost_change(name: str, replica: Replica) -> None:

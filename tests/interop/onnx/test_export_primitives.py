@@ -23,6 +23,7 @@ from rabbet.base import dtypes
 REFUSED = {"bitcast", "nextafter", "threefry", "fourier", "make_complex"}
 REFUSED |= {"solve", "cholesky", "cofactors", "det", "slogdet", "pinv", "qr"}
 REFUSED |= {"eig", "eigh", "eigvalsh", "svd", "svdvals", "solve_triangular"}
+REFUSED |= {"first_occurrence"}
 NEVER_TRACED = {"nan_search", "jitted_call", "blocks"}
 
 

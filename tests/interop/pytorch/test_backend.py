@@ -361,7 +361,7 @@ def test_a_tensor_with_a_static_address_is_not_a_constant():
 @pytest.mark.parametrize("option", ["sparse", "scale_grad_by_freq"])
 def test_an_embeddings_gradient_follows_its_options(option):
     layer = torch.nn.Embedding(4, 2, **{option: True})
-    assert_as_eager(layer, torch.tensor([0, 2, 2]), falls_back="aten.embedding")
+    assert_as_eager(layer, torch.tensor([0, 2, 2]))
 
 
 def test_gradients_that_are_sparse_or_lazily_zero_come_in():

@@ -61,6 +61,8 @@ INDEXING = [
     *("{a}[{place}] * {part}", "{a} + {looked_up}", "{looked_up} @ {square} + {row}"),
     *("rb.take_along_axis({a}, rb.argsort({a}, {x}), {x})", "{a}[rb.arange({a}.shape[0]), {each}]"),
     "{a}.at[rb.arange({a}.shape[0]), {each}].add({a}[:, 0])",
+    *("{a} * {sparse_rows}", "F.embedding_bag({picks}[None], {a}, mode='max', padding_idx=0)"),
+    "F.embedding_bag({picks}, {a}, [0, 0, 1], mode='sum', sparse=True)",
 ]
 # These would lose a real number's meaning, or widen it.
 INTEGRAL = [
@@ -80,6 +82,7 @@ SMOOTH = [
     *("F.layer_norm({a}, {a}.shape[-1:], {row}, {row})", "F.log_softmax({a}, {x})", "F.gelu({a})"),
     *("F.sigmoid({a}) * {twin}", "rb.tanh({a} @ {square} + {twin})", "{a} / ({twin} ** 2 + 1)"),
     *("{a} - {a}.mean(0)", "F.rms_norm({a}, {a}.shape[-1:])", "F.dropout({a}, 0.5)"),
+    "F.embedding({picks}, {a}.copy(), max_norm=1.5, scale_grad_by_freq=True, sparse=True)",
     *("F.cross_entropy({a}, {each})", "rb.cumulative_prod(rb.cos({a}), axis={x})"),
     *("S.erfc({a}) + S.ndtr({twin})", "S.erfcx({a} * {a}) * S.log_ndtr({twin})"),
     "S.erfinv(rb.sin({a}) / 2) + S.erfcinv(1 + rb.cos({twin}) / 2) * S.ndtri(S.expit(rb.sin({a})))",
@@ -170,6 +173,12 @@ class Operands:
         table = self.of_shape(rows, self.shape[-1])
         return f"{table}[{self.integers(*self.shape[:-1])}.astype(int) % {rows}]"
 
+    @property
+    def sparse_rows(self):
+        table = self.of_shape(self.n, self.shape[-1])
+        ids = f"{self.integers(*self.shape[:-1])}.astype(int) % {self.n}"
+        return f"F.embedding({ids}, {table}, sparse=True)"
+
     def _matrix(self, *shape):
         return self.of_shape(*shape, terms=shape[-2])
 
@@ -192,6 +201,7 @@ class Operands:
     index = property(lambda self: self._index(self.x))
     place = cached_property(lambda self: ":, " * self.x + self.within(self.x, self.integers()))
     part = property(lambda self: self.of_shape(*self.shape[: self.x], *self.shape[self.x + 1 :]))
+    picks = property(lambda self: self.within(0, self.integers(self.n)))
     each = property(lambda self: self.within(1, self.integers(self.shape[0])))
     n = cached_property(lambda self: self.pick(self.writer.sizes))
     k = cached_property(lambda self: self.pick([1, 2, 3]))

@@ -51,7 +51,7 @@ class Function:
 
     def __init__(self, graph: Graph, needs: Sequence[bool], seeded: Sequence[bool]) -> None:
         self.graph, self.needs, self.seeded = graph, list(needs), list(seeded)
-        self.split = Split(graph, needs, seeded) if any(needs) and any(seeded) else None
+        self.split = Split(graph, needs, seeded, True) if any(needs) and any(seeded) else None
         self.forward = Program(self.split.forward if self.split else graph)
         self._backwards: dict[tuple[bool, ...], tuple[Program, list[bool]]] = {}
         self._derivatives: dict[tuple[bool, ...], tuple[Function, list[bool]]] = {}
@@ -120,7 +120,14 @@ class _Node(torch.autograd.Function):  # type: ignore[misc]
             program, reached = function.backward(given)
             arrays = list(map(_dense, (*ctx.saved_tensors, *seeds)))
             gradients = map(from_numpy, program(arrays, ctx.sizes))
-        return None, None, *(next(gradients) if has else None for has in reached)
+        found = [next(gradients) if has else None for has in reached]
+        for at, indices in zip(function.split.by_rows, gradients):  # A derivative gives none.
+            if (rows := found[at]) is not None:
+                shape = ctx.inputs[at][0].shape
+                found[at] = torch.sparse_coo_tensor(
+                    indices[None], rows, shape, check_invariants=False
+                )
+        return None, None, *found
 
 
 def _dense(tensor: Tensor) -> np.ndarray:

@@ -168,7 +168,11 @@ class Translation(TorchDispatchMode):  # type: ignore[misc]
             return self._data(op, arguments["self"])
         if op is aten._is_all_true.default and self.fell_back is None:
             return self._asserted(arguments["self"])
-        if self.fell_back is not None and _has_sparse_gradient(arguments):
+        if (
+            self.fell_back is not None
+            and _has_sparse_gradient(arguments)
+            and not self._reads_input_table(op, arguments)
+        ):
             raise Unsupported(f"{op} (its gradient is a sparse tensor)")
         if op is aten.multilabel_margin_loss.default and arguments["self"].ndim < 2:
             raise Unsupported(f"{op} (PyTorch's fake kernel gets the shape for one sample wrong)")
@@ -196,6 +200,15 @@ class Translation(TorchDispatchMode):  # type: ignore[misc]
         )
         check(self.alias(tensor).read(), message)
         return self.tensor(Alias(rb.asarray(True)), ())
+
+    def _reads_input_table(self, op: Operator, arguments: Arguments) -> bool:
+        """Whether it looks rows up in an input as that came, whose gradient can leave as rows."""
+        if op._opname not in ("embedding", "embedding_bag"):
+            return False
+        table = arguments["weight"]
+        alias = self.alias(table)
+        given = getattr(table, "_is_input", False) and table.is_contiguous() and not alias.writes
+        return given or not alias.differentiable
 
     def _data(self, op: Operator, tensor: Tensor) -> Any:
         if hasattr(tensor, "_number") and op._opname != "is_nonzero":

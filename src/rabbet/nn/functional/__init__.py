@@ -29,6 +29,7 @@ from rabbet.nn.functional.activations import (
     threshold,
 )
 from rabbet.nn.functional.attention import scaled_dot_product_attention
+from rabbet.nn.functional.bags import embedding_bag
 from rabbet.nn.functional.convolution import (
     conv1d,
     conv2d,
@@ -113,6 +114,7 @@ __all__ = [
     "dropout3d",
     "elu",
     "embedding",
+    "embedding_bag",
     "gelu",
     "glu",
     "group_norm",

@@ -7,10 +7,13 @@ from rabbet.arrays.convert import as_value, promoted
 from rabbet.arrays.core import Array, wrap
 from rabbet.arrays.devices import alongside
 from rabbet.arrays.fast_path import fast
+from rabbet.arrays.functions.norms import vector_norm
+from rabbet.arrays.handle import write
 from rabbet.base import dtypes
 from rabbet.base.arguments import as_int, as_size
 from rabbet.base.errors import DTypeError, ShapeError
 from rabbet.base.sizes import Dim, Shape
+from rabbet.graph.builder import thread
 from rabbet.graph.values import Value
 from rabbet.nn.functional.operands import beside, check_fraction, floating, is_zero, result
 from rabbet.primitives import elementwise as ew
@@ -18,6 +21,7 @@ from rabbet.primitives import shapes
 from rabbet.primitives.indexing import check_index, gather
 from rabbet.primitives.matmul import stacked_times_matrix
 from rabbet.primitives.pointwise import astype, where, widened
+from rabbet.primitives.rows import overwrite_rows, share_gradient, sparse_lookup
 
 
 @fast()
@@ -48,20 +52,73 @@ def integer_ids(name: str, role: str, ids: Any) -> Value:
     return value
 
 
+def embedding(
+    input: Any,
+    weight: Any,
+    padding_idx: Any = None,
+    *,
+    max_norm: float | None = None,
+    norm_type: float = 2.0,
+    scale_grad_by_freq: bool = False,
+    sparse: bool = False,
+) -> Array:
+    """The rows of `weight` that `input` names. Row `padding_idx` gets no gradient.
+
+    With `max_norm`, those rows of `weight` itself whose `norm_type`-norm is larger are first scaled
+    down to it. `scale_grad_by_freq` divides a row's gradient by the number of times it is named.
+    With `sparse`, the gradient of `weight` is kept as just these rows.
+    """
+    if max_norm is not None:
+        renormalize("embedding", input, weight, max_norm, norm_type)
+    return _embedding(input, weight, padding_idx, scale_grad_by_freq, sparse)
+
+
 @fast()
-def embedding(input: Any, weight: Any, padding_idx: Any = None) -> Array:
-    """The rows of `weight` that `input` names. Row `padding_idx` gets no gradient."""
-    table = as_value(weight)
-    if table.ndim != 2:
-        raise ShapeError(f"embedding: the weight must have shape (rows, width), not {table.shape}")
-    message = "embedding: index {index} is out of range for a table of {size} rows"
-    ids = integer_ids("embedding", "indices", input)
-    ids = check_index(ids, size=table.shape[0], wrap=False, message=message)
-    rows = gather(table, ids, axes=(0,))
+def _embedding(
+    input: Any, weight: Any, padding_idx: Any, by_frequency: bool, sparse: bool
+) -> Array:
+    table, ids = table_and_ids("embedding", input, weight)
+    rows = looked_up(table, ids, by_frequency, sparse)
     if padding_idx is not None:
         padding = ew.equal(ids, padding_row(padding_idx, table.shape[0]))
         rows = where(shapes.reshaped(padding, (*ids.shape, 1)), shapes.stop_gradient(rows), rows)
     return wrap(rows)
+
+
+def table_and_ids(name: str, input: Any, weight: Any) -> tuple[Value, Value]:
+    """A matrix, and checked indices of its rows."""
+    table = as_value(weight)
+    if table.ndim != 2:
+        raise ShapeError(f"{name}: the weight must have shape (rows, width), not {table.shape}")
+    message = name + ": index {index} is out of range for a table of {size} rows"
+    ids = integer_ids(name, "indices", input)
+    return table, check_index(ids, size=table.shape[0], wrap=False, message=message)
+
+
+def looked_up(table: Value, ids: Value, by_frequency: bool, sparse: bool) -> Value:
+    rows = (sparse_lookup if sparse else gather)(table, ids, axes=(0,))
+    if not by_frequency:
+        return rows
+    count = ids.type.size
+    flat = shapes.reshaped(rows, (count, table.shape[1])), shapes.reshaped(ids, (count,))
+    return shapes.reshaped(share_gradient(*flat), rows.shape)
+
+
+def renormalize(name: str, input: Any, weight: Any, max_norm: float, norm_type: float) -> None:
+    """Scale down, in `weight` itself, the rows that `input` names. No gradient sees this."""
+    if not isinstance(weight, Array):
+        raise DTypeError(f"{name}: max_norm changes the weight, which must be a Rabbet array")
+    if not max_norm > 0:
+        raise ShapeError(f"{name}: max_norm must be above 0, not {max_norm}")
+    ids = table_and_ids(name, input, weight)[1]
+    rows = wrap(widened(shapes.stop_gradient(gather(floating(name, weight), ids, axes=(0,)))))
+    norms = vector_norm(rows, axis=-1, keepdims=True, ord=norm_type)
+    scaled = as_value(rows * (max_norm / (norms + 1e-7)))  # PyTorch's margin
+    new = astype(where(as_value(norms > max_norm), scaled, as_value(rows)), weight.dtype)
+    if thread.unwatched is None:
+        write(weight, overwrite_rows(as_value(weight), new, ids))
+    else:
+        weight[wrap(shapes.identity(ids))] = new
 
 
 def padding_row(padding_idx: Any, rows: Any) -> int:

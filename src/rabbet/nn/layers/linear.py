@@ -1,13 +1,13 @@
-"""Dense layers and tables."""
+"""Dense layers."""
 
-from typing import Any, Self
+from typing import Any
 
 from rabbet.arrays import Array, asarray
 from rabbet.base.arguments import as_int
 from rabbet.base.errors import ShapeError
 from rabbet.nn import derived, init
 from rabbet.nn import functional as F
-from rabbet.nn.functional.dense import padding_row
+from rabbet.nn.layers.embedding import Embedding  # noqa: F401  (older pickles look for it here)
 from rabbet.nn.lazy import plan_of, size_of
 from rabbet.nn.module import Module
 from rabbet.nn.parameter import Parameter
@@ -61,53 +61,3 @@ class Linear(Module):
     def extra_repr(self) -> str:
         sizes = f"in_features={self.in_features}, out_features={self.out_features}"
         return f"{sizes}, bias={self.bias is not None}"
-
-
-class Embedding(Module):
-    """A table with one learnt row for each integer. Row `padding_idx` starts and stays zero."""
-
-    def __init__(
-        self,
-        num_embeddings: int,
-        embedding_dim: int,
-        padding_idx: int | None = None,
-        *,
-        device: Any = None,
-        dtype: Any = None,
-    ) -> None:
-        super().__init__()
-        self.num_embeddings = rows = as_int(num_embeddings, "num_embeddings", 0)
-        self.embedding_dim = width = as_int(embedding_dim, "embedding_dim", 0)
-        self.padding_idx = None if padding_idx is None else padding_row(padding_idx, rows)
-        self.weight = Parameter.lazy((rows, width), dtype, device)
-        self.weight.materialize((rows, width), self._fill)
-
-    @classmethod
-    def from_pretrained(
-        cls, embeddings: Any, freeze: bool = True, padding_idx: int | None = None
-    ) -> Self:
-        """A layer that holds a copy of a table, frozen unless `freeze` is False."""
-        weight = Parameter(embeddings, not freeze)
-        if weight.ndim != 2:
-            raise ShapeError(f"the table must have shape (rows, width), not {weight.shape}")
-        layer = cls(weight.shape[0], 0, padding_idx)
-        layer.weight, layer.embedding_dim = weight, weight.shape[1]
-        return layer
-
-    def _fill(self, weight: Array) -> None:
-        init.normal_(weight)
-        if self.padding_idx is not None:
-            weight[self.padding_idx] = 0
-
-    def reset_parameters(self) -> None:
-        """Draw new rows from the standard normal distribution."""
-        self._fill(self.weight)
-
-    def forward(self, input: Any) -> Array:
-        # Casting after the look-up touches only the rows used, and sums their gradients wide.
-        rows = F.embedding(input, self.weight, self.padding_idx)
-        return rows if self.compute_dtype is None else rows.astype(self.compute_dtype)
-
-    def extra_repr(self) -> str:
-        padding = "" if self.padding_idx is None else f", padding_idx={self.padding_idx}"
-        return f"{self.num_embeddings}, {self.embedding_dim}{padding}"

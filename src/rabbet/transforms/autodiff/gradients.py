@@ -11,8 +11,8 @@ from rabbet.base.arguments import as_ints
 from rabbet.base.errors import DTypeError, ShapeError
 from rabbet.graph.values import Value
 from rabbet.primitives import shapes
-from rabbet.transforms.autodiff.lasting_tape import LastingTape
 from rabbet.transforms.autodiff.reachability import is_owner, reach, with_owners
+from rabbet.transforms.autodiff.sparse import SparseTape
 from rabbet.transforms.leaves import (
     Primals,
     check_callable,
@@ -36,7 +36,7 @@ class Forward:
         self, name: str, fun: Callable[..., Any], primals: Primals, has_aux: bool, kwargs: Any = ()
     ) -> None:
         self._primals = primals
-        self.tape = LastingTape(primals.sources)
+        self.tape = SparseTape(primals.sources)
         with self.tape.watching():
             result = fun(*primals.args, **dict(kwargs))
             if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
@@ -56,11 +56,11 @@ class Forward:
         """One for each primal, from the outputs' cotangents. Without `keep` it works once."""
         primals, tape = self._primals, self.tape
         if not any(map(is_owner, primals._leaves)):
-            return primals.gradients(tape.backward(self.outputs, cotangents, keep))
+            return primals.tree(tape.gradients(self.outputs, cotangents, primals.values, keep))
         ids = {primals.values[at]: id(handle) for at, handle in primals.handles.items()}
         found = reach(compress(self.outputs, cotangents), tape.entries, set(ids))
         reached = {ids[value]: flag for value, flag in found.items()}
-        gradients = primals.gradients(tape.backward(self.outputs, cotangents, keep))
+        gradients = primals.tree(tape.gradients(self.outputs, cotangents, primals.values, keep))
         return with_owners(gradients, primals._leaves, primals._structure, reached)
 
 

@@ -13,6 +13,8 @@ from rabbet.interop.pytorch.operators.shapes import window
 from rabbet.interop.pytorch.operators.table import Like, Scalar, Table, cast, refuse_unless
 from rabbet.interop.pytorch.tensors import promoted_dtype
 from rabbet.nn import functional as F
+from rabbet.nn.functional.bags import MODES
+from rabbet.nn.functional.dense import renormalize
 from rabbet.primitives.indexing import check_index
 
 table = Table()
@@ -143,8 +145,19 @@ def _masked_scatter(x: Array, mask: Array, source: Array, like: Like) -> Array:
 
 
 @table("embedding")
-def _embedding(weight: Array, indices: Array, padding_idx: int) -> Array:
-    return F.embedding(indices, weight, None if padding_idx == -1 else padding_idx)
+def _embedding(
+    weight: Array, indices: Array, padding_idx: int, scale_grad_by_freq: bool, sparse: bool
+) -> Array:
+    padding = None if padding_idx == -1 else padding_idx
+    return F.embedding(
+        indices, weight, padding, scale_grad_by_freq=scale_grad_by_freq, sparse=sparse
+    )
+
+
+@table("embedding_renorm")
+def _embedding_renorm(weight: Array, indices: Array, max_norm: float, norm_type: float) -> Array:
+    renormalize("embedding", indices, weight := weight.copy(), max_norm, norm_type)
+    return weight
 
 
 @table("embedding_bag")
@@ -154,29 +167,23 @@ def _embedding_bag(
     offsets: Array,
     scale_grad_by_freq: bool,
     mode: int,
+    sparse: bool,
     per_sample_weights: Array | None,
     include_last_offset: bool,
-    like: Like,
     padding_idx: int | None = None,
 ) -> Array:
-    """The padding, and whatever lies beyond the last bag, go to one more bag that is dropped."""
+    # PyTorch's kernel divides some rows by the count of another.
     refuse_unless(not scale_grad_by_freq, "its option scale_grad_by_freq")
-    count, rows = like.shape[0], F.embedding(indices, weight)
-    bags = rb.searchsorted(offsets, rb.arange(indices.shape[0]), "right") - 1
-    if padding_idx is not None:
-        bags = rb.where(indices == padding_idx % weight.shape[0], count, bags)
-    if per_sample_weights is not None:
-        rows = rows * per_sample_weights[:, None]
-    empty = rb.zeros((count + 1, weight.shape[1]), dtype=weight.dtype)
-    if mode == 2:  # Of equal greatest rows, the first gets all of the gradient.
-        best = _reduced(empty, (bags,), rows, "amax", False)
-        places = rb.where(rows == best[bags], rb.arange(rows.shape[0])[:, None], rows.shape[0])
-        first = rb.full(empty.shape, rows.shape[0]).at[bags].min(places)
-        rows = rb.where(
-            (rb.arange(rows.shape[0])[:, None] == first[bags]) | rb.isnan(rows), rows, 0
-        )
-    total = _reduced(empty, (bags,), rows, "mean" if mode == 1 else "sum", False)
-    return window(total, 0, 0, count)
+    return F.embedding_bag(
+        indices,
+        weight,
+        offsets,
+        mode=MODES[mode],
+        sparse=sparse,
+        per_sample_weights=per_sample_weights,
+        include_last_offset=include_last_offset,
+        padding_idx=padding_idx,
+    )
 
 
 @table("one_hot")
