@@ -4,6 +4,7 @@ Integers are factorised as float64, and float16 and bfloat16 in float32. A matri
 where it must not be, or not positive definite, raises `LinAlgError`, which is NumPy's.
 """
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -13,9 +14,9 @@ from numpy.linalg import LinAlgError
 from rabbet.arrays.convert import as_value, as_value_of, inexact, promoted
 from rabbet.arrays.core import Array, wrap, wrap_from
 from rabbet.arrays.devices import alongside
-from rabbet.arrays.functions import reductions
+from rabbet.arrays.functions import elementwise, reductions
 from rabbet.arrays.functions.datatypes import finfo
-from rabbet.arrays.functions.norms import matrix_norm, vector_norm
+from rabbet.arrays.functions.norms import matrix_norm, norm, vector_norm
 from rabbet.arrays.functions.products import (
     diagonals,
     matmul,
@@ -40,6 +41,7 @@ __all__ = [
     "LinAlgError",
     "cholesky",
     "cholesky_solve",
+    "cond",
     "cross",
     "det",
     "diagonal",
@@ -48,11 +50,13 @@ __all__ = [
     "eigvals",
     "eigvalsh",
     "inv",
+    "lstsq",
     "matmul",
     "matrix_norm",
     "matrix_power",
     "matrix_rank",
     "matrix_transpose",
+    "norm",
     "outer",
     "pinv",
     "qr",
@@ -243,6 +247,36 @@ def matrix_rank(x: Any, /, *, rtol: Any = None) -> Array:
         return reductions.count_nonzero(s, -1)
     largest = shapes.slice_axis(s, s.ndim - 1, 0, least(1, s.shape[-1]))
     return reductions.sum(s > largest * shapes.reshaped(tolerance, (*tolerance.shape, 1)), -1)
+
+
+def lstsq(a: Any, b: Any, /, rcond: Any = None) -> tuple[Array, Array, Array, Array]:
+    """The least x that minimises `norm(a @ x - b)`; the sums of squared residuals; the rank; and
+    the singular values, of which those up to `rcond` times the greatest count as zero.
+
+    There are residuals if `a` has more rows than columns, and unlike NumPy's whatever its rank.
+    """
+    matrix, given = (wrap(inexact(x)) for x in promoted(a, b))
+    if matrix.ndim != 2 or given.ndim not in (1, 2):
+        raise ShapeError(
+            f"lstsq needs a matrix, and a vector or a matrix, not shapes {matrix.shape} "
+            f"and {given.shape}"
+        )
+    rows, columns = as_value(matrix).shape
+    x = pinv(matrix, rtol=rcond) @ given
+    misses = wrap(reductions.squared_magnitude(as_value(matrix @ x - given)))
+    residuals = misses.sum(0).ravel()
+    count = as_value(residuals).shape[0] * least(1, greatest(rows - columns, 0))
+    rank = matrix_rank(matrix, rtol=rcond).astype(dtypes.int32)
+    return x, wrap(shapes.slice_axis(as_value(residuals), 0, 0, count)), rank, svdvals(matrix)
+
+
+def cond(x: Any, /, p: Any = None) -> Array:
+    """Each matrix's condition number, in the `matrix_norm` of order p, by default 2."""
+    if p not in (None, 2, -2):
+        return matrix_norm(x, ord=p) * matrix_norm(inv(x), ord=p)
+    s = svdvals(x)
+    first, last = s[..., 0], s[..., -1]
+    return last / first if p == -2 else elementwise.where(last == 0, math.inf, first / last)
 
 
 def matrix_power(x: Any, n: Any, /) -> Array:

@@ -6,8 +6,10 @@ from typing import Any
 from rabbet.arrays.convert import as_value, concrete, inexact
 from rabbet.arrays.core import Array
 from rabbet.arrays.fast_path import fast
+from rabbet.arrays.functions.manipulation import moveaxis
 from rabbet.arrays.functions.reductions import reduced, root, sorted_axes, squared_magnitude
 from rabbet.base import dtypes
+from rabbet.base.arguments import as_axes
 from rabbet.base.errors import ShapeError
 from rabbet.base.sizes import product
 from rabbet.graph.values import Value
@@ -78,3 +80,22 @@ def matrix_norm(x: Any, /, *, keepdims: bool = False, ord: Any = "fro") -> Array
     else:
         result = _extreme(_norm(a, (rows if abs(order) == 1 else columns,), 1), (rows,), order > 0)
     return reduced(astype(result, dtypes.real_part(value.dtype)), value, (rows, columns), keepdims)
+
+
+def norm(x: Any, /, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Array:
+    """NumPy's: `vector_norm` along one axis, and `matrix_norm` over two.
+
+    With no axis it is over all that x has. With no `ord` either, those may be any number.
+    """
+    value = as_value(x)
+    axes = as_axes(axis, value.ndim)
+    if len(axes) == 1 or (ord is None and axis is None):
+        if isinstance(ord, str):
+            raise ValueError(f"norm: ord {ord!r} is for matrices, and needs two axes")
+        return vector_norm(x, axis=axes, keepdims=keepdims, ord=ord)
+    if len(axes) != 2:
+        raise ShapeError(
+            f"norm is over one axis or two, not over axes {axes} of shape {value.shape}"
+        )
+    result = matrix_norm(moveaxis(x, axes, (-2, -1)), ord=ord)
+    return reduced(as_value(result), value, axes, keepdims)

@@ -128,6 +128,12 @@ def mean(x: Any, /, axis: Any = None, *, dtype: Any = None, keepdims: bool = Fal
     return reduced(astype(_mean(widened(value), axes), value.dtype), value, axes, keepdims)
 
 
+def _correction(correction: Any, ddof: Any) -> Any:
+    if ddof is not None and correction != 0:
+        raise ValueError("ddof is another name for correction. Give only one of them.")
+    return correction if ddof is None else ddof
+
+
 def _spread(x: Any, axis: Any, correction: Any, keepdims: bool, finish: Any) -> Array:
     value = inexact(as_value(x))
     axes, data = sorted_axes(value, axis), widened(value)
@@ -139,15 +145,19 @@ def _spread(x: Any, axis: Any, correction: Any, keepdims: bool, finish: Any) -> 
 
 
 @fast(any_size=True)
-def var(x: Any, /, axis: Any = None, *, correction: Any = 0.0, keepdims: bool = False) -> Array:
-    """The variance, with the count less `correction` as the divisor."""
-    return _spread(x, axis, correction, keepdims, lambda variance: variance)
+def var(
+    x: Any, /, axis: Any = None, *, correction: Any = 0.0, keepdims: bool = False, ddof: Any = None
+) -> Array:
+    """The variance, with the count less `correction`, or NumPy's `ddof`, as the divisor."""
+    return _spread(x, axis, _correction(correction, ddof), keepdims, lambda variance: variance)
 
 
 @fast(any_size=True)
-def std(x: Any, /, axis: Any = None, *, correction: Any = 0.0, keepdims: bool = False) -> Array:
-    """The standard deviation, with the count less `correction` as the divisor."""
-    return _spread(x, axis, correction, keepdims, root)
+def std(
+    x: Any, /, axis: Any = None, *, correction: Any = 0.0, keepdims: bool = False, ddof: Any = None
+) -> Array:
+    """The standard deviation: the square root of `var`."""
+    return _spread(x, axis, _correction(correction, ddof), keepdims, root)
 
 
 def _position(primitive: Any, x: Any, axis: Any, keepdims: bool) -> Array:

@@ -1,5 +1,6 @@
 """Sorting, searching and sets. NaN sorts last, and equals nothing."""
 
+from itertools import compress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,7 +9,7 @@ from rabbet.arrays.convert import as_value, concrete, fits, host_data, promoted
 from rabbet.arrays.core import Array, held, wrap
 from rabbet.arrays.devices import device_of, placed
 from rabbet.arrays.fast_path import fast
-from rabbet.arrays.functions.manipulation import along, flat, taken
+from rabbet.arrays.functions.manipulation import along, flat, stack, taken
 from rabbet.arrays.indexing import take
 from rabbet.base import dtypes
 from rabbet.base.arguments import as_int, as_size
@@ -148,6 +149,17 @@ def nonzero(x: Any, /) -> tuple[Array, ...]:
     return tuple(_beside(value, indices) for indices in np.nonzero(data))
 
 
+def flatnonzero(x: Any, /) -> Array:
+    """`nonzero` of the flattened array."""
+    return nonzero(flat(as_value(x)))[0]
+
+
+def argwhere(x: Any, /) -> Array:
+    """A row of indices for each nonzero element. Under `jit` the shape is unknown."""
+    value = as_value(x)
+    return stack(nonzero(value), 1) if value.ndim else flatnonzero(value)[:, None][:, :0].copy()
+
+
 class UniqueAllResult(NamedTuple):
     values: Array
     indices: Array
@@ -165,13 +177,17 @@ class UniqueInverseResult(NamedTuple):
     inverse_indices: Array
 
 
-def _unique(name: str, x: Any) -> UniqueAllResult:
-    value = as_value(x)
+def _values_for(name: str, value: Value) -> np.ndarray:
     remedy = (
         "Keep the shape: take `s = rb.sort(x)`, mark new values with `s[1:] != s[:-1]` and choose "
         "with rb.where, or count labels with `rb.zeros(k).at[x].add(1)`."
     )
-    data = concrete(value, f"{name}: the result's shape depends on the values", remedy)
+    return concrete(value, f"{name}: the result's shape depends on the values", remedy)
+
+
+def _unique(name: str, x: Any) -> UniqueAllResult:
+    value = as_value(x)
+    data = _values_for(name, value)
     _, first, inverse, counts = np.unique_all(primitives.comparable(data))
     indices = [_beside(value, part) for part in (first, inverse.reshape(data.shape), counts)]
     return UniqueAllResult(wrap(taken(flat(value), as_value(indices[0]), 0)), *indices)
@@ -197,3 +213,28 @@ def unique_inverse(x: Any, /) -> UniqueInverseResult:
 def unique_values(x: Any, /) -> Array:
     """The distinct values in order. Under `jit` the shape is unknown, as for all of `unique_*`."""
     return _unique("unique_values", x).values
+
+
+def unique(
+    x: Any,
+    /,
+    return_index: bool = False,
+    return_inverse: bool = False,
+    return_counts: bool = False,
+    axis: Any = None,
+    *,
+    equal_nan: bool = True,
+) -> Any:
+    """NumPy's: the distinct values, or slices along an axis, and then the parts of `unique_all`
+    that are asked for. All NaNs count as one unless `equal_nan` is false.
+    """
+    value = as_value(x)
+    source, place = along(value, axis)
+    data = primitives.comparable(_values_for("unique", value))
+    _, *parts = np.unique(
+        data, True, True, True, None if axis is None else place, equal_nan=equal_nan
+    )
+    indices = [_beside(value, part) for part in parts]
+    distinct = wrap(taken(source, as_value(indices[0]), place))
+    asked = list(compress(indices, (return_index, return_inverse, return_counts)))
+    return (distinct, *asked) if asked else distinct
