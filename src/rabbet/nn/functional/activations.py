@@ -8,6 +8,7 @@ import numpy as np
 from rabbet.arrays.convert import as_value
 from rabbet.arrays.core import Array, wrap
 from rabbet.arrays.fast_path import fast
+from rabbet.base import dtypes
 from rabbet.base.arguments import as_axis
 from rabbet.base.dtypes import as_dtype
 from rabbet.base.errors import ShapeError
@@ -161,6 +162,8 @@ def selu(input: Any, inplace: bool = False) -> Array:
 @fast(any_size=True)
 def silu(input: Any, inplace: bool = False) -> Array:
     """x sigmoid(x), also called swish."""
+    if (z := as_value(input)).dtype in dtypes.COMPLEX:
+        return wrap(z / (1 + ew.exp(-z)))
     return computed("silu", input, lambda x: x * ew.sigmoid(x))
 
 

@@ -37,7 +37,7 @@ def _total(x: Value) -> Value:
     return reduce_sum(x, axes=tuple(range(x.ndim))) if x.ndim else x
 
 
-def _reduced(name: str, losses: Value, reduction: str, shares: Value | None = None) -> Array:
+def reduced(name: str, losses: Value, reduction: str, shares: Value | None = None) -> Array:
     """A mean is over the sum of `shares`, where they are given."""
     check_option(name, "reduction", reduction, "mean", "sum", "none")
     if reduction != "mean":
@@ -51,7 +51,7 @@ def _reduced(name: str, losses: Value, reduction: str, shares: Value | None = No
     return wrap(_total(losses) / whole)
 
 
-def _pair(name: str, input: Any, target: Any) -> tuple[Value, Value]:
+def paired(name: str, input: Any, target: Any) -> tuple[Value, Value]:
     x = widened(floating(name, input))
     y = beside(x, target)
     y = conformed(y, x.shape, lambda: f"{name}: the target needs shape {x.shape}")
@@ -70,7 +70,7 @@ def _spread(x: Value, weight: Any) -> Value:
     return shapes.broadcast_to(beside(x, weight), x.shape)
 
 
-def _weighted(losses: Value, weight: Any) -> Value:
+def weighted(losses: Value, weight: Any) -> Value:
     return losses if weight is None else losses * _spread(losses, weight)
 
 
@@ -117,10 +117,10 @@ def _label_loss(
     if not is_zero(smoothing):
         uniform, part = where(counts, -mean_over(log_p, (axis,)), 0), beside(log_p, smoothing)
         losses = losses * (1 - part) + uniform * part
-    return _reduced(name, losses, reduction, shares)
+    return reduced(name, losses, reduction, shares)
 
 
-# In a shard, every rank must come to the exchange in `_reduced`.
+# In a shard, every rank must come to the exchange in `reduced`.
 @fast(compiled=True, operands=("input", "target"), unless=shard.get)
 def cross_entropy(
     input: Any,
@@ -154,7 +154,7 @@ def cross_entropy(
     if weight is not None:
         chances = chances * _class_weights(name, weight, x, axis)
     # A class with no probability adds nothing, even if its logit is -inf.
-    return _reduced(name, -reduce_sum(chain(chances, log_p), axes=(axis,)), reduction)
+    return reduced(name, -reduce_sum(chain(chances, log_p), axes=(axis,)), reduction)
 
 
 @fast(unless=shard.get)
@@ -174,20 +174,20 @@ def nll_loss(
 @fast()
 def mse_loss(input: Any, target: Any, *, reduction: str = "mean") -> Array:
     """The squared difference."""
-    error = ew.subtract(*_pair("mse_loss", input, target))
-    return _reduced("mse_loss", error * error, reduction)
+    error = ew.subtract(*paired("mse_loss", input, target))
+    return reduced("mse_loss", error * error, reduction)
 
 
 @fast()
 def l1_loss(input: Any, target: Any, *, reduction: str = "mean") -> Array:
     """The absolute difference."""
-    return _reduced("l1_loss", ew.abs_(ew.subtract(*_pair("l1_loss", input, target))), reduction)
+    return reduced("l1_loss", ew.abs_(ew.subtract(*paired("l1_loss", input, target))), reduction)
 
 
 def _huber(name: str, input: Any, target: Any, delta: float) -> Value:
     if not delta > 0:
         raise ShapeError(f"{name}: the point where it turns linear must be above 0, not {delta}")
-    error = ew.subtract(*_pair(name, input, target))
+    error = ew.subtract(*paired(name, input, target))
     size = ew.abs_(error)
     return where(size < delta, error * error * 0.5, (size - 0.5 * delta) * delta)
 
@@ -195,7 +195,7 @@ def _huber(name: str, input: Any, target: Any, delta: float) -> Value:
 @fast()
 def huber_loss(input: Any, target: Any, reduction: str = "mean", delta: float = 1.0) -> Array:
     """Half the squared difference up to `delta`, and linear beyond it."""
-    return _reduced("huber_loss", _huber("huber_loss", input, target, delta), reduction)
+    return reduced("huber_loss", _huber("huber_loss", input, target, delta), reduction)
 
 
 @fast()
@@ -204,7 +204,7 @@ def smooth_l1_loss(input: Any, target: Any, *, reduction: str = "mean", beta: fl
     if beta == 0:
         return l1_loss(input, target, reduction=reduction)
     losses = _huber("smooth_l1_loss", input, target, beta) / beta
-    return _reduced("smooth_l1_loss", losses, reduction)
+    return reduced("smooth_l1_loss", losses, reduction)
 
 
 @fast()
@@ -213,10 +213,10 @@ def binary_cross_entropy(
 ) -> Array:
     """The cross-entropy of probabilities, with logarithms held above -100 as in PyTorch."""
     name = "binary_cross_entropy"
-    p, y = _pair(name, input, target)
+    p, y = paired(name, input, target)
     message = f"{name}: probabilities must be from 0 to 1. For logits, use {name}_with_logits."
     require(~((p < 0) | (p > 1)), message=message)
-    return _reduced(name, _weighted(neural.binary_entropy(p, y), weight), reduction)
+    return reduced(name, weighted(neural.binary_entropy(p, y), weight), reduction)
 
 
 @fast()
@@ -225,19 +225,19 @@ def binary_cross_entropy_with_logits(
 ) -> Array:
     """`binary_cross_entropy` of the sigmoid of the input, with no overflow or underflow."""
     name = "binary_cross_entropy_with_logits"
-    x, y = _pair(name, input, target)
+    x, y = paired(name, input, target)
     # Each side has its own softplus: x + softplus(-x) would cancel to nothing for x far below 0.
     ones = y if pos_weight is None else y * _spread(x, pos_weight)
     losses = ones * neural.softplus(-x) + (1 - y) * neural.softplus(x)
-    return _reduced(name, _weighted(losses, weight), reduction)
+    return reduced(name, weighted(losses, weight), reduction)
 
 
 @fast()
 def kl_div(input: Any, target: Any, *, reduction: str = "mean", log_target: bool = False) -> Array:
     """target (log(target) - input), for log-probabilities. "batchmean" is the mean of row sums."""
     check_option("kl_div", "reduction", reduction, "mean", "batchmean", "sum", "none")
-    log_p, y = _pair("kl_div", input, target)
+    log_p, y = paired("kl_div", input, target)
     losses = chain(ew.exp(y), y - log_p) if log_target else chain(y, ew.log(y) - log_p)
     if reduction != "batchmean":
-        return _reduced("kl_div", losses, reduction)
+        return reduced("kl_div", losses, reduction)
     return wrap(_total(losses) / counted(losses.shape[0] if losses.ndim else 1, losses.dtype))

@@ -6,6 +6,7 @@ from typing import Any
 from rabbet.arrays.convert import as_value
 from rabbet.arrays.core import Array, wrap
 from rabbet.arrays.fast_path import fast
+from rabbet.arrays.functions.norms import vector_norm
 from rabbet.arrays.handle import read, write
 from rabbet.base import dtypes
 from rabbet.base.arguments import as_axes, as_int, as_shape
@@ -20,7 +21,7 @@ from rabbet.primitives import normalization, shapes
 from rabbet.primitives.checks import require
 from rabbet.primitives.neural import Axes, counted, mean_over
 from rabbet.primitives.pointwise import astype, where, widened
-from rabbet.primitives.reductions import reduce_max, reduce_sum
+from rabbet.primitives.reductions import reduce_sum
 
 Total = Callable[[Array], Array] | None
 
@@ -172,6 +173,8 @@ def batch_norm_across(total: Total, input: Any, *arguments: Any) -> Array:
     running_mean, running_var, weight, bias, training, momentum, eps = arguments
     name, given = "batch_norm", floating("batch_norm", input)
     x = widened(given)
+    if x.shape == (0,):  # PyTorch's empty tensor, which has no channels to check
+        return wrap(shapes.identity(given))
     channel_count(name, x.shape)
     if not training:
         y = _affine(name, _by_running(name, x, running_mean, running_var, eps), weight, bias)
@@ -253,14 +256,17 @@ def local_response_norm(
     return computed("local_response_norm", input, compute)
 
 
+def _vector_axes(axis: Any, rank: int) -> Axes:
+    """As in PyTorch, an array with no axes counts as a vector of one element."""
+    return tuple(sorted(as_axes(axis, max(rank, 1))))[:rank]
+
+
 def _length(x: Value, p: float, axes: Axes, eps: float) -> Value:
     """The p-norm over `axes`, at least `eps`, repeated to x's shape."""
-    if p == float("inf"):
-        norm = reduce_max(ew.abs_(x), axes=axes)
-    elif p == 2:
+    if p == 2 and axes:
         norm = ew.sqrt(reduce_sum(x * x, axes=axes))
     else:
-        norm = ew.power(reduce_sum(ew.power(ew.abs_(x), p), axes=axes), 1 / p)
+        norm = as_value(vector_norm(wrap(x), axis=axes, ord=p))
     return shapes.unreduced(where(norm < eps, eps, norm), axes, x.shape)
 
 
@@ -268,10 +274,8 @@ def _length(x: Value, p: float, axes: Axes, eps: float) -> Value:
 @fast()
 def normalize(input: Any, p: float = 2.0, axis: Any = 1, eps: float = 1e-12) -> Array:
     """Divide by the p-norm along `axis`, or by `eps` where that is larger."""
-    if not p > 0:
-        raise ShapeError(f"normalize: p must be above zero, not {p}")
     return computed(
-        "normalize", input, lambda x: x / _length(x, p, tuple(sorted(as_axes(axis, x.ndim))), eps)
+        "normalize", input, lambda x: x / _length(x, p, _vector_axes(axis, x.ndim), eps)
     )
 
 
@@ -283,7 +287,7 @@ def cosine_similarity(x1: Any, x2: Any, axis: Any = 1, eps: float = 1e-8) -> Arr
     def compute(first: Value) -> Value:
         pair = first, beside(first, x2)
         shape = shapes.common_shape("cosine_similarity", first.shape, as_value(x2).shape)
-        axes = tuple(sorted(as_axes(axis, len(shape))))
+        axes = _vector_axes(axis, len(shape))
         a, b = (shapes.broadcast_to(x, shape) for x in pair)
         return reduce_sum(a / _length(a, 2, axes, eps) * (b / _length(b, 2, axes, eps)), axes=axes)
 

@@ -21,11 +21,10 @@ from rabbet.nn.functional.images import (
     strides,
 )
 from rabbet.nn.functional.operands import floating
-from rabbet.nn.functional.resizing import fixed_space, mixed, taken
+from rabbet.nn.functional.resizing import bin_means, bins, even_window, fixed_space, taken
 from rabbet.primitives import elementwise as ew
 from rabbet.primitives import shapes
 from rabbet.primitives.indexing import check_index, picked_along
-from rabbet.primitives.neural import mean_over
 from rabbet.primitives.pointwise import astype, where, widened
 from rabbet.primitives.pooling import max_pool, sum_pool
 from rabbet.primitives.reductions import argmax
@@ -38,7 +37,9 @@ def _window(name: str, rank: int, x: Value, *settings: Any) -> Window:
         per_axis(name, "kernel_size", size, rank),
         per_axis(name, "padding", padding, rank, 0),
     )
-    stride = strides(name, size if stride is None else stride, size, x.shape)
+    stride = strides(
+        name, size if stride is None or not as_sequence(stride) else stride, size, x.shape
+    )
     window = Window(size, stride, per_axis(name, "dilation", dilation, rank), padding, padding)
     if any(2 * width > reach for width, reach in zip(padding, window.reach)):
         raise ShapeError(
@@ -112,7 +113,9 @@ def pool_means(rank: int, input: Any, *arguments: Any) -> Array:
     window = _rounded_up(name, window, space) if ceil_mode else window
     check_fit(name, x, window)
     if divisor is not None:
-        divisor = as_int(divisor, f"{name}: divisor_override", 1)
+        divisor = as_int(divisor, f"{name}: divisor_override")
+        if not divisor:
+            raise ShapeError(f"{name}: divisor_override must not be 0")
     elif window.before == window.after and (count_include_pad or not any(window.before)):
         divisor = window.taps
     else:
@@ -128,19 +131,6 @@ def _target(name: str, output_size: Any, space: Shape) -> tuple[int, ...]:
     return per_axis(name, "output_size", sizes, len(space))
 
 
-def _bins(n: int, count: int) -> tuple[np.ndarray, np.ndarray]:
-    """The (taps, count) positions of adaptive windows, and which are not repeats of the last."""
-    starts, stops = np.arange(count) * n // count, -(-np.arange(1, count + 1) * n // count)
-    places = starts + np.arange((stops - starts).max())[:, None]
-    return np.minimum(places, stops - 1), places < stops
-
-
-def _even(space: tuple[int, ...], target: tuple[int, ...]) -> Window | None:
-    if any(n % count for n, count in zip(space, target)):
-        return None
-    return Window.tiling(tuple(n // count for n, count in zip(space, target)))
-
-
 @fast()
 def adaptive_means(rank: int, input: Any, output_size: Any) -> Array:
     """`adaptive_avg_pool1d`, `2d` or `3d`."""
@@ -148,16 +138,7 @@ def adaptive_means(rank: int, input: Any, output_size: Any) -> Array:
     x = floating(name, input)
     y = widened(channels_last(name, x, rank))
     target = _target(name, output_size, y.shape[1:-1])
-    if max(target) == 1:
-        means = mean_over(y, tuple(range(1, rank + 1)))
-        return image_result(shapes.reshaped(means, (y.shape[0], *target, y.shape[-1])), x)
-    space = fixed_space(name, y.shape[1:-1])
-    if window := _even(space, target):
-        return image_result(sum_pool(y, window=window) / window.taps, x)
-    for axis, (n, count) in enumerate(zip(space, target), 1):
-        places, inside = _bins(n, count)
-        y = mixed(y, axis, places, inside / inside.sum(0))
-    return image_result(y, x)
+    return image_result(bin_means(name, y, target), x)
 
 
 def _global_maxima(x: Value, images: Value, ones: Shape, return_indices: bool) -> Any:
@@ -185,13 +166,13 @@ def adaptive_maxima(rank: int, input: Any, output_size: Any, return_indices: boo
     if max(target) == 1 and names_in(y.shape[1:-1]):
         return _global_maxima(x, y, target, return_indices)
     space = fixed_space(name, y.shape[1:-1])
-    if window := _even(space, target):
+    if window := even_window(space, target):
         return _maxima(x, y, window, return_indices)
     places = Const(np.arange(product(space), dtype=np.int64).reshape(1, *space, 1))
     found = shapes.broadcast_to(places, y.shape)
     # The last axis goes first, so that of equal maxima the first in row-major order wins.
     for axis in range(rank, 0, -1):
-        taps = _bins(space[axis - 1], target[axis - 1])[0]
+        taps = bins(space[axis - 1], target[axis - 1])[0]
         (y, found), *others = [(taken(y, axis, tap), taken(found, axis, tap)) for tap in taps]
         for value, place in others:
             wins = (value > y) | ew.isnan(value)

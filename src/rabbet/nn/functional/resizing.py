@@ -14,13 +14,14 @@ from rabbet.graph.values import Const, Value
 from rabbet.nn.functional.images import channels_last, image_result, per_axis
 from rabbet.nn.functional.operands import check_option, floating
 from rabbet.primitives.indexing import gather
+from rabbet.primitives.neural import mean_over
 from rabbet.primitives.pointwise import where, widened
-from rabbet.primitives.pooling import unpool
-from rabbet.primitives.shapes import move_axis
+from rabbet.primitives.pooling import sum_pool, unpool
+from rabbet.primitives.shapes import move_axis, reshaped
 from rabbet.primitives.windows import Window
 
 _RANKS = {"linear": 1, "bilinear": 2, "bicubic": 2, "trilinear": 3}
-_CUBIC = -0.75  # the slope of the cubic kernel at 1, as PyTorch has it
+CUBIC = -0.75  # the slope of the cubic kernel at 1, as PyTorch has it
 
 
 def fixed_space(name: str, space: Shape) -> tuple[int, ...]:
@@ -44,6 +45,33 @@ def mixed(x: Value, axis: int, places: np.ndarray, weights: np.ndarray) -> Value
     return sum(terms[1:], terms[0])
 
 
+def bins(n: int, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """The (taps, count) positions of adaptive windows, and which are not repeats of the last."""
+    starts, stops = np.arange(count) * n // count, -(-np.arange(1, count + 1) * n // count)
+    places = starts + np.arange((stops - starts).max())[:, None]
+    return np.minimum(places, stops - 1), places < stops
+
+
+def even_window(space: tuple[int, ...], target: tuple[int, ...]) -> Window | None:
+    if any(n % count for n, count in zip(space, target)):
+        return None
+    return Window.tiling(tuple(n // count for n, count in zip(space, target)))
+
+
+def bin_means(name: str, y: Value, target: tuple[int, ...]) -> Value:
+    """Channels-last images averaged over the adaptive windows that give this size."""
+    if max(target) == 1:
+        means = mean_over(y, tuple(range(1, y.ndim - 1)))
+        return reshaped(means, (y.shape[0], *target, y.shape[-1]))
+    space = fixed_space(name, y.shape[1:-1])
+    if window := even_window(space, target):
+        return sum_pool(y, window=window) / window.taps
+    for axis, (n, count) in enumerate(zip(space, target), 1):
+        places, inside = bins(n, count)
+        y = mixed(y, axis, places, inside / inside.sum(0))
+    return y
+
+
 def _blend(mode: str, n: int, sources: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The places and weights that interpolate at fractional positions."""
     cubic = mode == "bicubic"
@@ -52,8 +80,8 @@ def _blend(mode: str, n: int, sources: np.ndarray) -> tuple[np.ndarray, np.ndarr
     far = np.abs(places - sources)
     weights = 1 - far
     if cubic:
-        near = ((_CUBIC + 2) * far - (_CUBIC + 3)) * far * far + 1
-        weights = np.where(far <= 1, near, _CUBIC * (((far - 5) * far + 8) * far - 4))
+        near = ((CUBIC + 2) * far - (CUBIC + 3)) * far * far + 1
+        weights = np.where(far <= 1, near, CUBIC * (((far - 5) * far + 8) * far - 4))
     return places.clip(0, n - 1), weights
 
 
@@ -87,12 +115,13 @@ def interpolate(
 ) -> Array:
     """Resize (N, C, *space) images to `size`, or by `scale_factor`.
 
-    `mode` is "nearest", "nearest-exact", "linear", "bilinear", "bicubic" or "trilinear".
+    `mode` is "nearest", "nearest-exact", "linear", "bilinear", "bicubic", "trilinear" or "area",
+    which is adaptive average pooling.
     """
     name = "interpolate"
     x = floating(name, input)
     rank = x.ndim - 2
-    check_option(name, "mode", mode, "nearest", "nearest-exact", *_RANKS)
+    check_option(name, "mode", mode, "nearest", "nearest-exact", "area", *_RANKS)
     if rank not in (1, 2, 3) or _RANKS.get(mode, rank) != rank:
         raise ShapeError(
             f"{name}: mode {mode!r} needs an input of shape (N, C) and then "
@@ -110,6 +139,8 @@ def interpolate(
     if factors:
         size = [math.floor(n * factor) for n, factor in zip(space, factors)]
     size = per_axis(name, "the size of the result", size, rank)
+    if mode == "area":
+        return image_result(bin_means(name, widened(y), size), x)
     if not factors or recompute_scale_factor:
         factors = tuple(count / n for n, count in zip(space, size))
     if _repeats(mode, factors):
@@ -126,3 +157,13 @@ def interpolate(
         else:
             y = mixed(y, axis, *_blend(mode, n, (steps + 0.5) / factor - 0.5))
     return image_result(y, x)
+
+
+def upsample_nearest(input: Any, size: Any = None, scale_factor: Any = None) -> Array:
+    """`interpolate` with the mode "nearest", under PyTorch's older name."""
+    return interpolate(input, size, scale_factor)
+
+
+def upsample_bilinear(input: Any, size: Any = None, scale_factor: Any = None) -> Array:
+    """`interpolate` with the mode "bilinear" and aligned corners, under PyTorch's older name."""
+    return interpolate(input, size, scale_factor, "bilinear", True)

@@ -256,3 +256,14 @@ class PReLU(Configured):
 
     def forward(self, input: Any) -> Array:
         return F.prelu(*self._as_computed(input, self.weight))
+
+
+class RReLU(Configured):
+    """LeakyReLU with slopes drawn from `lower` to `upper`, or outside training their mean."""
+
+    def __init__(self, lower: float = 1 / 8, upper: float = 1 / 3, inplace: bool = False) -> None:
+        super().__init__()
+        self.lower, self.upper, self.inplace = lower, upper, inplace
+
+    def forward(self, input: Any) -> Array:
+        return F.rrelu(input, self.lower, self.upper, self.training)

@@ -44,3 +44,17 @@ class Dropout3d(_Dropout):
 
     def forward(self, input: Any) -> Array:
         return F.dropout3d(input, self.p, self.training)
+
+
+class AlphaDropout(_Dropout):
+    """Dropout for SELU, which keeps a mean of 0 and a variance of 1."""
+
+    def forward(self, input: Any) -> Array:
+        return F.alpha_dropout(input, self.p, self.training)
+
+
+class FeatureAlphaDropout(_Dropout):
+    """AlphaDropout of whole channels of an (N, C, ...) input."""
+
+    def forward(self, input: Any) -> Array:
+        return F.feature_alpha_dropout(input, self.p, self.training)

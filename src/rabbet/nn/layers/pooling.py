@@ -4,6 +4,8 @@ from typing import Any, ClassVar
 
 from rabbet.arrays import Array
 from rabbet.nn.functional import interpolate, pooling
+from rabbet.nn.functional.fractional import fractional_maxima
+from rabbet.nn.functional.unpooling import unpool_maxima
 from rabbet.nn.layers.configured import Configured
 
 
@@ -69,6 +71,39 @@ class _AdaptiveMaxPool(_Pool):
 
     def forward(self, input: Any) -> Any:
         return pooling.adaptive_maxima(self._rank, input, self.output_size, self.return_indices)
+
+
+class _MaxUnpool(_Pool):
+    def __init__(self, kernel_size: Any, stride: Any = None, padding: Any = 0) -> None:
+        super().__init__()
+        self.kernel_size, self.stride = kernel_size, kernel_size if stride is None else stride
+        self.padding = padding
+
+    def forward(self, input: Any, indices: Any, output_size: Any = None) -> Array:
+        window = self.kernel_size, self.stride, self.padding
+        return unpool_maxima(self._rank, input, indices, *window, output_size)
+
+
+class _FractionalMaxPool(_Pool):
+    _random_samples: Array | None
+
+    def __init__(
+        self,
+        kernel_size: Any,
+        output_size: Any = None,
+        output_ratio: Any = None,
+        return_indices: bool = False,
+        _random_samples: Any = None,
+    ) -> None:
+        super().__init__()
+        self.kernel_size, self.return_indices = kernel_size, return_indices
+        self.output_size, self.output_ratio = output_size, output_ratio
+        self.register_buffer("_random_samples", _random_samples)
+
+    def forward(self, input: Any) -> Any:
+        sizes = self.kernel_size, self.output_size, self.output_ratio
+        options = self.return_indices, self._random_samples
+        return fractional_maxima(self._rank, input, *sizes, *options)
 
 
 class MaxPool1d(_MaxPool):
@@ -143,6 +178,36 @@ class AdaptiveMaxPool3d(_AdaptiveMaxPool):
     _rank = 3
 
 
+class MaxUnpool1d(_MaxUnpool):
+    """`max_unpool1d` as a layer."""
+
+    _rank = 1
+
+
+class MaxUnpool2d(_MaxUnpool):
+    """`max_unpool2d` as a layer."""
+
+    _rank = 2
+
+
+class MaxUnpool3d(_MaxUnpool):
+    """`max_unpool3d` as a layer."""
+
+    _rank = 3
+
+
+class FractionalMaxPool2d(_FractionalMaxPool):
+    """`fractional_max_pool2d` as a layer."""
+
+    _rank = 2
+
+
+class FractionalMaxPool3d(_FractionalMaxPool):
+    """`fractional_max_pool3d` as a layer."""
+
+    _rank = 3
+
+
 class Upsample(Configured):
     """`interpolate` as a layer."""
 
@@ -161,3 +226,17 @@ class Upsample(Configured):
     def forward(self, input: Any) -> Array:
         options = self.mode, self.align_corners, self.recompute_scale_factor
         return interpolate(input, self.size, self.scale_factor, *options)
+
+
+class UpsamplingNearest2d(Upsample):
+    """`Upsample` with the mode "nearest"."""
+
+    def __init__(self, size: Any = None, scale_factor: Any = None) -> None:
+        super().__init__(size, scale_factor)
+
+
+class UpsamplingBilinear2d(Upsample):
+    """`Upsample` with the mode "bilinear" and aligned corners."""
+
+    def __init__(self, size: Any = None, scale_factor: Any = None) -> None:
+        super().__init__(size, scale_factor, "bilinear", True)

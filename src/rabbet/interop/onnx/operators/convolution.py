@@ -2,15 +2,16 @@
 
 from typing import Any
 
-from rabbet import arrays as rb
 from rabbet.arrays import Array
+from rabbet.arrays.convert import as_value
 from rabbet.arrays.core import wrap
-from rabbet.base.arguments import as_int
+from rabbet.base.arguments import as_int, as_shape
 from rabbet.base.errors import ShapeError
 from rabbet.base.sizes import Shape
 from rabbet.graph.values import Value
 from rabbet.interop.onnx.operators.table import Ints, Table, refuse_unless
 from rabbet.interop.onnx.operators.windows import AutoPad, Sizes, halves, sliding, window_of
+from rabbet.nn.functional.blocks import columns_as_images
 from rabbet.nn.functional.convolution import biased, checked_images, checked_operands, spread
 from rabbet.nn.functional.images import per_axis
 from rabbet.primitives.convolution import conv, conv_input
@@ -112,10 +113,4 @@ def _fold(
     strides: Sizes = None,
 ) -> Array:
     window = window_of(len(image_shape), block_shape, strides, dilations, pads)
-    refuse_unless(all(isinstance(n, int) for n in image_shape), "named image sizes")
-    channels = x.shape[1] // window.taps
-    blocks = x.reshape(x.shape[0], channels, window.taps, *window.result(tuple(image_shape)))
-    y = rb.zeros((x.shape[0], channels, *image_shape), x.dtype)
-    for tap, results, inputs in window.slices(image_shape):
-        y = y.at[:, *inputs].add(blocks[:, :, tap][:, *results])
-    return y
+    return columns_as_images("Col2Im", as_value(x), window, as_shape(image_shape, "image_shape"))

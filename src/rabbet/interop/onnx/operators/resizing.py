@@ -14,6 +14,7 @@ from rabbet.base.errors import ShapeError
 from rabbet.interop.arithmetic import cast
 from rabbet.interop.onnx.operators.table import Buffer, Ints, Known, Table, refuse_unless
 from rabbet.nn import functional as F
+from rabbet.nn.functional.sampling import interpolation_weights
 
 table = Table()
 Coordinates = Literal[
@@ -97,15 +98,6 @@ def _nearest(sources: Array, rounding: str) -> Array:
     if rounding.startswith("round"):
         return rb.floor(sources + 0.5) if rounding.endswith("ceil") else rb.ceil(sources - 0.5)
     return rb.floor(sources) if rounding == "floor" else rb.ceil(sources)
-
-
-def interpolation_weights(distance: Array, cubic: float | None) -> Array:
-    """The triangle, or Keys's cubic kernel, whose slope at 1 is `cubic`."""
-    far = abs(distance)
-    if cubic is None:
-        return rb.maximum(1 - far, 0)
-    near = ((cubic + 2) * far - (cubic + 3)) * far * far + 1
-    return rb.where(far <= 1, near, rb.where(far < 2, cubic * (((far - 5) * far + 8) * far - 4), 0))
 
 
 def _taken(x: Array, axis: int, places: Array) -> Array:

@@ -13,6 +13,7 @@ from rabbet.base.errors import ShapeError
 from rabbet.base.sizes import Dim, ceil_div, greatest, least, may_agree
 from rabbet.interop.onnx.operators.table import Ints, Table
 from rabbet.interop.onnx.values import Symbolic, as_array, of_sizes
+from rabbet.nn.functional.shuffles import depth_to_space, space_to_depth
 from rabbet.primitives.agreement import conformed
 from rabbet.primitives.shapes import resized, slice_axis
 
@@ -181,21 +182,12 @@ def _center_crop_pad(x: Array, shape: Ints, *, axes: list[int] | None = None) ->
 
 @table("DepthToSpace")
 def _depth_to_space(x: Array, *, blocksize: int, mode: Literal["DCR", "CRD"] = "DCR") -> Array:
-    (n, channels, height, width), b = x.shape, blocksize
-    depth = channels // (b * b)
-    if mode == "DCR":
-        x = rb.permute_dims(x.reshape(n, b, b, depth, height, width), (0, 3, 4, 1, 5, 2))
-    else:
-        x = rb.permute_dims(x.reshape(n, depth, b, b, height, width), (0, 1, 4, 2, 5, 3))
-    return x.reshape(n, depth, height * b, width * b)
+    return depth_to_space("DepthToSpace", x, blocksize, mode == "DCR")
 
 
 @table("SpaceToDepth")
 def _space_to_depth(x: Array, *, blocksize: int, mode: Literal["DCR", "CRD"] = "DCR") -> Array:
-    (n, depth, height, width), b = x.shape, blocksize
-    x = x.reshape(n, depth, height // b, b, width // b, b)
-    x = rb.permute_dims(x, (0, 3, 5, 1, 2, 4) if mode == "DCR" else (0, 1, 3, 5, 2, 4))
-    return x.reshape(n, depth * b * b, height // b, width // b)
+    return space_to_depth("SpaceToDepth", x, blocksize, mode == "DCR")
 
 
 @table("Trilu")

@@ -1,8 +1,5 @@
 """Fourier transforms and their windows. A last axis holds the real and any imaginary part."""
 
-import math
-from typing import Any
-
 from rabbet import arrays as rb
 from rabbet import fft
 from rabbet.arrays import Array
@@ -12,6 +9,7 @@ from rabbet.base.dtypes import DType
 from rabbet.base.errors import ShapeError
 from rabbet.interop.arithmetic import cast, widened
 from rabbet.interop.onnx.operators.table import Buffer, Int, Table
+from rabbet.nn.functional.signal import cosine_sum, spectrum, stft
 
 table = Table()
 
@@ -21,12 +19,6 @@ def _signal(x: Array) -> Array:
         raise ShapeError(f"a signal's last axis must have 1 or 2 parts, but its shape is {x.shape}")
     parts = widened(x)
     return parts[..., 0] if x.shape[-1] == 1 else parts[..., 0] + 1j * parts[..., 1]
-
-
-def _spectrum(signal: Array, length: Any, axis: int, onesided: int) -> Array:
-    if onesided and signal.dtype in dtypes.COMPLEX:
-        raise ShapeError("only a real signal has a one-sided spectrum. Set onesided to 0.")
-    return fft.rfft(signal, length, axis) if onesided else fft.fft(signal, length, axis)
 
 
 def _parts(y: Array, dtype: DType) -> Array:
@@ -46,7 +38,7 @@ def _dft(
     along = as_axis((1 if opset < 20 else -2) if axis is None else axis, x.ndim)
     if inverse:
         return _parts((fft.irfft if onesided else fft.ifft)(_signal(x), dft_length, along), x.dtype)
-    return _parts(_spectrum(_signal(x), dft_length, along, onesided), x.dtype)
+    return _parts(spectrum(_signal(x), dft_length, along, onesided), x.dtype)
 
 
 @table("STFT")
@@ -63,32 +55,23 @@ def _stft(
     signal, step = _signal(x if x.ndim > 2 else x[..., None]), as_int(frame_step, "frame_step", 1)
     if frame_length is None:
         frame_length = signal.shape[1] if window is None else window.shape[0]
-    starts = rb.arange((signal.shape[1] - frame_length) // step + 1) * step
-    frames = rb.take(signal, starts[:, None] + rb.arange(frame_length), 1)
-    frames = frames if window is None else frames * window
-    return _parts(_spectrum(frames, None, 2, onesided), x.dtype)
-
-
-def _cosine_sum(size: Any, periodic: int, dtype: DType, *weights: float) -> Array:
-    """The sum over k of weights[k] cos(k phase)."""
-    phase = rb.arange(size, dtype=dtypes.float64) * math.tau / (size if periodic else size - 1)
-    terms = (weight * rb.cos(k * phase) for k, weight in enumerate(weights[1:], 1))
-    return cast(sum(terms) + weights[0], dtype)
+    y = stft(signal, frame_length, step, window=window, center=False, onesided=bool(onesided))
+    return _parts(y.mT, x.dtype)
 
 
 @table("HannWindow")
 def _hann(size: Int, *, output_datatype: DType = dtypes.float32, periodic: int = 1) -> Array:
-    return _cosine_sum(size, periodic, output_datatype, 0.5, -0.5)
+    return cosine_sum(size, periodic, output_datatype, 0.5, -0.5)
 
 
 @table("BlackmanWindow")
 def _blackman(size: Int, *, output_datatype: DType = dtypes.float32, periodic: int = 1) -> Array:
-    return _cosine_sum(size, periodic, output_datatype, 0.42, -0.5, 0.08)
+    return cosine_sum(size, periodic, output_datatype, 0.42, -0.5, 0.08)
 
 
 @table("HammingWindow")
 def _old_hamming(size: Int, *, output_datatype: DType = dtypes.float32, periodic: int = 1) -> Array:
-    return _cosine_sum(size, periodic, output_datatype, 25 / 46, -21 / 46)
+    return cosine_sum(size, periodic, output_datatype, 25 / 46, -21 / 46)
 
 
 @table("HammingWindow", since=29)
@@ -100,7 +83,7 @@ def _hamming(
     output_datatype: DType = dtypes.float32,
     periodic: int = 1,
 ) -> Array:
-    return _cosine_sum(size, periodic, output_datatype, alpha, -beta)
+    return cosine_sum(size, periodic, output_datatype, alpha, -beta)
 
 
 @table("MelWeightMatrix")
