@@ -6,11 +6,15 @@ from typing import Any
 from rabbet import arrays as rb
 from rabbet.arrays import Array
 from rabbet.base import dtypes
+from rabbet.base.arguments import as_shape
 from rabbet.interop.pytorch.operators.table import Like, Sizes, Table, cast, refuse_unless
 from rabbet.nn import functional as F
+from rabbet.nn.functional.fractional import fractional_maxima
+from rabbet.nn.functional.unpooling import unpooled
 
 table = Table()
 _REDUCTIONS = ("none", "mean", "sum")
+_SAMPLING, _PADDING = ("bilinear", "nearest", "bicubic"), ("zeros", "border", "reflection")
 
 
 def _each(sizes: Any) -> Any:
@@ -192,3 +196,93 @@ def _with_logits(x: Array, target: Array, weight: Any, pos_weight: Any, reductio
     return F.binary_cross_entropy_with_logits(
         x, target, weight, reduction=_REDUCTIONS[reduction], pos_weight=pos_weight
     )
+
+
+@table("multi_margin_loss")
+def _multi_margin(
+    x: Array, target: Array, p: int, margin: float, weight: Any, reduction: int, like: Like
+) -> Array:
+    losses = F.multi_margin_loss(x, target, p, margin, weight, reduction=_REDUCTIONS[reduction])
+    return rb.reshape(losses, like.shape)
+
+
+@table("multilabel_margin_loss")
+def _multilabel_margin(x: Array, target: Array, reduction: int) -> Array:
+    return F.multilabel_margin_loss(x, target, reduction=_REDUCTIONS[reduction])
+
+
+def _fake_losses(arguments: dict[str, Any]) -> Any:
+    log_probs = arguments["log_probs"]
+    return log_probs.new_empty(() if arguments["reduction"] else log_probs.shape[1:-1])
+
+
+@table("ctc_loss", fake=_fake_losses)
+def _ctc_loss(
+    x: Array,
+    targets: Array,
+    input_lengths: Any,
+    target_lengths: Any,
+    blank: int,
+    reduction: int,
+    zero_infinity: bool,
+) -> Array:
+    options = blank, _REDUCTIONS[reduction], zero_infinity
+    return F.ctc_loss(x, targets, input_lengths, target_lengths, *options)
+
+
+@table("im2col")
+def _unfold(x: Array, kernel_size: Sizes, dilation: Sizes, padding: Sizes, stride: Sizes) -> Array:
+    return F.unfold(x, kernel_size, dilation, padding, stride)
+
+
+@table("col2im")
+def _fold(
+    x: Array, output_size: Sizes, kernel_size: Sizes, dilation: Sizes, padding: Sizes, stride: Sizes
+) -> Array:
+    return F.fold(x, output_size, kernel_size, dilation, padding, stride)
+
+
+@table("grid_sampler grid_sampler_2d grid_sampler_3d")
+def _grid_sample(
+    x: Array, grid: Array, interpolation_mode: int, padding_mode: int, align_corners: bool
+) -> Array:
+    modes = _SAMPLING[interpolation_mode], _PADDING[padding_mode]
+    return F.grid_sample(x, grid, *modes, align_corners)
+
+
+@table("affine_grid_generator")
+def _affine_grid(theta: Array, size: Sizes, align_corners: bool) -> Array:
+    return F.affine_grid(theta, size, align_corners)
+
+
+@table("max_unpool2d max_unpool3d")
+def _max_unpool(
+    x: Array, indices: Array, output_size: Sizes, stride: Sizes = None, padding: Sizes = None
+) -> Array:
+    """The window has served only to find `output_size`."""
+    return unpooled("max_unpool", x, indices, as_shape(output_size))
+
+
+@table("fractional_max_pool2d fractional_max_pool3d")
+def _fractional_max_pool(
+    x: Array, kernel_size: Sizes, output_size: Sizes, random_samples: Array
+) -> Any:
+    rank = random_samples.shape[-1]
+    return fractional_maxima(rank, x, kernel_size, output_size, None, True, random_samples)
+
+
+@table("rrelu")
+def _rrelu(x: Array, lower: float, upper: float, training: bool) -> Array:
+    return F.rrelu(x, lower, upper, training)
+
+
+@table("pdist _pdist_forward")
+def _pdist(x: Array, p: float) -> Array:
+    return F.pdist(x, p)
+
+
+@table("hamming_window")
+def _hamming_window(
+    length: int, like: Like, periodic: bool = True, alpha: float = 0.54, beta: float = 0.46
+) -> Array:
+    return F.hamming_window(length, periodic, alpha, beta, dtype=like.dtype)

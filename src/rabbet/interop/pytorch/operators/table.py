@@ -33,18 +33,23 @@ class Entry(NamedTuple):
     required: frozenset[str]
     # Changes the arguments while they are still PyTorch's, whose guards settle a size's sign.
     prepare: Callable[[dict[str, Any]], None] | None
+    # Makes the fake result from PyTorch's arguments, where PyTorch's own rule would look at data.
+    fake: Callable[[dict[str, Any]], Any] | None
 
 
 class Table(dict[str, Entry]):
     """By "name.overload", or by "name" for every overload."""
 
     def __call__(
-        self, names: str, prepare: Callable[[dict[str, Any]], None] | None = None
+        self,
+        names: str,
+        prepare: Callable[[dict[str, Any]], None] | None = None,
+        fake: Callable[[dict[str, Any]], Any] | None = None,
     ) -> Callable[[Function], Function]:
         def add(function: Function) -> Function:
             parameters = inspect.signature(function).parameters.values()
             required = frozenset(p.name for p in parameters if p.default is p.empty)
-            entry = Entry(function, tuple(p.name for p in parameters), required, prepare)
+            entry = Entry(function, tuple(p.name for p in parameters), required, prepare, fake)
             self.update(dict.fromkeys(names.split(), entry))
             return function
 
