@@ -5,7 +5,6 @@ from support.modes import sample
 
 import rabbet.nn.functional as F
 
-
 pytestmark = pytest.mark.usefixtures("references")
 
 

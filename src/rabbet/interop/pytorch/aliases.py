@@ -10,7 +10,9 @@ from rabbet import arrays as rb
 from rabbet.arrays import Array
 from rabbet.arrays.convert import as_value
 from rabbet.arrays.core import wrap
+from rabbet.base import dtypes
 from rabbet.graph.values import Type
+from rabbet.interop.pytorch.errors import Unsupported
 from rabbet.primitives.composite import Composite
 from rabbet.primitives.shapes import identity, with_batch
 from rabbet.transforms import stop_gradient
@@ -115,6 +117,8 @@ class Alias:
 def _put(view: View, part: Array) -> Array:
     """The parent, with `part` where the view lies. The view of each position says where that is."""
     whole = view.parent.read()
+    if whole.dtype in dtypes.COMPLEX:
+        raise Unsupported("a write to a part of a complex tensor")
     if view.in_order:
         return rb.reshape(part, whole.shape)
     places = view.function(rb.reshape(rb.arange(whole.size), whole.shape))

@@ -132,6 +132,8 @@ class Capture:
             if alias.writes:
                 self.written[place] = result(alias, arguments[place], alias.recorded_write)
         tensors = [x for x in returned if isinstance(x, Tensor)]
+        for tensor in tensors:
+            check_plain(tensor)
         sharing: dict[Alias, set[Alias]] = {}
         for alias in map(translation.alias, tensors):
             sharing.setdefault(alias.root, set()).add(alias)

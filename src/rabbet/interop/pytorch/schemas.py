@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from rabbet.interop.pytorch.errors import Unsupported
-from rabbet.interop.pytorch.operators import TABLE
+from rabbet.interop.pytorch.operators import TABLE, spectra
 from rabbet.interop.pytorch.operators.table import Entry
 
 aten, Key = torch.ops.aten, torch._C.DispatchKey
@@ -45,10 +45,11 @@ def _is_default(argument: Any, value: Any) -> bool:
 
 
 @functools.cache
-def table_entry(op: Operator) -> Entry | None:
+def table_entry(op: Operator, of_complex: bool = False) -> Entry | None:
+    table = spectra.table if of_complex else TABLE
     if op.namespace != "aten" or op._schema.is_mutable:
         return None
-    entry = TABLE.get(f"{op._opname}.{op._overloadname}") or TABLE.get(op._opname)
+    entry = table.get(f"{op._opname}.{op._overloadname}") or table.get(op._opname)
     names = {"like", *(_parameter(a.name) for a in _schema(op)[1:])}
     return entry if entry and entry.required - {entry.parameters[0]} <= names else None
 

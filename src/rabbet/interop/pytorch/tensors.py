@@ -14,18 +14,20 @@ from rabbet.interop.pytorch.errors import Unsupported
 # Complex tensors are left out: they may be conjugated lazily, and so may their gradients.
 _NAMES = "bool uint8 int8 int16 int32 int64 float16 bfloat16 float32 float64"
 DTYPES: dict[Any, DType] = {getattr(torch, name): dtypes.BY_NAME[name] for name in _NAMES.split()}
+# They may still arise within a graph, from the operators in `operators/spectra.py`.
+_WITHIN = DTYPES | {torch.complex64: dtypes.complex64, torch.complex128: dtypes.complex128}
 TORCH_DTYPES = {ours: theirs for theirs, ours in DTYPES.items()}
 
 
-def dtype_of(tensor: Tensor) -> DType:
-    if tensor.dtype not in DTYPES:
+def dtype_of(tensor: Tensor, may_be_complex: bool = False) -> DType:
+    if tensor.dtype not in (_WITHIN if may_be_complex else DTYPES):
         raise Unsupported(f"tensors of {tensor.dtype}")
-    return DTYPES[tensor.dtype]
+    return _WITHIN[tensor.dtype]
 
 
-def check_plain(tensor: Tensor) -> None:
+def check_plain(tensor: Tensor, may_be_complex: bool = False) -> None:
     """Refuse all but a strided tensor in the host's memory."""
-    dtype_of(tensor)
+    dtype_of(tensor, may_be_complex)
     if tensor.device.type != "cpu":
         raise Unsupported(f"tensors on the device {tensor.device}")
     if tensor.layout != torch.strided or tensor.is_nested or tensor.is_neg():
