@@ -33,6 +33,7 @@ CASES = [
     ("ZeroPad2d", (1,), {}, [IMAGES]),
     ("Unfold", ((2, 3), (2, 1), (1, 0), (1, 2)), {}, [IMAGES]),
     ("Fold", ((4, 5), (2, 3), (2, 1), (0, 0), (1, 2)), {}, [IMAGES[:, 0]]),
+    ("Fold", ((4, 10), (6, 5), 1, (1, 0), (1, 5)), {}, [sample((2, 30, 2), "float32")]),
     ("PixelShuffle", (2,), {}, [IMAGES]),
     ("PixelUnshuffle", (2,), {}, [IMAGES]),
     ("ChannelShuffle", (2,), {}, [IMAGES]),

@@ -23,9 +23,11 @@ from rabbet.arrays import Array
 from rabbet.interop.pytorch import functions
 from rabbet.interop.pytorch.aliases import Alias, journal
 from rabbet.interop.pytorch.errors import Unsupported
+from rabbet.interop.pytorch.tensors import promoted_dtype
 from rabbet.interop.pytorch.translation import Translation
 from rabbet.jit.locks import ForkSafeLock
-from rabbet.transforms import checkpoint, cond
+from rabbet.nn.functional import gaussian_nll_loss
+from rabbet.transforms import checkpoint, cond, stop_gradient
 
 _OPTIONS = "use_reentrant context_fn determinism_check debug early_stop preserve_rng_state"
 
@@ -74,6 +76,18 @@ def _cond(translation: Translation, predicate: Any, *rest: Any) -> Any:
         for array, follows, y in zip(arrays, flags, leaves)
     ]
     return pytree.tree_unflatten(tensors, structure)
+
+
+def _gaussian_loss(translation: Translation, *args: Any, **kwargs: Any) -> Tensor:
+    """PyTorch's own branches on whether a variance is negative, which ours checks as it runs."""
+    aliases = [translation.alias(x) for x in (*args, *kwargs.values()) if isinstance(x, Tensor)]
+    follows = torch.is_grad_enabled() and any(alias.differentiable for alias in aliases)
+    args, kwargs = pytree.tree_map_only(
+        Tensor, lambda x: translation.alias(x).read(), (args, kwargs)
+    )
+    dtype = promoted_dtype(*(alias.read() for alias in aliases))
+    loss = gaussian_nll_loss(*args, **kwargs).astype(dtype)
+    return translation.tensor(Alias(loss if follows else stop_gradient(loss), follows))
 
 
 def _uncompiled(_: Translation, function: Callable[..., Any], args: Sequence[Any]) -> Any:
@@ -127,6 +141,9 @@ _DIVERSIONS: dict[tuple[Any, str], Any] = {
         _checkpoint, torch.compiler.disable(_their_checkpoint)
     ),
     (_DEFINITE, "check"): _diverted(_is_positive_definite, _DEFINITE.check),
+    (torch.nn.functional, "gaussian_nll_loss"): _diverted(
+        _gaussian_loss, torch.nn.functional.gaussian_nll_loss
+    ),
     (operator_utils, "_hop_compile_and_call"): _diverted(
         _uncompiled, operator_utils._hop_compile_and_call
     ),

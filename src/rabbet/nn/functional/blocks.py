@@ -1,5 +1,6 @@
 """Sliding blocks of an image or a signal: copied out side by side, and added back together."""
 
+import itertools
 from typing import Any
 
 from rabbet.arrays.convert import as_value
@@ -7,6 +8,7 @@ from rabbet.arrays.core import Array, wrap
 from rabbet.arrays.fast_path import fast
 from rabbet.arrays.functions.manipulation import taken
 from rabbet.arrays.functions.padding import pad
+from rabbet.base import dtypes
 from rabbet.base.arguments import as_shape
 from rabbet.base.errors import ShapeError
 from rabbet.base.sizes import Shape, product
@@ -19,15 +21,18 @@ from rabbet.primitives.indexing import scatter
 from rabbet.primitives.pointwise import astype, widened
 from rabbet.primitives.windows import Window
 
+# Chosen: adding each tap as a slice runs in vectors, unlike a scatter, but is a kernel of its own.
+_MOST_SLICES = 27
 
-def block_places(name: str, window: Window, axis: int, space: Shape) -> Value:
-    """The (taps, blocks) places that a window reads along one axis of the padded space."""
-    count = window.result(space)[axis]
-    if not isinstance(count, int):
-        message = f"{name}: at this call's sizes the window {window.reach} does not fit {space}"
-        require(as_value(count) > 0, message=message, of_sizes=True)
-    taps, blocks = (shapes.positions((window.size[axis], count), each) for each in (0, 1))
-    return taps * window.dilation[axis] + blocks * window.stride[axis]
+
+def _counts(name: str, window: Window, space: Shape) -> Shape:
+    """How many blocks there are along each axis."""
+    counts = window.result(space)
+    for count in counts:
+        if not isinstance(count, int):
+            message = f"{name}: at this call's sizes the window {window.reach} does not fit {space}"
+            require(as_value(count) > 0, message=message, of_sizes=True)
+    return counts
 
 
 def _padded(window: Window, space: Shape) -> Shape:
@@ -36,13 +41,13 @@ def _padded(window: Window, space: Shape) -> Shape:
 
 def _flat_places(name: str, window: Window, space: Shape) -> Value:
     """The (taps, blocks) places that a window reads in the flattened, padded space."""
-    rank, padded, counts = len(space), _padded(window, space), window.result(space)
-    terms = []
-    for axis in range(rank):
-        others = [each for each in range(2 * rank) if each % rank != axis]
-        places = block_places(name, window, axis, space) * as_value(product(padded[axis + 1 :]))
-        terms.append(shapes.unreduced(places, others, (*window.size, *counts)))
-    return shapes.reshaped(sum(terms[1:], terms[0]), (window.taps, product(counts)))
+    counts = _counts(name, window, space)
+    shape, rank = window.size + counts, len(space)
+    places = shapes.full(shape, 0, dtypes.int64)
+    for axis, size in enumerate(_padded(window, space)):
+        tap, block = shapes.positions(shape, axis), shapes.positions(shape, rank + axis)
+        places = places * as_value(size) + tap * window.dilation[axis] + block * window.stride[axis]
+    return shapes.reshaped(places, (window.taps, product(counts)))
 
 
 def unfolded(name: str, x: Value, window: Window) -> Value:
@@ -55,18 +60,28 @@ def unfolded(name: str, x: Value, window: Window) -> Value:
     return taken(flat, places, leading)
 
 
+def _added_by_tap(total: Value, blocks: Value, window: Window, counts: Shape) -> Value:
+    rank = blocks.ndim - 2
+    shape, steps = total.shape[:rank] + counts, (1,) * rank + window.stride
+    for number, tap in enumerate(itertools.product(*map(range, window.size))):
+        starts = (0,) * rank + tuple(place * gap for place, gap in zip(tap, window.dilation))
+        part = shapes.reshaped(shapes.slice_axis(blocks, rank, number, 1), shape)
+        part = shapes.slice_(total, starts=starts, steps=steps, shape=shape) + part
+        total = shapes.update_slice(total, part, starts=starts, steps=steps)
+    return total
+
+
 def folded(name: str, blocks: Value, window: Window, space: Shape) -> Value:
     """The transpose of `unfolded`: (..., taps, blocks) summed into (..., *space)."""
-    leading, padded = blocks.shape[:-2], _padded(window, space)
-    rank, wide = len(leading), widened(blocks)
-    total = scatter(
-        shapes.full((*leading, product(padded)), 0, wide.dtype),
-        shapes.permuted(wide, (rank, rank + 1, *range(rank))),
-        _flat_places(name, window, space),
-        axes=(rank,),
-        mode="add",
-    )
-    total = shapes.reshaped(total, leading + padded)
+    leading, wide = blocks.shape[:-2], widened(blocks)
+    rank, total = len(leading), shapes.full(leading + _padded(window, space), 0, wide.dtype)
+    if window.taps <= _MOST_SLICES:
+        total = _added_by_tap(total, wide, window, _counts(name, window, space))
+    else:
+        flat = shapes.reshaped(total, (*leading, product(total.shape[rank:])))
+        rows = shapes.permuted(wide, (rank, rank + 1, *range(rank)))
+        flat = scatter(flat, rows, _flat_places(name, window, space), axes=(rank,), mode="add")
+        total = shapes.reshaped(flat, total.shape)
     for axis, (start, size) in enumerate(zip(window.before, space), rank):
         total = shapes.slice_axis(total, axis, start, size)
     return astype(total, blocks.dtype)
