@@ -29,7 +29,7 @@ from rabbet.interop.arithmetic import check
 from rabbet.interop.pytorch import attention, fallback
 from rabbet.interop.pytorch.aliases import Alias, View, journal
 from rabbet.interop.pytorch.errors import Unsupported
-from rabbet.interop.pytorch.operators import TABLE, shapes
+from rabbet.interop.pytorch.operators import TABLE, shapes, spectra
 from rabbet.interop.pytorch.operators.table import Entry, Like, cast
 from rabbet.interop.pytorch.schemas import (
     Arguments,
@@ -60,7 +60,7 @@ _OF_DATA: dict[str, Callable[[Array], Any]] = {
     "is_nonzero": bool,
 }
 _STATISTICS = ("running_mean", "running_var")  # written, though their schemas do not say so
-_OWN_GRADIENT = {"embedding", "max_unpool2d", "max_unpool3d"}  # not that of their decomposition
+_OWN_GRADIENT = {"embedding"}  # not that of their decomposition
 _UNKNOWABLE = (
     fake_tensor.DataDependentOutputException,
     fake_tensor.DynamicOutputShapeException,
@@ -187,6 +187,8 @@ class Translation(TorchDispatchMode):  # type: ignore[misc]
                 raise
             except RabbetError as error:
                 reason = error
+        if _is_of_complex(op, arguments):
+            raise Unsupported(f"{op} of complex tensors ({reason})") from reason
         if self.fell_back is None or self.decomposing:
             raise Unsupported(f"{op} ({reason})") from reason
         result = self._in_pytorch(op, arguments)
@@ -229,11 +231,11 @@ class Translation(TorchDispatchMode):  # type: ignore[misc]
         except _UNKNOWABLE as error:
             raise Unsupported(f"{op} (its result's shape depends on data)") from error
         for tensor in _tensors(results):
-            check_plain(tensor)
+            check_plain(tensor, _is_of_complex(op, arguments))
         return results
 
     def _like(self, tensor: Tensor) -> Like:
-        return Like(self.symbols.shape(tensor.shape), dtype_of(tensor))
+        return Like(self.symbols.shape(tensor.shape), dtype_of(tensor, may_be_complex=True))
 
     def _operand(self, argument: Any) -> Any:
         if isinstance(argument, Tensor):
@@ -243,10 +245,10 @@ class Translation(TorchDispatchMode):  # type: ignore[misc]
         return self.symbols.number(argument)
 
     def _from_table(self, op: Operator, arguments: Arguments) -> Any:
-        entry = table_entry(op)
+        entry = table_entry(op, _is_of_complex(op, arguments))
         if entry is None:
             return NotImplemented
-        results = self._faked(op, arguments)
+        results = entry.fake(arguments) if entry.fake else self._faked(op, arguments)
         if entry.prepare:
             arguments = dict(arguments)
             entry.prepare(arguments)
@@ -284,7 +286,7 @@ class Translation(TorchDispatchMode):  # type: ignore[misc]
 
     def _hold(self, tensor: Tensor, array: Array, arguments: Arguments) -> None:
         sources = map(self.alias, _tensors(arguments))
-        follows = array.dtype in dtypes.FLOAT and any(x.differentiable for x in sources)
+        follows = array.dtype in dtypes.INEXACT and any(x.differentiable for x in sources)
         if follows and not torch.is_grad_enabled():
             array, follows = stop_gradient(array), False
         tensor._rabbet = Alias(array, follows)
@@ -349,6 +351,8 @@ class Translation(TorchDispatchMode):  # type: ignore[misc]
         if is_composite(op):
             with ambient_autocast(op), self._in_parts():
                 return op.decompose(*args, **kwargs)
+        if _is_of_complex(op, arguments):
+            return NotImplemented
         if op not in decomposition_table or op._schema.is_mutable or op._opname in _OWN_GRADIENT:
             return NotImplemented
         results = self._faked(op, arguments)
@@ -397,6 +401,10 @@ class Translation(TorchDispatchMode):  # type: ignore[misc]
 def _has_sparse_gradient(arguments: Arguments) -> bool:
     asked = arguments.get("sparse") is True or arguments.get("sparse_grad") is True
     return asked and torch.is_grad_enabled()
+
+
+def _is_of_complex(op: Operator, arguments: Arguments) -> bool:
+    return op._opname in spectra.FROM_REAL or any(x.dtype.is_complex for x in _tensors(arguments))
 
 
 def _meta(shape: Any, strides: Any, dtype: Any) -> Tensor:

@@ -30,6 +30,7 @@ from rabbet.nn.functional.activations import (
 )
 from rabbet.nn.functional.attention import scaled_dot_product_attention
 from rabbet.nn.functional.bags import embedding_bag
+from rabbet.nn.functional.blocks import fold, unfold
 from rabbet.nn.functional.convolution import (
     conv1d,
     conv2d,
@@ -38,6 +39,7 @@ from rabbet.nn.functional.convolution import (
     conv_transpose2d,
     conv_transpose3d,
 )
+from rabbet.nn.functional.ctc import ctc_loss
 from rabbet.nn.functional.dense import (
     dropout,
     dropout1d,
@@ -47,7 +49,9 @@ from rabbet.nn.functional.dense import (
     linear,
     one_hot,
 )
+from rabbet.nn.functional.fractional import fractional_max_pool2d, fractional_max_pool3d
 from rabbet.nn.functional.heads import multi_head_attention_forward
+from rabbet.nn.functional.likelihoods import gaussian_nll_loss, poisson_nll_loss
 from rabbet.nn.functional.losses import (
     binary_cross_entropy,
     binary_cross_entropy_with_logits,
@@ -59,6 +63,18 @@ from rabbet.nn.functional.losses import (
     nll_loss,
     smooth_l1_loss,
 )
+from rabbet.nn.functional.margins import (
+    cosine_embedding_loss,
+    hinge_embedding_loss,
+    margin_ranking_loss,
+    multi_margin_loss,
+    multilabel_margin_loss,
+    multilabel_soft_margin_loss,
+    soft_margin_loss,
+    triplet_margin_loss,
+    triplet_margin_with_distance_loss,
+)
+from rabbet.nn.functional.noise import alpha_dropout, feature_alpha_dropout, gumbel_softmax, rrelu
 from rabbet.nn.functional.normalization import (
     batch_norm,
     cosine_similarity,
@@ -70,6 +86,7 @@ from rabbet.nn.functional.normalization import (
     rms_norm,
 )
 from rabbet.nn.functional.padding import pad
+from rabbet.nn.functional.pairs import bilinear, pairwise_distance, pdist
 from rabbet.nn.functional.pooling import (
     adaptive_avg_pool1d,
     adaptive_avg_pool2d,
@@ -84,7 +101,11 @@ from rabbet.nn.functional.pooling import (
     max_pool2d,
     max_pool3d,
 )
-from rabbet.nn.functional.resizing import interpolate
+from rabbet.nn.functional.resizing import interpolate, upsample_bilinear, upsample_nearest
+from rabbet.nn.functional.sampling import affine_grid, grid_sample
+from rabbet.nn.functional.shuffles import channel_shuffle, pixel_shuffle, pixel_unshuffle
+from rabbet.nn.functional.signal import hamming_window, hann_window, istft, stft
+from rabbet.nn.functional.unpooling import max_unpool1d, max_unpool2d, max_unpool3d
 
 __all__ = [
     "adaptive_avg_pool1d",
@@ -93,21 +114,27 @@ __all__ = [
     "adaptive_max_pool1d",
     "adaptive_max_pool2d",
     "adaptive_max_pool3d",
+    "affine_grid",
+    "alpha_dropout",
     "avg_pool1d",
     "avg_pool2d",
     "avg_pool3d",
     "batch_norm",
+    "bilinear",
     "binary_cross_entropy",
     "binary_cross_entropy_with_logits",
     "celu",
+    "channel_shuffle",
     "conv1d",
     "conv2d",
     "conv3d",
     "conv_transpose1d",
     "conv_transpose2d",
     "conv_transpose3d",
+    "cosine_embedding_loss",
     "cosine_similarity",
     "cross_entropy",
+    "ctc_loss",
     "dropout",
     "dropout1d",
     "dropout2d",
@@ -115,16 +142,27 @@ __all__ = [
     "elu",
     "embedding",
     "embedding_bag",
+    "feature_alpha_dropout",
+    "fold",
+    "fractional_max_pool2d",
+    "fractional_max_pool3d",
+    "gaussian_nll_loss",
     "gelu",
     "glu",
+    "grid_sample",
     "group_norm",
+    "gumbel_softmax",
+    "hamming_window",
+    "hann_window",
     "hardshrink",
     "hardsigmoid",
     "hardswish",
     "hardtanh",
+    "hinge_embedding_loss",
     "huber_loss",
     "instance_norm",
     "interpolate",
+    "istft",
     "kl_div",
     "l1_loss",
     "layer_norm",
@@ -133,31 +171,51 @@ __all__ = [
     "local_response_norm",
     "log_softmax",
     "logsigmoid",
+    "margin_ranking_loss",
     "max_pool1d",
     "max_pool2d",
     "max_pool3d",
+    "max_unpool1d",
+    "max_unpool2d",
+    "max_unpool3d",
     "mish",
     "mse_loss",
     "multi_head_attention_forward",
+    "multi_margin_loss",
+    "multilabel_margin_loss",
+    "multilabel_soft_margin_loss",
     "nll_loss",
     "normalize",
     "one_hot",
     "pad",
+    "pairwise_distance",
+    "pdist",
+    "pixel_shuffle",
+    "pixel_unshuffle",
+    "poisson_nll_loss",
     "prelu",
     "relu",
     "relu6",
     "rms_norm",
+    "rrelu",
     "scaled_dot_product_attention",
     "selu",
     "sigmoid",
     "silu",
     "smooth_l1_loss",
+    "soft_margin_loss",
     "softmax",
     "softmin",
     "softplus",
     "softshrink",
     "softsign",
+    "stft",
     "tanh",
     "tanhshrink",
     "threshold",
+    "triplet_margin_loss",
+    "triplet_margin_with_distance_loss",
+    "unfold",
+    "upsample_bilinear",
+    "upsample_nearest",
 ]
