@@ -24,6 +24,8 @@ _SIGNS = _FULL_WIDTH | str.maketrans(
     {"−": "-", "\xa0": " ", "\u202f": " ", "\u2009": " ", "’": "'"}
 )
 _UNITS = re.compile(r"^([+-]?)[$€£¥] ?| ?[$€£¥]$")
+# Any letter but those of an exponent and of "inf".
+_LETTER = re.compile(r"[^\W\d_EeIiNnFf]")
 _NUMBER = {
     decimal: re.compile(
         rf"[+-]?(?:(?:[1-9]\d{{0,2}}(?:[{group} ']\d{{3}})+|\d+)(?:[{decimal}]\d*)?|[{decimal}]\d+)"
@@ -48,6 +50,8 @@ def to_number(text: str, decimal: str) -> float | None:
     """The number in a cell, NaN if it is missing, or None if it is something else."""
     if is_no_number(text):
         return math.nan
+    if _LETTER.search(text):
+        return None
     text = text.translate(_SIGNS)
     sign, divisor = 1, 1
     if text[0] == "(" and text[-1] == ")":

@@ -1,5 +1,6 @@
 """Dates and times in their usual spellings, as seconds since 1970."""
 
+import functools
 import math
 import re
 from datetime import UTC, date, datetime
@@ -25,11 +26,12 @@ _MONTHS = {
 }
 _ISO = re.compile(r"\d{4}-\d\d-\d\d|(?:19|20)\d{6}(?:T|$)", re.ASCII)
 _CLOCK = re.compile(
-    r"(?:^|,? (?:at )?|(?<=\d)t)(\d\d?):(\d\d)(?::(\d\d(?:[.,]\d+)?))? ?(?:([ap])\.?m\.?)?"
-    r" ?(?:z|utc|gmt)?(?:([+-])(\d\d):?(\d\d)?)?$",
+    r"(\d\d?):(\d\d)(?::(\d\d(?:[.,]\d+)?))? ?(?:([ap])\.?m\.?)?"
+    r" ?(?:z|utc|gmt)?(?:([+-])(\d\d):?(\d\d)?)?",
     re.ASCII,
 )
-_WEEKDAY = re.compile(r"^(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*\.?,? ")
+_AROUND_DAY = re.compile(r"^(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*\.?,? |(?:,| at|(?<=\d)t)$")
+_LONGEST = 60
 _DAY, _MONTH = r"(?P<day>\d\d?)(?:st|nd|rd|th|\.)?", r"(?P<month>[a-z]{3,9})\.?"
 _SELF_EVIDENT = [
     re.compile(pattern, re.ASCII)
@@ -46,7 +48,10 @@ _SELF_EVIDENT = [
 ]
 # 1.2.10 is a version.
 _ALL_NUMBERS = re.compile(r"(?!\d\.\d+\.\d\d$)(\d\d?)([-/.]) ?(\d\d?)\2 ?(\d\d|\d{4})", re.ASCII)
-_NO_DATE = (math.nan,) * len(ORDERS)
+# The midnight under each of ORDERS, and the mark between the numbers if the order matters.
+_Day = tuple[float, float, float, str]
+_NO_DAY = (math.nan, math.nan, math.nan, "")
+_READING = np.dtype([("time", "f8"), *((order, "f8") for order in ORDERS), ("mark", "U1")])
 
 
 class Spelling(NamedTuple):
@@ -81,29 +86,39 @@ def looks_like_dates(cells: NDArray[Any]) -> bool:
     """Whether nine in ten of a sample of the filled cells are dates or times."""
     filled = cells[cells == cells] if cells.dtype.kind in "iuf" else cells[cells != ""]
     sample = map(str, filled[:: len(filled) // 200 + 1].tolist())
-    found = [_readings(text)[0] for text in sample if not is_no_number(text)]
-    dates = sum(not all(map(math.isnan, each)) for each in found)
+    found = [_reading(text) for text in sample if not is_no_number(text)]
+    dates = sum(any(not math.isnan(day + time) for day in days) for time, *days, _ in found)
     return bool(found) and dates >= 0.9 * len(found)
 
 
 def read_times(table: Table, name: str, learnt: Spelling | None = None) -> Times:
     """A column's dates, in the order that it proves, else the table's, else the `learnt` one."""
-    distinct, which = factorize(table.columns[name])
-    texts = list(map(str, distinct))
-    seconds = np.empty((len(texts), len(ORDERS)))
-    marks = set()
-    for place, text in enumerate(texts):
-        seconds[place], mark = _readings(text)
-        marks.add(mark)
+    if name not in table.readings:
+        table.readings[name] = _Readings.of(table.columns[name])
+    seconds, filled, marks = table.readings[name]
     spelling = Spelling()
-    if mark := max(marks, default=""):
-        custom = learnt.order if learnt and marks <= {"", learnt.mark} else None
-        spelling = Spelling(_order(table, name, seconds[which], mark, custom), mark)
+    if marks:
+        custom = learnt.order if learnt and marks == {learnt.mark} else None
+        spelling = Spelling(_order(table, name, seconds, min(marks), custom), min(marks))
     chosen = seconds[:, ORDERS.index(spelling.order or "dmy")]
-    strays = np.isnan(chosen)
-    for place in strays.nonzero()[0].tolist():
-        strays[place] = not is_no_number(texts[place])
-    return Times(chosen[which], strays[which], spelling)
+    return Times(chosen, filled & np.isnan(chosen), spelling)
+
+
+class _Readings(NamedTuple):
+    """Each row's seconds under each of ORDERS, and the marks in dates whose order matters."""
+
+    seconds: NDArray[np.float64]
+    filled: NDArray[np.bool]
+    marks: set[str]
+
+    @classmethod
+    def of(cls, cells: NDArray[Any]) -> "_Readings":
+        distinct, which = factorize(cells)
+        texts = list(map(str, distinct))
+        found = np.fromiter(map(_reading, texts), _READING, len(texts))
+        filled = np.array([not is_no_number(text) for text in texts], bool)
+        seconds = np.stack([found[order] + found["time"] for order in ORDERS], axis=1)
+        return cls(seconds[which], filled[which], set(found["mark"].tolist()) - {""})
 
 
 def _order(
@@ -137,36 +152,45 @@ def _order(
     return orders[fitting[0]] if len(fitting) == 1 else ""
 
 
-def _readings(text: str) -> tuple[tuple[float, ...], str]:
-    """A cell's seconds under each of ORDERS, and the mark in it if the order matters."""
+def _reading(text: str) -> tuple[float, float, float, float, str]:
+    """A cell's time, and its _Day."""
     if _ISO.match(text):
         try:
             moment = datetime.fromisoformat(text)
             if moment.tzinfo is not None:
                 moment = moment.astimezone(UTC).replace(tzinfo=None)
-            return ((moment - _EPOCH).total_seconds(),) * len(ORDERS), ""
+            return (moment - _EPOCH).total_seconds(), 0.0, 0.0, 0.0, ""
         except (ValueError, OverflowError):
             pass  # It may go on in another way, as in 2024-03-02 3:15 PM.
-    if len(text) > 60:
-        return _NO_DATE, ""
-    text, time = _WEEKDAY.sub("", " ".join(text.lower().split())), 0.0
-    if clock := _CLOCK.search(text):
-        text, time = text[: clock.start()], _time_of_day(clock)
-        if not text:
-            return (time,) * len(ORDERS), ""
+    if len(text) > _LONGEST:
+        return 0.0, *_NO_DAY
+    # A million moments have few days and few times between them, so those are cached apart.
+    colon = text.find(":")
+    if colon < 1:
+        return 0.0, *_day(text)
+    cut = colon - 2 if text[colon - 2 : colon].isdigit() else colon - 1
+    return _time_of_day(text[cut:]), *(_day(text[:cut]) if cut else (0.0, 0.0, 0.0, ""))
+
+
+@functools.lru_cache(1 << 15)
+def _day(text: str) -> _Day:
+    text = _AROUND_DAY.sub("", " ".join(text.lower().split()))
     if found := _ALL_NUMBERS.fullmatch(text):
         first, mark, second, last = found.groups()
         year_first = _midnight(first, second, last) if len(first) == len(last) else math.nan
-        days = _midnight(last, second, first), _midnight(last, first, second), year_first
-        return tuple(day + time for day in days), mark
+        return _midnight(last, second, first), _midnight(last, first, second), year_first, mark
     for pattern in _SELF_EVIDENT:
         if found := pattern.fullmatch(text):
             day = _midnight(found["year"], found["month"], found.groupdict().get("day", "1"))
-            return (day + time,) * len(ORDERS), ""
-    return _NO_DATE, ""
+            return day, day, day, ""
+    return _NO_DAY
 
 
-def _time_of_day(clock: re.Match[str]) -> float:
+@functools.lru_cache(1 << 17)
+def _time_of_day(text: str) -> float:
+    clock = _CLOCK.fullmatch(" ".join(text.lower().split()))
+    if clock is None:
+        return math.nan
     hours, minutes, seconds, half, sign, zone_hours, zone_minutes = clock.groups("0")
     hour, second = int(hours), float(seconds.replace(",", "."))
     if hour > (23 if half == "0" else 12) or int(minutes) > 59 or second >= 61:

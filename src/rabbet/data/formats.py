@@ -46,7 +46,7 @@ def read_table(
     if inner.suffix in _ARROW:
         table = _read_arrow(contents, inner.suffix, path)
     elif inner.suffix in (*_JSON_LINES, ".json"):
-        table = _read_json(contents, inner.suffix, path)
+        table = _read_json(contents, path)
     elif inner.suffix in _WORKBOOKS:
         return read_delimited(_sheet_as_csv(contents, path, expected), path, expected, decimal, ",")
     else:
@@ -140,10 +140,10 @@ def _read_arrow(contents: bytes, suffix: str, path: Path) -> Table:
         return Table.of_columns(columns_of(frame), str(path))
 
 
-def _read_json(contents: bytes, suffix: str, path: Path) -> Table:
-    """A record on each line or, in a .json file, also a list of records."""
+def _read_json(contents: bytes, path: Path) -> Table:
+    """A record on each line, or one list of records."""
     text = contents.decode(encoding_of(contents, path))
-    is_list = suffix == ".json" and text.lstrip().startswith("[")
+    is_list = text.lstrip().startswith("[")
     columns: dict[str, list[Any]] = {}
     lines: list[int] = []
     for line, piece in enumerate([text] if is_list else io.StringIO(text, newline=None), 1):

@@ -44,6 +44,8 @@ class Table:
     _parsed: dict[str, tuple[NDArray[np.float64], NDArray[np.bool]]] = dataclasses.field(
         default_factory=dict, init=False
     )
+    # For each column of dates that has been read, what `dates.py` found in its cells.
+    readings: dict[str, Any] = dataclasses.field(default_factory=dict, init=False)
 
     @classmethod
     def of_columns(cls, columns: Iterable[tuple[Any, Any]], name: str) -> "Table":

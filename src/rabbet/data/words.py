@@ -20,11 +20,14 @@ _MOST_TEXTS = 50_000
 _UNSPACED = "\u3040-\u30ff\u3400-\u9fff"
 # Not \w, which would cut words at the vowel signs of Indian scripts.
 _WORD = re.compile(rf"[{_UNSPACED}]|[^\s!-/:-@\[-`{{-¿\u2000-\u206f\u3000-\u303f{_UNSPACED}]+")
+_ASCII_SPACES = {code: chr(code) if _WORD.match(chr(code)) else " " for code in range(128)}
 _SPACED = re.compile(rf"[{_UNSPACED}]|[^\s{_UNSPACED}]+")
 
 
 def words_in(text: str) -> set[str]:
     """The distinct words of a text, without their letter case."""
+    if text.isascii():  # The same, several times as fast.
+        return set(text.lower().translate(_ASCII_SPACES).split())
     return set(_WORD.findall(unicodedata.normalize("NFKC", text).casefold()))
 
 
