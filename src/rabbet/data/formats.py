@@ -93,9 +93,10 @@ def _damage(path: Path, kind: str) -> Iterator[None]:
     """Name the file in whatever a library raises about its bytes, which has no one type."""
     try:
         yield
-    except (MemoryError, DataError):
-        raise
     except Exception as error:
+        # Arrow's own MemoryError is mostly about a size that a damaged file claims.
+        if type(error) in (MemoryError, DataError):
+            raise
         cause = " ".join(str(error).split())[:200] or type(error).__name__
         raise DataError(f"{path}: is damaged, truncated or not {kind} ({cause}).") from error
 

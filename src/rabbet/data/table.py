@@ -11,7 +11,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from rabbet.data.cells import TEXT, category, decimal_evidence, factorize, to_number, to_numbers
+from rabbet.data.cells import (
+    TEXT,
+    category,
+    decimal_evidence,
+    factorize,
+    is_no_number,
+    to_number,
+    to_numbers,
+)
 from rabbet.data.errors import DataError, counted, listed, quoted, suggestion
 from rabbet.data.rows import Index
 
@@ -72,7 +80,7 @@ class Table:
     def with_gaps(self, words: Collection[str]) -> "Table":
         """The table in which these words or numbers, and no others, stand for a gap."""
         texts = {word.casefold() for word in words}
-        numbers = {to_number(word, ".") for word in words} - {None}
+        numbers = {to_number(word, ".") for word in words if not is_no_number(word)} - {None}
         columns = dict(self.columns)
         for name, cells in self.columns.items():
             distinct, which = factorize(cells)
@@ -155,7 +163,8 @@ class Table:
         """Whether a column is meant as numbers, even if a few of its cells are not."""
         values, text = self.parsed(name)
         if not text.any():
-            return True
+            # With no number beside it, an NA that is no gap is a category.
+            return not (self.literal and np.isnan(values).all() and not self.missing(name).all())
         known = values[~np.isnan(values)]
         cells = self.columns[name]
         other = "," if self._decimal_mark(name) == "." else "."
