@@ -75,6 +75,7 @@ def operands(dtype, seed=0, rows=3):
 
 def numpys(expression, x, y):
     with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
+        warnings.simplefilter("error", np.exceptions.ComplexWarning)
         return evaluate(expression, np, x, y)
 
 
@@ -90,8 +91,7 @@ def runs():
 def test_functions_give_numpys_values_and_dtypes(mode, dtype, expression):
     x, y = operands(dtype)
     try:
-        with warnings.catch_warnings(action="error", category=np.exceptions.ComplexWarning):
-            expected = numpys(expression, x, y)
+        expected = numpys(expression, x, y)
     except (TypeError, np.exceptions.ComplexWarning):
         assert dtype != "float64" or expression not in OF_FLOATS
         return
@@ -103,7 +103,7 @@ def test_functions_give_numpys_values_and_dtypes(mode, dtype, expression):
 def test_one_program_serves_any_number_of_rows(expression):
     specs = rb.Spec(("n", 4), "float64"), rb.Spec((4, 4), "float64")
     program = rb.jit(partial(evaluate, expression, rb)).compile(*specs)
-    for rows in 3, 4, 6:
+    for rows in 3, 6:  # With 4, NumPy takes the transposed weights of `average` as they lie.
         x, y = operands("float64", rows=rows)
         assert_matches(program(x, y), numpys(expression, x, y), expression, 64)
 

@@ -65,7 +65,8 @@ def sinc(x: Any, /) -> Array:
 
 def angle(x: Any, /, deg: bool = False) -> Array:
     """The argument of a complex number, in radians or with `deg` in degrees."""
-    found = xp.atan2(xp.imag(x), xp.real(x))
+    z = asarray(x)
+    found = xp.atan2(z.imag if z.dtype in dtypes.COMPLEX else 0, z.real)
     return rad2deg(found) if deg else found
 
 
