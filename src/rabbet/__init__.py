@@ -29,6 +29,7 @@ from rabbet.base.errors import (
     TraceError,
 )
 from rabbet.base.forks import import_whole as _import_whole
+from rabbet.base.habits import advice as _advice
 from rabbet.base.settings import config
 from rabbet.base.version import __version__
 from rabbet.jit import *
@@ -84,4 +85,4 @@ def __getattr__(name: str) -> _ModuleType:
         "train",
     ):
         return _import_whole(f"rabbet.{name}")
-    raise AttributeError(f"module 'rabbet' has no attribute {name!r}")
+    raise AttributeError(f"module 'rabbet' has no attribute {name!r}" + _advice("torch", name))

@@ -9,6 +9,7 @@ import numpy as np
 
 import rabbet as rb
 from rabbet.arrays.assignment import Places
+from rabbet.base.habits import LeftOut
 from rabbet.jit.function import Jitted
 from rabbet.jit.inspecting import KernelTime, Profile
 from rabbet.train.runs import Result
@@ -92,7 +93,8 @@ def _members(kind):
     for owner in filter(is_ours, kind.__mro__):
         if not any(issubclass(base, owner) for base in above):
             for name, value in vars(owner).items():
-                found.setdefault(name, getattr(value, "__func__", value))
+                if not isinstance(value, LeftOut):
+                    found.setdefault(name, getattr(value, "__func__", value))
 
     def is_promised(name, value):
         promised = [getattr(base, name) for base in above if hasattr(base, name)]

@@ -19,6 +19,7 @@ from rabbet.base import dtypes
 from rabbet.base.arguments import as_axis
 from rabbet.base.dtypes import OF_PYTHON, DType
 from rabbet.base.errors import DTypeError, ShapeError
+from rabbet.base.habits import explain_absences, is_left_out
 from rabbet.base.sizes import product
 from rabbet.base.versions import note_loan
 from rabbet.graph.builder import thread
@@ -320,6 +321,9 @@ class Array(Handle):
     def __round__(self, ndigits: int | None = None) -> Any:
         return round(self._number("a number", dtypes.REAL), ndigits)
 
+    def __dir__(self) -> list[str]:
+        return [name for name in super().__dir__() if not is_left_out(self, name)]
+
     def __repr__(self) -> str:
         return interchange.text_of(self, type(self).__name__)
 
@@ -592,6 +596,8 @@ class Array(Handle):
         """`cumulative_prod`, of the flattened array if no axis is given."""
         return reductions.cumulative_prod(self.ravel() if axis is None else self, axis, dtype=dtype)
 
+
+explain_absences(Array)
 
 # The ring of imports that remains: Array's methods call these modules' functions, which make Arrays
 # and so need the class first. To break it, methods would have to be attached from outside, where no

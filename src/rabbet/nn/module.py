@@ -17,6 +17,7 @@ from rabbet.arrays.stateful import attributes, note_change
 from rabbet.base import dtypes
 from rabbet.base.dtypes import DType, as_dtype
 from rabbet.base.errors import DTypeError, RabbetError, ShapeError, StateError, TraceError
+from rabbet.base.habits import advice
 from rabbet.graph.builder import level, open_devices, thread
 from rabbet.nn import derived, hooks, lazy, members
 from rabbet.nn.dry_run import evaluate_shapes, may_be_shape
@@ -95,6 +96,10 @@ class Module(members.Holder):
         def __getattr__(self, name):
             if (weight := derived.find(self, name)) is not None:
                 return weight.compute(self)
+            if (ours := advice("model", name)) and not hasattr(type(self), name):
+                raise AttributeError(
+                    f"{type(self).__name__!r} object has no attribute {name!r}{ours}"
+                )
             # This raises the first error again, which may be a property's own.
             return object.__getattribute__(self, name)
 

@@ -10,6 +10,7 @@ from rabbet.arrays import Array
 from rabbet.arrays.stateful import Stateful
 from rabbet.base.dtypes import DType, accumulator, int64
 from rabbet.base.errors import DTypeError, SettingError, ShapeError, TraceError
+from rabbet.base.habits import advice
 from rabbet.graph.builder import level, thread
 from rabbet.jit.tracked import TrackedDict
 from rabbet.nn import Parameter
@@ -156,7 +157,8 @@ class Optimizer(Stateful):
 
         def __getattr__(self, name):
             if name not in dict(vars(self).get("_defaults", ())):
-                raise AttributeError(f"{type(self).__name__} has no attribute {name!r}")
+                ours = advice("optimizer", name)
+                raise AttributeError(f"{type(self).__name__} has no attribute {name!r}{ours}")
             return self._groups[0][name]
 
         def __setattr__(self, name, value):

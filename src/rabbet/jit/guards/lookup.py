@@ -3,6 +3,7 @@
 from types import CellType, FunctionType
 from typing import Any, cast
 
+from rabbet.base.habits import LeftOut
 from rabbet.jit.guards.checks import MISSING, Cell
 
 
@@ -16,7 +17,7 @@ def attributes_of(thing: Any) -> dict[str, Any] | None:
 def declared(kind: type, name: str) -> tuple[type | None, Any]:
     """The class that gives `kind` an attribute, and what it holds."""
     for base in kind.__mro__:
-        if name in vars(base):
+        if name in vars(base) and type(vars(base)[name]) is not LeftOut:
             return base, vars(base)[name]
     return None, MISSING
 
