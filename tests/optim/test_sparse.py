@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import re
 import tracemalloc
 
 import numpy as np
@@ -18,6 +19,9 @@ from rabbet.transforms.autodiff.sparse import is_sparse
 
 pytestmark = pytest.mark.filterwarnings("ignore:Sparse invariant checks")
 full = pytest.mark.full
+jit_in_full = pytest.mark.parametrize(
+    "mode", [pytest.param(lambda f: f, id="eager"), pytest.param(rb.jit, marks=full)]
+)
 BY_ROWS = ["SGD(p, 0.1)", "Adagrad(p, 0.1, 0.05)", "SparseAdam(p, 0.1, (0.8, 0.7), 0.01)"]
 IDS = np.random.default_rng(0).integers(0, 12, (4, 2, 3))
 # The last look-up of each batch has a gradient of zeros, and SparseAdam moves its row all the same.
@@ -85,7 +89,7 @@ def by_scan(table, ids):
 
 
 LOSSES = {
-    "twice": lambda m, ids: loss(m, ids[0], SHARES[0]) + loss(m, ids[1], SHARES[1]),
+    "twice": lambda m, ids, x=SHARES: loss(m, ids[0], x[0]) + loss(m, ids[1], x[1]),
     "vmap": lambda m, ids: rb.vmap(lambda *x: loss(m, *x))(ids, SHARES).sum(),
     "checkpoint": lambda m, ids: rb.checkpoint(lambda x: loss(m, x))(ids),
     "scan": by_scan,
@@ -93,7 +97,7 @@ LOSSES = {
 }
 
 
-@both_modes
+@jit_in_full
 @pytest.mark.parametrize("way", LOSSES)
 def test_look_ups_stay_sparse_inside_other_transforms(mode, way):
     gradient = rb.grad(LOSSES[way])
@@ -123,7 +127,7 @@ def dense_gradient(model, function, *arguments):
     return np.asarray(rb.grad(function)(twin, *arguments)["weight"])
 
 
-@both_modes
+@jit_in_full
 def test_a_table_that_is_also_used_whole_gets_a_dense_gradient(mode):
     (model, adam), _ = pair(BY_ROWS[2])
     tied = lambda m, ids: loss(m, ids) + (m.weight[:2] ** 2).sum()  # noqa: E731
@@ -160,7 +164,7 @@ def test_a_write_to_the_gradient_reaches_the_step(mode):
     assert_like_tensor(model.weight, before - expected)
 
 
-@both_modes
+@jit_in_full
 def test_gradients_of_each_row_of_a_batch_and_of_gradients_are_the_dense_tables(mode):
     def both(weight, sparse):
         gradient = rb.grad(lambda w, ids: loss(lambda x: F.embedding(x, w, sparse=sparse), ids))
@@ -172,6 +176,28 @@ def test_gradients_of_each_row_of_a_batch_and_of_gradients_are_the_dense_tables(
         assert_like_tensor(found, np.asarray(expected))
 
 
+def test_it_is_a_value_like_any_other_to_grad_and_jit():
+    model = pair(BY_ROWS[0])[0][0]
+    expected, g = dense_gradient(model, loss, IDS[0]), rb.grad(loss)(model, IDS[0])["weight"]
+    assert_like_tensor(rb.grad(lambda g: (g * 2).sum())(g), np.full_like(expected, 2))
+    rb.jit(lambda g: g)(g).__iadd__(1)
+    rb.jit(lambda: setattr(model, "last", rb.grad(loss)(model, IDS[0])["weight"]))()
+    assert_like_tensor(g, expected)
+    assert_like_tensor(model.last, expected)
+
+
+@jit_in_full
+def test_a_table_with_max_norm_steps_as_pytorchs(mode):
+    (model, ours), (reference, theirs) = pair(BY_ROWS[2])
+    model.max_norm = reference.max_norm = 1.5
+    mode(lambda ids: ours.step(rb.grad(LOSSES["twice"])(model, ids)))(IDS[0])
+    LOSSES["twice"](
+        lambda ids: reference(torch.tensor(ids)), IDS[0], torch.tensor(SHARES)
+    ).backward()
+    theirs.step()
+    assert_same_state(model, reference)
+
+
 def with_values(function):
     def changed(grad):
         grad = grad.coalesce()
@@ -180,7 +206,7 @@ def with_values(function):
     return changed
 
 
-@both_modes
+@jit_in_full
 def test_clipping_and_loss_scaling_see_the_sums_of_repeated_rows(mode):
     def make_step(model, optimizer):
         scaler = optim.GradScaler(4.0)
@@ -197,7 +223,7 @@ def test_clipping_and_loss_scaling_see_the_sums_of_repeated_rows(mode):
     assert_like_pytorch(BY_ROWS[2], make_step, clipped)
 
 
-@both_modes
+@jit_in_full
 def test_accumulation_steps_the_rows_of_all_its_batches_and_no_others(mode):
     (model, adam), (reference, theirs) = pair(BY_ROWS[2])
     first, second = optim.Accumulator(adam, 2), optim.Accumulator(adam, 2)
@@ -257,11 +283,13 @@ def test_an_interrupted_eager_step_is_undone(monkeypatch):
     assert state() == before and adam.state_dict()["state"][0]["step"] == 1
 
 
-@both_modes
+@jit_in_full
 def test_repeats_of_a_half_precision_row_add_up_in_float32(mode):
     model = nn.Embedding.from_pretrained(rb.zeros((3, 2), rb.bfloat16), False, sparse=True)
-    sgd = optim.SGD(model, 1)
-    mode(lambda ids: sgd.step(rb.grad(lambda m: m(ids).sum())(model)))(rb.ones(1024, rb.int32))
+    sgd, total = optim.SGD(model, 1), rb.checkpoint(lambda ids: model(ids).sum())
+    grads = mode(lambda ids: rb.grad(lambda _: total(ids))(model))(rb.ones(1024, rb.int32))
+    sgd.step(grads)
+    assert is_sparse(grads["weight"])
     assert model.weight.tolist() == [[0, 0], [-1024, -1024], [0, 0]]
 
 
@@ -279,7 +307,8 @@ def test_a_step_makes_nothing_as_large_as_the_table(mode, way, code):
     tracemalloc.stop()
     assert peak < model.weight.nbytes / 8
     if hasattr(step, "cache_info"):
-        assert "200000" not in " ".join(kernel.summary for kernel in rb.profile(step, IDS[0]))
+        loops = [kernel.summary.split(":")[0] for kernel in rb.profile(step, IDS[0])]
+        assert loops and all(int(size) < 1000 for size in re.findall(r"\d+", " ".join(loops)))
 
 
 def test_sparse_adam_takes_only_tables():

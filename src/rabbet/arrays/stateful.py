@@ -87,7 +87,8 @@ def is_stateful(thing: Any) -> bool:
 
 def is_parameter(thing: Any) -> bool:
     """Whether it is an array that is more than its value, and so is known by identity."""
-    return type(thing) is not Array and issubclass(type(thing), Array)
+    kind = type(thing)  # One that has parts, as a sparse gradient has, is only stored otherwise.
+    return kind is not Array and issubclass(kind, Array) and not hasattr(kind, "_tree_parts")
 
 
 def same_value(a: Any, b: Any) -> bool:

@@ -12,7 +12,7 @@ from rabbet.graph.values import Value, Var
 from rabbet.primitives.control import strong_types
 from rabbet.primitives.control.residuals import to_save
 from rabbet.primitives.costs import multiply_adds
-from rabbet.primitives.cotangents import parts_of, rows_of
+from rabbet.primitives.cotangents import rows_behind
 from rabbet.primitives.pointwise import astype
 from rabbet.primitives.rows import sparse_inputs
 from rabbet.primitives.shapes import full_like
@@ -47,7 +47,7 @@ class Split:
             self._reached = [g is not None for g in gradients]
             indices = []
             for at in compress(range(count), sparse_inputs(graph) if sparse else ()):
-                if (whole := gradients[at]) and (rows := rows_of(parts_of(whole))):
+                if (whole := gradients[at]) and (rows := rows_behind(whole)):
                     gradients[at] = astype(rows.values, whole.dtype)
                     indices.append(rows.indices)
                     self.by_rows.append(at)

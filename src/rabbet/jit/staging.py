@@ -294,7 +294,7 @@ class _Tracer:
             inside = given.containers[n].leaves
             if given.donated.isdisjoint(inside):
                 own[id(box.given)] = Origin.CONTAINER, n
-                if not isinstance(box.given, tuple) and foreign.isdisjoint(inside):
+                if not isinstance(box.given, tuple | Array) and foreign.isdisjoint(inside):
                     returned[id(box.given)] = Origin.CONTAINER, n
         structure, self.origins = left.result(result, returned)
         # An attribute would keep NumPy's memory or a number, where the function saw an array.

@@ -9,7 +9,7 @@ from rabbet.graph.nodes import Primitive
 from rabbet.graph.values import Type, Value
 from rabbet.primitives.elementwise import equal
 from rabbet.primitives.indexing import gather, scatter
-from rabbet.primitives.pointwise import astype, where
+from rabbet.primitives.pointwise import astype, cast, where
 from rabbet.primitives.reductions import reduce_min
 from rabbet.primitives.rows import sparse_lookup
 from rabbet.primitives.shapes import (
@@ -157,6 +157,13 @@ def rows_of(parts: list[Part] | None) -> Rows | None:
     if len(parts) == 1:
         return Rows(indices[0], values[0])
     return Rows(concat(*indices, axis=0), concat(*values, axis=0))
+
+
+def rows_behind(cotangent: Value) -> Rows | None:
+    """The rows that a traced cotangent adds to zeros, in float32 if it is then narrowed."""
+    node = getattr(cotangent, "node", None)
+    narrowed = node is not None and node.primitive is cast and cotangent.dtype in HALF
+    return rows_of(parts_of(node.inputs[0] if node and narrowed else cotangent))
 
 
 def _may_pile_up(type: Type, terms: list[Value], parts: list[Part]) -> bool:

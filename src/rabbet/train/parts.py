@@ -15,7 +15,7 @@ from rabbet.optim import lr_scheduler
 from rabbet.train.arguments import built, check_keys, class_name, parameters_of
 from rabbet.train.errors import RecipeError
 
-_OPTIMIZERS = ("SGD", "Adam", "AdamW", "RMSprop", "Adagrad", "Adadelta")
+_OPTIMIZERS = ("SGD", "Adam", "AdamW", "NAdam", "RAdam", "RMSprop", "Adagrad", "Adadelta")
 # Where the class's own default would be a poor start.
 _DEFAULTS: dict[str, dict[str, float]] = {
     "AdamW": {"lr": 2e-3},

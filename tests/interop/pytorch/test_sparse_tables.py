@@ -76,6 +76,14 @@ def test_a_gradient_is_sparse_just_where_pytorchs_is(function, falls_back):
 
 
 @full
+@pytest.mark.parametrize("count", [5, 100])
+def test_a_half_precision_tables_gradient_is_sparse_too(count):
+    table = torch.nn.Embedding(8, 3, sparse=True, dtype=torch.bfloat16)
+    compiled(table)(torch.ones(count, dtype=torch.int64)).sum().backward()
+    assert table.weight.grad.is_sparse and table.weight.grad.to_dense()[1].tolist() == [count] * 3
+
+
+@full
 def test_a_converted_table_with_max_norm_changes_as_pytorchs():
     theirs = torch.nn.EmbeddingBag(8, 3, max_norm=1.0)
     model = nn.from_torch(copy.deepcopy(theirs))

@@ -111,7 +111,7 @@ def renormalize(name: str, input: Any, weight: Any, max_norm: float, norm_type: 
     if not max_norm > 0:
         raise ShapeError(f"{name}: max_norm must be above 0, not {max_norm}")
     ids = table_and_ids(name, input, weight)[1]
-    rows = wrap(widened(shapes.stop_gradient(gather(floating(name, weight), ids, axes=(0,)))))
+    rows = wrap(widened(gather(shapes.stop_gradient(floating(name, weight)), ids, axes=(0,))))
     norms = vector_norm(rows, axis=-1, keepdims=True, ord=norm_type)
     scaled = as_value(rows * (max_norm / (norms + 1e-7)))  # PyTorch's margin
     new = astype(where(as_value(norms > max_norm), scaled, as_value(rows)), weight.dtype)

@@ -14,7 +14,7 @@ from rabbet.graph.interpreter import build, replay
 from rabbet.graph.nodes import Application, Primitive
 from rabbet.graph.values import Value
 from rabbet.primitives.calls import custom_call
-from rabbet.primitives.cotangents import Cotangents, Part, Rows, parts_of, rows_of
+from rabbet.primitives.cotangents import Cotangents, Part, Rows, rows_behind, rows_of
 from rabbet.primitives.indexing import gather, scatter
 from rabbet.primitives.pointwise import astype, widened
 from rabbet.primitives.rows import TRANSPARENT, first_occurrence, sparse_tables
@@ -206,22 +206,31 @@ class SparseTape(LastingTape):
         if tables and primitive in TRANSPARENT and step.outputs[0] in tables:
             totals.move(step.outputs[0], step.inputs[0])
         elif tables and not tables.isdisjoint(step.inputs) and _hides_lookups(primitive, step):
-            _reverse_by_graph(totals, primitive, step)
+            targets = [(value, value in tables) for value in step.inputs]
+            cotangents = [totals.pop(value) for value in step.outputs]
+            if any(cotangents):
+                _reverse_by_graph(totals, primitive, self._saved(step), cotangents, targets)
         else:
             super()._reverse(totals, primitive, step, source)
 
 
 def _hides_lookups(primitive: Primitive, step: Application) -> bool:
-    """Whether it is an eager call of a graph, as a checkpoint, a scan or a jitted function is."""
+    """Whether it is a call of a graph, as a checkpoint, a scan or a jitted function is."""
     calls = "graph" in step.params or "body" in step.params
-    return calls and thread.trace is None and primitive is not custom_call
+    return calls and primitive is not custom_call
 
 
-def _reverse_by_graph(totals: Cotangents, primitive: Primitive, step: Application) -> None:
-    """Trace the gradient rule, so that the rows can be taken from before it adds them to zeros."""
-    cotangents = [totals.pop(value) for value in step.outputs]
-    if not any(cotangents):
-        return
+def _reverse_by_graph(
+    totals: Cotangents,
+    primitive: Primitive,
+    step: Application,
+    cotangents: list[Value | None],
+    targets: list[tuple[Value, bool]],
+) -> None:
+    """Trace the gradient rule, so that the rows can be taken from before it adds them to zeros.
+
+    `targets` has each input as the tape knows it, and whether it is a sparse table.
+    """
     operands = [*step.inputs, *step.outputs, *filter(None, cotangents)]
     receivers: list[tuple[Value, bool]] = []
 
@@ -231,9 +240,9 @@ def _reverse_by_graph(totals: Cotangents, primitive: Primitive, step: Applicatio
         inputs, outputs = (tuple([next(rest) for _ in side]) for side in step[:2])
         traced = step._replace(inputs=inputs, outputs=outputs)
         found = primitive.gradient(traced, *[g and next(rest) for g in cotangents])
-        for value, needed, cotangent in zip(step.inputs, step.needs, found, strict=True):
+        for (value, is_table), needed, cotangent in zip(targets, step.needs, found, strict=True):
             if needed and cotangent is not None:
-                rows = rows_of(parts_of(cotangent))
+                rows = rows_behind(cotangent) if is_table else None
                 receivers.append((value, rows is not None))
                 results += rows or [cotangent]
         return results
