@@ -8,6 +8,7 @@ from support.images import assert_like_pytorch, normals
 import rabbet as rb
 import rabbet.nn.functional as F
 from rabbet.backends.cpu.convolution.fusion import fuse_convolutions
+from rabbet.backends.cpu.target import TARGETS
 from rabbet.passes.pipeline import optimize
 
 IMAGES = 2, 16, 6, 5
@@ -40,7 +41,7 @@ def _network(between):
     return network
 
 
-def _optimized(network, shapes=SHAPES, fuse=fuse_convolutions):
+def _optimized(network, shapes=SHAPES, fuse=lambda g: fuse_convolutions(g, TARGETS["avx512"])):
     graph = graph_of(trained(lambda *xs: network(F, *xs), (1, 2)), *shapes)
     return optimize(graph, {"convolutions": fuse})
 

@@ -4,9 +4,12 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from support.comparing import assert_near
 
 import rabbet as rb
 import rabbet.nn.functional as F
+
+TOLERANCES = {"float64": 1e-12, "float32": 1e-5, "float16": 2e-3, "bfloat16": 2e-2}
 
 
 class Problem(NamedTuple):
@@ -57,3 +60,14 @@ class Problem(NamedTuple):
             q, k, v, torch.tensor(bias), scale=self.scale, enable_gqa=True
         )
         return [x.detach().numpy() for x in (out, *torch.autograd.grad(out, (q, k, v), g))]
+
+
+def assert_right(problem, dtype, seed=0):
+    arrays = problem.arrays(getattr(rb, dtype), seed)
+    results = rb.jit(problem.ours)(*arrays)
+    assert {str(x.dtype) for x in results} == {dtype}
+    expected = problem.theirs(*arrays)
+    assert_near(results[::3], expected[::3], TOLERANCES[dtype])
+    # The gradients of q and k are differences of terms this large, which may cancel entirely.
+    terms = np.abs((expected[0] * arrays[3].astype(float)).sum(-1)).max(initial=1)
+    assert_near(results[1:3], expected[1:3], TOLERANCES[dtype], terms)

@@ -5,8 +5,11 @@ takes the instruction's place. All other code is what the real target gets.
 """
 
 import contextlib
+import itertools
 
+import numpy as np
 import pytest
+from support import qemu
 
 import rabbet as rb
 from rabbet.backends.cpu.dots import DOTS, Dot
@@ -93,7 +96,14 @@ def modelled_target(name, features):
 
 @contextlib.contextmanager
 def on(name, *features, model=False):
-    """Run on a target with these features: the real instructions where the processor has them."""
+    """Run on a target with these features: the real instructions where the processor has them.
+
+    The target "qemu" is Arm's own code.
+    """
+    if name == "qemu":
+        with qemu.on_arm(*features):
+            yield
+        return
     if name in host_targets() and set(features) <= set(host_features()) and not model:
         with rb.config.override(target=name, features=features):
             yield
@@ -107,3 +117,44 @@ def on(name, *features, model=False):
 def machines(*features):
     """Arguments of `on`: each of these features, on the target that it extends."""
     return [(DOTS[feature][0], feature) for feature in features]
+
+
+BYTE_MACHINES = [
+    *machines("avx512vnni", "avxvnni", "dotprod"),
+    ("avx512",),
+    ("avx2",),
+    ("neon",),
+    ("qemu", "dotprod"),
+    ("qemu",),
+]
+BFLOAT_MACHINES = [*machines("avx512bf16", "bf16"), ("avx512",), ("avx2",), ("qemu", "bf16")]
+SIGNS = list(itertools.product(["uint8", "int8"], repeat=2))
+
+
+def named(machine):
+    return "+".join(machine)
+
+
+def some_bytes(rng, dtype, shape):
+    """Half of them are extremes, which an instruction that saturates would get wrong."""
+    info = np.iinfo(dtype)
+    anywhere = rng.integers(info.min, info.max + 1, shape)
+    return np.where(
+        rng.random(shape) < 0.5, rng.choice([info.min, info.max], shape), anywhere
+    ).astype(dtype)
+
+
+def varied(rng, machine):
+    """Settings for one case."""
+    guarded = bool(rng.integers(2)) and machine[0] != "qemu"
+    return rb.config.override(threads=rng.integers(1, 4), guard_pages=guarded)
+
+
+def each_of(machines, quick, full):
+    """`machine`, `seed` and `count`: one case for the first `quick` machines, or many for all."""
+    cases = [pytest.param(each, n, 1, id=named(each)) for n, each in enumerate(machines[:quick])]
+    cases += [
+        pytest.param(each, n, full, id=f"{named(each)}-all", marks=pytest.mark.full)
+        for n, each in enumerate(machines)
+    ]
+    return pytest.mark.parametrize(("machine", "seed", "count"), cases)

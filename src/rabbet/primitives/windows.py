@@ -58,7 +58,7 @@ class Window(NamedTuple):
 
 def slid(name: str, x: Type, window: Window) -> Shape:
     """The batch and space of the result of sliding a window over images."""
-    if x.dtype not in dtypes.FLOAT:
+    if x.dtype not in dtypes.FLOAT and not (x.dtype == dtypes.int32 and name.startswith("conv")):
         raise DTypeError(f"{name} is not defined for {x.dtype}. Convert with rb.astype.")
     if len(x.shape) == len(window.size) + 2:
         space = window.result(x.shape[1:-1])

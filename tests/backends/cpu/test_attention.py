@@ -3,7 +3,7 @@ import tracemalloc
 
 import numpy as np
 import pytest
-from support.attention import Problem
+from support.attention import TOLERANCES, Problem, assert_right
 from support.comparing import assert_near
 
 import rabbet as rb
@@ -16,24 +16,12 @@ from rabbet.graph.values import Type
 from rabbet.primitives.attention import attention, attention_backward
 
 attend = F.scaled_dot_product_attention
-TOLERANCES = {"float64": 1e-12, "float32": 1e-5, "float16": 2e-3, "bfloat16": 2e-2}
 
 
 @pytest.fixture(params=host_targets())
 def target(request):
     with rb.config.override(target=request.param, threads=3, guard_pages=True):
         yield
-
-
-def assert_right(problem, dtype, seed=0):
-    arrays = problem.arrays(getattr(rb, dtype), seed)
-    results = rb.jit(problem.ours)(*arrays)
-    assert {str(x.dtype) for x in results} == {dtype}
-    expected = problem.theirs(*arrays)
-    assert_near(results[::3], expected[::3], TOLERANCES[dtype])
-    # The gradients of q and k are differences of terms this large, which may cancel entirely.
-    terms = np.abs((expected[0] * arrays[3].astype(float)).sum(-1)).max(initial=1)
-    assert_near(results[1:3], expected[1:3], TOLERANCES[dtype], terms)
 
 
 @pytest.mark.parametrize(

@@ -1,23 +1,14 @@
 """Matmuls of bytes and of bfloat16, on every dot-product instruction and on none."""
 
-import itertools
-
 import numpy as np
 import pytest
 from support import dots
+from support.dots import BFLOAT_MACHINES, BYTE_MACHINES, SIGNS, each_of, some_bytes
 from support.prepacking import kept_bytes
 
 import rabbet as rb
 from rabbet.jit import prepacking
 
-BYTE_MACHINES = [
-    *dots.machines("avx512vnni", "avxvnni", "dotprod"),
-    ("avx512",),
-    ("avx2",),
-    ("neon",),
-]
-BFLOAT_MACHINES = [*dots.machines("avx512bf16", "bf16"), ("avx512",), ("avx2",)]
-SIGNS = list(itertools.product(["uint8", "int8"], repeat=2))
 SHAPES = [(13, 67, 37), (1, 64, 200), (50, 130, 5), (7, 4500, 70), (200, 256, 300), (3, 5, 4)]
 LAYOUTS = {
     "rows": (lambda x: x, lambda x: x),
@@ -30,19 +21,6 @@ LAYOUTS = {
 @pytest.fixture(autouse=True)
 def small_weights_are_prepacked(monkeypatch):
     monkeypatch.setattr(prepacking, "_LEAST_BYTES", 0)
-
-
-def named(machine):
-    return "+".join(machine)
-
-
-def some_bytes(rng, dtype, shape):
-    """Half of them are extremes, which an instruction that saturates would get wrong."""
-    info = np.iinfo(dtype)
-    anywhere = rng.integers(info.min, info.max + 1, shape)
-    return np.where(
-        rng.random(shape) < 0.5, rng.choice([info.min, info.max], shape), anywhere
-    ).astype(dtype)
 
 
 def widened(a, b):
@@ -58,24 +36,18 @@ def product_of(multiply, a, b, layouts, weight):
     return rb.jit(lambda a: multiply(view_a(a), view_b(w)))(store_a(a))
 
 
-def cases(seed, count):
+def cases(machine, seed, count):
     rng = np.random.default_rng(seed)
     for n in range(count):
         shape, layouts = SHAPES[(seed + n) % len(SHAPES)], rng.choice(list(LAYOUTS), 2)
-        with rb.config.override(threads=rng.integers(1, 4), guard_pages=bool(rng.integers(2))):
+        with dots.varied(rng, machine):
             yield rng, shape, layouts, bool(rng.integers(2))
 
 
-def counts(quick, full):
-    return pytest.mark.parametrize("count", [quick, pytest.param(full, marks=pytest.mark.full)])
-
-
-@counts(1, 48)
-@pytest.mark.parametrize("machine", BYTE_MACHINES, ids=named)
-def test_bytes_multiply_exactly_for_every_mix_of_signs(machine, count):
-    seed = BYTE_MACHINES.index(machine)
+@each_of(BYTE_MACHINES, 6, 48)
+def test_bytes_multiply_exactly_for_every_mix_of_signs(machine, seed, count):
     with dots.on(*machine):
-        for n, (rng, (m, k, columns), layouts, weight) in enumerate(cases(seed, count)):
+        for n, (rng, (m, k, columns), layouts, weight) in enumerate(cases(machine, seed, count)):
             left, right = SIGNS[(seed + n + n // 12) % 4]
             a, b = some_bytes(rng, left, (m, k)), some_bytes(rng, right, (k, columns))
             result = product_of(widened, a, b, layouts, weight)
@@ -120,11 +92,10 @@ def as_bfloat16(x):
     return np.asarray(rb.asarray(x).astype(rb.bfloat16).astype(rb.float64))
 
 
-@counts(1, 36)
-@pytest.mark.parametrize("machine", BFLOAT_MACHINES, ids=named)
-def test_bfloat16_products_are_summed_in_float32_and_rounded_once(machine, count):
+@each_of(BFLOAT_MACHINES, 4, 36)
+def test_bfloat16_products_are_summed_in_float32_and_rounded_once(machine, seed, count):
     with dots.on(*machine):
-        for rng, (m, k, n), layouts, weight in cases(6 * BFLOAT_MACHINES.index(machine), count):
+        for rng, (m, k, n), layouts, weight in cases(machine, 6 * seed, count):
             a, b = rng.standard_normal((m, k), np.float32), rng.standard_normal((k, n), np.float32)
             result = np.asarray(product_of(rounded, a, b, layouts, weight))
             a, b = as_bfloat16(a), as_bfloat16(b)

@@ -53,7 +53,8 @@ class Compiler:
         self.target, self.threads = target, threads
 
     def _passes(self, weights: Weights) -> dict[str, Callable[[Graph], Graph]]:
-        own: dict[str, Callable[[Graph], Graph]] = {"convolutions": fuse_convolutions}
+        own: dict[str, Callable[[Graph], Graph]] = {}
+        own["convolutions"] = partial(fuse_convolutions, target=self.target, weights=weights)
         own["bytes"] = partial(keep_bytes, target=self.target, weights=weights)
         own["rounding"] = partial(round_in_packing, target=self.target)
         if not (config.debug or config.guard_pages):  # which look at whole arrays

@@ -42,6 +42,8 @@ _GENERATORS: dict[str, tuple[Callable[[Job, Call], None], Layout]] = {
 def _operands_of(node: Node) -> Layout | None:
     real = all(var.dtype not in dtypes.COMPLEX for var in node.inputs)
     name = node.primitive.name
+    if name.startswith("conv") and node.outputs[0].dtype in dtypes.INTEGER:
+        return None  # the tiles are for floats
     return _GENERATORS[name][1] if real and name in _GENERATORS else None
 
 

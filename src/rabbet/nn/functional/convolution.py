@@ -47,7 +47,7 @@ def sliding(
 def checked_operands(name: str, rank: int, groups: int, *given: Any) -> list[Value]:
     """The input, the weight and any bias, in one dtype."""
     x, w, *bias = promoted(*(given[:2] if given[2] is None else given))
-    if x.dtype not in dtypes.FLOAT:
+    if x.dtype not in dtypes.FLOAT and x.dtype != dtypes.int32:
         raise DTypeError(f"{name} is not defined for {x.dtype}. Convert with rb.astype.")
     if w.ndim != rank + 2 or not all(isinstance(n, int) and n for n in w.shape[2:]):
         raise ShapeError(

@@ -17,22 +17,29 @@ _RUN = 4096  # elements that one task adds up
 def backward(job: Job, call: Call) -> None:
     p = Problem(job, call, 7, (3, 2))
     k, (g, *statistics) = job.kernel("attention_backward", p.flops), call.operands[3:7]
-    walk, (dq, *totals) = Walk(k, p, 2), call.results
+    walk, (dq, *totals) = Walk(k, p, backward=True), call.results
     split = walk.parts > 1
     partial = [job.shared(p.dtype, walk.parts, *x.shape) if split else x for x in totals]
     depth, value_depth, usual = p.depth, p.value_depth, walk.usual_keys
-    q_rows, g_rows = walk.panel(walk.width, depth), walk.panel(walk.width, value_depth)
-    g_columns, of_queries = walk.panel(value_depth), walk.panel(depth)
+    q_rows, g_rows = (walk.operand(walk.width, columns, 0) for columns in (depth, value_depth))
+    g_columns, of_queries = walk.operand(value_depth, walk.width, 0), walk.panel(depth)
+    keys = walk.operand(p.reach, depth, 0) if walk.dot else walk.keys
+    dq_rows = walk.panel(walk.width, depth) if walk.dot else q_rows
     of_keys, of_values = walk.panel(p.keys, depth), walk.panel(p.keys, value_depth)
     of_scores = walk.panel(walk.height)
     with walk.tasks() as (batch, group, part):
+        if walk.dot:
+            keys.fill(head_of(p.k, batch, group).part(0, 0, p.reach))
         of_keys.clear(p.keys)
         of_values.clear(p.keys)
         with walk.query_blocks(batch, group, part) as queries:
             size = queries.size
             q_rows.fill(queries.matrix(p.q))
             g_rows.fill(queries.matrix(g))
-            g_columns.fill_transposed(g_rows, size, value_depth)
+            if walk.dot:
+                g_columns.fill(queries.matrix(g).permuted((1, 0)))
+            else:
+                g_columns.fill_transposed(g_rows, size, value_depth)
             of_queries.clear(depth)
             with walk.key_blocks(queries) as (first, count):
                 of_scores.multiply(walk.values.as_left(first), g_columns, count, value_depth, usual)
@@ -41,12 +48,16 @@ def backward(job: Job, call: Call) -> None:
                     (of_values, walk.scores, g_rows),
                     (of_keys, of_scores, q_rows),
                 ):
+                    table = walk.as_operand(table, count, queries, 1)
                     table.clear(SPARE, count)  # the last tile overshoots, into other keys' sums
                     sums.below(first).multiply(table.as_left(), rows, count, size, usual, adds=True)
-                keys = walk.keys.as_left_transposed(first)
-                of_queries.multiply(keys, of_scores, depth, count, estimate(depth), adds=True)
-            q_rows.fill_transposed(of_queries, depth, size)
-            q_rows.drain(queries.matrix(dq), p.scale)
+                left, table = (
+                    keys.as_left_transposed(first),
+                    walk.as_operand(of_scores, count, queries, 0),
+                )
+                of_queries.multiply(left, table, depth, count, estimate(depth), adds=True)
+            dq_rows.fill_transposed(of_queries, depth, size)
+            dq_rows.drain(queries.matrix(dq), p.scale)
         dk, dv = (head_of(x.row(part) if split else x, batch, group) for x in partial)
         of_keys.drain(dk, p.scale)
         of_values.drain(dv, 1)

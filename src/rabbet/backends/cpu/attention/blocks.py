@@ -2,6 +2,8 @@
 
 A block of scores has a row for each key and a lane for each query. So a softmax needs no work
 across lanes, and keys and values are never transposed.
+
+With a bfloat16 dot product, the operands stay narrow, and tables of weights are rounded for it.
 """
 
 import math
@@ -10,8 +12,9 @@ from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
 from rabbet.backends.cpu.attention.operands import Problem, bias_of, biased, head_of, read
-from rabbet.backends.cpu.attention.panels import Panel
+from rabbet.backends.cpu.attention.panels import Pairs, Panel
 from rabbet.backends.cpu.codegen.kernel import Kernel, runs
+from rabbet.backends.cpu.gemm.packing import layout
 from rabbet.base import dtypes
 from rabbet.base.sizes import LARGE_SIZE, Dim, Shape, ceil_div, estimate, greatest, least
 from rabbet.kernels.ir import Reg
@@ -62,22 +65,44 @@ def _parts(p: Problem, blocks: int) -> int:
 
 
 class Walk:
-    """`tables` is how many panels of the scores' size the caller works on at once."""
+    """`values` is for a sum over keys, or in the `backward` pass for one over their depth."""
 
-    def __init__(self, k: Kernel, p: Problem, tables: int) -> None:
+    def __init__(self, k: Kernel, p: Problem, backward: bool) -> None:
         self.k, self.p, self.width = k, p, _width(p)
+        self.dot = p.dot if layout(p.k) == layout(p.v) == "rows" else None
+        tables = 1 + backward  # panels of the scores' size that are worked on at once
         fitting = _BLOCK_BYTES // (tables * self.width * p.dtype.itemsize * _KEY_UNIT)
         self.height = _KEY_UNIT * (1 if p.mask else max(1, fitting))
         self.usual_keys = self.width if p.causal else min(self.height, estimate(p.keys))
         self.blocks: Dim = ceil_div(p.queries, self.width)
         self.units = p.heads // p.groups * self.blocks
         self.parts = _parts(p, estimate(self.units, LARGE_SIZE))  # only an upper limit
-        self.keys, self.values = self.panel(p.reach, p.depth), self.panel(p.reach, p.value_depth)
-        self.queries, self.scores = self.panel(p.depth), self.panel(self.height)
+        self.keys = self.operand(p.reach, p.depth, 1)
+        self.values = self.operand(p.reach, p.value_depth, int(backward))
+        self.queries, self.scores = self.operand(p.depth, self.width, 0), self.panel(self.height)
 
     def panel(self, rows: Dim, columns: Dim | None = None) -> Panel:
         """By default with a column for each query."""
         return Panel(self.k, self.p.dtype, rows, self.width if columns is None else columns)
+
+    def operand(self, rows: Dim, columns: Dim, axis: int) -> Panel:
+        """A panel for a product that sums over this axis of it."""
+        return (
+            Pairs(self.k, self.dot, rows, columns, axis) if self.dot else self.panel(rows, columns)
+        )
+
+    def as_operand(self, table: Panel, keys: Dim, queries: Queries, axis: int) -> Panel:
+        """A table that is like the scores, as such a panel."""
+        if not self.dot:
+            return table
+        pairs = Pairs(self.k, self.dot, self.height, self.width, axis)
+        pairs.fill_rounded(table, keys, queries.size)
+        return pairs
+
+    def _scale(self, panel: Panel, rows: Dim) -> None:
+        with self.k.loop(rows) as row:
+            for column in panel.vectors():
+                panel.put(row, column, panel.get(row, column) * self.p.scale)
 
     @contextmanager
     def tasks(self) -> Iterator[tuple[Shape, Dim, Dim]]:
@@ -99,9 +124,8 @@ class Walk:
             )
             queries = Queries(batch, group * (p.heads // p.groups) + head, first, size)
             self.queries.fill(queries.matrix(p.q).permuted((1, 0)))
-            with k.loop(p.depth) as row:
-                for column in self.queries.vectors():
-                    self.queries.put(row, column, self.queries.get(row, column) * p.scale)
+            if not self.dot:
+                self._scale(self.queries, p.depth)
             yield queries
 
     @contextmanager
@@ -118,6 +142,8 @@ class Walk:
             self.scores.multiply(
                 self.keys.as_left(first), self.queries, count, p.depth, self.usual_keys
             )
+            if self.dot:  # Scaled queries would have to be rounded again.
+                self._scale(self.scores, count)
             if bias:
                 self._add_bias(bias, mask)
             if p.causal:

@@ -16,7 +16,7 @@ _PEAK, _TOTAL, _FADING = range(3)  # the rows of the softmax's state
 def forward(job: Job, step: Product) -> None:
     p = Problem(job, step, 3, (1, 1))
     k, (peaks, shares) = job.kernel("attention", p.flops), step.side_results
-    walk, epilogue, depth = Walk(k, p, 1), Epilogue(k, step), p.value_depth
+    walk, epilogue, depth = Walk(k, p, backward=False), Epilogue(k, step), p.value_depth
     state, sums, rows = walk.panel(3), walk.panel(depth), walk.panel(walk.width, depth)
     with walk.tasks() as task, walk.query_blocks(*task) as queries:
         sums.clear(depth)
@@ -27,7 +27,8 @@ def forward(job: Job, step: Product) -> None:
             _raise_peaks(walk, state, count)
             _weigh(walk, state, queries, first, count)
             values, fading = walk.values.as_left_transposed(first), state.at(_FADING)
-            sums.multiply(values, walk.scores, depth, count, estimate(depth), True, fading)
+            weights = walk.as_operand(walk.scores, count, queries, 0)
+            sums.multiply(values, weights, depth, count, estimate(depth), True, fading)
         with k.loop(queries.size, step=p.lanes) as column:
             share = share_of(state.get(_TOTAL, column))
             mask = k.first_lanes(queries.size - column, p.lanes)

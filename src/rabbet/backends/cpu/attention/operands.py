@@ -34,7 +34,10 @@ class Problem:
         self.batch, (self.keys, self.groups, self.value_depth) = tuple(batch), self.v.shape[-3:]
         self.reach = least(self.keys, self.queries) if self.causal else self.keys
         self.dtype = dtypes.accumulator(self.q.dtype)
-        self.lanes = job.target.lanes(self.dtype)
+        self.lanes, self.dot = (
+            job.target.lanes(self.dtype),
+            job.target.dot(self.q.dtype, self.q.dtype),
+        )
         scores = product((*batch, self.heads, self.queries, self.reach))
         each = products[0] * self.depth + products[1] * self.value_depth
         self.flops: Dim = scores * each * (1 if self.causal else 2)

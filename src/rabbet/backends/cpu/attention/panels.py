@@ -8,9 +8,10 @@ from collections.abc import Iterator, Sequence
 
 from rabbet.backends.cpu.attention.operands import write
 from rabbet.backends.cpu.codegen.kernel import Kernel, runs, unrolled
+from rabbet.backends.cpu.dots import Dot
 from rabbet.backends.cpu.gemm.epilogue import Epilogue
 from rabbet.backends.cpu.gemm.microkernel import Matrix, MicroKernel, best_tile
-from rabbet.backends.cpu.gemm.packing import Panels, pack, pack_transposed
+from rabbet.backends.cpu.gemm.packing import Panels, pack, pack_transposed, packer, row_copier
 from rabbet.base.dtypes import DType
 from rabbet.base.sizes import Dim, ceil_div
 from rabbet.kernels.ir import Reg
@@ -20,6 +21,8 @@ SPARE = 16  # rows: no tile has more, and no vector has more lanes
 
 
 class Panel:
+    dot: Dot | None = None  # for the products that it is an operand of
+
     def __init__(
         self, k: Kernel, dtype: DType, rows: Dim, columns: Dim, spare: int = SPARE
     ) -> None:
@@ -97,5 +100,38 @@ class Panel:
         tile = best_tile(self.k.target, usual, vectors)
         right = Matrix.of_vectors(b.pointer, lanes, by_step=b.width)
         sums = Matrix.of_vectors(self.pointer, lanes, by_row=self.width)
+        steps = ceil_div(steps, 2) if b.dot else steps
         call = MicroKernel(self.dtype, tile, a, right, sums, steps, rows, adds=adds, scales=scales)
-        call.across(self.k, self.width, vectors % tile.vectors * lanes)
+        call._replace(dot=b.dot).across(self.k, self.width, vectors % tile.vectors * lanes)
+
+
+class Pairs(Panel):
+    """A bfloat16 operand. Neighbours along the `axis` that its product sums over share a lane."""
+
+    dot: Dot
+
+    def __init__(self, k: Kernel, dot: Dot, rows: Dim, columns: Dim, axis: int) -> None:
+        shape = (rows, ceil_div(columns, 2)) if axis else (ceil_div(rows, 2), columns)
+        super().__init__(k, dot.sums, *shape)
+        self.dot, self.axis = dot, axis
+
+    def at(self, row: Dim) -> Reg:
+        return super().at(row if self.axis else row // 2)
+
+    def fill(self, source: StridedView) -> None:
+        """If `axis` is 1, the source's rows must be consecutive."""
+        if self.axis:
+            return self._copy(source.dtype, self.k.at(source), source.strides[0], *source.shape)
+        panels = Panels(self.pointer, self.width)
+        pack(self.k, source, self.k.at(source), source.shape, panels, self.dot.a)
+
+    def fill_rounded(self, source: Panel, rows: Dim, columns: Dim) -> None:
+        if self.axis:
+            return self._copy(source.dtype, source.pointer, source.width, rows, columns)
+        function = packer(self.k.target, source.dtype, "rows", self.dot.a)
+        panels = Panels(self.pointer, self.width)
+        self.k.call(function, source.pointer, source.width, 1, rows, columns, *panels)
+
+    def _copy(self, dtype: DType, start: Reg, stride: Dim, rows: Dim, columns: Dim) -> None:
+        function = row_copier(self.k.target, dtype, self.dot.a)
+        self.k.call(function, start, stride, rows, columns, self.pointer, self.width)

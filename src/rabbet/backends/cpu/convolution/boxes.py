@@ -14,9 +14,16 @@ from rabbet.backends.cpu.codegen.kernel import Kernel, digits, unrolled
 from rabbet.backends.cpu.convolution.method import Method, dot, loops
 from rabbet.backends.cpu.convolution.pooling import contest, inside_all, within
 from rabbet.backends.cpu.gemm.epilogue import Epilogue
-from rabbet.backends.cpu.gemm.packing import Panels, pack_transposed
+from rabbet.backends.cpu.gemm.packing import (
+    Panels,
+    converted,
+    interleaved,
+    load_run,
+    pack_transposed,
+)
 from rabbet.base.dtypes import int32, uint8
 from rabbet.base.sizes import Dim, Shape, ceil_div, dense_strides, greatest, least, product
+from rabbet.kernels import scalars
 from rabbet.kernels.ir import Reg
 from rabbet.schedule.buffers import StridedView
 
@@ -52,6 +59,10 @@ class Span(NamedTuple):
     length: Dim
 
 
+def _if_present(k: Kernel, present: Reg | None, length: Dim) -> Dim:
+    return length if present is None else k.name(k.select(present, k.index(length), 0), length)
+
+
 class Box(NamedTuple):
     """Results from `origin`, which counts lattices as images."""
 
@@ -70,8 +81,11 @@ class Box(NamedTuple):
     def _pixels(
         self, counts: Sequence[int], grid: Grid, limits: Sequence[Dim]
     ) -> Iterator[tuple[list[Dim], list[Dim], Reg]]:
-        """Loops that give each pixel's index, its position in the images, and if it is in them."""
-        k = self.k
+        """Loops that give each pixel's index, its position in the images, and if it is in them.
+
+        Images that share a lane count as one.
+        """
+        k, limits = self.k, [ceil_div(limits[0], self.method.problem.lane_images), *limits[1:]]
         with loops(k, counts) as index:
             image, *corner = self._corner(index[0], grid)
             position = [image, *grid.moved(corner, index[1:])]
@@ -117,9 +131,10 @@ class Box(NamedTuple):
         k, method = self.k, self.method
         pixels, pitch = product(shape[:-1]), strides[len(shape) - 2]
         lanes, target = min(method.lanes, pitch), method.memory(k, (pixels + method.lanes) * pitch)
+        terms = method.problem.lane_channels
         if source.planar:
             with k.loop(shape[-1], step=lanes) as done:
-                run = Span(span.start + done, greatest(0, span.length - done))
+                run = Span(span.start + done * terms, greatest(0, span.length - done * terms))
                 planes = self._planes(source.views[0], run, (*shape[:-1], lanes), grid)
                 panel = Panels(method.at(k, target, done), pitch)
                 pack_transposed(k, method.dtype, planes, pixels, (pixels, lanes), panel)
@@ -128,23 +143,43 @@ class Box(NamedTuple):
 
         with self._pixels(shape[:-1], grid, limits) as (index, (image, *position), inside):
             cell = method.at(k, target, dot(index, strides))
-            pixel = image, *(n // size for n, size in zip(position, source.pool)), span.start
+            pixel = *(n // size for n, size in zip(position, source.pool)), span.start
             # Addresses that are made outside a branch can leave the loops.
-            values, *choices = (k.at(view, *pixel) for view in source.views)
+            lines = [
+                (
+                    [k.at(view, n, *pixel) for view in source.views],
+                    _if_present(k, present, span.length),
+                )
+                for n, present in self._lane_images(image, source.shape[0])
+            ]
             taps = [n % size for n, size in zip(position, source.pool)]
-            tap = k.index(dot(taps, dense_strides(source.pool))).convert(int32) if choices else 0
+            tap, dtype = dot(taps, dense_strides(source.pool)), source.views[0].dtype
+            number = k.index(tap).convert(int32) if source.views[1:] else 0
             with k.when(inside):
                 for channel in unrolled(k, shape[-1], lanes):
-                    mask = k.first_lanes(span.length - channel, lanes)
-                    value = k.load(values, channel, method.dtype, lanes, mask)
-                    for pointer in choices:
-                        chosen = k.load(pointer, channel, uint8, lanes, mask)
-                        value = k.select(chosen.convert(int32).eq(tap), value, 0)
-                    k.store(cell, channel, value)
+                    first, count, rows = channel * terms, lanes * terms, []
+                    for (values, *choices), length in lines:
+                        value = load_run(k, k.target, values, first, dtype, count, length - first)
+                        for pointer in choices:
+                            mask = k.first_lanes(length - first, count)
+                            chosen = k.load(pointer, first, uint8, count, mask)
+                            value = k.select(chosen.convert(int32).eq(number), value, 0)
+                        rows.append(converted(value, dtype, method.problem.format.a))
+                    k.store(cell, first, interleaved(rows))
             with k.otherwise():
                 for channel in unrolled(k, shape[-1], lanes):
                     k.store(cell, channel, zero)
         return target
+
+    def _lane_images(self, number: Dim, images: Dim) -> Iterator[tuple[Dim, Reg | None]]:
+        """Those that share a lane, and unless the first vouches for it, whether each exists."""
+        k, count = self.k, self.method.problem.lane_images
+        for n in range(count):
+            certain = n == 0 or images % count == 0
+            yield (
+                number * count + n,
+                None if certain else k.index(number * count + n) < k.index(images),
+            )
 
     def _planes(self, view: StridedView, span: Span, shape: Sequence[int], grid: Grid) -> Reg:
         """A dense copy that has its channels first. Vectors run along the last spatial axis."""
@@ -153,13 +188,24 @@ class Box(NamedTuple):
         strides = dense_strides((channels, *counts, length))
         planes = method.memory(k, product(shape) + lanes)
         with k.loop(channels) as channel, self._pixels(counts, grid, limits) as (index, at, inside):
-            inside = inside & inside_all(k, [channel], [span.length])
-            stop = greatest(0, least(size, first + length))
+            stop, terms = greatest(0, least(size, first + length)), method.problem.lane_channels
+            lines = [
+                (
+                    image,
+                    n,
+                    inside_all(k, [n], [span.length])
+                    & (inside if present is None else inside & present),
+                )
+                for image, present in self._lane_images(at[0], limits[0])
+                for n in (channel * terms + term for term in range(terms))
+            ]
             for done in unrolled(k, length, lanes):
-                mask = within(k, k.lane_numbers(lanes) + k.index(first + done), stop) & inside
-                line = k.at(view, *at, first + done, span.start + channel)
-                value = k.load(line, 0, method.dtype, lanes, mask)
-                k.store(planes, dot([channel, *index, done], strides), value)
+                mask, rows = within(k, k.lane_numbers(lanes) + k.index(first + done), stop), []
+                for image, n, exists in lines:
+                    line = k.at(view, image, *at[1:], first + done, span.start + n)
+                    value = k.load(line, 0, scalars.stored_as(view.dtype), lanes, mask & exists)
+                    rows.append(converted(value, view.dtype, method.problem.format.a))
+                k.store(planes, dot([channel, *index, done], strides), interleaved(rows))
         return planes
 
     def store_planes(self, results: Reg, span: Span, target: Images, epilogue: Epilogue) -> None:

@@ -18,6 +18,9 @@ from rabbet.backends.cpu.codegen.kernel import Job, Kernel, digits, runs
 from rabbet.backends.cpu.convolution.method import dot, loops
 from rabbet.backends.cpu.convolution.pooling import inside_all
 from rabbet.backends.cpu.gemm.epilogue import Epilogue
+from rabbet.backends.cpu.gemm.formats import sums_of
+from rabbet.backends.cpu.gemm.microkernel import multiply_add
+from rabbet.backends.cpu.gemm.packing import load_wide
 from rabbet.backends.cpu.gemm.prefetch import LINE, Region, prefetch
 from rabbet.base.dtypes import int64
 from rabbet.base.sizes import Dim, Shape, ceil_div, dense_strides, estimate, least, product
@@ -87,7 +90,8 @@ class _Depthwise:
         self.window: Window = step.node.params["window"]
         *self.rows, width, channels = results
         assert isinstance(width, int) and isinstance(channels, int)
-        self.width, self.channels, self.dtype = width, channels, self.source.dtype
+        self.width, self.channels, self.dtype = width, channels, sums_of(self.source.dtype)
+        self.source_size = self.source.dtype.itemsize
         self.lanes, self.itemsize = job.target.lanes(self.dtype), self.dtype.itemsize
         self.vectors = ceil_div(channels, self.lanes)
         self.filter_size = self.vectors * self.window.taps * self.lanes
@@ -124,9 +128,10 @@ class _Depthwise:
             else:
                 read, between = [n * stride + shift for n, shift, stride in axes], []
             entry = k.get(count)
-            filters = dot(taps, dense_strides(window.size)) * self.lanes
-            for word, offset in enumerate((dot(read, self.source.strides[1:]), filters)):
-                k.store(table, entry * 2 + word, k.index(offset * self.itemsize))
+            filters = dot(taps, dense_strides(window.size)) * self.lanes * self.itemsize
+            source = dot(read, self.source.strides[1:]) * self.source_size
+            for word, offset in enumerate((source, filters)):
+                k.store(table, entry * 2 + word, k.index(offset))
             inside = inside_all(k, read + between, [*self.source.shape[1:-2], *[1] * len(between)])
             k.set(count, k.select(inside, entry + 1, entry))
         return k.name(k.get(count), product(window.size[:-1]))
@@ -172,8 +177,8 @@ class _Depthwise:
             last = [n * stride + reach - 1 - before for n, stride, reach, before in axes]
         start = k.at(self.source, image, *last, tile.number * self.advance)
         count = 1 if self.transposed or not row else min(window.stride[-2], window.size[-2])
-        apart = self.source.strides[-3] * self.itemsize
-        nbytes = self.advance * self.channels * self.itemsize
+        apart = self.source.strides[-3] * self.source_size
+        nbytes = self.advance * self.channels * self.source_size
         return [Region(k.offset(start, -n * apart), nbytes) for n in range(count)]
 
     @contextmanager
@@ -182,12 +187,14 @@ class _Depthwise:
     ) -> Iterator[tuple[Reg, Iterator[tuple[Reg, _Term]]]]:
         """A loop over the listed rows. It gives their filters, and each term with its source."""
         first = tile.number * self.advance * self.channels + vector.channel
-        source = k.offset(k.at(self.source, tile.row[0]), first * self.itemsize)
+        source = k.offset(k.at(self.source, tile.row[0]), first * self.source_size)
         filters = k.offset(filters, vector.channel * self.window.taps * self.itemsize)
 
         def terms(row: Reg) -> Iterator[tuple[Reg, _Term]]:
             for pixel, readers in itertools.groupby(vector.terms, lambda term: term.source):
-                x = k.load(row, pixel * self.channels, self.dtype, self.lanes, vector.mask)
+                x = load_wide(
+                    k, row, pixel * self.channels, self.source.dtype, self.lanes, vector.mask
+                )
                 yield from ((x, term) for term in readers)
 
         with k.loop(tile.entries) as entry:
@@ -207,7 +214,7 @@ def _each_vector(k: Kernel, weights: StridedView) -> Iterator[tuple[Dim, Reg, Re
 def pack_filters(k: Kernel, weights: StridedView, filters: StridedView) -> None:
     lanes = k.target.lanes(weights.dtype)
     for index, each, mask in _each_vector(k, weights):
-        k.store(k.at(filters), index, k.load(k.at(weights), each, weights.dtype, lanes, mask))
+        k.store(k.at(filters), index, load_wide(k, k.at(weights), each, weights.dtype, lanes, mask))
 
 
 def results(job: Job, step: Product, transposed: bool, filters: StridedView | None = None) -> None:
@@ -235,7 +242,7 @@ def results(job: Job, step: Product, transposed: bool, filters: StridedView | No
                     used = sorted({term.tap for term in vector.terms})
                     w = {tap: k.load(taps, tap * lanes, dtype, lanes) for tap in used}
                     for x, (_, n, tap) in terms:
-                        k.set(totals[n], k.fma(x, w[tap], k.get(totals[n])))
+                        k.set(totals[n], multiply_add(k, None, x, w[tap], k.get(totals[n])))
                 for n, total in enumerate(totals):
                     k.store(sums, n * lanes, k.get(total))
             count = lanes if mask is None else least(lanes, plan.channels - channel)
@@ -255,11 +262,11 @@ def filter_gradient(job: Job, call: Call) -> None:
         k.store(k.at(parts, task), index, k.literal(0, dtype, lanes))
     with plan.tiles_of(k, task, tasks) as tile:
         start = k.at(g, *tile.row, tile.number * plan.length)
-        stream = Region(start, plan.length * channels * plan.itemsize)
+        stream = Region(start, plan.length * channels * g.dtype.itemsize)
         each = plan.channels_of(k, tile, [stream])
         for vector in (v for vectors in each for v in plan.kinds_of(k, tile, vectors)):
             gs = {
-                n: k.load(start, n * channels + vector.channel, dtype, lanes, vector.mask)
+                n: load_wide(k, start, n * channels + vector.channel, g.dtype, lanes, vector.mask)
                 for n in sorted({term.result for term in vector.terms})
             }
             with plan.row_of_taps(k, tile, vector, k.at(parts, task)) as (taps, terms):

@@ -20,7 +20,10 @@ from rabbet.backends.cpu.convolution.geometry import (
 from rabbet.backends.cpu.convolution.method import Operands
 from rabbet.backends.cpu.convolution.planning import best_plan
 from rabbet.backends.cpu.gemm.epilogue import Epilogue
+from rabbet.backends.cpu.gemm.formats import Format, sums_of
 from rabbet.backends.cpu.gemm.prefetch import PrefetchQueue, Region
+from rabbet.backends.cpu.target import Target
+from rabbet.base.dtypes import DType
 from rabbet.base.settings import config
 from rabbet.base.sizes import Dim, Shape, ceil_div, estimate, greatest, least, product
 from rabbet.graph.nodes import Node
@@ -32,6 +35,11 @@ from rabbet.schedule.steps import Call, Product
 # A low bound on a named size, since a box larger than the image wastes work. With the usual guess,
 # two 3x3 layers on 32x32 images trained in twice the time (one thread of AMD Zen 3, best of 12).
 _LOW_BOUND = 32
+
+
+def _narrow(target: Target, a: DType, b: DType) -> Format | None:
+    dot = target.dot(a, b)
+    return dot and Format.of(dot)
 
 
 class _Driver:
@@ -62,9 +70,9 @@ class _Driver:
         axes = tuple(axis._replace(lattices=n) for axis, n in zip(axes, lattices))
         shape = results.shape[0] * product(lattices), *map(ceil_div, results.space, lattices)
         pooled = (1,) * len(axes) if self.gradient else results.pool
-        self.problem = Problem(
+        problem = Problem(
             job.target,
-            weights.dtype,
+            Format.plain(sums_of(weights.dtype)),
             axes,
             tuple(max(1, estimate(size, _LOW_BOUND)) for size in shape),
             tuple(math.lcm(size, len(axis.phases)) for size, axis in zip(pooled, axes)),
@@ -77,8 +85,12 @@ class _Driver:
             prepacked,
         )
         winograd = "winograd" not in config.disabled_passes
-        self.plan = best_plan(self.problem, job.threads, self.gradient, winograd)
-        self.method = self.plan.method
+        second = results.views[0] if self.gradient else weights
+        narrow = None if depthwise else _narrow(job.target, source.views[0].dtype, second.dtype)
+        self.plan = best_plan(problem, job.threads, self.gradient, winograd, narrow)
+        self.method, self.problem = self.plan.method, self.plan.method.problem
+        images = ceil_div(results.shape[0], self.problem.lane_images)
+        shape = images * product(lattices), *shape[1:]
         self.counts = list(map(ceil_div, shape, self.method.box))
         self.boxes, self.panels = product(self.counts), ceil_div(self.outputs, self.method.width)
         phases = product(len(axis.phases) for axis in axes)

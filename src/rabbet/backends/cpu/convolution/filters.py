@@ -1,12 +1,14 @@
 """Weights into the panels that a method reads, and a method's sums into the weights' gradient."""
 
+from functools import partial
 from typing import NamedTuple
 
 from rabbet.backends.cpu.codegen.kernel import Job, Kernel, runs
 from rabbet.backends.cpu.convolution.boxes import Span
 from rabbet.backends.cpu.convolution.method import Method, loops
-from rabbet.backends.cpu.gemm.packing import Panels, pack_transposed
-from rabbet.base.sizes import Dim, ceil_div, least
+from rabbet.backends.cpu.gemm.packing import Panels, converted, interleaved, pack_transposed
+from rabbet.base.sizes import Dim, ceil_div, estimate, least
+from rabbet.kernels import scalars
 from rabbet.kernels.ir import Reg
 from rabbet.schedule.buffers import StridedView
 
@@ -26,10 +28,10 @@ def as_one_group(job: Job, weights: StridedView) -> StridedView:
     if view := weights.reshaped(shape):
         return view
     k, copy = job.kernel("regroup_filters"), job.shared(weights.dtype, *shape)
-    lanes = job.target.lanes(weights.dtype)
+    lanes, stored = job.target.lanes(weights.dtype), scalars.stored_as(weights.dtype)
     with loops(k, (groups, outputs, inputs)) as (group, row, column):
         for tap, mask in runs(k, 0, taps, lanes):
-            value = k.load(k.at(weights, group, row, column), tap, weights.dtype, lanes, mask)
+            value = k.load(k.at(weights, group, row, column), tap, stored, lanes, mask)
             k.store(k.at(copy, 0, group * outputs + row, column), tap, value, mask)
     return copy
 
@@ -38,7 +40,7 @@ def pack_all(
     k: Kernel, method: Method, weights: StridedView, packed: StridedView, shared: bool
 ) -> None:
     """Fill `packed`, which is (groups, panels, a panel's filters)."""
-    outputs, inputs = method.problem.outputs, method.problem.inputs
+    outputs, inputs = method.problem.outputs, estimate(weights.shape[2])
     with k.each_task([*packed.shape[:2], ceil_div(inputs, RUN)], shared) as (group, panel, run):
         spans = part(panel, method.width, outputs), part(run, RUN, inputs)
         Filters(k, method, weights).pack(group, *spans, k.at(packed, group, panel))
@@ -62,22 +64,33 @@ class Filters(NamedTuple):
             source = k.at(weights, group, outputs.start, inputs.start + first)
             panel = Panels(method.at(k, transposed, first * taps * width), width)
             shape = count * taps, outputs.length
-            pack_transposed(k, method.dtype, source, weights.strides[1], shape, panel)
+            pack_transposed(k, weights.dtype, source, weights.strides[1], shape, panel)
 
         if together:
             transpose(0, inputs.length)
         else:
             with k.loop(inputs.length) as channel:
                 transpose(channel, 1)
-        with k.loop(inputs.length) as channel, k.loop(width, step=lanes) as column:
-            source = method.at(k, transposed, channel * taps * width + column)
-            row = inputs.start + channel
+        terms, element = method.problem.lane_channels, method.problem.format.b
+
+        def load(channel: Dim, column: Dim, mask: Reg | None, tap: Dim) -> Reg:
+            """The channels that share a lane."""
+            source, rows = method.at(k, transposed, channel * taps * width + column), []
+            for n in range(terms):
+                x = k.load(source, (n * taps + tap) * width, method.dtype, lanes, mask)
+                if n and inputs.length % terms != 0:
+                    x = k.select(k.index(channel + n) < k.index(inputs.length), x, 0)
+                rows.append(converted(x, method.dtype, element))
+            return interleaved(rows)
+
+        with k.loop(ceil_div(inputs.length, terms)) as n, k.loop(width, step=lanes) as column:
+            row = inputs.start // terms + n
             mask = (
                 None if outputs.length == width else k.first_lanes(outputs.length - column, lanes)
             )
             method.to_points(
                 k,
-                lambda tap: k.load(source, tap * width, method.dtype, lanes, mask),
+                partial(load, n * terms, column, mask),
                 lambda point, value: k.store(
                     panel, method.filter_index(k, point, row, column), value
                 ),

@@ -1,4 +1,6 @@
-"""Convolutions with the layouts and pooling that their kernels take on, for float32 and float64.
+"""Convolutions with the layouts and pooling that their kernels take on.
+
+Operands of half types and bytes stand for what they widen to, which is the results' dtype.
 
 planar_images, planar_results: those are (batch, channels, *space), be they operands or outputs.
 pool: the shape of the tiles that are pooled. In the gradients it is the results that come pooled,
@@ -7,10 +9,12 @@ pool: the shape of the tiles that are pooled. In the gradients it is the results
 
 from typing import Any
 
+from rabbet.backends.cpu.gemm.formats import sums_of
 from rabbet.graph.interpreter import build, interpret
 from rabbet.graph.nodes import Primitive
 from rabbet.graph.values import Type, Value
 from rabbet.primitives.convolution import conv, conv_input, conv_weight
+from rabbet.primitives.pointwise import astype
 from rabbet.primitives.pooling import max_pool, unpool
 from rabbet.primitives.shapes import move_axis
 from rabbet.primitives.windows import Window
@@ -51,7 +55,10 @@ def _weight_gradient(x: Value, g: Value, *choice: Value, **params: Any) -> list[
     return [conv_weight(x, g, window=params["window"], groups=params["groups"])]
 
 
-def _standing_for(name: str, body: Any) -> Primitive:
+def _standing_for(name: str, wide: Any) -> Primitive:
+    def body(a: Value, b: Value, *choice: Value, **params: Any) -> Any:
+        return wide(*(astype(x, sums_of(x.dtype)) for x in (a, b)), *choice, **params)
+
     def infer(*types: Type, **params: Any) -> list[Type]:
         return [var.type for var in build(lambda *xs: body(*xs, **params), types).outputs]
 

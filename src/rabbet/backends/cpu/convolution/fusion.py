@@ -11,6 +11,8 @@ from typing import Any
 from rabbet.backends.cpu.convolution.fused import fused_conv, fused_conv_input, fused_conv_weight
 from rabbet.backends.cpu.convolution.geometry import FEW_CHANNELS, compact
 from rabbet.backends.cpu.convolution.padding import fold_padding
+from rabbet.backends.cpu.gemm.narrow import as_bytes, keep_bytes, shifted, sign_shift
+from rabbet.backends.cpu.target import Target
 from rabbet.base import dtypes
 from rabbet.base.settings import config
 from rabbet.base.sizes import Shape, at_most, product
@@ -23,7 +25,7 @@ from rabbet.primitives import elementwise as ew
 from rabbet.primitives import shapes
 from rabbet.primitives.convolution import conv, conv_input, conv_weight
 from rabbet.primitives.matmul import matmul
-from rabbet.primitives.pointwise import Elementwise, astype, where
+from rabbet.primitives.pointwise import Elementwise, astype, where, widened
 from rabbet.primitives.pooling import max_pool, unpool
 from rabbet.primitives.reductions import reduce_sum
 from rabbet.primitives.shapes import matrix_transpose, move_axis, reshaped
@@ -33,10 +35,10 @@ _CONVOLUTIONS = (conv, conv_input, conv_weight)
 _MOST_POOLED = 9  # taps
 
 
-def fuse_convolutions(graph: Graph) -> Graph:
+def fuse_convolutions(graph: Graph, target: Target, weights: Sequence[int] = ()) -> Graph:
     if not any(node.primitive in (*_CONVOLUTIONS, unpool) for node in graph.walk()):
         return graph
-    return _fused(simplify(_prepared(graph)))
+    return _fused(simplify(keep_bytes(_prepared(graph), target, weights)), target)
 
 
 def _prepared(graph: Graph) -> Graph:
@@ -45,14 +47,11 @@ def _prepared(graph: Graph) -> Graph:
 
 
 def _plainer(primitive: Primitive, a: Value, b: Value, **params: Any) -> Value | None:
-    """Convolutions that are empty, of half types, or better done as something else."""
+    """Convolutions that are empty, or better done as something else."""
     result = primitive.infer(a.type, b.type, **params)
     window, groups = params["window"], params["groups"]
     if 0 in a.shape + b.shape:
         return shapes.full(result.shape, 0, result.dtype)
-    if a.dtype in dtypes.HALF:
-        wide = [astype(x, dtypes.float32) for x in (a, b)]
-        return astype(primitive(*wide, **params), a.dtype)
     outputs, inputs = (result if primitive is conv_weight else b).shape[:2]
     pointwise = window.taps == 1 and not any(window.before + window.after)
     if pointwise and groups == 1 and _planes(a) is None:
@@ -68,8 +67,9 @@ def _plainer(primitive: Primitive, a: Value, b: Value, **params: Any) -> Value |
         # With each channel repeated for its few filters, it is depthwise.
         params, copies = params | {"groups": outputs}, (groups, outputs // groups)
         if primitive is conv_input:
-            x = reshaped(conv_input(a, b, **params), (*result.shape[:-1], *copies))
-            return reduce_sum(x, axes=(a.ndim,))
+            x = conv_input(widened(a), widened(b), **params)
+            x = reduce_sum(reshaped(x, (*result.shape[:-1], *copies)), axes=(a.ndim,))
+            return astype(x, a.dtype)
         x = shapes.unreduced(a, (a.ndim,), (*a.shape[:-1], *copies))
         return primitive(reshaped(x, (*a.shape[:-1], outputs)), b, **params)
     return None
@@ -153,34 +153,46 @@ def _results(g: Value, window: Window) -> tuple[Sequence[Value], dict[str, Any]]
     return node.inputs if pool else [g], {"planar_results": planar, "pool": pool}
 
 
-def _fused(graph: Graph) -> Graph:
+def _fused(graph: Graph, target: Target) -> Graph:
     fuses = "fuse" not in config.disabled_passes
 
     def visit(node: Node, operands: tuple[Value, ...]) -> Sequence[Value] | None:
         if node.primitive in _CONVOLUTIONS:
-            return _with_kernel(node, operands, planar=fuses and _suits_planes(node, graph))
+            return _with_kernel(node, operands, target, fuses and _suits_planes(node, graph))
         # Near ties make the choice differ from the reference's, which debug mode would report.
         if node.primitive is max_pool and fuses and not config.debug:
             pool = _tiles(node.params["window"])
             return _pooled(graph, node.inputs[0], operands[0], pool) if pool else None
         return None
 
-    return rewrite(graph, visit, _view_rules, merge=True, bodies=_fused)
+    return rewrite(graph, visit, _view_rules, merge=True, bodies=partial(_fused, target=target))
 
 
 def _view_rules(primitive: Primitive) -> list[Rule]:
     """These move the work after a planar result to the planes, where it can be fused."""
     if isinstance(primitive, Elementwise):
         return [views.before_views]
-    return [views.RULES[primitive]] if primitive in (shapes.transpose, shapes.reshape) else []
+    plain = primitive in (shapes.transpose, shapes.reshape, shapes.broadcast)
+    return [views.RULES[primitive]] if plain else []
 
 
-def _with_kernel(node: Node, operands: Sequence[Value], planar: bool) -> Sequence[Value] | None:
+def _as_read(x: Value, target: Target) -> Value:
+    """Half images stay narrow, unless that would take masked loads which the processor lacks."""
+    whole = x.shape[-1] % target.lanes(x.dtype) == 0 and _planes(x) is None
+    return x if whole or target.cheap_masks else widened(x)
+
+
+def _with_kernel(
+    node: Node, operands: Sequence[Any], target: Target, planar: bool
+) -> Sequence[Value] | None:
     """With `planar`, the images that it makes have their channels first in memory."""
-    (a, b), params = operands, node.params
+    (a, b), params = as_bytes(operands) or operands, node.params
     w = node.outputs[0] if node.primitive is conv_weight else b
     if not all(isinstance(size, int) for size in (*w.shape, params["groups"])):
         return None
+    a, dtype, excess = _as_read(a, target), node.outputs[0].dtype, None
+    if node.primitive is conv and (found := _with_other_sign(a, b, target, **params)):
+        a, params, excess = found
     window = params["window"]
     if node.primitive is conv_input:
         (g, *choice), reading = _results(a, window)
@@ -188,10 +200,32 @@ def _with_kernel(node: Node, operands: Sequence[Value], planar: bool) -> Sequenc
     else:
         x, planes = _source(a, window, compact(a.shape[-1], window))
         if node.primitive is conv_weight:
-            results, reading = _results(b, window)
-            return fused_conv_weight.bind(x, *results, **params, planar_images=planes, **reading)
+            results, reading = _results(_as_read(b, target), window)
+            y = fused_conv_weight(x, *results, **params, planar_images=planes, **reading)
+            return [astype(y, dtype)]
         y = fused_conv(x, b, **params, planar_images=planes, planar_results=planar, pool=None)
-    return [move_axis(y, 1, y.ndim - 1) if planar else y]
+    y = astype(move_axis(y, 1, y.ndim - 1) if planar else y, dtype)
+    return [
+        y if excess is None else y - shapes.unreduced(excess, tuple(range(y.ndim - 1)), y.shape)
+    ]
+
+
+def _with_other_sign(
+    x: Value, w: Value, target: Target, window: Window, groups: int
+) -> tuple[Value, dict[str, Any], Value] | None:
+    """Bytes of the sign that the target's instruction takes, the convolution's parameters for
+    them, and what that adds to each channel of the results. Their padding is no longer zeros.
+    """
+    shift = sign_shift(target, x.dtype, w.dtype)
+    if not shift or (groups > 1 and w.shape[1] == 1) or min(window.before + window.after) < 0:
+        return None
+    x, none = shifted(x, shift), (0,) * len(window.size)
+    if any(window.before + window.after):
+        space = map(sum, zip(x.shape[1:-1], window.before, window.after))
+        padding = shapes.full((x.shape[0], *space, x.shape[-1]), shift, x.dtype)
+        x = shapes.update_slice(padding, x, starts=(0, *window.before, 0), steps=(1,) * x.ndim)
+    excess = reduce_sum(astype(w, dtypes.int32), axes=tuple(range(1, w.ndim))) * shift
+    return x, {"window": window._replace(before=none, after=none), "groups": groups}, excess
 
 
 def _suits_planes(convolution: Node, graph: Graph) -> bool:

@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from rabbet.backends.cpu.gemm.formats import Format
 from rabbet.backends.cpu.target import Target
 from rabbet.base.dtypes import DType
-from rabbet.base.sizes import Dim, Shape, at_most, product
+from rabbet.base.sizes import Dim, Shape, at_most, ceil_div, product
 from rabbet.primitives.windows import Window
 
 FEW_CHANNELS = 8  # fewer leave most of a vector empty
@@ -82,10 +83,14 @@ def transposed_axes(window: Window, space: Shape) -> tuple[Axis, ...]:
 
 
 class Problem(NamedTuple):
-    """What a plan depends on. Named sizes are guessed, and the kernels serve any value."""
+    """What a plan depends on. Named sizes are guessed, and the kernels serve any value.
+
+    With a dot-product instruction, some consecutive input channels share a lane, and count as one.
+    In the filters' gradient, which sums over pixels, it is consecutive images that do.
+    """
 
     target: Target
-    dtype: DType
+    format: Format
     axes: tuple[Axis, ...]
     shape: tuple[int, ...]  # of the results: images times lattices, then one lattice's space
     unit: tuple[int, ...]  # what a box's space must be a multiple of
@@ -97,6 +102,23 @@ class Problem(NamedTuple):
     planar_source: bool  # it has its channels before its space
     planar_results: bool
     prepacked: bool = False  # the filters are packed ahead of the calls
+    lane_images: int = 1
+    lane_channels: int = 1
+
+    def narrowed(self, format: Format, gradient: bool) -> "Problem":
+        images, channels = (format.terms, 1) if gradient else (1, format.terms)
+        return self._replace(
+            target=format.for_tiles(self.target),
+            format=format,
+            shape=(ceil_div(self.shape[0], images), *self.shape[1:]),
+            inputs=ceil_div(self.inputs, channels),
+            lane_images=images,
+            lane_channels=channels,
+        )
+
+    @property
+    def dtype(self) -> DType:
+        return self.format.sums
 
     @property
     def planar(self) -> bool:

@@ -123,7 +123,9 @@ class Method(ABC):
             stream = Stream.of(next_b, row_bytes, call.steps, ceil_div(rows, tallest))
         for count, height in _strips(rows, tallest):
             end, length = top + count * height, max(1, rows // calls // height) * height
-            call = call._replace(tile=Tile(height, vectors), next_b=stream)
+            call = call._replace(
+                tile=Tile(height, vectors), next_b=stream, dot=self.problem.format.dot
+            )
             with k.loop(end, top, length) as first:
                 call._replace(top=first, bottom=least(first + length, end)).call(k)
             top, stream = end, stream and stream.after(k, count * call.steps)

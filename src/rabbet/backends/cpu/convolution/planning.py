@@ -10,7 +10,9 @@ from rabbet.backends.cpu.convolution.direct import Direct, Narrow
 from rabbet.backends.cpu.convolution.geometry import FEW_CHANNELS, Problem
 from rabbet.backends.cpu.convolution.method import Method
 from rabbet.backends.cpu.convolution.winograd import Winograd, tile_shapes
+from rabbet.backends.cpu.gemm.formats import Format
 from rabbet.backends.cpu.gemm.microkernel import MOST_ROWS, Tile, most_rows
+from rabbet.base import dtypes
 from rabbet.base.machine import FIRST_CACHE, WORTH_SHARING
 from rabbet.base.sizes import ceil_div, product
 
@@ -115,8 +117,24 @@ def _options(method: Method, threads: int, gradient: bool) -> Iterator[tuple[flo
 
 
 @cache
-def best_plan(problem: Problem, threads: int, gradient: bool, winograd: bool) -> Partition:
-    """For the results or, with `gradient`, for the filters' gradient."""
+def best_plan(
+    problem: Problem, threads: int, gradient: bool, winograd: bool, narrow: Format | None = None
+) -> Partition:
+    """For the results or, with `gradient`, for the filters' gradient.
+
+    `narrow` has a dot-product instruction for the operands. Winograd's method in float32 may still
+    beat that, since what it multiplies would not be exact in bfloat16.
+    """
+    exact, methods = problem.dtype in dtypes.INTEGER, list[Method]()
+    if narrow:
+        methods += _methods(problem.narrowed(narrow, gradient), gradient, False)
+    if not (narrow and exact):
+        methods += _methods(problem, gradient, winograd and not exact)
+    options = (option for method in methods for option in _options(method, threads, gradient))
+    return min(options, key=lambda option: option[0])[1]
+
+
+def _methods(problem: Problem, gradient: bool, winograd: bool) -> Iterator[Method]:
     makers: list[tuple[Maker, tuple[int, ...]]] = [(Direct, (1,) * len(problem.axes))]
     if Narrow.suits(problem):
         makers.append((Narrow, makers[0][1]))
@@ -127,11 +145,9 @@ def best_plan(problem: Problem, threads: int, gradient: bool, winograd: bool) ->
         parts = [ceil_div(problem.inputs, most) for most in (32, 64, 128)]
         lanes = problem.lanes
         depths |= {ceil_div(problem.inputs, n * lanes) * lanes for n in parts if n > 1}
-    methods = (
+    return (
         make(problem, box, depth, vectors)
         for make, tile in makers
         for box in _boxes(problem, tile)
         for depth in sorted(depths)
     )
-    options = (option for method in methods for option in _options(method, threads, gradient))
-    return min(options, key=lambda option: option[0])[1]

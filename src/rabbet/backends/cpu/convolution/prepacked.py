@@ -10,6 +10,7 @@ from rabbet.backends.cpu.convolution.drivers import grouped, results_driver
 from rabbet.backends.cpu.convolution.filters import as_one_group, pack_all
 from rabbet.backends.cpu.convolution.fused import fused_conv_input
 from rabbet.backends.cpu.convolution.method import Method
+from rabbet.backends.cpu.gemm.formats import sums_of
 from rabbet.backends.cpu.gemm.prepacked import without_reference
 from rabbet.backends.cpu.target import Target
 from rabbet.base.sizes import Shape, ceil_div, product
@@ -36,12 +37,12 @@ class _Layout:
         shape = p.groups, ceil_div(p.outputs, method.width), method.filter_size
         taps = [[[tap for tap, _ in phase] for phase in axis.phases] for axis in p.axes]
         tile = getattr(method, "tile_shape", "")
-        name = f"{type(method).__name__}{tile} {p.lanes}x{method.vectors} {taps}"
+        name = f"{type(method).__name__}{tile} {p.lanes}x{method.vectors} {p.format.b} {taps}"
         return _Layout(name, shape, method)
 
 
 def _filters(w: Type, layout: _Layout, **_: Any) -> Type:
-    return Type(w.dtype, layout.shape)
+    return Type(sums_of(w.dtype), layout.shape)
 
 
 def _results(*_: Type, results: tuple[Type, ...], **__: Any) -> list[Type]:
@@ -67,7 +68,7 @@ def with_packed_filters(
         layout = _Layout.of(results_driver(job, node, views, transposed, prepacked=True).method)
     common = {"layout": layout, "transposed": transposed, "groups": node.params["groups"]}
     results = tuple([var.type for var in node.outputs])
-    params = node.params | common | {"weights": w.shape, "results": results}
+    params = node.params | common | {"weights": w.type, "results": results}
     return packed_conv.bind(x, once(pack_filters(w, **common)), *choice, **params)
 
 
@@ -89,7 +90,7 @@ def _convolve(job: Job, step: Product) -> None:
     (x, packed, *choice), params = step.operands, step.node.params
     if params["layout"].method is None:
         return depthwise.results(job, step, params["transposed"], packed)
-    w = Storage(Type(x.dtype, params["weights"]), "temporary").whole()  # only its shape is used
+    w = Storage(params["weights"], "temporary").whole()  # only its shape is used
     driver = results_driver(job, step.node, [x, w, *choice], params["transposed"], prepacked=True)
     assert _Layout.of(driver.method) == params["layout"], "planning is deterministic"
     driver.emit(step, packed)

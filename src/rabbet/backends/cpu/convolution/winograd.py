@@ -197,7 +197,9 @@ class Winograd(Method):
         sides = (points, pixels, _interpolate) if back else (pixels, points, _evaluate)
         counts = (*self.counts, count)
         k.call(
-            _transformer(*self.problem[:2], self._matrices(which), counts, *sides), source, target
+            _transformer(k.target, self.dtype, self._matrices(which), counts, *sides),
+            source,
+            target,
         )
 
     def prepare(self, k: Kernel, patch: Reg) -> Reg:

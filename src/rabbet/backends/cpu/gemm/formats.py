@@ -2,10 +2,15 @@
 
 from typing import NamedTuple
 
-from rabbet.backends.cpu.dots import PAIRS, Dot, terms_of
+from rabbet.backends.cpu.dots import BYTES, PAIRS, Dot, terms_of
 from rabbet.backends.cpu.target import Target
 from rabbet.base import dtypes
 from rabbet.base.dtypes import DType
+
+
+def sums_of(dtype: DType) -> DType:
+    """Half types and bytes are multiplied as what they widen to."""
+    return dtypes.int32 if dtype in BYTES else dtypes.accumulator(dtype)
 
 
 class Format(NamedTuple):
@@ -20,12 +25,14 @@ class Format(NamedTuple):
         return Format(dtype, dtype, dtype)
 
     @staticmethod
+    def of(dot: Dot) -> "Format":
+        return Format(dot.a, dot.b, dot.sums, dot)
+
+    @staticmethod
     def best(target: Target, a: DType, b: DType, result: DType) -> "Format":
         """For operands that are stored as `a` and `b`, and stand for their casts to `result`."""
         dot = target.dot(*((a, b) if result in dtypes.INTEGER else (result, result)))
-        if dot is None:
-            return Format.plain(dtypes.accumulator(result))
-        return Format(dot.a, dot.b, dot.sums, dot)
+        return Format.of(dot) if dot else Format.plain(dtypes.accumulator(result))
 
     @property
     def terms(self) -> int:

@@ -153,7 +153,7 @@ class _Slot(Enum):
     SIZE = 2
 
 
-def _multiply_add(k: Builder, dot: Dot | None, a: Reg, b: Reg, total: Reg) -> Reg:
+def multiply_add(k: Builder, dot: Dot | None, a: Reg, b: Reg, total: Reg) -> Reg:
     """One step for one vector of sums: all the arithmetic that the tile does on A and B.
 
     A `dot` takes two or four narrow elements into each lane. To all the rest, such a group is one
@@ -219,7 +219,7 @@ class _Sums:
         for row, sums in enumerate(self.rows):
             present = row if call.present_rows is None else least(row, call.present_rows - 1)
             for total, a, b in zip(sums, self.load(call.a, present, along), right):
-                k.set(total, _multiply_add(k, call.dot, a, b, k.get(total)))
+                k.set(total, multiply_add(k, call.dot, a, b, k.get(total)))
 
     def add_c(self) -> None:
         k, c, start = self.k, self.call.c, self.call.scales

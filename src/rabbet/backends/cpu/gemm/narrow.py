@@ -84,8 +84,8 @@ def sign_shift(target: Target, a: DType, b: DType) -> int:
     return 128 if a == int8 else -128
 
 
-def other_sign(dtype: DType) -> DType:
-    return uint8 if dtype == int8 else int8
+def shifted(a: Value, shift: int) -> Value:
+    return astype(astype(a, int32) + shift, uint8 if shift > 0 else int8)
 
 
 def keep_bytes(graph: Graph, target: Target, weights: Sequence[int] | None) -> Graph:
@@ -104,7 +104,7 @@ def keep_bytes(graph: Graph, target: Target, weights: Sequence[int] | None) -> G
         a, b = found
         if not (shift := sign_shift(target, a.dtype, b.dtype)):
             return [cast_matmul(a, b, dtype=int32)]
-        y = cast_matmul(astype(astype(a, int32) + shift, other_sign(a.dtype)), b, dtype=int32)
+        y = cast_matmul(shifted(a, shift), b, dtype=int32)
         axes = (b.ndim - 2,)
         return [y - unreduced(reduce_sum(astype(b, int32), axes=axes) * shift, axes, y.shape)]
 

@@ -12,6 +12,7 @@ from typing import Literal, NamedTuple
 from rabbet.backends.cpu.codegen.kernel import Kernel, runs
 from rabbet.backends.cpu.codegen.shuffles import transposed
 from rabbet.backends.cpu.dots import terms_of
+from rabbet.backends.cpu.gemm.formats import sums_of
 from rabbet.backends.cpu.target import Target
 from rabbet.base import dtypes
 from rabbet.base.dtypes import DType, int64, uint32
@@ -55,7 +56,7 @@ def pack(
 ) -> None:
     """Copy the block of a view's last two axes that begins at `start`.
 
-    Unless an `element` is given, half types are widened.
+    Unless an `element` is given, narrow types are widened.
     """
     function = packer(k.target, view.dtype, layout(view), element)
     k.call(function, start, *view.strides[-2:], *shape, *panels)
@@ -64,7 +65,9 @@ def pack(
 def pack_transposed(
     k: Kernel, dtype: DType, start: Reg, stride: Dim, shape: Sequence[Dim], panels: Panels
 ) -> None:
-    """Copy a matrix whose columns are consecutive, and begin `stride` elements apart."""
+    """Copy a matrix whose columns are consecutive, and begin `stride` elements apart, and
+    widen it.
+    """
     k.call(packer(k.target, dtype, "columns"), start, 1, stride, *shape, *panels)
 
 
@@ -95,6 +98,14 @@ def converted(x: Reg, dtype: DType, element: DType) -> Reg:
     if element in dtypes.INTEGER:
         return x.convert(element)
     return scalars.before_store(scalars.after_load(x, dtype), element)
+
+
+def load_wide(
+    k: Builder, start: Reg, index: Dim | Reg, dtype: DType, lanes: int, mask: Reg | None
+) -> Reg:
+    """Elements in the dtype of their sums."""
+    stored = k.load(start, index, scalars.stored_as(dtype), lanes, mask)
+    return converted(stored, dtype, sums_of(dtype))
 
 
 def side_by_side(k: Builder, x: Reg) -> Reg:
@@ -136,7 +147,7 @@ def _sizes(k: Builder, count: int) -> list[Dim]:
 @cache
 def packer(target: Target, dtype: DType, layout: Layout, element: DType | None = None) -> Function:
     """(source, row_stride, column_stride, rows, columns, *panels)"""
-    held = dtypes.accumulator(dtype) if element is None else element
+    held = sums_of(dtype) if element is None else element
     k, terms, lanes = Builder("pack", frozenset({target.name})), terms_of(held), target.lanes(held)
     source, (row_stride, column_stride, rows, columns) = k.parameter(None), _sizes(k, 4)
     panels, (width, panel_stride) = k.parameter(None), _sizes(k, 2)
