@@ -30,6 +30,7 @@ from rabbet.graph.values import Literal, Type
 
 # A primitive's name, and its test file under tests/.
 TESTED_ELSEWHERE = {"callback": "jit/test_callbacks.py"}
+TESTED_ELSEWHERE |= {"cast_matmul": "backends/cpu/test_narrow_matmul.py"}
 TESTED_ELSEWHERE |= dict.fromkeys(
     ["conv", "conv_input", "conv_weight"], "nn/functional/test_convolution.py"
 )
