@@ -8,7 +8,7 @@ from rabbet.base.arguments import MOST_AXES
 from rabbet.base.dtypes import DType
 from rabbet.base.errors import ShapeError
 from rabbet.base.forks import cached_property
-from rabbet.base.sizes import Dim
+from rabbet.base.sizes import Dim, Shape
 from rabbet.graph import builder
 from rabbet.graph.values import Type, Value, Var
 
@@ -65,6 +65,8 @@ class Primitive:
     ordered: it has an effect, so it is never dropped, merged or moved past another that has.
     checks: it may raise, so it is kept when its result is unused.
     heavy: eager calls go through a compiled program, since the reference is slow.
+    varying(name, *shapes, **params): of a heavy one whose sizes differ at each call, the shapes
+        and parameters with `name(label, size)` for each such size, so that calls share a program.
     direct: what a program calls in place of the reference, if all the arrays are dense.
     """
 
@@ -80,11 +82,12 @@ class Primitive:
         ordered: bool = False,
         checks: bool = False,
         heavy: bool = False,
+        varying: Callable[..., tuple[Sequence[Shape], dict[str, Any]]] | None = None,
         direct: Direct | None = None,
     ) -> None:
         self.name, self.infer, self.reference, self.cost = name, infer, reference, cost
         self.gradient, self.batch, self.direct = gradient, batch, direct
-        self.ordered, self.checks, self.heavy = ordered, checks, heavy
+        self.ordered, self.checks, self.heavy, self.varying = ordered, checks, heavy, varying
         PRIMITIVES[name] = self
 
     def __repr__(self) -> str:

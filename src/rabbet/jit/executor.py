@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 
 from rabbet.base.settings import config
+from rabbet.base.sizes import Dim, Shape, named
 from rabbet.graph.builder import bind, run_reference, stays_put
 from rabbet.graph.interpreter import build, replay
 from rabbet.graph.nodes import Graph, Primitive
 from rabbet.graph.printer import digest
-from rabbet.graph.values import Const, Value
+from rabbet.graph.values import Const, Type, Value
 from rabbet.jit.operands import dense
 from rabbet.jit.placement import call_device, device_of, send
 from rabbet.jit.programs import Shared, compiled
@@ -19,6 +20,7 @@ from rabbet.jit.taped import jitted_call
 from rabbet.primitives.shapes import broadcast_to, inverse_order, permuted
 
 MOST_PROGRAMS = 1024
+_LEAST_BOUND, _BETWEEN_BOUNDS = 512, 8  # of sizes that vary: one program for each bound
 
 
 class _Application(tuple[Any, ...]):
@@ -39,9 +41,32 @@ def _param_key(param: Any) -> Any:
     return repr(param) if isinstance(param, float | complex | bool | np.generic) else param
 
 
+def _name(sizes: dict[str, int], label: str, size: int) -> Dim:
+    """A name, noted in `sizes`, whose bound tells the cost model about how large it is."""
+    bound = _LEAST_BOUND
+    while bound < size:
+        bound *= _BETWEEN_BOUNDS
+    sizes[name := f"{label}_to_{bound}"] = size
+    return named(name, bound)
+
+
+def _with_shape(operand: tuple[Type, Shape, tuple[int, ...]], shape: Shape) -> tuple[Any, ...]:
+    """The operand with other spellings of its sizes. Its data may have 1 for a size."""
+    type, given, order = operand
+    axes = zip(order or range(len(shape)), given)
+    given = tuple(shape[axis] if size == type.shape[axis] else size for axis, size in axes)
+    return type._replace(shape=shape), given, order
+
+
 @functools.lru_cache(MOST_PROGRAMS)
-def _program(application: _Application) -> Shared:
-    primitive, operands, device, *_ = application
+def _program(application: _Application) -> tuple[Shared, tuple[int, ...]]:
+    """The program, and the values of its named sizes."""
+    (primitive, operands, device, *_), params = application, application.params
+    sizes: dict[str, int] = {}
+    if primitive.varying:
+        whole = [type.shape for type, _, _ in operands]
+        shapes, params = primitive.varying(functools.partial(_name, sizes), *whole, **params)
+        operands = list(map(_with_shape, operands, shapes))
 
     def apply(*inputs: Value) -> Sequence[Value]:
         whole = [
@@ -49,11 +74,12 @@ def _program(application: _Application) -> Shared:
             for x, (type, _, order) in zip(inputs, operands)
         ]
         if primitive is jitted_call:
-            return replay(application.params["graph"], whole)
-        return bind(primitive, tuple(whole), application.params)
+            return replay(params["graph"], whole)
+        return bind(primitive, tuple(whole), params)
 
     graph = build(apply, [type._replace(shape=shape) for type, shape, _ in operands])
-    return compiled(graph, {}, device, primitive.name)
+    shared = compiled(graph, {}, device, primitive.name)
+    return shared, tuple(sizes[name] for name in shared.program.size_names)
 
 
 @functools.lru_cache(MOST_PROGRAMS)
@@ -72,7 +98,8 @@ def _run(
     keys = (*params, *map(_param_key, params.values())) if params else ()
     application = _Application((primitive, tuple(operands), device, config._for_programs, *keys))
     application.params = params
-    return _program(application).program.run(tuple(data), ())
+    shared, sizes = _program(application)
+    return shared.program.run(tuple(data), sizes)
 
 
 def _without_repeats(data: Any) -> Any:

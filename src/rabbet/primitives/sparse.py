@@ -9,7 +9,8 @@ Values at one place add up. Users' patterns are checked in `arrays/sparse/`, but
 a check after the work that it guards, so no pattern may lead these outside their arrays.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -36,6 +37,7 @@ from rabbet.primitives.shapes import (
 )
 
 INDEX_DTYPES = frozenset({dtypes.int32, dtypes.int64})
+Naming = Callable[[str, Dim], Dim]
 
 
 def _rows_of(pattern: Sequence[Type], compressed: bool, otherwise: Dim) -> Dim:
@@ -71,10 +73,13 @@ def expanded(
     pointers: np.ndarray, count: int, chosen: np.ndarray | None = None
 ) -> tuple[np.ndarray, np.ndarray]:
     """For each value in the chosen rows of a compressed pattern, its place and its new row."""
-    bounds = np.maximum.accumulate(pointers.astype(np.int64).clip(0, count))
-    starts, lengths = bounds[:-1], np.diff(bounds)
-    if chosen is not None and len(starts):
-        starts, lengths = starts.take(chosen, mode="clip"), lengths.take(chosen, mode="clip")
+    if chosen is None:
+        pointers = np.maximum.accumulate(pointers)
+        bounds = [pointers[:-1], pointers[1:]]
+    else:
+        bounds = [pointers.take(chosen + n, mode="clip") for n in (0, 1)]
+    starts, stops = (bound.astype(np.int64).clip(0, count) for bound in bounds)
+    lengths = np.maximum(stops - starts, 0)
     rows = np.repeat(np.arange(len(starts)), lengths)
     return np.arange(len(rows)) + (starts - (lengths.cumsum() - lengths))[rows], rows
 
@@ -214,6 +219,39 @@ def _batch_sampled(
     return reshaped(y, pattern[0].shape)
 
 
+def _named_pattern(name: Naming, pattern: Sequence[Shape], compressed: bool) -> list[Shape]:
+    minor, major, *chosen = pattern
+    values = (name("values", *minor),)
+    if not compressed:
+        return [values, values]
+    return [values, (name("lines", major[0] - 1) + 1,), *[(name("chosen", *x),) for x in chosen]]
+
+
+def _named_rows(name: Naming, pattern: Sequence[Shape], compressed: bool, rows: Dim) -> Dim:
+    if not compressed:
+        return name("rows", rows)
+    return pattern[2][0] if pattern[2:] else pattern[1][0] - 1
+
+
+def _varying_matmul(
+    name: Naming, _: Shape, x: Shape, *given: Shape, compressed: bool, transposed: bool, size: Dim
+) -> tuple[list[Shape], dict[str, Any]]:
+    """Each batch of rows, and each graph, has its own sizes. Only the dense width is fixed."""
+    pattern, order = _named_pattern(name, given, compressed), -1 if transposed else 1
+    rows, columns = (size, x[0])[::order]
+    size, depth = (_named_rows(name, pattern, compressed, rows), name("columns", columns))[::order]
+    params = {"compressed": compressed, "transposed": transposed, "size": size}
+    return [pattern[0], (depth, x[1]), *pattern], params
+
+
+def _varying_sampled(
+    name: Naming, a: Shape, b: Shape, *given: Shape, compressed: bool
+) -> tuple[list[Shape], dict[str, Any]]:
+    pattern = _named_pattern(name, given, compressed)
+    rows, columns = _named_rows(name, pattern, compressed, a[0]), name("columns", b[0])
+    return [(rows, a[1]), (columns, b[1]), *pattern], {"compressed": compressed}
+
+
 # (data, x, *pattern): S @ x, or S.T @ x if `transposed`, which has `size` rows. x is a matrix.
 # Half types accumulate in float32.
 sparse_matmul: Primitive = Primitive(
@@ -224,6 +262,7 @@ sparse_matmul: Primitive = Primitive(
     _batch_matmul,
     cost=Cost(1, multiply_adds=lambda data, x, *_: data[0] * x[1]),
     heavy=True,
+    varying=_varying_matmul,
 )
 # (a, b, minor, major): a @ b.T at each stored place, the sampled dense-dense product (SDDMM).
 sampled_matmul: Primitive = Primitive(
@@ -234,6 +273,7 @@ sampled_matmul: Primitive = Primitive(
     _batch_sampled,
     cost=Cost(1, multiply_adds=lambda a, b, minor, *_: minor[0] * a[1]),
     heavy=True,
+    varying=_varying_sampled,
 )
 
 

@@ -92,6 +92,14 @@ def test_a_program_refuses_indices_that_were_spoilt_and_reads_nothing_outside(fo
                     run(a, x, y)
 
 
+def test_eager_products_of_other_sizes_need_no_new_program(capsys):
+    with rb.config.override(verbosity=1, guard_pages=True):
+        for shape, count in [((23, 11), 90), ((9, 30), 17), ((2, 3), 1), ((4, 2), 0)]:
+            capsys.readouterr()
+            check("float64", 2, shape, count, run=with_sampled)
+            assert ("compiled" in capsys.readouterr().err) == (count == 90)
+
+
 def test_the_products_do_not_run_on_the_host():
     a, coo = (ours(scipys(form)) for form in ("csr", "coo"))
     report = str(rb.explain(with_sampled, a, coo, whole((5, 3)), whole((7, 3)), np.arange(2)))

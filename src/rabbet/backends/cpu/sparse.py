@@ -15,7 +15,7 @@ from typing import NamedTuple
 from rabbet.backends.cpu.codegen.kernel import Job, Kernel, generator, lanes_for, runs
 from rabbet.base import dtypes, machine
 from rabbet.base.dtypes import DType, int64, uint64
-from rabbet.base.sizes import LARGE_SIZE, Dim, ceil_div, estimate, greatest, least
+from rabbet.base.sizes import Dim, ceil_div, estimate, greatest, least
 from rabbet.graph.nodes import Node
 from rabbet.kernels import scalars
 from rabbet.kernels.ir import Reg, Variable
@@ -30,6 +30,7 @@ _SUMS = 2  # of one row times a vector
 _TASKS = 8  # for each thread, so that one whose rows miss the cache can be helped
 _EACH_VALUE = 4  # cycles for a stored value, beside one for each vector of its row
 _VALUES_FOR_A_COPY = 2  # for each row of the result, before a thread's own copy of it pays
+_MANY = 1 << 20  # a guess at a named count: a small one would leave threads idle
 _LINE = 64  # bytes of a cache line, of which the processor fetches aligned pairs
 
 
@@ -159,7 +160,7 @@ def _strips(k: Kernel, dtype: DType, width: Dim, first: Dim = 0) -> Iterator[lis
 
 def _is_far(k: Kernel, x: StridedView) -> bool:
     """Whether a row that is picked at random is unlikely to be in the cache."""
-    nbytes = estimate(x.shape[0], LARGE_SIZE) * estimate(x.shape[1]) * x.dtype.itemsize
+    nbytes = estimate(x.shape[0], _MANY) * estimate(x.shape[1]) * x.dtype.itemsize
     return x.shape[1] != 1 and nbytes > k.target.cache_bytes
 
 
@@ -171,7 +172,7 @@ def _prefetch(k: Kernel, row: Reg, dtype: DType, strip: Sequence[_Vector]) -> No
 def _threads(job: Job, count: Dim, rows: Dim, x: StridedView) -> int:
     vectors = ceil_div(estimate(x.shape[1]), job.target.lanes(x.dtype))
     each = _EACH_VALUE + 2 * vectors * machine.VECTOR_OPERATION
-    return job.threads_for(estimate(count + rows, LARGE_SIZE) * each)
+    return job.threads_for(estimate(count + rows, _MANY) * each)
 
 
 def _tasks(threads: int) -> int:
