@@ -120,10 +120,33 @@ def _python_ruled(function):
     return lambda x: 2 * rb.sin(x) - rb.stop_gradient(rb.sin(x)) + function()
 
 
+def _places(row, col, shape):
+    return rb.sort(row.astype(int) % shape[0]), col.astype(int) % shape[1]
+
+
+def _sparse(form, data, row, col, *shape):
+    row, col = _places(row, col, shape)
+    if form == "coo":
+        return rb.sparse.coo_array((data, (row, col)), shape)
+    return rb.sparse.csr_array((data, col, rb.searchsorted(row, rb.arange(shape[0] + 1))), shape)
+
+
+def _dense(form, data, row, col, *shape):
+    require(0 not in shape)
+    return rb.zeros(shape, data.dtype).at[_places(row, col, shape)].add(data)
+
+
+def _dense_sampled(s, a, b):
+    require(a.ndim == b.ndim == 2)
+    return s * (a @ b)
+
+
 COMPILED = {"rb": rb, "F": F, "math": math, "whole": whole, "like": like, "gradients": gradients}
 COMPILED |= {"S": S}
 COMPILED["ruled"] = _ruled
+COMPILED |= {"sparse": _sparse, "sampled": lambda *x: rb.sparse.sampled_matmul(*x).toarray()}
 _PYTHON = {"scan": _scan, "while_loop": _while_loop, "cond": _cond, "vmap": _vmap}
 _PYTHON["checkpoint"] = _PYTHON["jit"] = lambda function: function
 EAGER = COMPILED | {"rb": SimpleNamespace(**vars(rb) | _PYTHON), "whole": _surely_whole}
 EAGER["ruled"] = _python_ruled
+EAGER |= {"sparse": _dense, "sampled": _dense_sampled}

@@ -29,6 +29,9 @@ PRODUCTS = [
     *("F.relu({a} @ {square} + {twin})", "rb.concat([{a}, {twin}], -1) @ {tall}"),
     *("({a} @ {tall}.T)[..., {half}]", "{a} @ {row}", "{row} @ {a}.mT", "{a}[..., None] * {row}"),
     "rb.einsum('...ij,...kj->...ki', {a}, {twin})",
+    *("sparse({entries}, {n}, {a}.shape[-2]) @ {a}", "{a} @ sparse({entries}, {a}.shape[-1], {n})"),
+    "sparse({entries}, {a}.shape[0], {a}.shape[-2])[{lines}] @ {a}",
+    "sampled(sparse({entries}, {a}.shape[0], {a}.shape[0]), {a}, {twin}.T)",
 ]
 VIEWS = [
     *("{a}.T", "rb.moveaxis({a}, {x}, 0)", "{a}.reshape(-1)", "{a}.reshape(-1, {n})"),
@@ -179,6 +182,14 @@ class Operands:
         ids = f"{self.integers(*self.shape[:-1])}.astype(int) % {self.n}"
         return f"F.embedding({ids}, {table}, sparse=True)"
 
+    @property
+    def entries(self):
+        """A sparse matrix's format, values, rows and columns. The oracle's matrix is dense."""
+        require(len(self.shape) >= 2)
+        count = self.pick(self.writer.sizes)
+        parts = self.of_shape(count, terms=count), self.integers(count), self.integers(count)
+        return ", ".join([repr(self.pick(["csr", "coo"])), *parts])
+
     def _matrix(self, *shape):
         return self.of_shape(*shape, terms=shape[-2])
 
@@ -198,6 +209,7 @@ class Operands:
     flags = property(lambda self: self.integers(*self.shape[self.pick([0, -1, 9]) :]))
     x = cached_property(lambda self: self.writer.random.randrange(max(len(self.shape), 1)))
     nothing = cached_property(lambda self: ":, " * self.x + ":0")
+    lines = property(lambda self: self.within(0, self.integers(self.k)))
     index = property(lambda self: self._index(self.x))
     place = cached_property(lambda self: ":, " * self.x + self.within(self.x, self.integers()))
     part = property(lambda self: self.of_shape(*self.shape[: self.x], *self.shape[self.x + 1 :]))
