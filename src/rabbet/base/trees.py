@@ -18,7 +18,8 @@ class Structure(NamedTuple):
 
     A class joins in with `_tree_flatten(self) -> (keys, children, extra)` and a static
     `_tree_unflatten(keys, children, extra)`; `extra` must be hashable. One that has `_tree_parts`
-    in place of `_tree_flatten` is a leaf, except to those who ask for parts.
+    in place of `_tree_flatten` is a leaf, except to those who ask for parts. In one that sets
+    `_tree_indexed`, the first child has the values, and the others and `extra` say where they lie.
     """
 
     kind: Any
@@ -41,6 +42,16 @@ class Structure(NamedTuple):
         for key, child in zip(self.keys, self.children):
             indexed = issubclass(self.kind, dict) or isinstance(key, int)
             yield from child.paths(f"{prefix}[{key!r}]" if indexed else f"{prefix}.{key}")
+
+    def indices(self) -> Iterator[bool]:
+        """For each leaf, whether it only says where another's values lie."""
+        if self.kind is None:
+            yield False
+        elif hasattr(self.kind, "_tree_indexed"):
+            yield from (n > 0 for n, child in enumerate(self.children) for _ in child.paths())
+        else:
+            for child in self.children:
+                yield from child.indices()
 
 
 LEAF = Structure(None, (), ())
@@ -245,6 +256,8 @@ def flatten_like(structure: Structure, tree: Any, path: str = "the tree") -> lis
         children |= {name: getattr(tree, name) for name in structure.keys if hasattr(tree, name)}
     if opened is None or children.keys() != set(structure.keys):
         raise ShapeError(f"{path} is {flatten(tree)[1]} where {structure} is expected")
+    if hasattr(structure.kind, "_tree_indexed") and opened[2] != structure.extra:
+        raise ShapeError(f"{path} is a {opened[2]} where a {structure.extra} is expected")
     return [
         leaf
         for key, child in zip(structure.keys, structure.children)

@@ -160,6 +160,8 @@ class Primals:
         given = tuple(args[index] for index in chosen)
         self._leaves, self._structure = flatten(given)
         self._names: dict[int, list[str]] = {}  # of each Module's parameters, by its place
+        # A sparse array's indices, which its gradient has too.
+        self._indices = {n for n, is_index in enumerate(self._structure.indices()) if is_index}
         self._stand_ins: list[tuple[Handle, Array, Value]] = []
         self.values: list[Value] = []
         self.sources: list[Value | None] = []  # the values, with None for those held constant
@@ -214,7 +216,7 @@ class Primals:
             return leaf
         if value.dtype in INEXACT:
             return self._stand_in(leaf, value)
-        if not self._allow_int:
+        if not self._allow_int and index not in self._indices:
             raise DTypeError(
                 f"{self._name}: {self._paths[index]} is {value.dtype}, and only floating-point "
                 "and complex values have gradients. Write 2.0 for 2, convert with astype, or "
@@ -252,6 +254,8 @@ class Primals:
             else next(rest)
             for index, leaf in enumerate(self._leaves)
         ]
+        for index in self._indices:
+            leaves[index] = fresh(as_value(self._leaves[index]))
         return trees.unflatten(self._structure, leaves)
 
     def gradients(self, cotangents: Sequence[Value | None]) -> tuple[Any, ...]:

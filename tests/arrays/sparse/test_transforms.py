@@ -40,6 +40,24 @@ def test_gradients_match_finite_differences(form, order, interpreted):
 
 
 @every_format
+def test_the_gradient_of_a_sparse_array_has_its_places(form, interpreted):
+    source = scipys(form)
+    for transform in (lambda f: f, rb.jit):
+        gradient = transform(rb.grad(lambda a: ((a @ X) * Y).sum()))(ours(source))
+        assert gradient.format == form
+        found, wanted = gradient.to_scipy().tocoo(), source.tocoo()
+        np.testing.assert_array_equal(found.coords, wanted.coords)
+        np.testing.assert_array_equal(found.data, (Y @ X.T)[wanted.coords])
+
+
+@every_format
+def test_the_tangent_of_a_sparse_array_has_its_places(form, interpreted):
+    a = ours(scipys(form))
+    _, tangent = rb.jvp(lambda a: a.T * 3, (a,), (a * 2,))
+    assert_same(tangent, scipys(form).T * 6)
+
+
+@every_format
 @pytest.mark.parametrize("mapped", ["x", "data", "pattern", "rows"])
 def test_vmap_matches_a_loop(form, mapped, interpreted):
     matrices = [ours(scipys(form, seed=n if mapped == "pattern" else 0)) for n in range(3)]
@@ -124,6 +142,12 @@ def test_an_array_is_made_and_checked_inside_a_program(interpreted):
 def test_a_count_that_depends_on_the_indices_is_refused_under_jit(use):
     with pytest.raises(rb.TraceError, match="number is not known until the program runs"):
         rb.jit(use)(ours(scipys("coo")))
+
+
+def test_a_program_refuses_an_array_of_another_shape_than_it_was_compiled_for(interpreted):
+    program = rb.jit(lambda a: a.toarray()).compile(ours(scipys("coo", (7, 5))))
+    with pytest.raises(ValueError, match=r"coo of shape \(6, 5\) where a coo of shape \(7, 5\)"):
+        program(ours(scipys("coo", (6, 5))))
 
 
 def test_an_array_is_a_loops_carry_or_constant(interpreted):

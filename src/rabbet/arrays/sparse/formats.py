@@ -25,7 +25,7 @@ from rabbet.base.errors import BoundsError, DTypeError, ShapeError, StateError, 
 from rabbet.base.forks import import_whole
 from rabbet.base.sizes import least, product
 from rabbet.graph.builder import thread
-from rabbet.graph.values import Value
+from rabbet.graph.values import Const, Value
 from rabbet.primitives import shapes
 from rabbet.primitives.indexing import check_index
 from rabbet.primitives.pointwise import astype
@@ -55,7 +55,7 @@ class SparseArray:
 
     format: ClassVar[str]
     _axis: ClassVar[int] = 0  # the one that is compressed
-    _tree_structural = True  # `grad` passes on the integers among its children as they are
+    _tree_indexed = True  # see `base/trees.py`
     _data: Array
     _pattern: Pattern
     __array_ufunc__ = None  # NumPy's operators leave `ndarray @ A` to us
@@ -279,10 +279,12 @@ class SparseArray:
         return (total / (float(count) if isinstance(count, int) else shown(count))).astype(dtype)
 
     def _product(self, other: Any, on_left: bool) -> Array:
-        _refuse_sparse("@", other)
         if not is_operand(other):
+            _refuse_sparse("@", other)
             return NotImplemented
-        data, dense = promoted(self._stored(), other)
+        data, dense = self._stored(), as_value(other)
+        if data.dtype != dense.dtype:
+            data, dense = promoted(data, dense)
         return wrap(products.multiplied(data, self._pattern, dense, on_left))
 
     def __matmul__(self, other: Any, /) -> Array:
@@ -296,8 +298,8 @@ class SparseArray:
         return self @ other
 
     def _scaled(self, other: Any, name: str, operation: Callable[[Array, Any], Array]) -> Self:
-        _refuse_sparse(name, other)
         if not is_operand(other):
+            _refuse_sparse(name, other)
             return NotImplemented
         if not (dense := as_value(other)).ndim:
             return self._mapped(lambda data: operation(data, other))
@@ -450,6 +452,8 @@ def _refuse_sparse(name: str, other: Any) -> None:
 
 def _lines(key: Any, size: Any, axis: str) -> Value:
     """The rows or columns that a slice, a mask or integers name, as checked indices."""
+    if isinstance(key, slice) and thread.trace is None:
+        return Const(np.arange(*key.indices(size)))  # at no cost for the lines that it leaves out
     index = None if isinstance(key, slice) else as_value(np.zeros(0, int) if key is None else key)
     if index is not None and (index.ndim != 1 or key is None):
         raise BoundsError(

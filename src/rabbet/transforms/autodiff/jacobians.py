@@ -41,6 +41,9 @@ def jvp(
     inputs.sources = [direction and x for direction, x in zip(directions, inputs.sources)]
     forward = Forward("jvp", fun, inputs, has_aux)
     found = pushforward(forward.tape, forward.outputs, inputs.values, directions)
+    # A sparse array's tangent has its indices.
+    marked = zip(found, forward.outputs, forward.structure.indices())
+    found = [y if is_index else tangent for tangent, y, is_index in marked]
     results = list(map(finished, found, forward.outputs))
     pair = forward.result(), trees.unflatten(forward.structure, results)
     return (*pair, forward.aux) if has_aux else pair
