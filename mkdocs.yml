@@ -17,6 +17,7 @@ nav:
       - migrating.md
   - Manual:
       - arrays.md
+      - sparse.md
       - numbers.md
       - accuracy.md
       - transforms.md
