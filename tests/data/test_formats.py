@@ -6,6 +6,7 @@ import os
 import sys
 import warnings
 import zipfile
+from datetime import timedelta
 
 import numpy as np
 import openpyxl
@@ -98,6 +99,28 @@ def test_standard_input_and_a_pipe_equal_the_csv_file(monkeypatch, expected):
         with open(writing, "wb") as pipe:
             pipe.write(CSV)
         np.testing.assert_equal(rows_of(f"/dev/fd/{reading}"), expected)
+
+
+def test_another_format_on_standard_input_is_told_what_it_was_read_as(monkeypatch):
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(FILES["t.parquet"]())))
+    with pytest.raises(DataError, match="a pipe, is read as CSV"):
+        rows_of("-")
+
+
+@pytest.mark.parametrize("form", [dict, pd.DataFrame, pl.DataFrame, pa.table])
+def test_durations_are_seconds_and_bytes_are_text(form):
+    table = {"wait": [90, None, 30.5, 7], "town": ["Köln", "York"] * 2, "price": [0.5, 1, 2, 3]}
+    typed = {
+        "wait": [seconds and timedelta(seconds=seconds) for seconds in table["wait"]],
+        "town": [town.encode() for town in table["town"]],
+    }
+    encoder = load(table, target="price", encoding="features", test_fraction=0).encoder
+    np.testing.assert_equal(*(everything(encoder.encode(x).dataset) for x in (form(typed), table)))
+
+
+def test_a_column_of_uneven_lists_is_refused():
+    with pytest.raises(DataError, match="column 'tags' is not flat"):
+        rows_of({"tags": [[1], [1, 2]], "price": [1, 2]})
 
 
 def test_long_identifiers_among_gaps_are_kept_exactly(tmp_path):

@@ -21,6 +21,10 @@ class Dataset:
         train, test = Dataset(images, labels).split(0.2, seed=0)
     """
 
+    # Rows of one group stay together in a split. By time, the groups are ranks of times.
+    _groups: Index | None = None
+    _by_time = False
+
     def __init__(
         self,
         inputs: ArrayLike | Rows,
@@ -32,9 +36,6 @@ class Dataset:
         if not self._inputs.shape or self._inputs.shape[0] == 0:
             raise DataError(f"The inputs have no rows (shape {self._inputs.shape}).")
         self._rows: Index | None = None
-        # Rows of one group stay together in a split. By time, the groups are ranks of times.
-        self._groups: Index | None = None
-        self._by_time = False
         self.targets = None if targets is None else np.asarray(targets)
         self.classes = None if classes is None else tuple(classes)
         if self.targets is not None and self.targets.shape[:1] != (len(self),):

@@ -130,9 +130,13 @@ def _read_file(path: Path, hints: Hints) -> tuple[Source, Source | None]:
 
 def _read_table(contents: bytes, path: Path, hints: Hints) -> Source:
     expected = [*hints.columns, *([hints.target] if hints.target else [])]
-    return Source(
-        str(path), formats.read_table(unpacked(contents, path), path, expected, hints.decimal)
-    )
+    try:
+        table = formats.read_table(unpacked(contents, path), path, expected, hints.decimal)
+    except DataError as error:
+        if not path.suffix:
+            error.add_note("What has no suffix, such as a pipe, is read as CSV or TSV.")
+        raise
+    return Source(str(path), table)
 
 
 def _read_folder(folder: Path, hints: Hints) -> tuple[Source, Source | None]:

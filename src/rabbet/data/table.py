@@ -6,6 +6,7 @@ import math
 import re
 import unicodedata
 from collections.abc import Collection, Iterable
+from datetime import timedelta
 from typing import Any
 
 import numpy as np
@@ -62,7 +63,10 @@ class Table:
         for key, column in columns:
             if (title := str(key).strip()) in arrays:
                 raise DataError(f"{name}: two columns are named {quoted(title)}. Rename one.")
-            arrays[title] = _as_column(column)
+            try:
+                arrays[title] = _as_column(column)
+            except ValueError as error:
+                raise DataError(f"{name}: column {quoted(title)} is not flat ({error}).") from None
         shapes = {key: column.shape for key, column in arrays.items()}
         if list(map(len, set(shapes.values()))) != [1]:
             raise DataError(f"{name}: columns must be flat and of one length, not {shapes}.")
@@ -229,6 +233,10 @@ def _are_measured(values: NDArray[Any]) -> bool:
 
 
 def _as_text(value: object) -> str:
+    if isinstance(value, timedelta):
+        value = f"{value.total_seconds():.6f}"
+    elif isinstance(value, bytes):
+        value = value.decode("utf-8", "replace")
     text = str(value).strip()
     if not text.isascii():
         text = text.encode("utf-8", "replace").decode()  # NumPy refuses half a surrogate pair.
