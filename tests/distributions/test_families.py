@@ -170,15 +170,28 @@ def test_one_program_serves_every_size_of_batch(name):
 
     def use(*parameters):
         p = kind(**dict(zip(given, parameters)))
-        return p.log_prob(p.sample((2,))), p.entropy()
+        whole = D.Independent(p, 1)
+        divergence = p.entropy() if name == "StudentT" else D.kl_divergence(whole, whole)
+        return whole.log_prob(p.sample((2,))), p.entropy(), divergence
 
     arrays = [np.array(x, float) for x in given.values()]
-    fast = rb.jit(use, specs=[rb.Spec(("n", *x.shape[1:]), x.dtype) for x in arrays])
+    fast = rb.jit(use).compile(*[rb.Spec(("n", *x.shape[1:]), x.dtype) for x in arrays])
     for rows in [0, 1, 1], [1]:
         rb.random.seed(0)
         expected = use(*[x[rows] for x in arrays])
         rb.random.seed(0)
         assert_same(fast(*[x[rows] for x in arrays]), expected)
+
+
+@full
+@pytest.mark.parametrize("kind", [D.Categorical, D.Dirichlet])
+def test_the_number_of_categories_may_be_named(kind):
+    def use(x):
+        p = kind(x)
+        return p.log_prob(p.mode), D.kl_divergence(p, kind(x + 1))
+
+    x = np.array([2.0, 3, 4])
+    assert_same(rb.jit(use).compile(rb.Spec(("k",), x.dtype))(x), use(x))
 
 
 INVALID = [

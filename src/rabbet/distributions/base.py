@@ -7,7 +7,17 @@ from rabbet import arrays as rb
 from rabbet.arrays import Array
 from rabbet.base.arguments import as_shape
 from rabbet.base.sizes import Shape
+from rabbet.primitives.shapes import common_shape
 from rabbet.transforms import stop_gradient
+
+
+def sizes(shape: Any) -> Shape:
+    """An array's shape in the form that can be compared where some of its sizes are named."""
+    return as_shape(shape, "shape")
+
+
+def joint_shape(owner: str, *shapes: Any) -> Shape:
+    return common_shape(owner, *map(sizes, shapes))
 
 
 class Distribution:

@@ -11,9 +11,10 @@ from rabbet.arrays.core import wrap
 from rabbet.base import dtypes
 from rabbet.base.sizes import Shape
 from rabbet.distributions import constraints, draws
+from rabbet.distributions.base import joint_shape
 from rabbet.distributions.constraints import Constraint
 from rabbet.distributions.family import Family, cast, one_of
-from rabbet.primitives import neural, shapes
+from rabbet.primitives import neural
 
 _MOST_SUMMED = 100  # the rate up to which the entropy is a sum, and from which it is a series
 _ENTROPY_SERIES = (1 / 12, 1 / 24, 19 / 360, 9 / 80, 863 / 2520)
@@ -139,7 +140,7 @@ class Categorical(_Chances):
         self._check("the value given to log_prob", index, among)
         index = cast(index, dtypes.int64)
         index = rb.where(index < 0, count, index)  # which raises, and does not count from the end
-        shape = shapes.common_shape("Categorical", index.shape, self.batch_shape)
+        shape = joint_shape("Categorical", index.shape, self.batch_shape)
         logits = logits[(None,) * (len(shape) + 1 - logits.ndim)]
         return rb.take_along_axis(logits, rb.broadcast_to(index, shape)[..., None], -1)[..., 0]
 

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from rabbet import arrays as rb
 from rabbet.arrays import Array
 from rabbet.base.errors import DTypeError, ShapeError
-from rabbet.distributions.base import Distribution
+from rabbet.distributions.base import Distribution, joint_shape, sizes
 from rabbet.distributions.discrete import Bernoulli, Categorical, Poisson, weighted
 from rabbet.distributions.family import Family, cast
 from rabbet.distributions.gamma import Beta, Dirichlet, Gamma
@@ -15,7 +15,6 @@ from rabbet.distributions.independent import Independent
 from rabbet.distributions.multivariate_normal import MultivariateNormal
 from rabbet.distributions.normal import LogNormal, Normal
 from rabbet.distributions.uniform import Uniform
-from rabbet.primitives.shapes import common_shape
 from rabbet.special import digamma, gammaln
 
 Rule = Callable[[Any, Any], Array]
@@ -44,11 +43,11 @@ def kl_divergence(p: Distribution, q: Distribution) -> Array:
     """The mean of `p.log_prob(x) - q.log_prob(x)` over draws x from p, in closed form."""
     for pair in [(first, second) for first in type(p).__mro__ for second in type(q).__mro__]:
         if pair in _RULES:
-            if p.event_shape != q.event_shape:
+            if sizes(p.event_shape) != sizes(q.event_shape):
                 raise ShapeError(
                     f"kl_divergence: the events have the shapes {p.event_shape} and {q.event_shape}"
                 )
-            common_shape("kl_divergence's batches", p.batch_shape, q.batch_shape)
+            joint_shape("kl_divergence's batches", p.batch_shape, q.batch_shape)
             return _RULES[pair](p, q)
     raise NotImplementedError(
         f"kl_divergence has no rule for {type(p).__name__} and {type(q).__name__}. Give one with "
@@ -134,7 +133,8 @@ def _bernoulli(p: Bernoulli, q: Bernoulli) -> Array:
 
 @_rule(Categorical, Categorical)
 def _categorical(p: Categorical, q: Categorical) -> Array:
-    if (ours := p._first.shape[-1]) != (theirs := q._first.shape[-1]):
+    ours, theirs = sizes((p._first.shape[-1], q._first.shape[-1]))
+    if ours != theirs:
         raise ShapeError(f"kl_divergence: p has {ours} categories, and q has {theirs}")
     return _relative(p.probs, p.logits, q.logits).sum(-1)
 

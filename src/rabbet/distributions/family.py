@@ -13,7 +13,7 @@ from rabbet.base.dtypes import DType
 from rabbet.base.errors import DTypeError, ShapeError
 from rabbet.base.sizes import Shape
 from rabbet.distributions import constraints
-from rabbet.distributions.base import Distribution
+from rabbet.distributions.base import Distribution, joint_shape, sizes
 from rabbet.distributions.constraints import Constraint
 from rabbet.primitives import shapes
 from rabbet.primitives.checks import require
@@ -58,12 +58,12 @@ class Family(Distribution):
         """Make attributes of parameters that broadcast together."""
         arrays = self._floats(validate_args, *[x for x, _ in parameters.values()])
         owner = f"{type(self).__name__}'s parameters"
-        shape = shapes.common_shape(owner, *[x.shape for x in arrays])
+        shape = joint_shape(owner, *[x.shape for x in arrays])
         for (name, (_, constraint)), x in zip(parameters.items(), arrays):
-            if self._EVENT_AXES and x.shape[-1:] in ((), (0,)):
+            if self._EVENT_AXES and sizes(x.shape[-1:]) in ((), (0,)):
                 raise ShapeError(f"{owner} need a last axis of categories, not the shape {shape}")
             self._check(name.lstrip("_"), x, constraint)
-            setattr(self, name, x if x.shape == shape else rb.broadcast_to(x, shape))
+            setattr(self, name, x if sizes(x.shape) == shape else rb.broadcast_to(x, shape))
 
     def _check(self, name: str, x: Array, constraint: Constraint) -> None:
         if self._validate_args:
@@ -112,11 +112,11 @@ class Family(Distribution):
         if given.dtype in dtypes.COMPLEX:
             raise DTypeError(f"{name} takes real values, not {given.dtype}")
         split = given.ndim - len(self.event_shape)
-        if split < 0 or given.shape[split:] != self.event_shape:
+        if split < 0 or given.shape[split:] != sizes(self.event_shape):
             raise ShapeError(
                 f"{name}: a value's shape must end in {self.event_shape}, but it is {given.shape}"
             )
-        shapes.common_shape(f"{name}'s batch and the value", self.batch_shape, given.shape[:split])
+        joint_shape(f"{name}'s batch and the value", self.batch_shape, given.shape[:split])
         array = wrap(shapes.identity(given))
         return array, self._dtype_beside(array, given.type.weak)
 

@@ -6,7 +6,7 @@ from rabbet.arrays import Array
 from rabbet.base.arguments import as_int, as_shape
 from rabbet.base.errors import DTypeError, ShapeError
 from rabbet.base.sizes import Shape
-from rabbet.distributions.base import Distribution
+from rabbet.distributions.base import Distribution, sizes
 
 
 class Independent(Distribution):
@@ -74,7 +74,7 @@ class Independent(Distribution):
 
     def log_prob(self, value: Any) -> Array:
         each = self.base_dist.log_prob(value)
-        if (found := each.shape[each.ndim - len(self._moved) :]) != self._moved:
+        if sizes(found := each.shape[each.ndim - len(self._moved) :]) != sizes(self._moved):
             raise ShapeError(
                 f"Independent: an event has the shape {self.event_shape}, but the value's "
                 f"is {(*found, *self.base_dist.event_shape)}"

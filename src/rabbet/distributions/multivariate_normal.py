@@ -10,10 +10,10 @@ from rabbet.arrays import Array, random
 from rabbet.base.arguments import as_shape
 from rabbet.base.errors import ShapeError
 from rabbet.distributions import constraints
+from rabbet.distributions.base import joint_shape, sizes
 from rabbet.distributions.constraints import diagonal
 from rabbet.distributions.family import Family, one_of
 from rabbet.distributions.normal import LOG_ROOT_TAU
-from rabbet.primitives.shapes import common_shape
 
 
 def _inverse(lower: Array) -> Array:
@@ -57,12 +57,12 @@ class MultivariateNormal(Family):
             scale_tril=scale_tril,
         )
         mean, matrix = self._floats(validate_args, loc, given)
-        if mean.ndim == 0 or matrix.shape[-2:] != mean.shape[-1:] * 2:
+        if mean.ndim == 0 or sizes(matrix.shape[-2:]) != sizes(mean.shape[-1:]) * 2:
             raise ShapeError(
                 f"MultivariateNormal: loc must hold vectors, and {name} square matrices of their "
                 f"length, but the shapes are {mean.shape} and {matrix.shape}"
             )
-        batch = common_shape("MultivariateNormal's batches", mean.shape[:-1], matrix.shape[:-2])
+        batch = joint_shape("MultivariateNormal's batches", mean.shape[:-1], matrix.shape[:-2])
         self._check("loc", mean, constraints.finite)
         factored = name == "scale_tril"
         self._check(name, matrix, constraints.lower_cholesky if factored else constraints.symmetric)
