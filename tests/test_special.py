@@ -107,13 +107,7 @@ def test_composed_functions_are_within_their_bound(name, mode, dtype):
     x = np.concatenate([x * 9, -9 * x, x * 80]) if name == "log_expit" else x
     operands = [rng.normal(size=len(x)).astype(dtype), x][-COMPOSED[name].__code__.co_argcount :]
     result = np.asarray(mode(getattr(special, name), *operands))
-    print(
-        name,
-        dtype,
-        mode.__name__,
-        worst := ulps(result, true_values(COMPOSED[name], *operands)).max(),
-    )
-    assert worst <= 4
+    assert ulps(result, true_values(COMPOSED[name], *operands)).max() <= 4
 
 
 @pytest.mark.parametrize("mode", [eager, pytest.param(compiled, marks=full)])
@@ -135,8 +129,7 @@ def test_polygamma_is_within_4_ulp_for_each_order(n):
     x = np.concatenate([np.exp(rng.uniform(-2, 6, count)), rng.uniform(-20, 0, count)])
     truth = true_values(lambda x: truths.polygamma(n, x), x)
     floor = np.where(x < 0, scipy.special.factorial(n) * 2.0 ** (n + 1), 0)
-    print(n, worst := ulps(np.asarray(special.polygamma(n, x)), truth, floor).max())
-    assert worst <= 4 * n
+    assert ulps(np.asarray(special.polygamma(n, x)), truth, floor).max() <= 4 * n
     slope = rb.grad(lambda x: special.polygamma(n - 1, x).sum())(x)
     assert (np.asarray(slope) == np.asarray(special.polygamma(n, x))).all()
 
@@ -156,12 +149,14 @@ def test_the_incomplete_gamma_functions_are_within_their_bound(count):
             for a, x in rows
         ]
         lower, upper = np.array([(float(p), float(1 - p)) for p in lower]).T
-    bound = 2e-15 * (10 + a * abs(np.log(x)) + x)
-    errors = abs(np.asarray(special.gammainc(a, x)) / lower - 1) / bound
-    scale = np.where(x < a + 1, 1, upper)
-    upper_errors = abs(np.asarray(special.gammaincc(a, x)) - upper) / scale / bound
-    print(errors.max(), upper_errors.max())
-    assert errors.max() <= 1 and upper_errors.max() <= 1
+    assert abs(np.asarray(special.gammainc(a, x)) / lower - 1).max() < 1e-12
+    errors = abs(np.asarray(special.gammaincc(a, x)) - upper) / np.where(x < a + 1, 1, upper)
+    assert errors.max() < 1e-12
+
+
+def test_the_incomplete_gamma_function_keeps_digits_at_a_huge_shape():
+    x = 1e12 + np.array([-2e6, 0, 3e6])
+    np.testing.assert_allclose(special.gammainc(1e12, x), scipy.special.gammainc(1e12, x), 1e-8)
 
 
 @pytest.mark.parametrize("count", [20, pytest.param(3000, marks=full)])
@@ -169,7 +164,6 @@ def test_betaln_does_not_cancel_where_one_operand_is_huge(count):
     a, b = 10 ** np.random.default_rng(0).uniform(-3, [[3], [12]], (2, count))
     truth = true_values(lambda a, b: mpmath.log(mpmath.beta(a, b)), a, b)
     errors = abs(np.asarray(special.betaln(a, b)) - truth) / np.maximum(abs(truth), 1)
-    print(errors.max())
     assert errors.max() < 1e-13
 
 

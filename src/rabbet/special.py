@@ -19,7 +19,7 @@ from rabbet.graph.values import Value
 from rabbet.primitives import elementwise as ew
 from rabbet.primitives import neural, shapes
 from rabbet.primitives import special as primitives
-from rabbet.primitives.incomplete_gamma import incomplete_gamma
+from rabbet.primitives.incomplete_gamma import STIRLING_FROM, incomplete_gamma, stirling_rest
 from rabbet.primitives.pointwise import astype, chain, where, widened
 from rabbet.primitives.reductions import reduce_max, reduce_sum
 
@@ -142,17 +142,12 @@ def _betaln(a: Value, b: Value) -> Value:
     small, large = where(a < b, a, b), where(a < b, b, a)
     total = small + large
     series = (0.5 - large) * ew.log1p(small / large) + small * (1 - ew.log(total))
-    series = series + (_stirling_rest(large) - _stirling_rest(total))
+    series = series + (stirling_rest(large) - stirling_rest(total))
     plain = primitives.gammaln(large) - primitives.gammaln(total)
-    far = (large > 50) & (small > 0)
+    far = (large > STIRLING_FROM) & (small > 0)
     return where(
         far & ew.isinf(large), -math.inf, primitives.gammaln(small) + where(far, series, plain)
     )
-
-
-def _stirling_rest(x: Value) -> Value:
-    s = 1 / (x * x)
-    return (1 / 12 - s * (1 / 360 - s * (1 / 1260 - s / 1680))) / x
 
 
 @fast(any_size=True)

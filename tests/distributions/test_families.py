@@ -14,7 +14,7 @@ from rabbet import nn
 
 full = pytest.mark.full
 every_family = pytest.mark.parametrize("name", FAMILIES)
-by_default = ("Gamma", "Categorical")
+by_default = ("Gamma", "Categorical", "MultivariateNormal")
 some_families = pytest.mark.parametrize(
     "name", [pytest.param(name, marks=() if name in by_default else full) for name in FAMILIES]
 )
@@ -151,7 +151,7 @@ def test_a_distribution_goes_in_and_out_of_jit_and_draws_the_same_there(name):
     assert type(found[0][0]) is type(p) and found[0][2].dtype == rb.float32
 
 
-@every_family
+@some_families
 def test_vmap_adds_and_removes_a_batch_axis(name):
     kind, given, _ = FAMILIES[name]
     p = made(name)

@@ -16,7 +16,7 @@ from rabbet.arrays.core import wrap
 from rabbet.base import dtypes
 from rabbet.base.dtypes import DType
 from rabbet.base.sizes import Shape
-from rabbet.primitives.incomplete_gamma import log_quantile_slope
+from rabbet.primitives.incomplete_gamma import log_poisson, log_quantile_slope
 from rabbet.primitives.pointwise import chain
 from rabbet.primitives.random import threefry
 from rabbet.transforms import custom_vjp, stop_gradient, while_loop
@@ -123,15 +123,9 @@ def _poisson_by_rejection(rate: Array, keys: Array) -> Array:
         k = rb.floor((2 * a / edge + b) * (u - 0.5) + rate + 0.43)
         sure = (edge >= 0.07) & (v <= 0.9277 - 3.6224 / (b - 2))
         hat = rb.log(v * (1.1239 + 1.1328 / (b - 3.4)) / (a / (edge * edge) + b))
-        return k, ~sure & ((k < 0) | (hat > _poisson_log_chance(k, rate)))
+        return k, ~sure & ((k < 0) | (hat > wrap(log_poisson(as_value(k), as_value(rate)))))
 
     return _first_accepted(keys, attempt)
-
-
-def _poisson_log_chance(k: Array, rate: Array) -> Array:
-    """For a large k the terms that cancel are taken out of Stirling's series."""
-    series = k * rb.log1p((rate - k) / k) + (k - rate) - rb.log(2 * math.pi * k) / 2 - 1 / (12 * k)
-    return rb.where(k > 1e4, series, k * rb.log(rate) - rate - special.gammaln(k + 1))
 
 
 def poisson(rate: Array, shape: Shape) -> Array:

@@ -6,6 +6,7 @@ which that falls. Unlike the usual series and continued fraction, it takes the s
 a. Everything here is float64.
 """
 
+import math
 from functools import cache
 from typing import NamedTuple
 
@@ -18,6 +19,7 @@ from rabbet.primitives.reductions import reduce_sum
 from rabbet.primitives.shapes import reshaped, stop_gradient
 from rabbet.primitives.special import digamma, gammaln
 
+STIRLING_FROM = 50
 _POINTS = 32
 _DEPTH = 38  # The integral ends where the integrand is exp(-_DEPTH).
 _TERMS = 8  # of the lower tail's series, after which the integrand falls briskly for a small a too
@@ -64,10 +66,24 @@ def _tail(a: Value, x: Value) -> _Tail:
     return _Tail(lower, area, moment)
 
 
+def stirling_rest(x: Value) -> Value:
+    """log(x!) less Stirling's formula, for an x above STIRLING_FROM."""
+    s = 1 / (x * x)
+    return (1 / 12 - s * (1 / 360 - s * (1 / 1260 - s / 1680))) / x
+
+
+def log_poisson(k: Value, rate: Value) -> Value:
+    """log(rate**k exp(-rate) / k!). Near a large k, the terms that cancel are left out."""
+    gap = rate - k
+    near = k * ew.log1p(gap / k) - gap - ew.log(k * (2 * math.pi)) / 2 - stirling_rest(k)
+    plain = k * ew.log(rate) - rate - gammaln(k + 1)
+    return where((k > STIRLING_FROM) & (ew.abs_(gap) < k / 2), near, plain)
+
+
 def incomplete_gamma(a: Value, x: Value, upper: bool) -> Value:
     """P(a, x), or Q(a, x) = 1 - P(a, x). The operands have one shape."""
     lower, area, _ = _tail(a, x)
-    front = ew.exp(a * ew.log(x) - x - gammaln(a + 1))
+    front = ew.exp(log_poisson(a, x))
     tail = ew.minimum(front * where(lower, 1 + x * area, a * area), 1)
     tail = where(ew.equal(x, 0), ew.power(x, a), tail)  # which has the right slope too
     tail = where(ew.isinf(a) ^ ew.isinf(x), 0, tail)
