@@ -27,6 +27,7 @@ nav:
       - layers.md
       - convolution.md
       - attention.md
+      - distributions.md
       - training.md
       - data.md
       - devices.md
