@@ -92,6 +92,12 @@ def test_thousands_of_categories_keep_their_codes_and_rare_ones_share_the_reserv
         assert inputs_of(splits.encoder, {"shop": ["new", "S0000"]}).tolist() == [[0], [2]]
 
 
+def test_a_category_that_is_typed_a_little_differently_keeps_its_code():
+    encoder = loaded({"town": ["East", "North Bay"] * 3}).encoder
+    towns = ["North\xa0Bay", "north  bay", "North Bay.", "Ｅａｓｔ"]
+    assert inputs_of(encoder, {"town": towns})[:, 0].tolist() == [2, 2, 2, 1]
+
+
 def test_a_mostly_empty_column_of_codes_tells_whether_it_is_filled():
     vouchers = [f"k{n}" if n % 8 == 0 else "" for n in range(400)]
     with pytest.warns(DataWarning, match="'voucher' tells only whether it is empty"):

@@ -6,7 +6,7 @@ import math
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from datetime import datetime
 from typing import Any
 
@@ -141,11 +141,16 @@ def category(value: object, literal: bool = False) -> str:
     return "" if is_missing(text) and not (literal and isinstance(value, str)) else text
 
 
+def tidied(text: str) -> str:
+    """A text without its letter case, its odd spaces and letter forms, and its full stop."""
+    return " ".join(unicodedata.normalize("NFKC", text).casefold().split()).rstrip(".")
+
+
 def note_look_alikes(title: str, categories: Iterable[str]) -> None:
     """Say if two categories differ only as a slip of the hand would: York and york."""
     seen: dict[str, str] = {}
     for text in categories:
-        key = " ".join(unicodedata.normalize("NFKC", text).casefold().split()).rstrip(".")
+        key = tidied(text)
         # Single letters, such as a and A, are meant to differ.
         if len(key) > 1 and seen.setdefault(key, text) != text:
             note(f"{title} has both {listed([seen[key], text])}, which are kept apart.")
@@ -157,9 +162,13 @@ class Codes:
 
     A spreadsheet turns true into TRUE, and pandas turns 1 into 1.0 and gives a date a time,
     so a value with no exact match may take a category that is only spelt another way.
+    Both are passed through `tidy` for that.
     """
 
-    def __init__(self, known: Sequence[Any], first: int = 0) -> None:
+    def __init__(
+        self, known: Sequence[Any], first: int = 0, tidy: Callable[[str], str] = str
+    ) -> None:
+        self._tidy = tidy
         self._exact = {category(each, True): code for code, each in enumerate(known, first)}
         self._unknown = first - 1
 
@@ -167,14 +176,16 @@ class Codes:
     def _loose(self) -> dict[object, int]:
         loose: dict[object, int] = {}
         for text, code in self._exact.items():
-            key = _meaning(text)
+            key = _meaning(self._tidy(text))
             loose[key] = self._unknown if key in loose else code
         return loose
 
     def _code(self, value: object, literal: bool) -> int:
         text = category(value, literal)
         code = self._exact.get(text)
-        return self._loose.get(_meaning(text), self._unknown) if code is None else code
+        if code is None:
+            return self._loose.get(_meaning(self._tidy(text)), self._unknown)
+        return code
 
     def of(self, values: NDArray[Any], literal: bool = False) -> NDArray[np.int32]:
         """The number of each value."""

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from rabbet.data.cells import Codes, factorize
+from rabbet.data.cells import Codes, factorize, tidied
 from rabbet.data.dates import DAY, ORDERS, Spelling, read_times
 from rabbet.data.errors import DataError, counted, listed, note, quoted
 from rabbet.data.table import Table
@@ -107,7 +107,7 @@ class Categories:
 
     @functools.cached_property
     def _codes(self) -> Codes:
-        return Codes(self.categories, first=1)
+        return Codes(self.categories, first=1, tidy=tidied)
 
     def read(self, table: Table, remark: bool) -> NDArray[np.int32]:
         cells = table.columns[table.find(self.name)]
