@@ -21,6 +21,7 @@ from rabbet.interop.onnx.errors import locate
 from rabbet.interop.onnx.graphs import Edge, Graph
 from rabbet.interop.onnx.inputs import Declared, declared, fitted
 from rabbet.interop.onnx.patterns import recognize_layers
+from rabbet.interop.onnx.quantized_layers import recognize_quantized
 from rabbet.interop.onnx.translation import Translation
 from rabbet.interop.onnx.values import as_array
 from rabbet.interop.onnx.weights import Role, Weight, take_weights
@@ -120,6 +121,7 @@ def _built(source: str, checked: reader.Checked) -> Loaded:
             declared(value.name, value.type)
     translation.refuse_missing()
     weights = take_weights(graph, translation.initializers, checked.kinds)
+    recognize_quantized(graph)
     recognize_layers(graph)
     graph.prune()
     program = Program(source, graph, inputs, [str(value.name) for value in proto.output], {})

@@ -47,7 +47,7 @@ def recognize_layers(graph: Graph) -> None:
 
 
 def _recognize(graph: Graph, static: set[Edge]) -> None:
-    matcher = _Matcher(graph, static)
+    matcher = Matcher(graph, static)
     patterns = {
         "Mul": (matcher.norm, matcher.gelu),
         "Div": (matcher.norm, matcher.gelu),
@@ -68,7 +68,7 @@ def _number(edge: Edge | None) -> float | None:
     return None if data is None or data.ndim or data.dtype not in dtypes.REAL else float(data)
 
 
-class _Matcher:
+class Matcher:
     def __init__(self, graph: Graph, static: set[Edge]) -> None:
         self._static = static
         self._order = {node: number for number, node in enumerate(graph.nodes)}

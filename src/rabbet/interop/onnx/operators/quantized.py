@@ -1,7 +1,4 @@
-"""Quantisation, and products of 8-bit integers.
-
-The products run on the kernels of floats, in a dtype that holds every sum exactly.
-"""
+"""Quantisation, and products of 8-bit integers."""
 
 from typing import Any
 
@@ -11,15 +8,15 @@ from rabbet.base import dtypes
 from rabbet.base.arguments import as_axis, as_int
 from rabbet.base.dtypes import DType
 from rabbet.interop.arithmetic import cast, widened
-from rabbet.interop.onnx.operators.convolution import convolve
+from rabbet.interop.onnx.integer_products import integer_conv, integer_matmul
+from rabbet.interop.onnx.operators.convolution import filter_window
 from rabbet.interop.onnx.operators.table import Buffer, Table
-from rabbet.interop.onnx.operators.windows import AutoPad, Sizes
+from rabbet.interop.onnx.operators.windows import AutoPad, Sizes, sliding
 
 table = Table()
-_EXACT_TERMS = 2**24 // 255**2  # so many products of 8-bit differences add up exactly in float32
 
 
-def _along(setting: Array, x: Array, axis: int, block_size: int = 0) -> Array:
+def along(setting: Array, x: Array, axis: int, block_size: int = 0) -> Array:
     """A scale or zero point, for all of x, each slice along `axis`, or each block along it."""
     if isinstance(setting.size, int) and setting.size == 1:
         return setting.reshape(())
@@ -50,10 +47,10 @@ def _quantize(
 ) -> Array:
     working = scale.dtype if precision is None else precision
     working = working if working in dtypes.FLOAT else dtypes.float64
-    steps = cast(x, working) / cast(_along(scale, x, axis, block_size), working)
+    steps = cast(x, working) / cast(along(scale, x, axis, block_size), working)
     if zero_point is None:
         return _quantized(steps, 0, dtypes.uint8 if output_dtype is None else output_dtype)
-    return _quantized(steps, _along(zero_point, x, axis, block_size), zero_point.dtype)
+    return _quantized(steps, along(zero_point, x, axis, block_size), zero_point.dtype)
 
 
 @table("DequantizeLinear")
@@ -68,8 +65,8 @@ def _dequantize(
 ) -> Array:
     steps = cast(x, dtypes.float32)
     if zero_point is not None:
-        steps = steps - cast(_along(zero_point, x, axis, block_size), dtypes.float32)
-    y = steps * _along(scale, x, axis, block_size)
+        steps = steps - cast(along(zero_point, x, axis, block_size), dtypes.float32)
+    y = steps * along(scale, x, axis, block_size)
     return cast(y, scale.dtype if output_dtype is None else output_dtype)
 
 
@@ -81,31 +78,21 @@ def _quantize_dynamically(x: Array) -> tuple[Array, Array, Array]:
     return _quantized(x / scale, zero_point, dtypes.uint8), scale, zero_point
 
 
-def _centred(x: Array, zero_point: Array | None, dtype: DType) -> Array:
-    return cast(x, dtype) if zero_point is None else cast(x, dtype) - cast(zero_point, dtype)
-
-
-def _int32(sums: Array) -> Array:
-    """A sum that is too large wraps around. Winograd's method leaves one a little off whole."""
-    return cast(cast(rb.round(sums), dtypes.int64), dtypes.int32)
-
-
 def _by_row(setting: Array, a: Array) -> Array:
-    return _along(setting, a, -2) if setting.ndim == 1 else setting
+    return along(setting, a, -2) if setting.ndim == 1 else setting
 
 
 def _by_column(setting: Array, b: Array) -> Array:
-    return _along(setting, b, -1) if setting.ndim == 1 else setting
+    return along(setting, b, -1) if setting.ndim == 1 else setting
 
 
 @table("MatMulInteger")
-def _integer_matmul(
+def matmul_integer(
     a: Array, b: Array, a_zero_point: Array | None = None, b_zero_point: Array | None = None
 ) -> Array:
-    short = isinstance(a.shape[-1], int) and a.shape[-1] <= _EXACT_TERMS
-    dtype = dtypes.float32 if short else dtypes.float64
-    left = _centred(a, None if a_zero_point is None else _by_row(a_zero_point, a), dtype)
-    return _int32(left @ _centred(b, b_zero_point, dtype))
+    p = None if a_zero_point is None else _by_row(a_zero_point, a)
+    q = None if b_zero_point is None else _by_column(b_zero_point, b)
+    return integer_matmul(a, p, b, q)
 
 
 @table("QLinearMatMul")
@@ -119,13 +106,13 @@ def _quantized_matmul(
     y_scale: Buffer,
     y_zero_point: Array,
 ) -> Array:
-    sums = cast(_integer_matmul(a, b, a_zero_point, b_zero_point), dtypes.float32)
+    sums = cast(matmul_integer(a, b, a_zero_point, b_zero_point), dtypes.float32)
     factor = widened(_by_row(a_scale, a)) * _by_column(b_scale, b) / _by_row(y_scale, sums)
     return _quantized(sums * factor, _by_row(y_zero_point, sums), y_zero_point.dtype)
 
 
 @table("ConvInteger")
-def _integer_conv(
+def conv_integer(
     x: Array,
     w: Array,
     x_zero_point: Array | None = None,
@@ -138,13 +125,10 @@ def _integer_conv(
     pads: Sizes = None,
     strides: Sizes = None,
 ) -> Array:
-    window: Any = {"auto_pad": auto_pad, "kernel_shape": kernel_shape, "pads": pads}
-    images = _centred(x, None if x_zero_point is None else x_zero_point.reshape(()), dtypes.float64)
-    filters = _centred(
-        w, None if w_zero_point is None else _along(w_zero_point, w, 0), images.dtype
-    )
-    sums = convolve(images, filters, dilations=dilations, group=group, strides=strides, **window)
-    return _int32(sums)
+    slide = sliding(x, filter_window(x, w, kernel_shape, strides, dilations, pads), auto_pad)
+    p = None if x_zero_point is None else x_zero_point.reshape(())
+    q = None if w_zero_point is None else w_zero_point.reshape(-1)
+    return integer_conv(x, p, w, q, slide, as_int(group, "group", 1))
 
 
 @table("QLinearConv")
@@ -168,8 +152,8 @@ def _quantized_conv(
 ) -> Array:
     window: Any = {"auto_pad": auto_pad, "kernel_shape": kernel_shape, "pads": pads}
     window |= {"dilations": dilations, "group": group, "strides": strides}
-    sums = _integer_conv(x, w, x_zero_point, w_zero_point, **window)
-    sums = sums if bias is None else sums + _along(bias, sums, 1)
-    factor = x_scale.reshape(()) * _along(w_scale, sums, 1) / y_scale.reshape(())
+    sums = conv_integer(x, w, x_zero_point, w_zero_point, **window)
+    sums = sums if bias is None else sums + along(bias, sums, 1)
+    factor = x_scale.reshape(()) * along(w_scale, sums, 1) / y_scale.reshape(())
     steps = cast(sums, dtypes.float32) * factor
     return _quantized(steps, y_zero_point.reshape(()), y_zero_point.dtype)
