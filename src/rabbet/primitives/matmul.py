@@ -10,6 +10,7 @@ from rabbet.graph.values import Type, Value
 from rabbet.primitives.shapes import addressable, matrix_transpose, one_dtype, reshaped, with_batch
 
 _BLAS = dtypes.INEXACT - dtypes.HALF
+_MANY_TERMS = 1 << 16  # fewer take NumPy's integer loop less time than two casts
 
 
 def _infer(a: Type, b: Type) -> Type:
@@ -23,10 +24,20 @@ def _infer(a: Type, b: Type) -> Type:
     return addressable(one_dtype("matmul", a, b), (*a.shape[:-1], b.shape[-1]))
 
 
+def _fits_float64(a: np.ndarray, b: np.ndarray) -> bool:
+    """Whether a large product of integers, for which NumPy has no BLAS, is exact in floats."""
+    if a.size * b.shape[-1] < _MANY_TERMS:
+        return False
+    left, right = (max(-int(x.min()), int(x.max())) for x in (a, b))
+    return left * right * a.shape[-1] <= 2**53
+
+
 def _compute(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     # `dot` has half the overhead, but scales by a single term in a way that loses 0 * NaN.
     if a.dtype in _BLAS and a.ndim == 2 and len(b) > 1:
         return a.dot(b)
+    if a.dtype in dtypes.INTEGER and _fits_float64(a, b):
+        return (a.astype(np.float64) @ b.astype(np.float64)).astype(np.int64).astype(a.dtype)
     wide = dtypes.accumulator(a.dtype)
     return dtypes.convert(dtypes.convert(a, wide) @ dtypes.convert(b, wide), a.dtype)
 
