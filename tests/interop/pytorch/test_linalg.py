@@ -11,17 +11,17 @@ def solves(x, b):
     return (
         torch.linalg.solve_triangular(x + 5 * torch.eye(4), b, upper=False),
         torch.linalg.solve_triangular(x, b.mT, upper=True, left=False, unitriangular=True),
-        torch.cholesky_solve(b, lower),
+        torch.cholesky_solve(b, lower + x.triu(1)),
         torch.cholesky_solve(b, upper, upper=True),
         *torch.topk(b, 2, dim=1, largest=False),
     )
 
 
+@pytest.mark.full
 def test_cholesky_solves_and_topk_give_pytorchs_values_and_gradients():
     assert_as_eager(solves, leaf(4, 4), leaf(2, 4, 3, seed=1))
 
 
-@pytest.mark.full
 def test_a_converted_module_solves_too():
     x, b = leaf(4, 4).detach(), leaf(2, 4, 3, seed=1).detach()
     found = nn.from_torch(Applying(solves))(x.numpy(), b.numpy())

@@ -3,8 +3,9 @@
 from rabbet import arrays as rb
 from rabbet import linalg
 from rabbet.arrays import Array
-from rabbet.interop.pytorch.operators.table import Table
-from rabbet.transforms import stop_gradient
+from rabbet.base import dtypes
+from rabbet.interop.pytorch.operators.table import Like, Table, refuse_unless
+from rabbet.transforms import custom_vjp, stop_gradient
 
 table = Table()
 
@@ -34,6 +35,28 @@ def _solve_triangular(x: Array, B: Array, upper: bool, left: bool, unitriangular
     return linalg.solve_triangular(a.mT, B.mT, upper=not upper, unit_diagonal=unitriangular).mT
 
 
+@custom_vjp
+def _solved(lower: Array, b: Array) -> Array:
+    """For equal stacks. PyTorch's gradient fills both triangles, though only one is read."""
+    return linalg.cholesky_solve(_never_singular(lower), b)
+
+
+def _solved_forward(lower: Array, b: Array) -> tuple[Array, tuple[Array, Array]]:
+    x = _solved(lower, b)
+    return x, (lower, x)
+
+
+def _solved_backward(saved: tuple[Array, Array], g: Array) -> tuple[Array, Array]:
+    lower, x = saved
+    of_b = _solved(lower, g)
+    return -(of_b @ (x.mT @ lower) + x @ (of_b.mT @ lower)), of_b
+
+
+_solved.defvjp(_solved_forward, _solved_backward)
+
+
 @table("cholesky_solve.default")
-def _cholesky_solve(x: Array, input2: Array, upper: bool) -> Array:
-    return linalg.cholesky_solve(_never_singular(input2), x, upper=upper)
+def _cholesky_solve(x: Array, input2: Array, upper: bool, like: Like) -> Array:
+    refuse_unless(like.dtype in dtypes.FLOAT, "complex numbers")
+    lower = input2.mT if upper else input2
+    return _solved(*[rb.broadcast_to(m, like.shape[:-2] + m.shape[-2:]) for m in (lower, x)])
