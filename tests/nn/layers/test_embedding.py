@@ -125,3 +125,10 @@ def test_pytorchs_own_samples_agree_in_value_and_gradient(name, mode):
             for key, gradient in zip(varied, wanted):
                 assert_like_tensor(grads[key], gradient.to_dense(), str(case))
         assert_like_tensor(arrays["weight"], case.input, str(case))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.int8, rb.bfloat16])
+def test_many_repeated_rows_add_up_in_numpys_order(dtype):
+    ids, rows = np.arange(300) % 7, sample((300, 3, 11), dtype)
+    np.add.at(expected := np.zeros((9, 3, 11), dtype), ids, rows)
+    assert np.array_equal(rb.zeros_like(expected).at[ids].add(rows), expected)
