@@ -25,6 +25,7 @@ nav:
       - state.md
       - loops.md
       - layers.md
+      - embeddings.md
       - convolution.md
       - attention.md
       - distributions.md
