@@ -70,12 +70,14 @@ def log_ndtr(x: np.ndarray) -> np.ndarray:
 
 def _erfinv(x: np.ndarray, tail: np.ndarray) -> np.ndarray:
     """From x and tail = 1 - |x|, of which the lesser is exact, by Newton's method."""
-    near, far = x, np.sqrt(-np.log(tail))
+    # Each way is kept to its own range, since a long double NaN is very slow on x86.
+    small, share = np.where(tail > 0.5, x, 0), np.where(tail > 0, tail, 0.5)
+    near, far = small, np.sqrt(-np.log(share))
     for _ in range(6):
-        near = near - (_scaled_erf(near) - x * np.exp(near * near)) * _ROOT_PI / 2
+        near = near - (_scaled_erf(near) - small * np.exp(near * near)) * _ROOT_PI / 2
         scaled = _erfcx(far)
-        far = far + (np.log(scaled / tail) - far * far) * scaled * _ROOT_PI / 2
-    return np.copysign(np.where(tail > 0.5, near, np.where(tail == 0, np.inf, far)), x)
+        far = far + (np.log(scaled / share) - far * far) * scaled * _ROOT_PI / 2
+    return np.copysign(np.select([tail > 0.5, tail > 0, tail == 0], [near, far, np.inf], np.nan), x)
 
 
 erfinv = _in_long_double(lambda x: _erfinv(x, 1 - abs(x)))
