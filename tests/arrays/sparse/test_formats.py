@@ -58,7 +58,7 @@ def check_operations(form, dtype, shape, count, transform=lambda f: f, chosen=OP
 @pytest.mark.parametrize("dtype", [d for d in DTYPES if d != rb.bool], ids=str)
 @every_format
 def test_every_dtype_agrees_with_scipy(form, dtype, transform):
-    for shape, count in [((7, 5), 12), ((7, 5), 0), ((0, 5), 0), ((7, 0), 0), ((1, 1), 4)]:
+    for shape, count in [((7, 5), 12), ((7, 5), 0), ((0, 5), 0), ((7, 0), 0), ((2, 2), 4)]:
         check_operations(form, dtype, shape, count, transform)
 
 
@@ -111,6 +111,13 @@ def test_conversions_store_what_scipys_store(form, target):
     made.sum_duplicates(), wanted.sum_duplicates()
     for part in ("data", "row", "col") if form == "coo" else ("data", "indices", "indptr"):
         np.testing.assert_array_equal(getattr(made, part), getattr(wanted, part), strict=True)
+
+
+def test_a_long_float32_line_is_summed_without_drift():
+    count = 200_000
+    a = sparse.coo_array((np.full(count, 0.1, "float32"), np.zeros((2, count), int)))
+    with rb.config.override(backend="interpreter"):
+        assert_same(a.sum(0), np.float32([count * float(np.float32(0.1))]))
 
 
 def test_the_shape_is_found_from_the_indices():

@@ -266,10 +266,12 @@ class SparseArray:
         if dtype is None:
             narrow = dtypes.uint64 if self.dtype in dtypes.UNSIGNED else dtypes.int64
             dtype = self.dtype if self.dtype in dtypes.INEXACT else narrow
-        data = astype(data, dtypes.as_dtype(dtype))
+        data = astype(data, dtype := dtypes.as_dtype(dtype))
+        # A product adds its terms one after another, which in float32 would drift on a long line.
+        data = astype(data, dtypes.float64) if dtype in dtypes.FLOAT else data
         ones = shapes.full((self._pattern.form.shape[axes[0]],), 1, data.dtype)
         total = wrap(products.multiplied(data, self._pattern, ones, on_left=axes[0] == 0))
-        return total.sum(dtype=dtype) if len(axes) == 2 else total
+        return (total.sum() if len(axes) == 2 else total).astype(dtype, copy=False)
 
     def mean(self, axis: Any = None) -> Array:
         """The dense mean along an axis, or of everything. The zeros count."""

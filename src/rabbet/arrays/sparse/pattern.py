@@ -89,7 +89,7 @@ class Pattern:
             getattr(value, "data", None) is not data for value, data in zip(values, self._checked)
         ):
             self._check(values)
-            self._checked = [index._value.data for index in self.indices]
+            self._checked = [value.data for value in values if isinstance(value, Const)]
         return values
 
     def _check(self, values: Sequence[Value]) -> None:
