@@ -42,7 +42,8 @@ def samples(info, first=None):
     made = info.sample_inputs(
         "cpu", dtype, requires_grad=info.supports_autograd and dtype != torch.int64
     )
-    order = -1 if info.name == f"{PREFIX}embedding" else 1  # Its entry takes the weight first.
+    # The entries of the two look-ups take the weight first.
+    order = -1 if "embedding_bag" in info.name or info.name.endswith("embedding") else 1
     return [((x.input, *x.args)[::order], x.kwargs) for x in itertools.islice(made, first)]
 
 
@@ -124,6 +125,8 @@ def failures(infos, mode, most=None, first=None):
     for info in infos:
         name = info.name.removeprefix(PREFIX)
         every = [] if not hasattr(F, name) else list(enumerate(samples(info, first)))
+        if name == "one_hot" and mode is not eager:  # With -1, its shape depends on data.
+            every = [(n, sample) for n, sample in every if sample[1]["num_classes"] != -1]
         for number, sample in random.Random(0).sample(every, min(most or len(every), len(every))):
             try:
                 with warnings.catch_warnings(action="ignore"):

@@ -6,6 +6,7 @@ from typing import Any
 from rabbet import arrays as rb
 from rabbet.arrays import Array, random
 from rabbet.arrays.functions.norms import vector_norm
+from rabbet.arrays.handle import read, write_all
 from rabbet.base import dtypes
 from rabbet.base.arguments import as_axis, as_int
 from rabbet.base.errors import StateError, TraceError
@@ -85,8 +86,7 @@ def power_iteration(matrix: Array, left: Array, right: Array, steps: int, eps: f
     for _ in range(steps):
         u = unit(matrix @ v, eps)
         v = unit(u @ matrix, eps)
-    rb.copyto(left, u)
-    rb.copyto(right, v)
+    write_all([(old, read(new.astype(old.dtype))) for old, new in ((left, u), (right, v))])
 
 
 def over_spectral_norm(weight: Array, axis: int, u: Array, v: Array) -> Array:
