@@ -81,17 +81,20 @@ class Model(Dot):
         return super().add(_Modelling(k), sums, a, b)
 
 
+def models(features):
+    dots = [dot for feature in features for dot in DOTS[feature][1]]
+    return [Model(f"modelled {dot.instruction}", "", dot.a, dot.b) for dot in dots]
+
+
 def modelled_target(name, features):
     """A target that this processor runs, with the schedule of `name` and models of `features`."""
     wanted = TARGETS[name]
     host = TARGETS[name if name in host_targets() else host_targets()[-1]]
-    dots = [dot for feature in features for dot in DOTS[feature][1]]
-    models = [Model(f"modelled {dot.instruction}", "", dot.a, dot.b) for dot in dots]
     kept = wanted.dots if wanted.architecture == host.architecture else ()
     shape = {"vector_bytes": wanted.vector_bytes, "registers": wanted.registers}
     if wanted.vector_bytes > host.vector_bytes:  # No instruction has vectors so wide.
         shape, kept = {"registers": wanted.registers}, host.dots
-    return host._replace(**shape, dots=(*models, *kept))
+    return host._replace(**shape, dots=(*models(features), *kept))
 
 
 @contextlib.contextmanager

@@ -96,5 +96,5 @@ class Evaluator:
         self.compute(expr for target, value in stores for expr in (*target.operands, value))
         for target, value in stores:
             index, _ = self._address(target)
-            bits = self.builder.splat(scalars.before_store(self(value), target.dtype), self.lanes)
+            bits = self.builder.splat(scalars.as_stored(self(value), target.dtype), self.lanes)
             self.builder.store(self.pointer(target.detail), index, bits, self.mask)

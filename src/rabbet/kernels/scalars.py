@@ -49,6 +49,13 @@ def before_store(x: Reg, dtype: DType) -> Reg:
     return x
 
 
+def as_stored(x: Reg, dtype: DType) -> Reg:
+    """The bits of a value that is one of `dtype` already."""
+    if dtype == dtypes.bfloat16:
+        return (x.bitcast(dtypes.uint32) >> 16).convert(dtypes.uint16)
+    return before_store(x, dtype)
+
+
 def rounded(x: Reg, dtype: DType) -> Reg:
     return after_load(before_store(x, dtype), dtype)
 

@@ -117,8 +117,7 @@ def test_images_pair_up_in_a_batch_of_any_size_and_behind_pooling(monkeypatch):
         return F.max_pool2d(F.conv2d(x, w, stride=2), 2)
 
     def expected(x, w):
-        y = torch.conv2d(x, w, stride=2)
-        return torch.max_pool2d(y + (y.bfloat16() - y).detach(), 2)
+        return torch.max_pool2d(torch.conv2d(x, w, stride=2), 2)
 
     monkeypatch.setattr(drivers, "best_plan", watched)
     shapes = ("n", 32, 9, 9), (32, 32, 3, 3), ("n", 32, 2, 2)

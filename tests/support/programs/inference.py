@@ -43,7 +43,7 @@ class InferenceWriter(Writer):
         if self.theme == "images":
             self.families = [*self.families, *[[convolution_with_norm]] * 8]
         else:
-            self.families = [*self.families, *[forms.PRODUCTS] * 12]
+            self.families = [*self.families, *[forms.PRODUCTS] * 12, [layers.narrow_product]]
 
     def _gradient(self):
         raise UnsoundError

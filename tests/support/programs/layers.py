@@ -1,6 +1,7 @@
 """Statements that the back ends have schedules of their own for. Each takes `Operands`."""
 
 import math
+from functools import partial
 
 from support.programs.scope import require
 
@@ -19,7 +20,7 @@ def _padded(on, images):
     return f"F.pad({images}, {widths}, value={on.pick([0, 0, 0, 1])})"
 
 
-def convolution(on):
+def convolution(on, cast=str):
     rank, channels, pick = _rank(on), on.shape[1], on.pick
     divisors = [n for n in range(1, channels + 1) if channels % n == 0] or [1]
     groups = pick([1, 1, 1, divisors[-1], pick(divisors)])
@@ -47,7 +48,25 @@ def convolution(on):
     images = _padded(on, images) if on.writer.chance(0.3) else images
     weight = on.of_shape(*shape, terms=inputs * math.prod(size))
     bias = on.of_shape(groups * outputs) if on.writer.chance(0.5) else None
-    return f"F.{name}{rank}d({images}, {weight}, {bias}, {settings})"
+    return f"F.{name}{rank}d({cast(images)}, {cast(weight)}, {bias and cast(bias)}, {settings})"
+
+
+def _through_bytes(on, x):
+    """Of either sign, with the top bit set in some."""
+    return f"(({x} > 0) * 201).astype(rb.{on.pick(['int8', 'uint8'])}).astype(rb.int32)"
+
+
+def convolution_of_bytes(on):
+    return f"{convolution(on, partial(_through_bytes, on))} % 7"
+
+
+def narrow_product(on):
+    """Small whole numbers keep either kind exact."""
+    operands = on.a, on.weight
+    if on.writer.chance(0.3):
+        signs = " @ ".join(f"rb.sign({x}).astype(rb.bfloat16)" for x in operands)
+        return f"({signs}).astype(rb.float32)"
+    return " @ ".join(_through_bytes(on, x) for x in operands) + " % 7"
 
 
 def pooling(on):
@@ -129,4 +148,4 @@ def attention(on):
 
 
 IMAGES = [convolution, convolution, convolution_with_more, pooling, pooling, on_images]
-IMAGES += [between_convolutions] * 2
+IMAGES += [between_convolutions, between_convolutions, convolution_of_bytes]

@@ -4,6 +4,7 @@ import contextlib
 import random
 
 import pytest
+from support import dots
 
 import rabbet as rb
 from rabbet.backends.cpu.attention import blocks as attention_blocks
@@ -41,6 +42,8 @@ _CPU = [
     [(attention_blocks, "_BLOCK_BYTES", 2048)],
     [(prepacking, "_LEAST_BYTES", 0)],
 ]
+# The processor's own dot products, none, or models of each vendor's.
+_FEATURES = [["native"], [], ["avx512vnni", "avx512bf16"], ["dotprod", "bf16"]]
 _SHARING = [(blocks, "_LEAST_WORK", 0)]
 _SHARING += [(module, "WORTH_SHARING", 20) for module in (constants, blocking, planning)]
 _SHARING += [(module, "EACH_THREAD", 1) for module in (constants, blocking)]
@@ -83,6 +86,11 @@ def machine(seed):
             for change in _SHARING:
                 patch.setattr(*change)
             target = target._replace(cache_bytes=rng.choice([target.cache_bytes, 16 << 10]))
+        # A generator of its own leaves a seed's other choices as they are.
+        features = random.Random(f"features {seed}").choice(_FEATURES)
+        if features != ["native"]:
+            target = target._replace(dots=(*dots.models(features), *target.dots))
+            settings["features"] = ()
         patch.setitem(TARGETS, name, target)
         with rb.config.override(**settings, cache_size=0):
             yield

@@ -18,7 +18,8 @@ from rabbet.base import dtypes
 SIZES = [1, 2, 3, 4, 5, 7, 8, 12, 16, 17, 31, 33, 48, 64, 70, 130]
 MOST_ELEMENTS = 40_000
 INVALID = (rb.RabbetError, UnsoundError)
-_ARRAYS = [forms.ARITHMETIC, forms.REDUCTIONS, forms.PRODUCTS, forms.VIEWS, forms.INDEXING]
+_PRODUCTS = [*forms.PRODUCTS, layers.narrow_product, layers.narrow_product]
+_ARRAYS = [forms.ARITHMETIC, forms.REDUCTIONS, _PRODUCTS, forms.VIEWS, forms.INDEXING]
 # The families of statements that a program is mostly made of.
 _THEMES = {
     "arrays": [*_ARRAYS, *_ARRAYS, forms.SMOOTH, forms.EMPTY],

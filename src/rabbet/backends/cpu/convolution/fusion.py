@@ -25,7 +25,7 @@ from rabbet.primitives import elementwise as ew
 from rabbet.primitives import shapes
 from rabbet.primitives.convolution import conv, conv_input, conv_weight
 from rabbet.primitives.matmul import matmul
-from rabbet.primitives.pointwise import Elementwise, astype, where, widened
+from rabbet.primitives.pointwise import Elementwise, astype, cast, where, widened
 from rabbet.primitives.pooling import max_pool, unpool
 from rabbet.primitives.reductions import reduce_sum
 from rabbet.primitives.shapes import matrix_transpose, move_axis, reshaped
@@ -268,6 +268,9 @@ def _pooled(graph: Graph, old: Var, y: Value, pool: tuple[int, ...]) -> Sequence
         plain = not (node.params["pool"] or node.params["planar_results"])
         if plain and (max(window.dilation) == 1 or compact(channels, window)):
             return fused_conv.bind(*node.inputs, **node.params | {"pool": pool})
+    elif made_by(old, conv) and (node := made_by(y, cast)):  # which rounds to a half type
+        if found := _pooled(graph, old, node.inputs[0], pool):
+            return astype(found[0], y.dtype), found[1]
     elif made_by(old, ew.relu) and (node := made_by(y, ew.relu)):
         if found := _pooled(graph, old.node.inputs[0], node.inputs[0], pool):
             maxima = ew.relu(found[0])
