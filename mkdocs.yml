@@ -28,6 +28,7 @@ nav:
       - embeddings.md
       - convolution.md
       - attention.md
+      - narrow.md
       - distributions.md
       - training.md
       - data.md

@@ -180,7 +180,15 @@ def test_ctrl_c_ends_the_process_with_the_way_to_resume():
 def test_info_shows_the_machine_and_where_each_setting_came_from():
     with rb.config.override(threads=1):
         text, facts = command("info").out, json.loads(command("info", "--json").out)
-    for name in ("version", "processor", "vector width", "threads", "devices", "cache"):
+    for name in (
+        "version",
+        "processor",
+        "vector width",
+        "dot products",
+        "threads",
+        "devices",
+        "cache",
+    ):
         assert f"\n{name} " in "\n" + text
     assert ["threads", "1", "rb.config"] in [line.split() for line in text.splitlines()]
     assert (facts["version"], facts["threads"], facts["devices"][0]) == (rb.__version__, 1, "cpu")

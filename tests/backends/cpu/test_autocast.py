@@ -1,4 +1,4 @@
-"""Each way of asking for bfloat16 reaches the dot-product instruction, and learns as float32 does."""
+"""Each way of asking for bfloat16 reaches the dot product, and learns as float32 does."""
 
 import json
 
