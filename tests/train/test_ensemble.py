@@ -66,13 +66,25 @@ def random_model(splits):
 def test_members_share_no_weight_and_their_probabilities_are_averaged(size):
     splits = data.load(every_kind(), target="y", encoding="features")
     model, (x, _) = random_model(splits), splits.train.take(range(10))
-    assert list(model.inputs) == ["numbers", "plain", "few", "many"]
+    assert list(model.inputs) == ["numbers", "repeated", "plain", "few", "many"]
     each = np.asarray(model.each(x))
     np.testing.assert_allclose(np.exp(model(x)), special.softmax(each, 2).mean(1), 1e-4)
     own = model.each(np.stack([x[:5], x[5:]]))
     np.testing.assert_allclose(own, np.stack([each[:5, 0], each[5:, 1]], 1), 1e-4, 1e-5)
     for name, gradient in rb.grad(lambda m: m.each(x)[:, 0].sum())(model).items():
-        assert np.asarray(gradient[0]).any() and not np.asarray(gradient[1]).any(), name
+        assert np.asarray(gradient[0]).any() or "repeated" in name, name
+        assert not np.asarray(gradient[1]).any(), name
+
+
+def test_a_number_that_repeats_like_a_category_gets_a_vector_for_each_value(size):
+    rng = np.random.default_rng(0)
+    columns = {"any": rng.random(900), "price": rng.choice([1.0, 1.001, 50], 900)}
+    splits = data.load(columns | {"y": np.arange(900) % 2}, target="y", encoding="features")
+    part = random_model(splits).inputs["repeated"]
+    rows = {"any": [0.1, 0.2, 0.3, 0.4], "price": [1.0, 1.0, 1.001, 2.0]}
+    x, _ = splits.encoder.encode(rows).dataset.take(range(4))
+    same, again, near, unseen = np.asarray(part(rb.asarray(x.T[None]))[0][0]).T
+    assert np.array_equal(same, again) and not np.allclose(same, near) and not unseen.any()
 
 
 @pytest.mark.parametrize("group", [None, "many"])

@@ -21,11 +21,15 @@ from rabbet.data.columns import Feature
 SIZES = {"members": 8, "width": 128, "depth": 3}
 # These were chosen on validation rows of eleven public tables.
 _STRETCHES = 32  # of the piecewise linear map from a number to its rank
-_WAVES, _FREQUENCY, _NUMBER_WIDTH = 16, 6.0, 4
+_WAVES, _NUMBER_WIDTH = 16, 4
+# Frequencies are spread evenly over so many powers of e, up to the highest. With fewer rows than
+# these they are lower, since fine detail would be noise.
+_SPREAD, _HIGHEST, _MANY_ROWS = 4.0, 25.0, 16_000
+_MOST_REPEATING, _MOST_VALUES, _ROWS_PER_VALUE = 4, 128, 100
 _MOST_ONE_HOT, _CATEGORY_WIDTH = 20, 8
-_DROPOUT = 0.1
+_DROPOUT = 0.15
 # Under Adam, a parameter that is multiplied by a gain learns so many times as fast.
-_FREQUENCY_GAIN, _TABLE_GAIN, _SCALE_GAIN, _BIAS_GAIN = 0.3, 0.3, 4.0, 0.1
+_WAVE_GAIN, _NUMBER_GAIN, _TABLE_GAIN, _SCALE_GAIN, _BIAS_GAIN = 0.3, 1 / 16, 0.25, 2.0, 0.1
 
 
 def _normal(deviation: float, *shape: int) -> nn.Parameter:
@@ -41,6 +45,7 @@ class _Numbers(nn.Module):
 
     knots: rb.Array
     slopes: rb.Array
+    start: rb.Array
 
     def __init__(self, places: list[int], members: int) -> None:
         super().__init__()
@@ -48,9 +53,13 @@ class _Numbers(nn.Module):
         self.width = count * (1 + _NUMBER_WIDTH)
         self.register_buffer("knots", rb.zeros((count, _STRETCHES, 1), rb.float32))
         self.register_buffer("slopes", rb.ones((count, _STRETCHES, 1), rb.float32))
-        self.frequency = _normal(_FREQUENCY / _FREQUENCY_GAIN, members, count, _WAVES, 1)
-        self.phase = _normal(math.pi, members, count, _WAVES, 1)
-        self.weight = _normal(1, members, count, _NUMBER_WIDTH, _WAVES)
+        # Frequencies and phases are learnt as changes to their start, which weight decay spares.
+        shape = (members, count, _WAVES, 1)
+        frequency = _HIGHEST * rb.exp(rb.random.uniform(-_SPREAD, 0, shape))
+        phase = rb.random.uniform(-math.pi, math.pi, shape)
+        self.register_buffer("start", rb.stack([frequency, phase]).astype(rb.float32))
+        self.frequency, self.phase = _normal(0, *shape), _normal(0, *shape)
+        self.weight = _normal(0, members, count, _NUMBER_WIDTH, _WAVES)
 
     def adapt(self, inputs: NDArray[Any]) -> None:
         knots = np.empty((len(self.places), _STRETCHES + 1, 1), np.float32)
@@ -61,15 +70,50 @@ class _Numbers(nn.Module):
             row[:, 0] = np.interp(np.linspace(ranks[0], ranks[-1], len(row)), ranks, values)
         self.knots[...] = knots[:, :-1]
         self.slopes[...] = 1 / np.maximum(np.diff(knots, axis=1), 1e-20)
+        self.start[0] *= min(math.sqrt(len(inputs) / _MANY_ROWS), 1)
 
     def forward(self, x: rb.Array) -> list[rb.Array]:
         values = x[:, np.array(self.places)]
         ranks = rb.clip((values[:, :, None] - self.knots) * self.slopes, 0, 1).mean(axis=2)
         centred = (ranks[:, :, None] - 0.5) * math.sqrt(12)
-        waves = rb.cos(centred * (self.frequency * _FREQUENCY_GAIN) + self.phase)
-        embedded = (self.weight @ waves) * (0.5 / math.sqrt(_WAVES))
-        clipped = values / rb.sqrt(1 + rb.square(values / 3))
+        frequency = self.start[0] + self.frequency * _WAVE_GAIN
+        waves = rb.cos(centred * frequency + (self.start[1] + self.phase * _WAVE_GAIN))
+        embedded = (self.weight @ waves) * _NUMBER_GAIN
+        clipped = 3 * rb.asinh(values / 3)
         return [clipped, embedded.reshape(len(embedded), -1, x.shape[2])]
+
+
+class _Repeated(nn.Module):
+    """A vector for each value of numbers that repeat like categories, as listed prices do."""
+
+    chosen: rb.Array
+    values: rb.Array
+
+    def __init__(self, places: list[int], members: int) -> None:
+        super().__init__()
+        self.places, count = tuple(places), min(len(places), _MOST_REPEATING)
+        self.width = count * _NUMBER_WIDTH
+        self.register_buffer("chosen", rb.zeros(count, rb.int64))
+        # No input comes near this value.
+        self.register_buffer("values", rb.full((count, _MOST_VALUES, 1), 1e30, rb.float32))
+        self.weight = _normal(0, members, count, _NUMBER_WIDTH, _MOST_VALUES)
+
+    def adapt(self, inputs: NDArray[Any]) -> None:
+        found = {}
+        for place in self.places:
+            values, counts = np.unique(inputs[:, place], return_counts=True)
+            if len(values) * _ROWS_PER_VALUE < len(inputs):
+                found[place] = values[np.argsort(-counts, kind="stable")[:_MOST_VALUES]]
+        # Those with the most values, which the periodic embedding is least able to tell apart.
+        places = sorted(found, key=lambda place: -len(found[place]))[:_MOST_REPEATING]
+        for slot, place in enumerate(places):
+            self.chosen[slot], self.values[slot, : len(found[place]), 0] = place, found[place]
+
+    def forward(self, x: rb.Array) -> list[rb.Array]:
+        numbers = x[:, self.chosen][:, :, None]
+        same = abs(numbers - self.values) <= 1e-6 * abs(numbers)
+        embedded = (self.weight @ same.astype(x.dtype)) * _TABLE_GAIN
+        return [embedded.reshape(len(embedded), -1, x.shape[2])]
 
 
 class _Plain(nn.Module):
@@ -150,8 +194,9 @@ class Ensemble(nn.Module):
         self.members, self.classifies = members, classifies
         sizes = {place: features[place].size for place in _where(features, "category")}
         many = {place: size for place, size in sizes.items() if size > _MOST_ONE_HOT}
-        parts: dict[str, _Numbers | _Plain | _OneHot | _Embedded] = {
+        parts: dict[str, _Numbers | _Repeated | _Plain | _OneHot | _Embedded] = {
             "numbers": _Numbers(_where(features, "number"), members),
+            "repeated": _Repeated(_where(features, "number"), members),
             "plain": _Plain(_where(features, "trend", "plain", "word")),
             "few": _OneHot({place: sizes[place] for place in sizes if place not in many}),
             "many": _Embedded(many, members),
@@ -167,8 +212,9 @@ class Ensemble(nn.Module):
 
     def adapt(self, inputs: NDArray[Any], floors: Sequence[float | None] = ()) -> None:
         """Learn the numbers' ranks from training's inputs, and keep outputs above their floors."""
-        if "numbers" in self.inputs:
-            self.inputs["numbers"].adapt(inputs)
+        for part in self.inputs.values():
+            if isinstance(part, _Numbers | _Repeated):
+                part.adapt(inputs)
         for output, floor in enumerate(floors):
             if floor is not None:
                 self.floor[output], self.knee[output] = floor, min(-floor, 1) / 2

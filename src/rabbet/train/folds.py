@@ -18,22 +18,31 @@ from rabbet.train.ensemble import Ensemble
 from rabbet.train.trainer import Trainer
 
 Loss = Callable[[rb.Array, rb.Array], rb.Array]
-OPTIMIZER = {"type": "AdamW", "lr": 0.07, "betas": [0.9, 0.95], "weight_decay": 0.02}
+# The product of the rate, the weight decay and the steps is the same for all tables.
+_RATE, _TOTAL_DECAY = 0.07, 3.0
 _LEAST_FOLDS = 8
 _SAMPLED_VALUES = 1 << 24
 _MOST_SCORED_ROWS, _ROWS_PER_CALL = 4096, 256  # of each fold
-# Training ends once the folds' loss has been this many times its least for so many epochs.
-_OVERFITTED, _PATIENCE = 1.06, 5
-# A later epoch wins unless its loss is this many times the least: averaging mends some overfitting.
-_AS_GOOD = 1.03
-_AVERAGED_EPOCHS, _AVERAGED_EVERY = 2, 4  # the moving average's memory, and its steps
+# Training ends once no member has gained for so many epochs, and the loss is this far up.
+_PATIENCE, _OVERFITTED = 5, 1.06
+# The moving average remembers this share of the whole run, and is updated every few steps.
+_MEMORY, _AVERAGED_EVERY = 1 / 30, 4
 _BELOW_FLOOR = 1.1  # which bounds the pull of a row that is predicted at the floor
 
 
-def default_length(rows: int) -> tuple[int, int]:
-    """The batch size and the most epochs. The steps grow more slowly than the rows."""
+def defaults(rows: int) -> dict[str, dict[str, Any]]:
+    """The sections of a recipe for so many rows. The steps grow more slowly than the rows.
+
+    Few rows gain most from more members, and many from more steps.
+    """
     size = 2 ** min(max(round(math.log2(2 * math.sqrt(rows))), 5), 9)
-    return size, min(max(round(22 * (rows / 10_000) ** -0.4), 4), 60)
+    epochs = min(max(round(24 * (rows / 10_000) ** -0.3), 4), 40)
+    decay = float(f"{_TOTAL_DECAY / (_RATE * epochs * -(-rows // size)):.2g}")
+    return {
+        "model": {"members": 16 if rows < 10_000 else 8},
+        "optimizer": {"type": "AdamW", "lr": _RATE, "betas": [0.9, 0.95], "weight_decay": decay},
+        "train": {"batch_size": size, "epochs": epochs},
+    }
 
 
 def adapt(model: Ensemble, train: Dataset, encoder: Encoder) -> None:
@@ -91,6 +100,11 @@ def _fold_of_each(train: Dataset, count: int, seed: int) -> NDArray[np.intp]:
     return np.argsort(order) % count
 
 
+def _move_towards(average: Ensemble, model: Ensemble, share: rb.Array) -> None:
+    for mean, weights in zip(average.parameters(), model.parameters()):
+        mean[...] = mean + (weights - mean) * share
+
+
 class Folds(Callback):
     """Scores each member's moving average on its fold after each epoch, and keeps the best.
 
@@ -113,7 +127,9 @@ class Folds(Callback):
         self._held = np.stack([np.resize(rows, length) for rows in held])
         self._average = average = copy.deepcopy(model).eval()
         self._score = rb.jit(lambda x, y: losses(average.each(x), rb.permute_dims(y, (1, 0, 2))))
-        self._least, self._kept = np.full((2, model.members), np.inf)
+        self._follow = rb.jit(lambda share: _move_towards(average, model, share))
+        self._marks, self._kept = np.full((2, model.members), np.inf)
+        self._gained = 0
         self._best = {name: np.array(weights) for name, weights in model.named_parameters()}
 
     def loss(self, outputs: rb.Array, targets: rb.Array) -> rb.Array:
@@ -134,24 +150,25 @@ class Folds(Callback):
         return losses.sum(axis=0, where=np.arange(len(losses))[:, None] < self._sizes)
 
     def on_batch_end(self, trainer: Trainer) -> None:
-        if trainer.steps % min(_AVERAGED_EVERY, trainer.steps_per_epoch):
+        every = min(_AVERAGED_EVERY, trainer.steps_per_epoch)
+        if trainer.steps % every:
             return
-        memory: float = _AVERAGED_EPOCHS * trainer.steps_per_epoch
-        memory = min(memory, trainer.steps / 3, trainer.epochs * trainer.steps_per_epoch / 10)
-        share = min(min(_AVERAGED_EVERY, trainer.steps_per_epoch) / memory, 1)
-        for mean, weights in zip(self._average.parameters(), self._model.parameters()):
-            mean[...] = mean + (weights - mean) * share
+        memory = min(trainer.steps / 3, trainer.epochs * trainer.steps_per_epoch * _MEMORY)
+        self._follow(np.array(min(every / memory, 1), np.float32))
 
     def on_epoch_end(self, trainer: Trainer, record: Record) -> None:
         totals = self._totals()
-        # A member with an empty fold ties each time, and so ends on its last weights.
-        better = totals <= self._least * _AS_GOOD
-        self._least, self._kept[better] = np.fmin(self._least, totals), totals[better]
+        loss = record["validation_loss"] = totals.sum() / self._sizes.sum().clip(1)
+        # One fold's loss is noisy, so the geometric mean of all has an equal say.
+        logs = np.log(np.maximum(totals, 1e-30))
+        marks = logs + logs.mean()
+        better = marks <= self._marks
+        self._marks[better], self._kept[better] = marks[better], totals[better]
+        self._gained = trainer.epoch if better.any() else self._gained
         for name, weights in self._average.named_parameters():
             self._best[name][better] = np.asarray(weights)[better]
-        record["validation_loss"] = totals.sum() / max(self._sizes.sum(), 1)
-        curve = [each["validation_loss"] for each in trainer.history]
-        if min(curve[-_PATIENCE:]) > _OVERFITTED * min(curve):
+        least = min(each["validation_loss"] for each in trainer.history)
+        if trainer.epoch - self._gained >= _PATIENCE and loss > _OVERFITTED * least:
             trainer.stop()
 
     def keep_best(self) -> float:
@@ -160,11 +177,12 @@ class Folds(Callback):
         return float(self._kept.sum() / max(self._sizes.sum(), 1))
 
     def state_dict(self) -> dict[str, Any]:
-        losses = np.stack([self._least, self._kept])
-        return {"losses": losses, "best": self._best, "average": self._average.state_dict()}
+        state = {"marks": self._marks, "kept": self._kept, "gained": self._gained}
+        return state | {"best": self._best, "average": self._average.state_dict()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._least, self._kept = np.array(state["losses"]).reshape(2, self._model.members)
+        self._marks[...], self._kept[...] = np.asarray(state["marks"]), np.asarray(state["kept"])
+        self._gained = int(state["gained"])
         self._average.load_state_dict(state["average"])
         for name, weights in self._best.items():
             weights[...] = np.asarray(state["best"][name]).reshape(weights.shape)

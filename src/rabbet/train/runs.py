@@ -210,10 +210,10 @@ def _prepared(recipe: Recipe, decoding: Decoding | None = None) -> tuple[Recipe,
     rows, model = len(splits.train), written_out(recipe.model, splits.encoder)
     optimizer, schedule = recipe.optimizer, {"type": "cosine"} | recipe.schedule
     if is_ensemble(model):
-        size, epochs = folds.default_length(rows)
-        train = {"batch_size": size, "epochs": epochs} | train
+        usual = folds.defaults(rows)
+        model, train = model | usual["model"] | recipe.model, usual["train"] | train
         if optimizer.get("type", "AdamW") == "AdamW":
-            optimizer = folds.OPTIMIZER | optimizer
+            optimizer = usual["optimizer"] | optimizer
     steps = -(-rows // train.setdefault("batch_size", 32 if rows < 10_000 else 128))
     train.setdefault("epochs", min(max(_STEPS // steps // 5 * 5, 5), 50))
     whole = Recipe(

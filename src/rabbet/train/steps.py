@@ -28,6 +28,10 @@ def device_of(model: nn.Module) -> str:
 def evaluating(model: nn.Module) -> Iterator[None]:
     """Evaluation mode, after which each layer is in the mode that it was in."""
     modes = [(module, module.training) for module in model.modules()]
+    if not any(training for _, training in modes):
+        # Setting an attribute would make the next compiled call check the whole model again.
+        yield
+        return
     model.eval()
     try:
         yield
