@@ -105,18 +105,18 @@ def best_time(run: Callable[[], Any]) -> float:
 
 
 def times_of(kind: str, library: str) -> list[float]:
-    command = [sys.executable, __file__, "--child", kind, library]
+    """From the running script, in a process of its own."""
+    command = [sys.executable, sys.argv[0], "--child", kind, library]
     return json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
 
 
-def main(kinds: list[str]) -> None:
-    for kind in kinds:
-        ours, *peers = (times_of(kind, library) for library in ("rabbet", *PEERS[kind]))
-        ratios = np.min(peers, axis=0) / ours
-        for case, seconds, ratio in zip(CASES[kind], ours, ratios):
-            print(f"{kind} {case!s:52} {seconds * 1e6:10.1f} us {ratio:6.2f}x")
-        mean = np.exp(np.log(ratios).mean())
-        print(f"{kind}: geometric mean {mean:.2f}x, lowest {ratios.min():.2f}x")
+def compare(kind: str, cases: list[Any], libraries: tuple[str, ...]) -> None:
+    ours, *peers = (times_of(kind, library) for library in ("rabbet", *libraries))
+    ratios = np.min(peers, axis=0) / ours
+    for case, seconds, ratio in zip(cases, ours, ratios):
+        print(f"{kind} {case!s:52} {seconds * 1e6:10.1f} us {ratio:6.2f}x")
+    mean = np.exp(np.log(ratios).mean())
+    print(f"{kind}: geometric mean {mean:.2f}x, lowest {ratios.min():.2f}x")
 
 
 if __name__ == "__main__":
@@ -124,4 +124,5 @@ if __name__ == "__main__":
         kind, library = sys.argv[2:]
         print(json.dumps([best_time(prepare(kind, library, case)) for case in CASES[kind]]))
     else:
-        main(sys.argv[1:] or list(CASES))
+        for kind in sys.argv[1:] or CASES:
+            compare(kind, CASES[kind], PEERS[kind])

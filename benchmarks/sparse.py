@@ -12,14 +12,13 @@ better time counts. A figure is that time over Rabbet's.
 """
 
 import json
-import subprocess
 import sys
 import warnings
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from shapes import best_time
+from shapes import best_time, compare
 
 # (rows, columns, values in a row on average, how they are spread, dense columns, dtype)
 CASES = [
@@ -97,24 +96,10 @@ def time_of(kind: str, library: str, case: Any) -> float:
     return min(best_time(with_torch(kind, case, index)) for index in ("int32", "int64"))
 
 
-def times_of(kind: str, library: str) -> list[float]:
-    command = [sys.executable, __file__, "--child", kind, library]
-    return json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
-
-
-def main(kinds: list[str]) -> None:
-    for kind in kinds:
-        ours, theirs = (np.array(times_of(kind, library)) for library in ("rabbet", "torch"))
-        ratios = theirs / ours
-        for case, seconds, ratio in zip(CASES, ours, ratios):
-            print(f"{kind} {case!s:56} {seconds * 1e6:10.1f} us {ratio:6.2f}x")
-        mean = np.exp(np.log(ratios).mean())
-        print(f"{kind}: geometric mean {mean:.2f}x, lowest {ratios.min():.2f}x")
-
-
 if __name__ == "__main__":
     if sys.argv[1:2] == ["--child"]:
         kind, library = sys.argv[2:]
         print(json.dumps([time_of(kind, library, case) for case in CASES]))
     else:
-        main(sys.argv[1:] or list(KINDS))
+        for kind in sys.argv[1:] or KINDS:
+            compare(kind, CASES, ("torch",))
