@@ -11,10 +11,11 @@ from numpy.typing import NDArray
 from rabbet.base.arguments import as_ints
 from rabbet.data.errors import DataError
 from rabbet.data.moments import check_scaling, mean_and_scale
-from rabbet.data.pictures import Decoding, Pictures
+from rabbet.data.picture_lists import named_in, picture_column, picture_columns
+from rabbet.data.pictures import Decoding, Pictures, Sizing
 from rabbet.data.rows import Index, Rows, mapped
 from rabbet.data.sources import Source
-from rabbet.data.table import Table
+from rabbet.data.table import Table, name_key
 
 _VALUES_PER_PIECE = 1 << 17
 _PRECISIONS = ("float32", "float64")
@@ -26,7 +27,8 @@ class ArrayInputs:
 
     `stored_shape` is a row's shape in the training file, `pixels` says whether its values were
     those of picture files, and `precision` is the dtype in which they lose nothing to scaling.
-    `white` is the level that becomes 255, if training pictures were deeper than 8 bits.
+    `white` is the level that becomes 255, if training pictures were deeper than 8 bits. `column`
+    held their file names, if they came from a table.
     """
 
     shape: tuple[int, ...]
@@ -36,17 +38,19 @@ class ArrayInputs:
     precision: str
     pixels: bool
     white: float | None = None
+    column: str | None = None
 
     @classmethod
     def learn(
-        cls, source: Source, training: Index, side: int | Decoding | None
+        cls, source: Source, training: Index, side: int | Sizing | Decoding | None
     ) -> tuple["ArrayInputs", Rows]:
         """What the `training` rows say, and all the rows in that form."""
         raw, white = source.inputs, None
         assert not isinstance(raw, Table)
         if isinstance(raw, Pictures):
             if not isinstance(side, Decoding):
-                side = Pictures([raw.paths[row] for row in training]).usual_decoding(side)
+                sizing = side if isinstance(side, Sizing) else Sizing(side)
+                side = Pictures([raw.paths[row] for row in training]).usual_decoding(sizing)
             raw, white = raw.decode(side), side.white
         stored = tuple(raw.shape[1:])
         if 0 in stored:
@@ -74,9 +78,21 @@ class ArrayInputs:
         fits = self.pixels and len(self.shape) == 3 and self.shape[0] in (1, 3)
         return Decoding(self.shape, self.white) if fits else None
 
+    def column_in(self, table: Table) -> str | None:
+        """The table's column of pictures' file names, unless its cells are the values."""
+        names = list(table.columns)
+        if self.column is not None and name_key(self.column) in map(name_key, names):
+            return table.find(self.column)
+        if len(names) == math.prod(self.shape):
+            return None
+        is_wanted = self.column is not None or picture_columns(table, names)
+        return picture_column(table, names) if is_wanted else None
+
     def encode(self, source: Source) -> Rows:
         """Other rows in the form that was learnt."""
         raw = source.inputs
+        if isinstance(raw, Table) and (column := self.column_in(raw)) is not None:
+            raw = named_in(raw, column)
         if isinstance(raw, Pictures):
             if self.decoding is None:
                 raise DataError(
@@ -96,7 +112,10 @@ class ArrayInputs:
         return _conform(raw, self.shape, self.stored_shape, source.name)
 
     def to_json(self) -> dict[str, Any]:
-        return dataclasses.asdict(self) | {"mean": self.mean.tolist(), "scale": self.scale.tolist()}
+        fields = dataclasses.asdict(self)
+        if self.column is None:
+            del fields["column"]
+        return fields | {"mean": self.mean.tolist(), "scale": self.scale.tolist()}
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "ArrayInputs":
@@ -110,7 +129,9 @@ class ArrayInputs:
         white = None if fields.get("white") is None else float(fields["white"])
         if white is not None and not 1 <= white <= 2.0**128:
             raise ValueError("the level of white is wrong")
-        return cls(shape, stored, mean, scale, precision, bool(fields["pixels"]), white)
+        if not isinstance(column := fields.get("column"), str | None):
+            raise ValueError("the column's name is not text")
+        return cls(shape, stored, mean, scale, precision, bool(fields["pixels"]), white, column)
 
 
 def _model_shape(stored: tuple[int, ...]) -> tuple[int, ...]:

@@ -13,7 +13,8 @@ from rabbet.data.dates import check_order
 from rabbet.data.encoder import Encoder, Inputs
 from rabbet.data.errors import DataError, listed, quoted
 from rabbet.data.features import FeatureInputs
-from rabbet.data.pictures import Decoding, Pictures
+from rabbet.data.picture_lists import picture_column, picture_columns, training_pictures
+from rabbet.data.pictures import Decoding, Pictures, Sizing
 from rabbet.data.rows import Index, Rows
 from rabbet.data.sources import Hints, Source, read
 from rabbet.data.splitting import group_numbers, split, time_ranks
@@ -48,7 +49,7 @@ def load(
     categorical: Sequence[str] = (),
     task: str | None = None,
     decimal: str | None = None,
-    image_size: int | Decoding | None = None,
+    image_size: int | Sizing | Decoding | None = None,
     seed: int = 0,
     encoding: str = "one-hot",
     text: Sequence[str] = (),
@@ -64,8 +65,9 @@ def load(
     the labels' file for a lone array. The test rows are `test_data`, else the data's own, else
     `test_fraction` of its rows: the latest by the column `split_time`, whole groups by the column
     `split_group`, or any. `task` is "classification" or "regression", and is otherwise told from
-    the targets. `image_size` is the side that pictures are stretched to; a resumed run gives its
-    own Decoding.
+    the targets. `image_size` is the side that pictures are stretched to; a run gives its own
+    Sizing or Decoding. With it, or with no other inputs, a table's column of file names stands for
+    those pictures.
 
     With `encoding="features"` a table's categories become codes, its dates trends and calendar
     parts, and its free `text` words: `Encoder.features` says which input is which. `missing`
@@ -94,7 +96,9 @@ def load(
     else:
         _check_no_table(source, given | {"missing": words is not None, "date_order": date_order})
         roles = _Roles()
-    if not isinstance(image_size, Decoding | None) and not isinstance(source.inputs, Pictures):
+    column = _picture_column(source, roles, image_size)
+    is_side = not isinstance(image_size, Sizing | Decoding | None)
+    if is_side and column is None and not isinstance(source.inputs, Pictures):
         raise DataError(
             f"{source.name}: is not a folder of pictures, so --image-size does not apply."
         )
@@ -128,7 +132,11 @@ def load(
         source, fractions, task, operator.index(seed), groups, by_time
     )
     inputs: Inputs
-    if isinstance(source.inputs, Table):
+    if isinstance(source.inputs, Table) and column is not None:
+        pictures = training_pictures(source.inputs, column, roles.inputs)
+        inputs, rows = ArrayInputs.learn(Source(source.name, pictures), training, image_size)
+        inputs = dataclasses.replace(inputs, column=column)
+    elif isinstance(source.inputs, Table):
         inputs = _table_inputs(source.inputs, roles, training, encoding)
         rows = inputs.encode(source, remark=False)
     else:
@@ -138,6 +146,7 @@ def load(
     )
     # Without these, the encoder keeps the format that earlier releases read.
     is_named = encoding == "features" or len(roles.target) > 1 or words is not None
+    is_named |= column is not None
     encoder = Encoder(inputs, targets, target_names=roles.target if is_named else (), missing=words)
 
     def dataset(part: Source, encoded: Rows) -> Dataset:
@@ -190,6 +199,17 @@ class _Roles:
         return None
 
 
+def _picture_column(source: Source, roles: _Roles, image_size: Any) -> str | None:
+    """The column of file names, if the table is one of pictures."""
+    table = source.inputs
+    if not isinstance(table, Table):
+        return None
+    if image_size is not None:
+        return picture_column(table, [*roles.inputs, *roles.split_group])
+    is_alone = len(roles.inputs) == 1 and not roles.categorical and not roles.text
+    return next(iter(picture_columns(table, roles.inputs)), None) if is_alone else None
+
+
 def _table_inputs(
     table: Table, roles: _Roles, training: Index, encoding: str
 ) -> TableInputs | FeatureInputs:
@@ -224,7 +244,8 @@ def _check_no_table(source: Source, given: dict[str, Any]) -> None:
     targets = given.pop("target")
     if targets and isinstance(source.inputs, Pictures):
         raise DataError(
-            f"{source.name}: pictures are labelled by their folders, so --target does not apply."
+            f"{source.name}: pictures are labelled by their folders, so --target does not apply. "
+            "If a table has their file names and labels, give that as --data."
         )
     if len(targets) > 1:
         raise DataError(f"{source.name}: is not a table, so it takes one --target.")
@@ -246,7 +267,7 @@ def _check_options(
         raise DataError(f"task must be 'classification' or 'regression', not {task!r}.")
     if decimal not in (None, ".", ","):
         raise DataError(f"decimal must be '.' or ',', not {decimal!r}.")
-    if not isinstance(side, Decoding | None) and operator.index(side) < 1:
+    if not isinstance(side, Sizing | Decoding | None) and operator.index(side) < 1:
         raise DataError(f"image_size must be at least 1, not {side}.")
 
 

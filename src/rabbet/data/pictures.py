@@ -2,11 +2,12 @@
 
 import contextlib
 import dataclasses
+import io
 import math
 import os
 import struct
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import ModuleType
@@ -32,14 +33,17 @@ T = TypeVar("T")
 _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
 _SUFFIXES = ".png .jpg .jpeg .jfif .bmp .gif .tif .tiff .webp .ppm .pgm .pbm .pnm"
 _GREY_MODES = ("1", "L", "LA", "I", "F")
-_LONGEST_SIDE = 64
 _ORIENTATION, _SIDEWAYS = 0x0112, (5, 6, 7, 8)  # of Exif
 _LUMA = np.array([0.299, 0.587, 0.114])  # ITU-R 601, as in Pillow's own conversion to grey
 
 
 def is_picture(path: Path) -> bool:
     """Whether the file's name says that it is a picture."""
-    return path.suffix.lower() in _SUFFIXES.split() and not is_hidden(path.name)
+    return has_picture_suffix(path.name) and not is_hidden(path.name)
+
+
+def has_picture_suffix(name: str) -> bool:
+    return name.lower().endswith(tuple(_SUFFIXES.split()))
 
 
 def is_hidden(name: str) -> bool:
@@ -85,14 +89,45 @@ class Decoding(NamedTuple):
         return np.float32 if self.white < 2**22 else np.float64  # which tells 32-bit levels apart
 
 
+class Sizing(NamedTuple):
+    """How a size is chosen: `side` by `side`, or else the median, at most `longest` a side."""
+
+    side: int | None = None
+    longest: int = 64
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Held:
+    """A picture in memory, as its file's bytes or a PIL image. Messages call it `name`."""
+
+    name: str
+    contents: Any
+
+    @classmethod
+    def of(cls, name: str, contents: Any) -> "Held":
+        held = cls(name, contents)
+        if hasattr(contents, "load"):
+            # A PIL image reads its file on first use, which threads must not do at once.
+            with _quietly(), _faults_named(held):
+                contents.load()
+        return held
+
+    def __str__(self) -> str:
+        return self.name
+
+
+Picture = Path | Held
+
+
 @dataclasses.dataclass(frozen=True)
 class Pictures:
     """Picture files, not yet decoded because their size and mode are not yet chosen."""
 
-    paths: list[Path]
+    paths: Sequence[Picture]
 
-    def usual_decoding(self, side: int | None = None) -> Decoding:
-        """Colour if any has it, and `side` or else the median upright size, at most 64."""
+    def usual_decoding(self, sizing: Sizing | None = None) -> Decoding:
+        """Colour if any has it, and a size by `sizing` from their upright sizes."""
+        side, longest = sizing or Sizing()
         sizes, deep, cut, channels = [], [], [], 1
         with _quietly():
             for path in self.paths:
@@ -112,7 +147,7 @@ class Pictures:
         if side is not None:
             return Decoding((channels, side, side), white)
         median = np.median(sizes, axis=0)
-        height, width = np.rint(median * min(1, _LONGEST_SIDE / median.max())).clip(1).tolist()
+        height, width = np.rint(median * min(1, longest / median.max())).clip(1).tolist()
         return Decoding((channels, int(height), int(width)), white)
 
     def decode(self, decoding: Decoding) -> NDArray[Any]:
@@ -132,7 +167,7 @@ def _in_threads(function: Callable[[Any], T], items: Iterable[Any]) -> list[T]:
         return list(workers.map(function, items))
 
 
-def _pillow(path: Path) -> ModuleType:
+def _pillow(path: Picture) -> ModuleType:
     try:
         import PIL.Image
         import PIL.ImageOps
@@ -150,13 +185,25 @@ def _quietly() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _opened(path: Path) -> Iterator[Any]:
+def _opened(path: Picture) -> Iterator[Any]:
+    with _faults_named(path):
+        if isinstance(path, Held) and hasattr(path.contents, "load"):
+            image = path.contents.copy()
+            image.tile = []  # as of a file that has been decoded
+            yield image
+            return
+        file = io.BytesIO(path.contents) if isinstance(path, Held) else path
+        with _pillow(path).Image.open(file, formats=_FORMATS) as image:
+            correct_layouts(image)
+            yield image
+
+
+@contextlib.contextmanager
+def _faults_named(path: Picture) -> Iterator[None]:
     images = _pillow(path).Image
     faults = (OSError, ValueError, TypeError, SyntaxError, EOFError, struct.error)
     try:
-        with images.open(path, formats=_FORMATS) as image:
-            correct_layouts(image)
-            yield image
+        yield
     except (*faults, images.DecompressionBombError) as error:
         cause = "unknown format" if isinstance(error, images.UnidentifiedImageError) else error
         raise DataError(
@@ -164,7 +211,7 @@ def _opened(path: Path) -> Iterator[Any]:
         ) from None
 
 
-def _upright_size(path: Path, image: Any) -> tuple[int, int]:
+def _upright_size(path: Picture, image: Any) -> tuple[int, int]:
     # The method of a PNG would decode all its pixels, in search of tags that come after them.
     tags = _pillow(path).Image.Image.getexif(image)
     # Newer Pillows have turned a TIFF's `size` already.
@@ -172,14 +219,14 @@ def _upright_size(path: Path, image: Any) -> tuple[int, int]:
     return size[::-1] if tags.get(_ORIENTATION) in _SIDEWAYS else size
 
 
-def _levels(path: Path) -> NDArray[Any]:
+def _levels(path: Picture) -> NDArray[Any]:
     return read_levels(lambda: _opened(path), _pillow(path).ImageOps.exif_transpose)
 
 
-def _white_of(deep: list[Path], beside_bytes: bool) -> float:
+def _white_of(deep: list[Picture], beside_bytes: bool) -> float:
     """The top of the narrowest range, of 0 to 1 or of 8 or more bits, that holds every level."""
 
-    def top(path: Path) -> int:
+    def top(path: Picture) -> int:
         levels = _levels(path)[..., :3]
         largest = np.abs(levels, dtype=np.float64).max(initial=0, where=np.isfinite(levels))
         if levels.dtype.kind == "f" and largest <= 1:
@@ -191,7 +238,7 @@ def _white_of(deep: list[Path], beside_bytes: bool) -> float:
     return float(max(_in_threads(top, deep)))
 
 
-def _decode(path: Path, decoding: Decoding) -> NDArray[Any]:
+def _decode(path: Picture, decoding: Decoding) -> NDArray[Any]:
     pillow, (channels, height, width) = _pillow(path), decoding.shape
     with _opened(path) as image:
         if decoding.white is not None and is_deep(image):
@@ -209,7 +256,7 @@ def _decode(path: Path, decoding: Decoding) -> NDArray[Any]:
         return np.asarray(image).reshape(height, width, channels).transpose(2, 0, 1)
 
 
-def _decode_deep(path: Path, white: float, channels: int, height: int, width: int) -> NDArray[Any]:
+def _decode_deep(path: Picture, white: float, channels: int, height: int, width: int) -> NDArray[Any]:
     images, raw = _pillow(path).Image, _levels(path)
     levels = np.nan_to_num(raw.astype(np.float64), posinf=white, neginf=0)
     if levels.shape[2] == 4:
