@@ -9,14 +9,12 @@ import argparse
 import json
 import os
 import resource
-import runpy
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -24,8 +22,8 @@ import numpy as np
 import rabbet as rb
 import rabbet.nn.functional as F
 from rabbet import optim
+from rabbet.train import resnet
 
-resnet18 = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "resnet18.py"))["resnet18"]
 CONTENDERS = ("rabbet", "torch", "torch-channels-last")
 SGD: dict[str, Any] = {"lr": 1e-3, "momentum": 0.9}
 
@@ -34,7 +32,7 @@ def prepare(contender: str, batch: int, side: int) -> Callable[[], Any]:
     rng = np.random.default_rng(0)
     x, y = rng.standard_normal((batch, 3, side, side), np.float32), rng.integers(1000, size=batch)
     rb.random.seed(0)
-    model = resnet18()
+    model = resnet.network()
     if contender != "rabbet":
         return prepare_torch(model.state_dict(), x, y, contender.endswith("last"))
     sgd = optim.SGD(model, **SGD)
@@ -51,7 +49,8 @@ def prepare(contender: str, batch: int, side: int) -> Callable[[], Any]:
 def prepare_torch(weights: Any, x: Any, y: Any, channels_last: bool) -> Callable[[], Any]:
     torch = __import__("torch")
     layout = torch.channels_last if channels_last else torch.contiguous_format
-    model = resnet18(nn=torch.nn).to(memory_format=layout)
+    block = type("Block", (torch.nn.Sequential,), {"forward": resnet.Block.forward})
+    model = resnet.network(nn=torch.nn, block=block).to(memory_format=layout)
     model.load_state_dict({name: torch.tensor(np.array(w)) for name, w in weights.items()})
     x, y = torch.tensor(x).to(memory_format=layout), torch.tensor(y)
     sgd = torch.optim.SGD(model.parameters(), **SGD)

@@ -1,16 +1,16 @@
 """Classify pictures with a published ResNet-18, after fine-tuning it on your own if you like.
 
-    pip install huggingface-hub pillow
+    pip install "rabbet[data,hub]"
     python examples/resnet18.py cat.jpg
     python examples/resnet18.py leaf.jpg --fine-tune leaves/
 
 --model is a name on the Hugging Face Hub, or a folder that holds model.safetensors, with timm's or
 torchvision's keys. --fine-tune is a folder with a folder of pictures for each class. Without it the
-classes are ImageNet's, given by number.
+classes are ImageNet's, given by number. The loop is written out here, for you to change;
+`rabbet train --model resnet18` has scores, checkpoints and a saved model.
 """
 
 import argparse
-from collections import OrderedDict
 from pathlib import Path
 
 import numpy as np
@@ -18,53 +18,9 @@ from PIL import Image, ImageOps
 
 import rabbet as rb
 import rabbet.nn.functional as F
-from rabbet import nn, optim
+from rabbet import nn, optim, train
 
 MEAN, DEVIATION = np.float32([0.485, 0.456, 0.406]), np.float32([0.229, 0.224, 0.225])
-
-
-def resnet18(classes=1000, nn=nn):
-    """The network. Given `torch.nn`, the same code builds PyTorch's."""
-
-    class Block(nn.Module):
-        def __init__(self, inputs, outputs, stride):
-            super().__init__()
-            self.conv1 = nn.Conv2d(inputs, outputs, 3, stride, 1, bias=False)
-            self.conv2 = nn.Conv2d(outputs, outputs, 3, 1, 1, bias=False)
-            self.bn1, self.bn2 = nn.BatchNorm2d(outputs), nn.BatchNorm2d(outputs)
-            self.relu, self.downsample = nn.ReLU(inplace=True), nn.Identity()
-            if stride > 1:
-                projection = nn.Conv2d(inputs, outputs, 1, stride, bias=False)
-                self.downsample = nn.Sequential(projection, nn.BatchNorm2d(outputs))
-
-        def forward(self, x):
-            y = self.bn2(self.conv2(self.relu(self.bn1(self.conv1(x)))))
-            y += self.downsample(x)
-            return self.relu(y)
-
-    layers = OrderedDict(
-        conv1=nn.Conv2d(3, 64, 7, 2, 3, bias=False),
-        bn1=nn.BatchNorm2d(64),
-        relu=nn.ReLU(inplace=True),
-        maxpool=nn.MaxPool2d(3, 2, 1),
-    )
-    for number, width in enumerate((64, 128, 256, 512), 1):
-        first = Block(64, 64, 1) if number == 1 else Block(width // 2, width, 2)
-        layers[f"layer{number}"] = nn.Sequential(first, Block(width, width, 1))
-    layers.update(avgpool=nn.AdaptiveAvgPool2d(1), flatten=nn.Flatten(), fc=nn.Linear(512, classes))
-    return nn.Sequential(layers)
-
-
-def published(name):
-    if Path(name).is_dir():
-        weights = rb.load(Path(name, "model.safetensors"))
-    else:
-        from huggingface_hub import hf_hub_download
-
-        weights = rb.load(hf_hub_download(name, "model.safetensors"))
-    model = resnet18()
-    model.load_state_dict(weights)
-    return model.eval()
 
 
 def read(paths, side):
@@ -122,7 +78,8 @@ def main(argv=None):
         parser.error("--epochs and --side must be positive")
     rb.random.seed(0)
     try:
-        pictures, model = read(args.pictures, args.side), published(args.model)
+        pictures = read(args.pictures, args.side)
+        model = train.resnet18(weights=args.model).eval()
         classes = [f"class {number}" for number in range(1000)]
         if args.fine_tune:
             classes = fine_tune(model, args.fine_tune, args.side, args.epochs)

@@ -9,6 +9,7 @@ from support.comparing import assert_near
 from support.examples import example, names_of
 
 import rabbet as rb
+from rabbet.train import resnet, resnet18
 
 EXAMPLE = names_of("resnet18")
 main = partial(example, "resnet18")
@@ -35,11 +36,12 @@ def stripes(folder, upright, count):
 
 def test_the_network_gives_pytorchs_logits_from_a_folder(tmp_path):
     torch.manual_seed(0)
-    theirs = EXAMPLE["resnet18"](nn=torch.nn).eval()
+    block = type("Block", (torch.nn.Sequential,), {"forward": resnet.Block.forward})
+    theirs = resnet.network(nn=torch.nn, block=block).eval()
     rb.save(tmp_path / "model.safetensors", {n: w.numpy() for n, w in theirs.state_dict().items()})
     x = EXAMPLE["read"](stripes(tmp_path / "pictures", True, 2), 32)
     with rb.config.override(backend="interpreter"):
-        logits = EXAMPLE["published"](tmp_path)(x)
+        logits = resnet18(weights=tmp_path).eval()(x)
     assert_near(logits, theirs(torch.tensor(x)).detach().numpy(), 1e-4, least=0)
 
 
@@ -48,7 +50,7 @@ def test_the_published_model_gives_the_logits_of_an_independent_resnet():
     from sklearn.datasets import load_sample_images
     from transformers import ResNetConfig, ResNetForImageClassification
 
-    ours, weights = EXAMPLE["published"](PUBLISHED), {}
+    ours, weights = resnet18(weights=PUBLISHED).eval(), {}
     for name, weight in ours.state_dict().items():
         for pattern, replacement in TRANSFORMERS_NAMES:
             name = re.sub(pattern, replacement, name)

@@ -256,7 +256,9 @@ def _decode(path: Picture, decoding: Decoding) -> NDArray[Any]:
         return np.asarray(image).reshape(height, width, channels).transpose(2, 0, 1)
 
 
-def _decode_deep(path: Picture, white: float, channels: int, height: int, width: int) -> NDArray[Any]:
+def _decode_deep(
+    path: Picture, white: float, channels: int, height: int, width: int
+) -> NDArray[Any]:
     images, raw = _pillow(path).Image, _levels(path)
     levels = np.nan_to_num(raw.astype(np.float64), posinf=white, neginf=0)
     if levels.shape[2] == 4:

@@ -5,6 +5,7 @@ from rabbet.train.errors import DivergenceError, RecipeError, RunError
 from rabbet.train.plots import plot_confusion, plot_curves
 from rabbet.train.predictor import Predictor, load
 from rabbet.train.recipe import Recipe
+from rabbet.train.resnet import resnet18
 from rabbet.train.runs import run
 from rabbet.train.standardize import Standardize
 from rabbet.train.trainer import Trainer
@@ -23,5 +24,6 @@ __all__ = [
     "load",
     "plot_confusion",
     "plot_curves",
+    "resnet18",
     "run",
 ]

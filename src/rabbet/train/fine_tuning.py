@@ -22,7 +22,7 @@ _SCALE = 255 * np.array([0.229, 0.224, 0.225], np.float32).reshape(3, 1, 1)
 _LEAST_SIDE, _MOST_SIDE = 96, 224
 # The last layer starts from nothing, and learns this much faster than the published ones.
 _HEAD_RATE = 10
-_STEPS = 125
+_STEPS = 200
 
 
 class FineTuned(nn.Module):
@@ -83,6 +83,6 @@ def defaults(rows: int, image_size: int | None, batch_size: int | None) -> dict[
     epochs = min(max(round(_STEPS / -(-rows // batch_size)), 3), 30)
     return {
         "model": {} if image_size is None else {"side": image_size},
-        "optimizer": {"lr": 5e-4},
+        "optimizer": {"lr": 1e-3},
         "train": {"batch_size": batch_size, "epochs": epochs},
     }

@@ -80,7 +80,7 @@ def ntm(folder):
 
 @enters(pytest.mark.full)
 def resnet18(folder):
-    model = names_of("resnet18")["resnet18"]().eval()
+    model = train.resnet18().eval()
     exported = assert_exports(folder, model, floats("n", 3, "8 * t", "8 * s"))
     assert exported.operators.count("Conv") == 20 and "Transpose" not in exported.operators
 
