@@ -1,13 +1,17 @@
 import csv
 import io
+import multiprocessing
+import pickle
 import shutil
+from concurrent.futures import ProcessPoolExecutor
+from copy import deepcopy
 
 import numpy as np
 import pandas as pd
 import pytest
 from sklearn import metrics
 from support import samples
-from support.runs import quiet_run, small_recipe
+from support.runs import blobs, quiet_run, small_model, small_recipe
 
 import rabbet as rb
 from rabbet import data, train
@@ -101,3 +105,34 @@ def test_loading_a_model_does_not_move_the_random_stream(tables):
     expected = np.asarray(train.load(tables[0] / "kind") and rb.nn.Linear(2, 2).weight)
     rb.random.seed(3)
     np.testing.assert_array_equal(rb.nn.Linear(2, 2).weight, expected)
+
+
+def test_a_pickle_predicts_in_another_process_once_the_run_is_gone(tables, tmp_path):
+    rows, run = tables[0] / "test.csv", shutil.copytree(tables[0] / "kind", tmp_path / "run")
+    predictor = train.load(run)
+    expected = predictor.predict_proba(rows)
+    shutil.rmtree(run)
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        np.testing.assert_array_equal(pool.submit(predictor.predict_proba, rows).result(), expected)
+    assert pickle.loads(pickle.dumps(predictor)).evaluate(rows) == predictor.evaluate(rows)
+
+
+def test_a_deep_copy_has_weights_of_its_own(tables):
+    predictor, rows = train.load(tables[0] / "price"), tables[0] / "test.csv"
+    expected, twin = predictor.predict(rows), deepcopy(predictor)
+    for weights in predictor.model.parameters():
+        weights[...] = 0
+    assert np.ptp(predictor.predict(rows)) == 0
+    np.testing.assert_array_equal(twin.predict(rows), expected)
+
+
+def test_a_model_that_is_training_predicts_without_dropout_and_goes_on_training():
+    x, y = blobs()
+    model = small_model(rb.nn.Dropout(0.5))
+    predictor = train.Predictor(model, data.load((x, y)).encoder)
+    expected = np.asarray(rb.nn.functional.softmax(model.eval()(x), 1))
+    for modes in [(False, False), (True, True), (False, True), (False, False), (True, True)]:
+        model.train(modes[0])[1].train(modes[1])
+        for _ in range(2):
+            np.testing.assert_allclose(predictor.predict_proba(x), expected, 1e-5)
+            assert (model.training, model[1].training) == modes

@@ -180,7 +180,8 @@ class Codes:
             loose[key] = self._unknown if key in loose else code
         return loose
 
-    def _code(self, value: object, literal: bool) -> int:
+    def of_one(self, value: object, literal: bool) -> int:
+        """The number of one value."""
         text = category(value, literal)
         code = self._exact.get(text)
         if code is None:
@@ -190,9 +191,9 @@ class Codes:
     def of(self, values: NDArray[Any], literal: bool = False) -> NDArray[np.int32]:
         """The number of each value."""
         if len(values) == 1:
-            return np.array([self._code(values.item(), literal)], np.int32)
+            return np.array([self.of_one(values.item(), literal)], np.int32)
         distinct, which = factorize(values)
-        return np.array([self._code(value, literal) for value in distinct], np.int32)[which]
+        return np.array([self.of_one(value, literal) for value in distinct], np.int32)[which]
 
 
 def _meaning(text: str) -> object:

@@ -2,7 +2,7 @@
 
 A record's `read` gives its column as an array. From the arrays of all columns, by name, `inputs`
 then gives one array for each of its `features`, unscaled and with NaN for a gap. `scalings` has
-the Scaling of each.
+the Scaling of each. `read_cell` is `read` for a lone row, as `records.py` describes.
 """
 
 import dataclasses
@@ -14,9 +14,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from rabbet.data.cells import Codes, factorize, tidied
-from rabbet.data.dates import DAY, ORDERS, Spelling, read_times
+from rabbet.data.cells import Codes, factorize, is_no_number, tidied
+from rabbet.data.dates import DAY, ORDERS, Spelling, read_times, seconds_in
 from rabbet.data.errors import DataError, counted, listed, note, quoted
+from rabbet.data.records import Cell, code_in, number_in
 from rabbet.data.table import Table
 from rabbet.data.words import Bags
 
@@ -79,6 +80,9 @@ class Numbers:
     def read(self, table: Table, remark: bool) -> Values:
         return table.numbers(table.find(self.name))
 
+    def read_cell(self, cell: Cell) -> float | None:
+        return number_in(cell, self.gaps)
+
     def inputs(self, read: Mapping[str, Any]) -> list[NDArray[Any]]:
         values = read[self.name]
         return [values, np.isnan(values)] if self.gaps else [values]
@@ -120,6 +124,10 @@ class Categories:
                 f"({listed(factorize(unseen)[0], 3)}), given the reserved code."
             )
         return codes
+
+    def read_cell(self, cell: Cell) -> int | None:
+        code = code_in(cell, self._codes)
+        return 0 if code is None and self.categories == [""] else code
 
     def inputs(self, read: Mapping[str, Any]) -> list[NDArray[Any]]:
         return [read[self.name]]
@@ -205,6 +213,12 @@ class Dates:
             )
         return seconds
 
+    def read_cell(self, cell: Cell) -> np.float64 | None:
+        if is_no_number(str(cell)):
+            return np.float64("nan") if self.gaps else None
+        seconds = seconds_in(str(cell), self.spelling)
+        return None if seconds is None else np.float64(seconds)
+
     def inputs(self, read: Mapping[str, Any]) -> list[NDArray[Any]]:
         seconds = read[self.name]
         values: list[NDArray[Any]] = [PARTS[part].of(seconds) for part in self.parts]
@@ -247,6 +261,9 @@ class Words:
 
     def read(self, table: Table) -> Bags:
         return Bags(table.columns[table.find(self.name)], self._places)
+
+    def read_cell(self, cell: Cell) -> Bags:
+        return Bags(np.array([cell], object), self._places)
 
     @classmethod
     def from_json(cls, name: str, words: list[str]) -> "Words":

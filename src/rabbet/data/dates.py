@@ -104,6 +104,15 @@ def read_times(table: Table, name: str, learnt: Spelling | None = None) -> Times
     return Times(chosen, filled & np.isnan(chosen), spelling)
 
 
+def seconds_in(text: str, learnt: Spelling) -> float | None:
+    """A lone cell's date, if it can be read in one way only, or in the `learnt` one."""
+    time, *days, mark = _reading(text)
+    if mark and not (learnt.order and mark == learnt.mark):
+        return None
+    seconds = days[ORDERS.index(learnt.order or "dmy")] + time
+    return None if math.isnan(seconds) else seconds
+
+
 class _Readings(NamedTuple):
     """Each row's seconds under each of ORDERS, and the marks in dates whose order matters."""
 

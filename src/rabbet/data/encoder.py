@@ -16,6 +16,7 @@ from rabbet.data.errors import DataError
 from rabbet.data.features import FeatureInputs
 from rabbet.data.moments import check_scaling
 from rabbet.data.pictures import Decoding, Pictures
+from rabbet.data.records import lone_record
 from rabbet.data.sources import Hints, Source, as_hinted, read
 from rabbet.data.table import Table
 from rabbet.data.table_inputs import TableInputs, as_table
@@ -112,6 +113,11 @@ class Encoder:
         Columns are matched by name, and those in `keep` are handed back as they are. Of data
         with a split of its own, the test rows are taken.
         """
+        if not (keep or isinstance(self._inputs, ArrayInputs)) and (record := lone_record(rows)):
+            usual = decimal is None and date_order is None and self._missing is None
+            if usual and (row := self._inputs.encode_record(record)) is not None:
+                return Encoded(Dataset(row), {})
+            rows = {name: [cell] for name, cell in record.items()}
         first, test = read(rows, Hints(None, self._names(), decimal, labelled=False))
         source = first if test is None else test
         columns = _kept_columns(source, keep)

@@ -1,6 +1,7 @@
 """A table's rows as numbers, codes and words, for a model that treats each in its own way."""
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,7 @@ from numpy.typing import NDArray
 
 from rabbet.data.columns import KINDS, Categories, Column, Dates, Numbers, Words, texts_from_json
 from rabbet.data.errors import counted, note, quoted
+from rabbet.data.records import Cell
 from rabbet.data.rows import Index, Rows
 from rabbet.data.sources import Source
 from rabbet.data.table import Table
@@ -45,28 +47,50 @@ class FeatureInputs:
         """The rows as float32. With `remark`, say what in them training did not prepare for."""
         table = as_table(source, self.names)
         read = {column.name: column.read(table, remark) for column in self._dense}
-        inputs = [values for column in self._dense for values in column.inputs(read)]
-        block = np.array([inputs[place] for place in self._order], np.float64)
-        block = block.reshape(len(inputs), len(table))
-        gaps = np.isnan(block)
+        block = self._unscaled(read, len(table))
         if remark:
             self._note_far_out(table, block)
-            if gaps.any():
+            if np.isnan(block).any():
                 self._note_gaps(table, read)
+        return self._rows(block, [column.read(table) for column in self._texts])
+
+    def encode_record(self, record: Mapping[str, Cell]) -> Rows | None:
+        """`encode` for a lone row, or None if there may be something to say about it."""
+        read: dict[str, Any] = {}
+        for column in self.columns:
+            if column.name not in record or (cell := column.read_cell(record[column.name])) is None:
+                return None
+            read[column.name] = cell
+        block = self._unscaled(read, 1)
+        if self._far(block).any():
+            return None
+        return self._rows(block, [read[column.name] for column in self._texts])
+
+    def _unscaled(self, read: Mapping[str, Any], rows: int) -> NDArray[np.float64]:
+        """The inputs other than words, as (inputs, rows)."""
+        inputs = [values for column in self._dense for values in column.inputs(read)]
+        block = np.array([inputs[place] for place in self._order], np.float64)
+        return block.reshape(len(inputs), rows)
+
+    def _rows(self, block: NDArray[np.float64], texts: list[Bags]) -> Rows:
+        gaps = np.isnan(block)
         with np.errstate(over="ignore"):
             block -= self._centre
             block /= self._scale
         block[gaps] = 0
         dense = block.clip(-FARTHEST, FARTHEST, out=block).T.astype(np.float32, order="C")
-        if not self._texts:
+        if not texts:
             return dense
-        rows = _RowsWithWords(dense, [column.read(table) for column in self._texts])
-        small = len(table) * self.shape[0] <= MOST_DENSE_VALUES
-        return rows[np.arange(len(table))] if small else rows
+        rows = _RowsWithWords(dense, texts)
+        small = len(dense) * self.shape[0] <= MOST_DENSE_VALUES
+        return rows[np.arange(len(dense))] if small else rows
+
+    def _far(self, block: NDArray[np.float64]) -> NDArray[np.bool]:
+        """Far is more than the whole of training's range beyond either end of it."""
+        return (block < self._least) | (block > self._most)
 
     def _note_far_out(self, table: Table, block: NDArray[np.float64]) -> None:
-        """Far is more than the whole of training's range beyond either end of it."""
-        far = (block < self._least) | (block > self._most)
+        far = self._far(block)
         if far.any():
             places = far.any(axis=1).nonzero()[0].tolist()
             for name in dict.fromkeys(self.features[place].column for place in places):

@@ -28,7 +28,7 @@ from rabbet.data.rows import Index
 _CUSTOMARY = {",": ".", "\t": ".", "|": ".", ";": ","}
 _NULLS = ("None", "nan", "<NA>")
 # Such a cell proves its own decimal point, or needs none.
-_PLAIN = re.compile(r"-?\d+(?:\.(?:\d\d?|\d{4,}))?", re.ASCII)
+PLAIN_NUMBER = re.compile(r"-?\d+(?:\.(?:\d\d?|\d{4,}))?", re.ASCII)
 
 
 def name_key(name: str) -> str:
@@ -150,7 +150,8 @@ class Table:
         cells = self.columns[name]
         if len(cells) == 1:  # A served row, for which the checks below would take the most time.
             cell = cells.item()
-            plain = not isinstance(cell, str) or (self.decimal != "," and _PLAIN.fullmatch(cell))
+            is_text = isinstance(cell, str)
+            plain = not is_text or (self.decimal != "," and PLAIN_NUMBER.fullmatch(cell))
             if plain and not math.isinf(number := float(cell)):
                 return np.array([number])
         values, text = self.parsed(name)
@@ -211,7 +212,7 @@ class Table:
 
 def _as_column(column: Any) -> NDArray[Any]:
     if isinstance(column, list) and column and isinstance(column[0], str):
-        return np.array(list(map(_as_text, column)), TEXT)
+        return np.array(list(map(as_text, column)), TEXT)
     values = np.array(np.asarray(column), ndmin=1, copy=None)
     if values.dtype.kind in "iuf":
         return values
@@ -221,7 +222,7 @@ def _as_column(column: Any) -> NDArray[Any]:
         values = np.strings.decode(values, "utf-8", "replace")
     if values.dtype.kind == "O" and _are_measured(values):
         return values.astype(np.float64)
-    return np.array(list(map(_as_text, values.flat)), TEXT).reshape(values.shape)
+    return np.array(list(map(as_text, values.flat)), TEXT).reshape(values.shape)
 
 
 def _are_measured(values: NDArray[Any]) -> bool:
@@ -232,7 +233,8 @@ def _are_measured(values: NDArray[Any]) -> bool:
     return all(abs(value) <= 2**53 for value in values.flat if type(value) is int)
 
 
-def _as_text(value: object) -> str:
+def as_text(value: object) -> str:
+    """A Python value as a cell's text."""
     if isinstance(value, timedelta):
         value = f"{value.total_seconds():.6f}"
     elif isinstance(value, bytes):

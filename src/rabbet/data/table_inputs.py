@@ -1,8 +1,10 @@
 """Turns a table's columns into a model's inputs, as the training rows taught."""
 
 import dataclasses
+import functools
+import math
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -12,6 +14,7 @@ from rabbet.data.cells import Codes, category, factorize, note_look_alikes
 from rabbet.data.delimited import UNNAMED
 from rabbet.data.errors import DataError, counted, listed, note, quoted
 from rabbet.data.moments import check_scaling, mean_and_scale
+from rabbet.data.records import Cell, code_in, number_in
 from rabbet.data.rows import Index, Rows
 from rabbet.data.sources import Source
 from rabbet.data.table import Table
@@ -56,9 +59,13 @@ class CategoryColumn:
     name: str
     categories: list[str]
 
+    @functools.cached_property
+    def _codes(self) -> Codes:
+        return Codes(self.categories, first=1)
+
     def encode(self, table: Table) -> NDArray[np.int32]:
         cells = table.columns[table.find(self.name)]
-        codes = Codes(self.categories, first=1).of(cells, table.literal)
+        codes = self._codes.of(cells, table.literal)
         if not codes.all():
             unseen = cells[codes == 0]
             note(
@@ -117,6 +124,23 @@ class TableInputs:
             first,
         )
         return rows[np.arange(len(table))] if len(table) * first <= MOST_DENSE_VALUES else rows
+
+    def encode_record(self, record: Mapping[str, Cell]) -> Rows | None:
+        """`encode` for a lone row, or None if there may be something to say about it."""
+        numbers: list[float] = []
+        for column in self.numbers:
+            value = number_in(record[column.name], column.gaps) if column.name in record else None
+            if value is None or abs(scaled := (value - column.mean) / column.scale) > _FAR:
+                return None
+            numbers += [0, 1] if math.isnan(value) else [scaled, 0] if column.gaps else [scaled]
+        row, first = np.zeros((1, *self.shape), np.float32), len(numbers)
+        row[0, :first] = numbers
+        for each in self.categories:
+            if each.name not in record or (code := code_in(record[each.name], each._codes)) is None:
+                return None
+            row[0, first + code - 1] = 1
+            first += len(each.categories)
+        return row
 
     def to_json(self) -> dict[str, Any]:
         return dataclasses.asdict(self)

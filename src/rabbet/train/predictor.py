@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -25,16 +25,26 @@ from rabbet.train.sheets import write_rows
 from rabbet.train.steps import evaluating
 
 _VALUES_PER_BATCH = 1 << 17
-# An ensemble's time goes by the rows of a batch, and a lone row should not wait for many.
+# An ensemble's time goes by the rows of a batch, and a few rows should not wait for many.
 _ENSEMBLE_ROWS = 16
 _ROWS_PER_WRITE = 10_000
+
+
+def _compiled(model: nn.Module) -> Callable[[NDArray[Any]], Any]:
+    def forward(inputs: Any) -> Any:
+        # Inside, so that the layers are walked when it is traced, and not for each served row.
+        with evaluating(model):
+            return model(inputs)
+
+    return rb.jit(forward)
 
 
 class Predictor:
     """Applies `model` to rows that `encoder` prepares. `load` makes one from a run's folder.
 
     Rows are a path, an array, a dict of columns or a DataFrame. They pass through one compiled
-    program in batches of one size, so no length makes it compile again.
+    program in batches of one size, so no length makes it compile again. The ensemble has a second
+    program for a lone row. A pickle holds the weights and the encoder.
     """
 
     # What a run's recipe adds: the target, which not every encoder names, and any class weights.
@@ -46,7 +56,13 @@ class Predictor:
         self.encoder = encoder
         most = 128 if encoder.features is None else _ENSEMBLE_ROWS
         self._batch_size = min(max(_VALUES_PER_BATCH // math.prod(encoder.shape), 1), most)
-        self._forward = rb.jit(lambda inputs: model(inputs))
+        self._forward = _compiled(model)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_forward"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _forward=_compiled(state["model"]))
 
     @property
     def classes(self) -> tuple[Any, ...] | None:
@@ -121,13 +137,10 @@ class Predictor:
         outputs = np.empty((0 if dataset is None else len(dataset), self.encoder.outputs))
         if dataset is None:
             return outputs
-        size = self._batch_size
-        with evaluating(self.model):
-            for number, batch in enumerate(
-                Loader(dataset, size, shuffle=False, pad=True).batches()
-            ):
-                values = np.asarray(self._forward(batch.inputs))
-                outputs[number * size :][: batch.size] = values[: batch.size]
+        size = 1 if len(dataset) == 1 and self.encoder.features is not None else self._batch_size
+        for number, batch in enumerate(Loader(dataset, size, shuffle=False, pad=True).batches()):
+            values = np.asarray(self._forward(batch.inputs))
+            outputs[number * size :][: batch.size] = values[: batch.size]
         if not (finite := np.isfinite(outputs).all(axis=1)).all():
             raise FormatError(
                 f"Row {finite.argmin()} makes the model overflow. Are its values in the units of "
