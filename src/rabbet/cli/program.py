@@ -12,6 +12,7 @@ import click
 import rabbet as rb
 from rabbet.base.errors import RabbetError, SettingError
 from rabbet.cli.evaluate import evaluate
+from rabbet.cli.export import export
 from rabbet.cli.info import info
 from rabbet.cli.predict import predict
 from rabbet.cli.train import train
@@ -73,7 +74,7 @@ def command() -> None:
     """Train a model on your own files, and predict with it."""
 
 
-for _each in (train, predict, evaluate, info):
+for _each in (train, predict, evaluate, export, info):
     command.add_command(_each)
 
 

@@ -16,9 +16,9 @@ from numpy.typing import NDArray
 from rabbet.data.errors import listed, note
 
 TEXT = np.dtypes.StringDType()
-_MISSING = frozenset(["", "?", "na", "n/a", "#n/a", "<na>", "nan", "null", "\\n"])
+MISSING = frozenset(["", "?", "na", "n/a", "#n/a", "<na>", "nan", "null", "\\n"])
 # These are good names for a category, but among numbers they stand for a gap.
-_NO_NUMBER = _MISSING | {"none", "-", "--", "–", "—", "."}
+NO_NUMBER = MISSING | {"none", "-", "--", "–", "—", "."}
 _FULL_WIDTH = {ord(plain) + 0xFEE0: plain for plain in "0123456789+-.,%"}
 _SIGNS = _FULL_WIDTH | str.maketrans(
     {"−": "-", "\xa0": " ", "\u202f": " ", "\u2009": " ", "’": "'"}
@@ -38,12 +38,12 @@ _NUMBER = {
 
 def is_missing(text: str) -> bool:
     """Whether a cell says that there is no value."""
-    return text.casefold() in _MISSING
+    return text.casefold() in MISSING
 
 
 def is_no_number(text: str) -> bool:
     """Whether a cell among numbers or dates says that there is none."""
-    return text.casefold() in _NO_NUMBER
+    return text.casefold() in NO_NUMBER
 
 
 def to_number(text: str, decimal: str) -> float | None:
@@ -63,6 +63,12 @@ def to_number(text: str, decimal: str) -> float | None:
         return sign * float(text) if text.lower() in ("inf", "+inf", "-inf") else None
     digits = re.sub("[, ']" if decimal == "." else "[. ']", "", text).replace(",", ".")
     return sign * float(digits) / divisor
+
+
+def gap_numbers(words: Iterable[str]) -> set[float]:
+    """The numbers among a user's words for a gap."""
+    numbers = (to_number(word, ".") for word in words if not is_no_number(word))
+    return {number for number in numbers if number is not None}
 
 
 def to_numbers(cells: NDArray[Any], decimal: str) -> tuple[NDArray[np.float64], NDArray[np.bool]]:
@@ -88,7 +94,7 @@ def _plain_numbers(cells: NDArray[Any], decimal: str) -> NDArray[np.float64] | N
     try:
         return cells.astype(np.float64)
     except ValueError:
-        short = np.flatnonzero(np.strings.str_len(cells) <= max(map(len, _NO_NUMBER)))
+        short = np.flatnonzero(np.strings.str_len(cells) <= max(map(len, NO_NUMBER)))
     distinct, which = factorize(cells[short])
     cells = cells.copy()
     cells[short[np.array(list(map(is_no_number, distinct)), bool)[which]]] = "nan"
@@ -168,24 +174,25 @@ class Codes:
     def __init__(
         self, known: Sequence[Any], first: int = 0, tidy: Callable[[str], str] = str
     ) -> None:
-        self._tidy = tidy
-        self._exact = {category(each, True): code for code, each in enumerate(known, first)}
+        self.tidy = tidy
+        self.exact = {category(each, True): code for code, each in enumerate(known, first)}
         self._unknown = first - 1
 
     @functools.cached_property
-    def _loose(self) -> dict[object, int]:
+    def loose(self) -> dict[object, int]:
+        """The code for each `meaning`."""
         loose: dict[object, int] = {}
-        for text, code in self._exact.items():
-            key = _meaning(self._tidy(text))
+        for text, code in self.exact.items():
+            key = meaning(self.tidy(text))
             loose[key] = self._unknown if key in loose else code
         return loose
 
     def of_one(self, value: object, literal: bool) -> int:
         """The number of one value."""
         text = category(value, literal)
-        code = self._exact.get(text)
+        code = self.exact.get(text)
         if code is None:
-            return self._loose.get(_meaning(self._tidy(text)), self._unknown)
+            return self.loose.get(meaning(self.tidy(text)), self._unknown)
         return code
 
     def of(self, values: NDArray[Any], literal: bool = False) -> NDArray[np.int32]:
@@ -196,7 +203,8 @@ class Codes:
         return np.array([self.of_one(value, literal) for value in distinct], np.int32)[which]
 
 
-def _meaning(text: str) -> object:
+def meaning(text: str) -> object:
+    """What all spellings of a category share: a number, a date, or the text without its case."""
     number = to_number(text.replace(",", "."), ".")
     if number is None:
         with contextlib.suppress(ValueError):

@@ -23,7 +23,7 @@ from rabbet.data.words import Bags
 
 Values = NDArray[np.float64]
 KINDS = ("number", "trend", "plain", "category", "word")
-_YEAR = 365.2425 * DAY
+YEAR = 365.2425 * DAY
 
 
 class Feature(NamedTuple):
@@ -163,9 +163,9 @@ PARTS = {
     # Monday is 1, and 1970 began on a Thursday.
     "weekday": Part("category", 7 * DAY, lambda t: (t // DAY + 3) % 7 + 1, 8),
     "day of month": Part("number", 90 * DAY, _day_of_month),
-    "time of year": Part("number", 360 * DAY, lambda t: t % _YEAR),
-    "sine of year": Part("plain", 360 * DAY, lambda t: np.sin(_turn(t, _YEAR))),
-    "cosine of year": Part("plain", 360 * DAY, lambda t: np.cos(_turn(t, _YEAR))),
+    "time of year": Part("number", 360 * DAY, lambda t: t % YEAR),
+    "sine of year": Part("plain", 360 * DAY, lambda t: np.sin(_turn(t, YEAR))),
+    "cosine of year": Part("plain", 360 * DAY, lambda t: np.cos(_turn(t, YEAR))),
 }
 
 

@@ -19,7 +19,7 @@ _EPOCH = datetime(1970, 1, 1)
 _MONTH_NAMES = (
     "january february march april may june july august september october november december"
 )
-_MONTHS = {
+MONTHS = {
     name[:length]: number
     for number, name in enumerate(_MONTH_NAMES.split(), 1)
     for length in (3, 4, 9)
@@ -215,7 +215,7 @@ def _midnight(year: str, month: str, day: str) -> float:
     if len(year) == 2:
         number += 2000 if number < 69 else 1900  # As POSIX has it.
     try:
-        found = date(number, _MONTHS.get(month) or int(month), int(day))
+        found = date(number, MONTHS.get(month) or int(month), int(day))
     except ValueError:
         return math.nan
     return float((found.toordinal() - _EPOCH.toordinal()) * DAY)

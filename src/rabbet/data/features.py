@@ -85,7 +85,7 @@ class FeatureInputs:
         small = len(dense) * self.shape[0] <= MOST_DENSE_VALUES
         return rows[np.arange(len(dense))] if small else rows
 
-    def _far(self, block: NDArray[np.float64]) -> NDArray[np.bool]:
+    def _far(self, block: NDArray[np.float64]) -> Any:
         """Far is more than the whole of training's range beyond either end of it."""
         return (block < self._least) | (block > self._most)
 

@@ -17,7 +17,7 @@ from rabbet.data.cells import (
     category,
     decimal_evidence,
     factorize,
-    is_no_number,
+    gap_numbers,
     to_number,
     to_numbers,
 )
@@ -84,7 +84,7 @@ class Table:
     def with_gaps(self, words: Collection[str]) -> "Table":
         """The table in which these words or numbers, and no others, stand for a gap."""
         texts = {word.casefold() for word in words}
-        numbers = {to_number(word, ".") for word in words if not is_no_number(word)} - {None}
+        numbers = gap_numbers(words)
         columns = dict(self.columns)
         for name, cells in self.columns.items():
             distinct, which = factorize(cells)

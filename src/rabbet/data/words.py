@@ -19,8 +19,8 @@ _MOST_TEXTS = 50_000
 # Chinese and Japanese leave no spaces, so each of their characters is taken for a word.
 _UNSPACED = "\u3040-\u30ff\u3400-\u9fff"
 # Not \w, which would cut words at the vowel signs of Indian scripts.
-_WORD = re.compile(rf"[{_UNSPACED}]|[^\s!-/:-@\[-`{{-¿\u2000-\u206f\u3000-\u303f{_UNSPACED}]+")
-_ASCII_SPACES = {code: chr(code) if _WORD.match(chr(code)) else " " for code in range(128)}
+WORD = re.compile(rf"[{_UNSPACED}]|[^\s!-/:-@\[-`{{-¿\u2000-\u206f\u3000-\u303f{_UNSPACED}]+")
+_ASCII_SPACES = {code: chr(code) if WORD.match(chr(code)) else " " for code in range(128)}
 _SPACED = re.compile(rf"[{_UNSPACED}]|[^\s{_UNSPACED}]+")
 
 
@@ -28,7 +28,7 @@ def words_in(text: str) -> set[str]:
     """The distinct words of a text, without their letter case."""
     if text.isascii():  # The same, several times as fast.
         return set(text.lower().translate(_ASCII_SPACES).split())
-    return set(_WORD.findall(unicodedata.normalize("NFKC", text).casefold()))
+    return set(WORD.findall(unicodedata.normalize("NFKC", text).casefold()))
 
 
 def is_prose(texts: Sequence[str]) -> bool:

@@ -132,6 +132,12 @@ class Predictor:
                 columns += softmax(outputs[piece]).round(9).T.tolist()
             write_rows(file, zip(*columns))
 
+    def export(self, path: str | os.PathLike[str]) -> None:
+        """Do what `rabbet export` does: write the model with its encoder as one ONNX file."""
+        from rabbet.train.exporting import export
+
+        export(self.model, self.encoder, Path(path).expanduser())
+
     def outputs(self, dataset: Dataset | None) -> NDArray[Any]:
         """The model's raw outputs for rows that are already encoded."""
         outputs = np.empty((0 if dataset is None else len(dataset), self.encoder.outputs))
