@@ -59,6 +59,20 @@ def run(
 
         run(Recipe(data={"path": "houses.csv", "target": "price"})).report["test_rmse"]
     """
+    return run_on(None, recipe, out, resume, overwrite, callbacks, progress, plot)
+
+
+def run_on(
+    rows: Any,
+    recipe: Recipe | str | os.PathLike[str] | None,
+    out: str | os.PathLike[str] | None,
+    resume: bool = False,
+    overwrite: bool = False,
+    callbacks: Iterable[Any] = (),
+    progress: bool = True,
+    plot: bool | None = None,
+) -> Result:
+    """`run`, on `rows` in memory unless they are None. The saved recipe cannot name those."""
     started = time.perf_counter()
     if resume and overwrite:
         raise RunError("Give either --resume or --overwrite, not both.")
@@ -73,11 +87,11 @@ def run(
     elif resume and _is_open(recipe) and on_first(_was_mlp, recipe):
         recipe = recipe.updated(model={"name": "mlp"})
     asked = recipe
-    recipe, splits = _prepared(asked)
+    recipe, splits = _prepared(asked, given=rows)
     folder = folder or (on_first(_earlier_folder, recipe) if resume else None)
     # The release that began a run may have chosen another size or depth for its pictures.
     if resume and folder and (decoding := on_first(_other_decoding, folder, splits.encoder)):
-        recipe, splits = _prepared(asked, decoding)
+        recipe, splits = _prepared(asked, decoding, rows)
     augment = _augment(recipe, splits.train)
     rb.random.seed(recipe.train["seed"])
     model = build_model(recipe.model, splits.encoder, recipe.train["precision"])
@@ -193,7 +207,9 @@ def _with_validation(recipe: Recipe) -> dict[str, Any]:
     return source
 
 
-def _prepared(recipe: Recipe, decoding: Decoding | None = None) -> tuple[Recipe, data.Splits]:
+def _prepared(
+    recipe: Recipe, decoding: Decoding | None = None, given: Any = None
+) -> tuple[Recipe, data.Splits]:
     """The recipe with its defaults written out, and its data."""
     train: dict[str, Any] = {"seed": 0, "precision": rb.config.precision} | recipe.train
     source = _with_validation(recipe)
@@ -201,7 +217,9 @@ def _prepared(recipe: Recipe, decoding: Decoding | None = None) -> tuple[Recipe,
     reading |= {"image_size": decoding} if decoding else {}
     if _is_open(recipe) or is_ensemble(recipe.model):
         reading["encoding"] = "features"
-    splits = data.load(source.get("path"), **reading, seed=train["seed"])
+    splits = data.load(
+        source.get("path") if given is None else given, **reading, seed=train["seed"]
+    )
     if splits.train.targets is None:
         raise data.DataError(
             f"{source['path']}: holds no targets to learn. Pictures go in a folder for each class; "

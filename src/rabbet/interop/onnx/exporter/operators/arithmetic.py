@@ -17,6 +17,7 @@ from rabbet.interop.onnx.exporter.operators.table import (
     WIDE,
     pointwise,
     translates,
+    unbroadcast,
 )
 from rabbet.passes.simplify.rules import repeated_number
 from rabbet.primitives import elementwise as ew
@@ -27,6 +28,15 @@ from rabbet.primitives.shapes import full_like
 translates(ew.abs_, ew.relu, runs=UNSIGNED | BOOL)(lambda x: x)
 translates(ew.sign, runs=UNSIGNED)(lambda x: astype(ew.not_equal(x, 0), x.dtype))
 translates(ew.relu, runs=INTEGERS)(lambda x: ew.maximum(x, 0))
+
+
+@translates(ew.divide, runs=FLOATS)
+def _reciprocal_of_one_number(a: Value, b: Value) -> Value | None:
+    """ONNX Runtime fuses `(x - 0) * (1 / b)`, as in Standardize, to a graph that it cannot load."""
+    if repeated_number(a) == 1 and all(size == 1 for size in unbroadcast(b).shape):
+        return pointwise("Reciprocal", b)
+    return None
+
 
 for _primitive, _name, _runs in [
     (ew.add, "Add", USUAL),
