@@ -104,6 +104,8 @@ def test_a_step_whose_closure_raises_changes_nothing():
         (lambda m: optim.LBFGS([{"params": m.weight}, {"params": m.bias}]), "one group"),
         (lambda m: optim.LBFGS(m, line_search_fn="armijo"), "strong_wolfe"),
         (lambda m: optim.LBFGS(m, history_size=0), "history_size"),
+        (lambda m: optim.LBFGS([{"params": m, "max_iter": 0}]), "max_iter"),
+        (lambda m: (setattr(o := optim.LBFGS(m), "max_eval", 2.5), o.step(list)), "max_eval"),
     ],
 )
 def test_a_wrong_use_is_named(use, message):

@@ -45,3 +45,6 @@ def test_a_wrong_argument_is_named():
     for name, value in {"adjust_lr_fn": "rms", "ns_steps": 2.5, "ns_coefficients": (1, 2)}.items():
         with pytest.raises(rb.RabbetError, match=name):
             optim.Muon([layer.weight], **{name: value})
+        with pytest.raises(rb.RabbetError, match=name):
+            setattr(muon := optim.Muon([layer.weight]), name, value)
+            muon.step([layer.weight.copy()])

@@ -84,6 +84,27 @@ def test_decay_that_is_switched_on_later_reaches_a_compiled_step():
     assert_like_tensor(model.weight[11], np.asarray(before) / 2)
 
 
+def test_decay_of_a_dense_step_is_a_run_time_value_from_zero_on():
+    weight = nn.Parameter([1.0])
+    sgd, traces = optim.SGD([weight], 1), []
+    step = rb.jit(lambda: (traces.append(1), sgd.step([rb.zeros_like(weight)])))
+    step()
+    rb.jit(lambda decay: setattr(sgd, "weight_decay", decay))(np.float64(0.25))
+    step()
+    assert weight.item() == 0.75 and len(traces) == 1
+
+
+def test_decay_cannot_begin_inside_jit_once_a_step_has_gone_by_rows():
+    model, sgd = pair("SGD(p, 0.1)")[0]
+
+    def step(decay):
+        sgd.step(rb.grad(loss)(model, IDS[0]))
+        sgd.weight_decay = decay
+
+    with pytest.raises(rb.TraceError, match="weight_decay is first set inside jit"):
+        rb.jit(step)(np.float64(0.25))
+
+
 def by_scan(table, ids):
     return rb.scan(lambda total, x: (total + loss(table, *x), None), 0.0, (ids, SHARES))[0]
 
@@ -164,6 +185,16 @@ def test_a_write_to_the_gradient_reaches_the_step(mode):
     assert_like_tensor(model.weight, before - expected)
 
 
+def test_a_write_reaches_a_compiled_step_that_closes_over_the_gradient():
+    model, sgd = pair("SGD(p, 1)")[0]
+    grads, before = rb.grad(loss)(model, IDS[0] % 4), model.weight[11].copy()
+    step = rb.jit(lambda: sgd.step(grads))
+    step()
+    grads["weight"][11] = 2
+    step()
+    assert_like_tensor(model.weight[11], np.asarray(before) - 2)
+
+
 @jit_in_full
 def test_gradients_of_each_row_of_a_batch_and_of_gradients_are_the_dense_tables(mode):
     def both(weight, sparse):
@@ -181,7 +212,16 @@ def test_it_is_a_value_like_any_other_to_grad_and_jit():
     expected, g = dense_gradient(model, loss, IDS[0]), rb.grad(loss)(model, IDS[0])["weight"]
     assert_like_tensor(rb.grad(lambda g: (g * 2).sum())(g), np.full_like(expected, 2))
     rb.jit(lambda g: g)(g).__iadd__(1)
-    rb.jit(lambda: setattr(model, "last", rb.grad(loss)(model, IDS[0])["weight"]))()
+    traces = []
+
+    @rb.jit
+    def keep(ids):
+        traces.append(1)
+        model.last = rb.grad(loss)(model, ids)["weight"]
+
+    keep(IDS[1])
+    keep(IDS[0])
+    assert len(traces) == 1
     assert_like_tensor(g, expected)
     assert_like_tensor(model.last, expected)
 

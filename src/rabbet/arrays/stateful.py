@@ -135,7 +135,7 @@ def outline(value: Any) -> Any:
 def may_be_replaced(value: Any, is_buffer: bool) -> bool:
     """Whether assigning an array over this value does no more than drop it."""
     if isinstance(value, Array):
-        return type(value) is Array and not is_buffer
+        return not (is_parameter(value) or is_buffer)
     return not is_stateful(value)
 
 

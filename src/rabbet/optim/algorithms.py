@@ -10,9 +10,10 @@ from typing import Any
 
 from rabbet import arrays as rb
 from rabbet.arrays import Array
+from rabbet.arrays.devices import CPU
 from rabbet.base.arguments import as_int
 from rabbet.base.errors import SettingError
-from rabbet.graph.builder import warn
+from rabbet.graph.builder import thread, warn
 from rabbet.optim.groups import Count, ParamGroup
 from rabbet.optim.optimizer import Optimizer
 from rabbet.transforms.autodiff.sparse import SparseGradient, is_sparse
@@ -44,8 +45,10 @@ def _bias_correction(beta: Array, step: Array) -> Array:
 
 
 def _decayed(grad: Array, param: Array, settings: Settings) -> Array:
-    # Selecting keeps an infinite weight, such as a fixed mask, from giving NaN without decay.
     decay = settings["weight_decay"]
+    if thread.trace is None and grad.device == CPU and not decay:  # Eagerly it is three passes.
+        return grad
+    # Selecting keeps an infinite weight, such as a fixed mask, from giving NaN without decay.
     return rb.where(decay == 0, grad, grad + param * decay)
 
 
@@ -105,7 +108,8 @@ class SGD(Optimizer):
 
     def _goes_by_rows(self, group: ParamGroup) -> bool:
         # A subclass's own update may move a row that has no gradient.
-        return type(self).update is SGD.update and not (group.has_momentum or group.has_decay)
+        is_plain = type(self).update is SGD.update and not group.has_momentum
+        return is_plain and group.rules_out_decay()
 
     def coefficients(self, group: Settings, step: Array) -> dict[str, Any]:
         return {"take": rb.where((step == 1) | (group["momentum"] == 0), 1, 1 - group["dampening"])}
@@ -350,7 +354,8 @@ class Muon(Optimizer):
             | {"ns_steps": Count(as_int(ns_steps, "ns_steps", 0))},
         )
 
-    def _check(self, group: ParamGroup) -> None:
+    def _check(self, group: Settings) -> None:
+        as_int(group["ns_steps"], "ns_steps", 0)
         if (name := group["adjust_lr_fn"]) not in (None, "original", "match_rms_adamw"):
             raise SettingError(
                 f"adjust_lr_fn must be None, 'original' or 'match_rms_adamw', not {name!r}"
@@ -360,6 +365,7 @@ class Muon(Optimizer):
         return {"momentum_buffer": 0}
 
     def coefficients(self, group: Settings, step: Array) -> dict[str, Any]:
+        self._check(group)  # whose options may have been set since
         return {"keep": _kept(group), "take": 1 - group["momentum"]}
 
     def update(self, param: Array, grad: Array, state: Arrays, settings: Settings) -> Array:
@@ -457,7 +463,7 @@ class Adagrad(Optimizer):
         return {"sum": group["initial_accumulator_value"]}
 
     def _goes_by_rows(self, group: ParamGroup) -> bool:
-        return type(self).update is Adagrad.update and not group.has_decay
+        return type(self).update is Adagrad.update and group.rules_out_decay()
 
     def coefficients(self, group: Settings, step: Array) -> dict[str, Any]:
         return {"rate": group["lr"] / (1 + (step - 1) * group["lr_decay"])}

@@ -12,7 +12,7 @@ from rabbet.arrays.devices import CPU
 from rabbet.arrays.handle import peek
 from rabbet.arrays.stateful import Stateful
 from rabbet.base.dtypes import convert, float64, int64
-from rabbet.base.errors import SettingError
+from rabbet.base.errors import SettingError, TraceError
 from rabbet.graph.builder import level, thread
 from rabbet.nn import Parameter
 from rabbet.optim.writes import commit, follow, widest_float
@@ -49,6 +49,14 @@ def _check(name: str, number: float) -> None:
         raise SettingError(f"{name} must be a finite number, 0 or more, not {number}")
 
 
+class _Decay:
+    """A group's past with weight decay. jit does not watch it, so a trace may change it."""
+
+    def __init__(self, was_set: bool) -> None:
+        self.was_set = was_set
+        self.was_ruled_out = False  # by a traced step, whose program leaves other rows alone
+
+
 class ParamGroup(Stateful, MutableMapping[str, Any]):
     """A dict of "params" and their settings, any of which may be set at any time.
 
@@ -56,7 +64,7 @@ class ParamGroup(Stateful, MutableMapping[str, Any]):
     outside a trace, and arrays inside one. On a device without float64 that array is float32.
     """
 
-    has_decay = True  # of a group from an older pickle, which does not say
+    _decay = _Decay(was_set=True)  # of a group from an older pickle, which does not say
 
     def __init__(
         self, params: list[Parameter], defaults: Mapping[str, Any], given: Mapping[str, Any]
@@ -72,7 +80,7 @@ class ParamGroup(Stateful, MutableMapping[str, Any]):
         self._places = tuple(places)
         self._options: tuple[tuple[str, Any], ...] = ()
         self.has_momentum = False  # which decides whether there is a buffer for it
-        self.has_decay = False  # which decides whether rows with no gradient may be left alone
+        self._decay = _Decay(was_set=False)
         self.numbers, self.steps = asarray(np.full(size, np.nan)), zeros(len(params), int64)
         self._unrounded = self.numbers.copy()  # on the host, for while `numbers` is float32
         self.follow_parameters()
@@ -102,6 +110,23 @@ class ParamGroup(Stateful, MutableMapping[str, Any]):
 
     def _place(self, key: str) -> tuple[int, int] | None:
         return next(((at, width) for name, at, width in self._places if name == key), None)
+
+    def rules_out_decay(self) -> bool:
+        """Whether it has never had weight decay. A traced step is traced again once it has."""
+        if not self._decay.was_set and thread.trace is not None:
+            self._decay.was_ruled_out = True
+        return not self._decay.was_set
+
+    def _note_decay(self) -> None:
+        if not self._decay.was_ruled_out:
+            self._decay.was_set = True
+        elif thread.trace is None:
+            self._decay = _Decay(was_set=True)  # which jit does see
+        else:
+            raise TraceError(
+                f"weight_decay is first set inside {thread.trace.kind}, after a step that moves "
+                "only the rows of a sparse gradient. Start with a weight_decay above 0."
+            )
 
     def is_numeric(self, key: str) -> bool:
         return self._place(key) is not None
@@ -144,8 +169,8 @@ class ParamGroup(Stateful, MutableMapping[str, Any]):
             self.follow_parameters()
         if thread.trace is not None and any(isinstance(part, Array) for part in parts):
             self.has_momentum |= key == "momentum"
-            if key == "weight_decay" and not self.has_decay:
-                self.has_decay = True
+            if key == "weight_decay":
+                self._note_decay()
             arrays = [asarray(part, self.numbers.dtype) for part in parts]
             self.numbers[start : start + len(parts)] = stack(arrays)
             return
@@ -154,8 +179,8 @@ class ParamGroup(Stateful, MutableMapping[str, Any]):
             _check(key, number)
         if key == "momentum" and numbers[0] and not self.has_momentum:
             self.has_momentum = True
-        if key == "weight_decay" and numbers[0] and not self.has_decay:
-            self.has_decay = True
+        if key == "weight_decay" and numbers[0]:
+            self._note_decay()
         if thread.trace is None:
             floats = self._floats()
             floats[start : start + len(parts)] = numbers

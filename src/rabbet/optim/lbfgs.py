@@ -111,7 +111,7 @@ class LBFGS(Optimizer):
     def _check(self, group: ParamGroup) -> None:
         if self._groups:
             raise SettingError("LBFGS moves all its parameters as one, so it takes only one group")
-        _searches(group)
+        _check_options(group)
 
     def _empty(self, pairs: int) -> tuple[_Last, _History]:
         parameters = self._roster.parameters
@@ -148,6 +148,7 @@ class LBFGS(Optimizer):
                 f"LBFGS.step takes a closure, not {type(closure).__name__}, since it evaluates the "
                 "loss many times. Write step(lambda: rb.value_and_grad(loss)(model))."
             )
+        _check_options(self._groups[0])  # which may have been set since
         self._follow_parameters()
         step = _Step(self, closure)
         loss = step.run()
@@ -189,10 +190,11 @@ def _plain(value: Any) -> Any:
     return value if isinstance(value, Array) else np.asarray(value)
 
 
-def _searches(group: ParamGroup) -> bool:
+def _check_options(group: ParamGroup) -> None:
+    for count in ("max_iter", "max_eval", "history_size"):
+        as_int(group[count], count, 1)
     if (name := group["line_search_fn"]) not in (None, "strong_wolfe"):
         raise SettingError(f"line_search_fn must be None or 'strong_wolfe', not {name!r}")
-    return name is not None
 
 
 class _Step:
@@ -266,7 +268,7 @@ class _Step:
             loss, gradient = self.evaluated()
             return Point(length, loss.astype(self.dtype), (gradient * last.d).sum()), gradient
 
-        if _searches(self.group):
+        if self.group["line_search_fn"]:
             budget = self.last_evaluation - last.func_evals
             resolution = self.least_change / _largest(last.d)
             found = strong_wolfe(objective, origin, last.prev_flat_grad, last.t, budget, resolution)

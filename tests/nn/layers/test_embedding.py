@@ -132,3 +132,13 @@ def test_many_repeated_rows_add_up_in_numpys_order(dtype):
     ids, rows = np.arange(300) % 7, sample((300, 3, 11), dtype)
     np.add.at(expected := np.zeros((9, 3, 11), dtype), ids, rows)
     assert np.array_equal(rb.zeros_like(expected).at[ids].add(rows), expected)
+
+
+def test_a_pretrained_bag_takes_pytorchs_arguments_and_no_others():
+    table, ids = sample((6, 3), np.float32), np.array([[1, 4, 2]])
+    given = False, 0.5, 1.0, False, "sum", True, False, 4
+    theirs = torch.nn.EmbeddingBag.from_pretrained(torch.tensor(table), *given)
+    ours = nn.EmbeddingBag.from_pretrained(table, *given)
+    assert_like_tensor(ours(ids), theirs(torch.tensor(ids)))
+    with pytest.raises(TypeError, match="dtype"):
+        nn.EmbeddingBag.from_pretrained(table, dtype=rb.float64)

@@ -194,6 +194,8 @@ class Objects(Explorer):
             if hasattr(kind, "requires_grad"):
                 named = Trail(f"{trail.label}.requires_grad")
                 self.guard(checks.Trainable, thing, "requires_grad", named)
+            elif hasattr(kind, "_is_written"):  # a sparse gradient, which a write makes dense
+                self.guard(checks.Attribute, thing, "_is_written", Trail(trail.label, strict=False))
         elif issubclass(kind, tuple | frozenset):
             self.reach_all(tuple.__iter__(thing) if issubclass(kind, tuple) else thing, trail)
         elif issubclass(kind, _CONTAINERS):

@@ -137,9 +137,30 @@ class EmbeddingBag(_Table):
         self._make(num_embeddings, embedding_dim, padding_idx, device, dtype)
 
     @classmethod
-    def from_pretrained(cls, embeddings: Any, freeze: bool = True, **options: Any) -> Self:
+    def from_pretrained(
+        cls,
+        embeddings: Any,
+        freeze: bool = True,
+        max_norm: float | None = None,
+        norm_type: float = 2.0,
+        scale_grad_by_freq: bool = False,
+        mode: str = "mean",
+        sparse: bool = False,
+        include_last_offset: bool = False,
+        padding_idx: int | None = None,
+    ) -> Self:
         """A layer that holds a copy of a table, frozen unless `freeze` is False."""
-        return cls._holding(embeddings, freeze, **options)
+        return cls._holding(
+            embeddings,
+            freeze,
+            max_norm=max_norm,
+            norm_type=norm_type,
+            scale_grad_by_freq=scale_grad_by_freq,
+            mode=mode,
+            sparse=sparse,
+            include_last_offset=include_last_offset,
+            padding_idx=padding_idx,
+        )
 
     def _options(self) -> dict[str, Any]:
         ending = {"include_last_offset": True} if self.include_last_offset else {}

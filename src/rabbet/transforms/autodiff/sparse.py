@@ -65,6 +65,11 @@ class SparseGradient(Array):
         self._whole._value = value
 
     @property
+    def _is_written(self) -> bool:
+        """Outside any trace. jit guards this, since a program may read only the parts."""
+        return self._whole is not None and self._whole._value is not self._unwritten
+
+    @property
     def is_masked(self) -> bool:
         return self.indices.dtype == dtypes.bool_
 
