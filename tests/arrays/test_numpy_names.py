@@ -7,6 +7,7 @@ from functools import partial
 import numpy as np
 import pytest
 from support.array_cases import evaluate
+from support.devices import on, require
 from support.exporting import assert_exports
 from support.modes import assert_matches, compiled, eager, folded, sample
 
@@ -108,7 +109,9 @@ def test_one_program_serves_any_number_of_rows(expression):
         assert_matches(program(x, y), numpys(expression, x, y), expression, 64)
 
 
-@pytest.mark.parametrize("expression", OF_FLOATS)
+@pytest.mark.parametrize(
+    "expression", [pytest.param(e, marks=full if n % 3 else ()) for n, e in enumerate(OF_FLOATS)]
+)
 def test_gradients_match_finite_differences(expression):
     def loss(x, y):
         results = [x, y, *[z for z in evaluate(expression, rb, x, y) if z.dtype.kind in "fc"]]
@@ -133,6 +136,14 @@ def test_vmap_gives_what_a_loop_gives(expression):
 def test_functions_export_to_onnx(expression, tmp_path):
     specs = rb.Spec((3, 4), "float32"), rb.Spec((4, 4), "float32")
     assert_exports(tmp_path, partial(evaluate, expression, rb), *specs, sizes=[{}], back=False)
+
+
+@full
+@pytest.mark.parametrize("expression", OF_FLOATS)
+def test_functions_work_on_a_device(expression):
+    x, y = operands("float64")
+    found = evaluate(expression, rb, *on(require("opencl"), x, y))
+    assert_matches(found, numpys(expression, x, y), expression, 64)
 
 
 @pytest.mark.parametrize("mode", [eager, pytest.param(compiled, marks=full)])

@@ -32,7 +32,7 @@ def hard_rows(dtype, length):
 def cases():
     for target in host_targets():
         for dtype in set(DTYPES) - dtypes.COMPLEX:
-            quick = dtype == "float32" or (dtype == "uint64" and target == host_targets()[0])
+            quick = dtype in ("float32", "uint64") and target == host_targets()[0]
             marks = () if quick else pytest.mark.full
             yield pytest.param(target, dtype, marks=marks, id=f"{target}-{dtype}")
 
@@ -56,13 +56,14 @@ def test_the_reference_gives_the_start_of_a_stable_sort(dtype, mode):
         assert_matches(tuple(rb.top_k(x, k, mode=mode)), by_pythons_sort(x, k, mode))
 
 
-def test_large_eager_calls_share_one_program_whatever_k_is(monkeypatch):
+@pytest.mark.parametrize("given", [rb.asarray, np.asarray])
+def test_large_eager_calls_share_one_program_whatever_k_is(given, monkeypatch):
     x = sample((3, 2000), "float32")
-    rb.top_k(x, 2)
+    rb.top_k(rb.asarray(x), 2)
     monkeypatch.setattr(executor, "compiled", None)
     monkeypatch.setattr(arg_top_k, "reference", None)
     for k in 5, 40:
-        assert_matches(tuple(rb.top_k(x, k)), by_pythons_sort(x, k, "largest"))
+        assert_matches(tuple(rb.top_k(given(x), k)), by_pythons_sort(x, k, "largest"))
 
 
 @pytest.mark.parametrize("run", [eager, compiled])
@@ -79,6 +80,13 @@ def test_any_axis_has_its_values_gradient_and_batches(run):
 
     expected = chosen, best, np.sort(x, None)[:-5:-1], np.zeros((0, 40, 3), int)
     assert_matches(run(work, x), expected)
+
+
+def test_repeated_small_calls_keep_their_answer():
+    for seed in range(12):
+        x = sample((3, 9), "int8", seed)
+        values, indices = rb.top_k(rb.asarray(x.T), 2, axis=0)
+        assert_matches((values.T, indices.T), by_pythons_sort(x, 2, "largest"))
 
 
 def test_a_k_that_the_axis_cannot_give_is_refused():

@@ -1,5 +1,6 @@
 """Sorting, searching and sets. NaN sorts last, and equals nothing."""
 
+from collections.abc import Callable
 from itertools import compress
 from typing import Any, NamedTuple
 
@@ -14,7 +15,7 @@ from rabbet.arrays.indexing import take
 from rabbet.base import dtypes
 from rabbet.base.arguments import as_int, as_size
 from rabbet.base.errors import ShapeError
-from rabbet.base.sizes import least, may_agree
+from rabbet.base.sizes import Dim, least, may_agree
 from rabbet.graph.values import Const, Value
 from rabbet.primitives import elementwise as ew
 from rabbet.primitives import shapes
@@ -57,35 +58,56 @@ def top_k(x: Any, k: Any, /, axis: Any = -1, *, mode: str = "largest") -> TopKRe
     """
     if mode not in ("largest", "smallest"):
         raise ValueError(f'top_k: mode must be "largest" or "smallest", not {mode!r}')
+    x = x if isinstance(x, Array) else wrap(as_value(x))
+    data = host_data(x)
+    is_large = data is not None and data.size >= _WORTH_COMPILING
+    indices = (_top_by_kernel if is_large else _top_indices)(x, k, axis, mode == "largest")
+    return TopKResult(_picked(x, indices, axis), indices)
+
+
+def _from_top(x: Any, k: Any, axis: Any, find: Callable[[Value, Dim], Value]) -> Array:
+    """The indices that `find` gives for rows and a count that they have."""
     (value, axis), count = along(as_value(x), axis), as_size(k, "k")
-    length, last = value.shape[axis], value.ndim - 1
+    last = value.ndim - 1
 
     def too_short() -> str:
         return f"top_k: k is {count}, but axis {axis} of shape {value.shape} is shorter"
 
     # Where only a call can tell, no more are taken than there are, and then the sizes must agree.
-    available = least(count, length)
+    available = least(count, value.shape[axis])
     if not may_agree(available, count):
         raise ShapeError(too_short())
-    rows, descending = shapes.move_axis(value, axis, last), mode == "largest"
-    data = host_data(wrap(rows))
-    if data is not None and data.size >= _WORTH_COMPILING:
+    order = find(shapes.move_axis(value, axis, last), available)
+    order = conformed(order, (*order.shape[:-1], count), too_short)
+    return wrap(shapes.move_axis(order, last, axis))
+
+
+@fast()
+def _top_indices(x: Any, k: Any, axis: Any, descending: bool) -> Array:
+    return _from_top(
+        x, k, axis, lambda rows, k: primitives.arg_top_k(rows, k=k, descending=descending)
+    )
+
+
+def _top_by_kernel(x: Any, k: Any, axis: Any, descending: bool) -> Array:
+    def find(rows: Value, count: Dim) -> Value:
         places = held(np.empty(as_int(count, "k"), bool))
-        order = as_value(_top_by_kernel(held(data), places, descending))
-    else:
-        order = primitives.arg_top_k(rows, k=available, descending=descending)
-    found = [
-        conformed(part, (*rows.shape[:-1], count), too_short)
-        for part in (picked_along(rows, order, last), order)
-    ]
-    return TopKResult(*[wrap(shapes.move_axis(part, last, axis)) for part in found])
+        return as_value(_for_each_place(wrap(rows), places, descending))
+
+    return _from_top(x, k, axis, find)
 
 
 @fast(compiled=True)
-def _top_by_kernel(rows: Array, places: Array, descending: bool) -> Array:
+def _for_each_place(rows: Array, places: Array, descending: bool) -> Array:
     """k comes as the size of `places`, so that one program serves every k."""
     (k,) = as_value(places).shape
     return wrap(primitives.arg_top_k(as_value(rows), k=k, descending=descending))
+
+
+@fast()
+def _picked(x: Any, indices: Array, axis: Any) -> Array:
+    value, axis = along(as_value(x), axis)
+    return wrap(picked_along(value, as_value(indices), axis))
 
 
 def _unbounded(x: Any, other: Any) -> Any:
