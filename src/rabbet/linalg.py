@@ -15,6 +15,7 @@ from rabbet.arrays.convert import as_value, as_value_of, inexact, promoted
 from rabbet.arrays.core import Array, wrap, wrap_from
 from rabbet.arrays.devices import alongside
 from rabbet.arrays.functions import elementwise, reductions
+from rabbet.arrays.functions.creation import together
 from rabbet.arrays.functions.datatypes import finfo
 from rabbet.arrays.functions.norms import matrix_norm, norm, vector_norm
 from rabbet.arrays.functions.products import (
@@ -255,7 +256,7 @@ def lstsq(a: Any, b: Any, /, rcond: Any = None) -> tuple[Array, Array, Array, Ar
 
     There are residuals if `a` has more rows than columns, and unlike NumPy's whatever its rank.
     """
-    matrix, given = (wrap(inexact(x)) for x in promoted(a, b))
+    matrix, given = (wrap(inexact(x)) for x in promoted(*together(a, b)))
     if matrix.ndim != 2 or given.ndim not in (1, 2):
         raise ShapeError(
             f"lstsq needs a matrix, and a vector or a matrix, not shapes {matrix.shape} "

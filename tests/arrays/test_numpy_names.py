@@ -1,6 +1,7 @@
 """NumPy's names beyond the standard's. `test_namespace.py` has the same checks for the standard."""
 
 import pickle
+import re
 import warnings
 from functools import partial
 
@@ -60,8 +61,12 @@ ANY_ROWS = [
     "*[xp.convolve(x[:, 0], y[0, :n], m) for n in (2, 4) for m in ('full', 'same', 'valid')]",
     "*[xp.correlate(x[:n, 0], y[0], m) for n in (2, 3) for m in ('full', 'same', 'valid')]",
     "xp.correlate(x.ravel(), y[0], 'same'), xp.linalg.norm(x[None]), xp.linalg.norm(x, 1, 1)",
+    "xp.dot(x, ROW), xp.outer(ROW, x), xp.vstack([x, ROW]), xp.isclose(x, ROW), xp.cov(x, ROW)",
+    "xp.convolve(x[0], ROW), xp.polyval(ROW, x), xp.average(x, 1, ROW), xp.trapezoid(x, ROW)",
+    "xp.select([x > 0], [ROW], ROW), xp.fmax(x, ROW), xp.array_equal(x[0], ROW), xp.kron(ROW, x)",
     "xp.linalg.norm(x, 'fro'), xp.linalg.norm(x[None], xp.inf, (2, 1), True), xp.linalg.norm(x, 1)",
 ]
+ANY_ROWS = [case.replace("ROW", "[1, 2, 4, 8]") for case in ANY_ROWS]
 FACTORISING = [
     "*xp.linalg.lstsq(x.T + xp.eye(4, 3), y[0]), *xp.linalg.lstsq(x + xp.eye(3, 4), y[:3])",
     "xp.linalg.norm(x, 2), xp.linalg.cond(x + xp.eye(3, 4)), xp.linalg.cond(y + 3 * xp.eye(4), 1)",
@@ -142,7 +147,9 @@ def test_functions_export_to_onnx(expression, tmp_path):
 @pytest.mark.parametrize("expression", OF_FLOATS)
 def test_functions_work_on_a_device(expression):
     x, y = operands("float64")
-    found = evaluate(expression, rb, *on(require("opencl"), x, y))
+    making = r"(xp\.(?:eye|arange|tri|tri[lu]_indices)\([^)]*)\)"
+    placed = re.sub(making, r"\1, device='opencl')", expression)
+    found = evaluate(placed, rb, *on(require("opencl"), x, y))
     assert_matches(found, numpys(expression, x, y), expression, 64)
 
 

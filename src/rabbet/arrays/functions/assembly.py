@@ -8,7 +8,7 @@ import numpy as np
 
 from rabbet.arrays.convert import as_value, concrete
 from rabbet.arrays.core import Array, wrap
-from rabbet.arrays.functions.creation import arange, asarray, ones, tril
+from rabbet.arrays.functions.creation import arange, asarray, ones, together, tril
 from rabbet.arrays.functions.elementwise import where
 from rabbet.arrays.functions.manipulation import along, concat, expand_dims, flip
 from rabbet.arrays.functions.padding import pad
@@ -71,7 +71,7 @@ def vsplit(x: Any, /, indices_or_sections: Any) -> list[Array]:
 
 def _with_axes(arrays: Iterable[Any], *new_axes: tuple[int, ...]) -> list[Array]:
     """Each array with the new axes that are listed for its rank."""
-    parts = map(asarray, arrays)
+    parts = together(*arrays)
     return [expand_dims(x, new_axes[x.ndim]) if x.ndim < len(new_axes) else x for x in parts]
 
 
@@ -121,7 +121,7 @@ def column_stack(arrays: Iterable[Any], /) -> Array:
 
 def append(x: Any, /, values: Any, axis: Any = None) -> Array:
     """A new array of x and then the values along an axis, or of both flattened."""
-    return concat([asarray(x), asarray(values)], axis)
+    return concat(together(x, values), axis)
 
 
 def delete(x: Any, /, obj: Any, axis: Any = None) -> Array:
@@ -152,7 +152,7 @@ def diag(x: Any, /, k: Any = 0) -> Array:
     if given.ndim != 1:
         raise ShapeError(f"diag needs a vector or a matrix, not shape {given.shape}")
     row = pad(given, (max(k, 0), max(-k, 0)))
-    places = arange(row.size)
+    places = arange(row.size, device=row.device)
     return where(places[:, None] + k == places, row, False)
 
 
@@ -161,19 +161,20 @@ def tri(N: Any, /, M: Any = None, k: Any = 0, dtype: Any = None, *, device: Any 
     return tril(ones((N, N if M is None else M), dtype, device=device), k)
 
 
-def _triangle_indices(function: Any, n: Any, k: Any, m: Any) -> tuple[Array, ...]:
+def _triangle_indices(function: Any, n: Any, k: Any, m: Any, device: Any) -> tuple[Array, ...]:
     columns = None if m is None else as_int(m, "m", 0)
-    return tuple(map(asarray, function(as_int(n, "n", 0), as_int(k, "k"), columns)))
+    parts = function(as_int(n, "n", 0), as_int(k, "k"), columns)
+    return tuple(asarray(part, device=device) for part in parts)
 
 
-def tril_indices(n: Any, /, k: Any = 0, m: Any = None) -> tuple[Array, ...]:
+def tril_indices(n: Any, /, k: Any = 0, m: Any = None, *, device: Any = None) -> tuple[Array, ...]:
     """The rows and the columns of an n by m matrix's elements up to diagonal `k`."""
-    return _triangle_indices(np.tril_indices, n, k, m)
+    return _triangle_indices(np.tril_indices, n, k, m, device)
 
 
-def triu_indices(n: Any, /, k: Any = 0, m: Any = None) -> tuple[Array, ...]:
+def triu_indices(n: Any, /, k: Any = 0, m: Any = None, *, device: Any = None) -> tuple[Array, ...]:
     """The rows and the columns of an n by m matrix's elements from diagonal `k` on."""
-    return _triangle_indices(np.triu_indices, n, k, m)
+    return _triangle_indices(np.triu_indices, n, k, m, device)
 
 
 def unravel_index(indices: Any, /, shape: Any) -> tuple[Array, ...]:
@@ -192,23 +193,24 @@ def unravel_index(indices: Any, /, shape: Any) -> tuple[Array, ...]:
 
 def outer(x1: Any, x2: Any, /) -> Array:
     """The matrix of all products of two flattened arrays' elements."""
-    return asarray(x1).ravel()[:, None] * asarray(x2).ravel()
+    a, b = together(x1, x2)
+    return a.ravel()[:, None] * b.ravel()
 
 
 def inner(x1: Any, x2: Any, /) -> Array:
     """The sum of products over the last axis of each; of scalars, the product."""
-    a, b = asarray(x1), asarray(x2)
+    a, b = together(x1, x2)
     return tensordot(a, b, ((-1,), (-1,))) if a.ndim and b.ndim else a * b
 
 
 def vdot(x1: Any, x2: Any, /) -> Array:
     """The dot product of two flattened arrays, with x1 conjugated."""
-    return vecdot(asarray(x1).ravel(), asarray(x2).ravel())
+    return vecdot(*[x.ravel() for x in together(x1, x2)])
 
 
 def kron(x1: Any, x2: Any, /) -> Array:
     """The Kronecker product: a block that is x2 scaled, for each element of x1."""
-    a, b = asarray(x1), asarray(x2)
+    a, b = together(x1, x2)
     rank = max(a.ndim, b.ndim)
     a, b = (expand_dims(x, range(rank - x.ndim)) for x in (a, b))
     blocks = expand_dims(a, range(1, 2 * rank, 2)) * expand_dims(b, range(0, 2 * rank, 2))

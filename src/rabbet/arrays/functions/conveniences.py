@@ -1,7 +1,7 @@
 """NumPy's elementwise functions beyond the standard's, and its comparisons of whole arrays."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,15 +10,17 @@ from rabbet.arrays.convert import as_value, inexact, promoted
 from rabbet.arrays.core import Array, wrap
 from rabbet.arrays.fast_path import fast
 from rabbet.arrays.functions import elementwise as xp
-from rabbet.arrays.functions.creation import asarray
+from rabbet.arrays.functions.creation import asarray, together
 from rabbet.arrays.functions.datatypes import finfo
 from rabbet.arrays.named import shown
 from rabbet.arrays.operations import Operation
 from rabbet.base import dtypes
+from rabbet.base.dtypes import OF_PYTHON
 from rabbet.base.errors import DTypeError, ShapeError
 from rabbet.base.sizes import least
+from rabbet.graph.values import Value
 from rabbet.primitives import elementwise as ew
-from rabbet.primitives.pointwise import astype, widened
+from rabbet.primitives.pointwise import astype, where, widened
 
 
 def _scaled(ufunc: np.ufunc, factor: float) -> Operation:
@@ -70,14 +72,25 @@ def angle(x: Any, /, deg: bool = False) -> Array:
     return rad2deg(found) if deg else found
 
 
+def _alike(*operands: Any) -> list[Value]:
+    """In one dtype and on one device."""
+    pairs = zip(operands, together(*operands))
+    return promoted(*[given if type(given) in OF_PYTHON else x for given, x in pairs])
+
+
+def _passing_over_nans(function: Callable[[Any, Any], Array], x1: Any, x2: Any) -> Array:
+    a, b = _alike(x1, x2)
+    return xp.where(xp.isnan(a), b, xp.where(xp.isnan(b), a, function(a, b)))
+
+
 def fmax(x1: Any, x2: Any, /) -> Array:
     """The greater of the two, or if one is NaN the other."""
-    return xp.where(xp.isnan(x1), x2, xp.where(xp.isnan(x2), x1, xp.maximum(x1, x2)))
+    return _passing_over_nans(xp.maximum, x1, x2)
 
 
 def fmin(x1: Any, x2: Any, /) -> Array:
     """The lesser of the two, or if one is NaN the other."""
-    return xp.where(xp.isnan(x1), x2, xp.where(xp.isnan(x2), x1, xp.minimum(x1, x2)))
+    return _passing_over_nans(xp.minimum, x1, x2)
 
 
 def isposinf(x: Any, /) -> Array:
@@ -116,20 +129,19 @@ def select(condlist: Sequence[Any], choicelist: Sequence[Any], /, default: Any =
             "select needs at least one condition, and a choice for each, not "
             f"{len(condlist)} conditions and {len(choicelist)} choices"
         )
-    *choices, last = promoted(*choicelist, default)
-    result = wrap(last)
+    *choices, result = promoted(*choicelist, default)
     for condition, choice in reversed(list(zip(map(as_value, condlist), choices))):
         if condition.dtype != dtypes.bool_:
             raise DTypeError(f"select: each condition must be bool, not {condition.dtype}")
-        result = xp.where(condition, choice, result)
-    return result
+        result = where(condition, choice, result)
+    return wrap(result)
 
 
 def isclose(
     a: Any, b: Any, /, rtol: Any = 1e-05, atol: Any = 1e-08, equal_nan: bool = False
 ) -> Array:
     """Whether `abs(a - b) <= atol + rtol * abs(b)`. An infinity is close only to itself."""
-    a, b = (wrap(inexact(x)) for x in promoted(a, b))
+    a, b = (wrap(inexact(x)) for x in _alike(a, b))
     close = ((abs(a - b) <= atol + rtol * abs(b)) & xp.isfinite(b)) | (a == b)
     return close | (xp.isnan(a) & xp.isnan(b)) if equal_nan else close
 
@@ -143,7 +155,7 @@ def allclose(
 
 def array_equal(x1: Any, x2: Any, /, equal_nan: bool = False) -> Array:
     """Whether the shapes and all the elements are equal, as a bool array with no axes."""
-    a, b = as_value(x1), as_value(x2)
+    a, b = map(as_value, together(x1, x2))
     pairs = list(zip(a.shape, b.shape))
     if a.ndim != b.ndim or any(isinstance(m - n, int) and m != n for m, n in pairs):
         return asarray(False)

@@ -57,6 +57,13 @@ def asarray(
     return wrap(value if device is None else placed(value, device))
 
 
+def together(*operands: Any) -> list[Array]:
+    """`asarray` of each. What is no Rabbet array yet goes to the device of those that are."""
+    devices = [x.device for x in operands if isinstance(x, Array) and x.device != CPU]
+    device = devices[0] if devices else None
+    return [asarray(x, device=None if isinstance(x, Array) else device) for x in operands]
+
+
 def _borrowed(obj: Any, dtype: DType | None, device: Any) -> Value:
     if not isinstance(obj, Array) and as_device(device) == CPU:
         data = np.asarray(obj, copy=False)

@@ -6,7 +6,7 @@ from rabbet.arrays.convert import as_value, promoted
 from rabbet.arrays.core import Array, wrap
 from rabbet.arrays.fast_path import fast
 from rabbet.arrays.functions import elementwise as ew
-from rabbet.arrays.functions.creation import asarray, linspace, zeros_like
+from rabbet.arrays.functions.creation import asarray, linspace, together, zeros_like
 from rabbet.arrays.functions.datatypes import result_type
 from rabbet.arrays.functions.manipulation import concat, diff, moveaxis, taken
 from rabbet.arrays.functions.sorting import argsort, searchsorted
@@ -52,8 +52,8 @@ def interp(
 
     Outside them it is `left` and `right`, by default fp's ends. With a `period` it repeats.
     """
-    x, knots, values = _position(x), _position(xp), asarray(fp)
-    values = values.astype(result_type(values, float64))
+    x, knots, values = together(x, xp, fp)
+    x, knots, values = _position(x), _position(knots), values.astype(result_type(values, float64))
     if (
         knots.ndim != 1
         or as_value(knots).shape in [(0,)]
@@ -88,21 +88,21 @@ def interp(
 def trapezoid(y: Any, /, x: Any = None, dx: Any = 1.0, axis: Any = -1) -> Array:
     """The integral along an axis by the trapezoidal rule, at the points x or at steps of dx."""
     values = asarray(y)
-    heights = moveaxis(values, axis, -1)
     if x is not None:
-        points = asarray(x)
+        values, points = together(values, x)
         dx = diff(
             points
             if points.ndim == 1
             else moveaxis(points, as_axis(axis, values.ndim) - values.ndim, -1)
         )
+    heights = moveaxis(values, axis, -1)
     return (dx * (heights[..., 1:] + heights[..., :-1]) / 2.0).sum(-1)
 
 
 def _vectors(name: str, a: Any, v: Any, mode: str) -> tuple[Array, Array]:
     if mode not in ("full", "same", "valid"):
         raise ValueError(f'{name}: mode must be "full", "same" or "valid", not {mode!r}')
-    values = promoted(asarray(a), asarray(v))
+    values = promoted(*together(a, v))
     if any(x.ndim > 1 or x.shape == (0,) for x in values):
         shapes = " and ".join(str(x.shape) for x in values)
         raise ShapeError(f"{name} needs two vectors that are not empty, not shapes {shapes}")
@@ -143,8 +143,8 @@ def correlate(a: Any, v: Any, /, mode: str = "valid") -> Array:
 
 def polyval(p: Any, x: Any, /) -> Array:
     """The polynomial with coefficients p, of the highest power first, at x."""
-    coefficients = asarray(p)
-    result = zeros_like(x, result_type(coefficients, x))
+    coefficients, points = together(p, x)
+    result = zeros_like(points, result_type(coefficients, points))
     for coefficient in coefficients:
-        result = result * x + coefficient
+        result = result * points + coefficient
     return result

@@ -9,7 +9,7 @@ from rabbet.arrays.core import Array, wrap
 from rabbet.arrays.functions import elementwise as xp
 from rabbet.arrays.functions import reductions
 from rabbet.arrays.functions.assembly import atleast_2d
-from rabbet.arrays.functions.creation import asarray, full, linspace, zeros
+from rabbet.arrays.functions.creation import asarray, full, linspace, together, zeros
 from rabbet.arrays.functions.datatypes import result_type
 from rabbet.arrays.functions.manipulation import broadcast_to, concat, diff, expand_dims, moveaxis
 from rabbet.arrays.functions.sorting import searchsorted, sort
@@ -77,7 +77,7 @@ def average(
         mean = given.mean(axes, keepdims=keepdims)
         total = asarray(math.prod(given.shape[place] for place in axes), mean.dtype)
     else:
-        given, weights = asarray(given), asarray(weights)
+        given, weights = together(given, weights)
         if as_value(weights).shape != as_value(given).shape:
             weights = _along_axes(weights, given, None if axis is None else axes)
         least = () if given.dtype in dtypes.INEXACT else (float64,)
@@ -145,7 +145,8 @@ def _quantile(
 ) -> Array:
     if method not in _METHODS:
         raise ValueError(f"{name}: method must be one of {', '.join(_METHODS)}, not {method!r}")
-    given, shares = _real(name, x), _real(name, q).astype(float64) / whole
+    given, shares = (_real(name, part) for part in together(x, q))
+    shares = shares.astype(float64) / whole
     axes = as_axes(axis, given.ndim)
     if 0 in [as_value(given).shape[place] for place in axes]:
         raise ShapeError(f"{name}: shape {given.shape} has no elements along axes {axes}")
@@ -269,7 +270,7 @@ def cov(
 
     The divisor is the number of observations less `ddof`, which is 1, or with `bias` 0.
     """
-    rows = concat([_variables(x, rowvar) for x in (m, y) if x is not None])
+    rows = concat([_variables(x, rowvar) for x in together(m, *[y] * (y is not None))])
     rows = rows.astype(result_type(rows, float64) if dtype is None else dtype)
     gaps = _wide(rows) - _wide(rows).mean(1, keepdims=True)
     freedom = xp.maximum(
@@ -311,15 +312,16 @@ def bincount(x: Any, /, weights: Any = None, minlength: Any = 0) -> Array:
             f"bincount: a number is not below minlength, {length}, which here fixes the shape",
         )
     if weights is None:
-        return zeros(length, int64).at[labels].add(1)
+        return zeros(length, int64, device=labels.device).at[labels].add(1)
     return (
-        zeros(length)
+        zeros(length, device=labels.device)
         .at[labels]
-        .add(_matching("bincount", _real("bincount", weights), labels).astype(float64))
+        .add(_real("bincount", _matching("bincount", weights, labels)).astype(float64))
     )
 
 
-def _matching(name: str, weights: Array, x: Array) -> Array:
+def _matching(name: str, given: Any, x: Array) -> Array:
+    weights = together(x, given)[1]
     if as_value(weights).shape != as_value(x).shape:
         raise ShapeError(f"{name}: the weights have shape {weights.shape}, and the data {x.shape}")
     return weights
@@ -337,7 +339,9 @@ def _even_edges(x: Array, count: int, ends: Any) -> Array:
         valid, "histogram: the range, or else that of the data, must be finite and must not fall"
     )
     margin = (low == high).astype(low.dtype) / 2
-    return linspace(low - margin, high + margin, count + 1, dtype=inexact(as_value(x)).dtype)
+    return linspace(
+        low - margin, high + margin, count + 1, dtype=inexact(as_value(x)).dtype, device=x.device
+    )
 
 
 def histogram(
@@ -352,26 +356,23 @@ def histogram(
     if isinstance(bins, str) or not as_value(bins).ndim:
         edges = _even_edges(data, as_int(bins, "bins", 1), range)
     else:
-        edges = asarray(bins, copy=True)
+        edges = together(given, bins)[1].copy()
     if edges.ndim != 1:
         raise ShapeError(f"histogram: the edges must be a vector, not of shape {edges.shape}")
     _check(edges[:-1] <= edges[1:], "histogram: the edges must not fall")
     # Two more bins take what lies below and beyond.
     places = xp.where(data == edges[-1], edges.size - 1, searchsorted(edges, data, "right"))
-    terms = (
-        asarray(1) if weights is None else _matching("histogram", asarray(weights), given).ravel()
-    )
-    sums = zeros(
-        edges.size + 1,
-        result_type(terms, float64) if terms.dtype in dtypes.INEXACT else terms.dtype,
-    )
+    terms = asarray(1) if weights is None else _matching("histogram", weights, given).ravel()
+    wide = result_type(terms, float64) if terms.dtype in dtypes.INEXACT else terms.dtype
+    sums = zeros(edges.size + 1, wide, device=data.device)
     counts = sums.at[places].add(terms)[1:-1].astype(terms.dtype)
     return (counts / diff(edges).astype(float64) / counts.sum() if density else counts), edges
 
 
 def digitize(x: Any, /, bins: Any, right: bool = False) -> Array:
     """Each element's bin among rising or falling edges. With `right`, a bin has its upper edge."""
-    data, edges, side = _real("digitize", x), asarray(bins), "left" if right else "right"
+    data, edges = (_real("digitize", part) for part in together(x, bins))
+    side = "left" if right else "right"
     upwards, downwards = searchsorted(edges, data, side), searchsorted(edges[::-1], data, side)
     rises, falls = (edges[:-1] <= edges[1:]).all(), (edges[:-1] >= edges[1:]).all()
     _check(rises | falls, "digitize: bins must only rise or only fall")

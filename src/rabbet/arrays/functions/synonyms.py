@@ -6,7 +6,7 @@ from typing import Any
 from rabbet.arrays.convert import as_value
 from rabbet.arrays.core import Array
 from rabbet.arrays.functions import elementwise, reductions
-from rabbet.arrays.functions.creation import asarray, eye
+from rabbet.arrays.functions.creation import asarray, eye, together
 from rabbet.arrays.functions.manipulation import concat, flip, permute_dims
 from rabbet.arrays.named import shown
 from rabbet.base.arguments import as_axes, as_int
@@ -57,7 +57,7 @@ def size(x: Any, /, axis: Any = None) -> Any:
 
 def concatenate(arrays: Iterable[Any], /, axis: Any = 0, *, dtype: Any = None) -> Array:
     """`concat`, of the arrays converted to `dtype` if one is given."""
-    return concat(arrays if dtype is None else [asarray(x, dtype) for x in arrays], axis)
+    return concat(arrays if dtype is None else [x.astype(dtype) for x in together(*arrays)], axis)
 
 
 def transpose(x: Any, /, axes: Any = None) -> Array:
@@ -97,7 +97,8 @@ def cumprod(x: Any, /, axis: Any = None, dtype: Any = None) -> Array:
 
 def dot(x1: Any, x2: Any, /) -> Array:
     """The sum of products over x1's last axis and x2's last but one; of scalars, the product."""
-    return asarray(x1).dot(asarray(x2))
+    a, b = together(x1, x2)
+    return a.dot(b)
 
 
 def diagonal(x: Any, /, offset: Any = 0, axis1: Any = 0, axis2: Any = 1) -> Array:
