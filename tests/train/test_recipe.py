@@ -6,7 +6,7 @@ from support import samples
 from support.runs import quiet_run, small_recipe
 
 from rabbet import nn
-from rabbet.data import DataWarning
+from rabbet.data import DataError, DataWarning
 from rabbet.train import Recipe, RecipeError
 
 TEXT = """
@@ -83,7 +83,6 @@ def test_naming_another_optimizer_drops_the_keys_of_the_old_one():
 @pytest.mark.parametrize(
     ("sections", "words"),
     [
-        ({"model": {"name": "convnet"}}, "needs images"),
         ({"model": {"layers": ["Linear", "Linear"]}}, r"layer 1 \(Linear\): needs out_features"),
         ({"model": {"layers": ["ReLU"]}}, r"the data needs \(2,\)"),
         ({"model": {"layers": [{"type": "Dropout", "p": 2}, "Linear"]}}, "layer 1"),
@@ -97,6 +96,17 @@ def test_a_recipe_that_does_not_fit_is_refused_before_a_folder_is_made(tmp_path,
     recipe = small_recipe(samples.write_table(tmp_path / "a.csv"), "kind", **sections)
     with pytest.raises(RecipeError, match=words):
         quiet_run(recipe, tmp_path / "run")
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_convnet_is_refused_for_rows_that_are_not_pictures(tmp_path):
+    np.savez(tmp_path / "a.npz", np.eye(10), np.arange(10) % 2)
+    for source, kind, words in [
+        ((tmp_path / "a.npz",), RecipeError, "needs images"),
+        ((samples.write_table(tmp_path / "a.csv"), "kind"), DataError, "is for pictures"),
+    ]:
+        with pytest.raises(kind, match=words):
+            quiet_run(small_recipe(*source, model={"name": "convnet"}), tmp_path / "run")
     assert not (tmp_path / "run").exists()
 
 

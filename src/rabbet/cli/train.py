@@ -10,6 +10,7 @@ from rabbet.cli.evaluate import score_lines
 from rabbet.cli.predict import date_order_option
 from rabbet.train import Recipe, run
 from rabbet.train import folder as files
+from rabbet.train.fine_tuning import PUBLISHED
 from rabbet.train.runs import Result
 
 option = click.option
@@ -106,8 +107,15 @@ def _weights(context: object, parameter: object, values: tuple[str, ...]) -> Any
 )
 @option(
     "--model",
-    metavar="[ensemble|mlp|convnet]",
-    help="[default: ensemble for a table, unless the optimizer is set; else mlp]",
+    metavar="[ensemble|mlp|convnet|resnet18]",
+    help="resnet18 fine-tunes published weights on pictures.  "
+    "[default: ensemble for a table, unless the optimizer is set; else mlp]",
+)
+@option(
+    "--weights",
+    metavar="NAME|DIR",
+    help="What resnet18 starts from: a name on the Hugging Face Hub, or a folder with "
+    f"model.safetensors.  [default: {PUBLISHED}]",
 )
 @option(
     "--class-weight",
@@ -169,7 +177,7 @@ def train(recipe: str | None, **given: Any) -> None:
             "path target test_data test_fraction validation_fraction ignore categorical task "
             "decimal image_size flip crop text missing date_order split_time split_group"
         ),
-        model={"name": given["model"]},
+        model={"name": given["model"], "weights": given["weights"]},
         optimizer={"type": given["optimizer"], "lr": given["lr"]},
         schedule={"type": given["schedule"]},
         train=taken("epochs batch_size patience max_grad_norm precision device seed class_weight"),

@@ -15,6 +15,7 @@ from rabbet.data.dates import check_order
 from rabbet.data.errors import DataError
 from rabbet.data.features import FeatureInputs
 from rabbet.data.moments import check_scaling
+from rabbet.data.picture_lists import given_pictures
 from rabbet.data.pictures import Decoding, Pictures
 from rabbet.data.records import lone_record
 from rabbet.data.sources import Hints, Source, as_hinted, read
@@ -111,22 +112,28 @@ class Encoder:
         """Inputs from a path, an array, a dict of columns, or a pandas, polars or Arrow table.
 
         Columns are matched by name, and those in `keep` are handed back as they are. Of data
-        with a split of its own, the test rows are taken.
+        with a split of its own, the test rows are taken. Pictures may also be bytes, open files
+        or PIL images, or a list of those and paths.
         """
         if not (keep or isinstance(self._inputs, ArrayInputs)) and (record := lone_record(rows)):
             usual = decimal is None and date_order is None and self._missing is None
             if usual and (row := self._inputs.encode_record(record)) is not None:
                 return Encoded(Dataset(row), {})
             rows = {name: [cell] for name, cell in record.items()}
-        first, test = read(rows, Hints(None, self._names(), decimal, labelled=False))
-        source = first if test is None else test
+        if self._decoding() is not None and (pictures := given_pictures(rows)) is not None:
+            source = Source("the pictures", pictures)
+        else:
+            first, test = read(rows, Hints(None, self._names(), decimal, labelled=False))
+            source = first if test is None else test
+        if isinstance(self._inputs, ArrayInputs) and isinstance(source.inputs, Table) and not keep:
+            keep = tuple(filter(None, [self._inputs.column_in(source.inputs)]))
         columns = _kept_columns(source, keep)
         inputs = self._inputs.encode(self._hinted(source, date_order))
         return Encoded(Dataset(inputs) if inputs.shape[0] else None, columns)
 
     def _hinted(self, source: Source, date_order: str | None) -> Source:
         check_order(date_order)
-        if isinstance(self._inputs, ArrayInputs):
+        if isinstance(self._inputs, ArrayInputs) and not isinstance(source.inputs, Table):
             return source
         hints = Hints(date_order=date_order, missing=self._missing)
         table = as_hinted(as_table(source, self._names()), hints)
@@ -205,7 +212,9 @@ class Encoder:
         return self._inputs.decoding if isinstance(self._inputs, ArrayInputs) else None
 
     def _names(self) -> list[str]:
-        return [] if isinstance(self._inputs, ArrayInputs) else self._inputs.names
+        if isinstance(self._inputs, ArrayInputs):
+            return [] if self._inputs.column is None else [self._inputs.column]
+        return self._inputs.names
 
 
 def _kept_columns(source: Source, keep: tuple[str, ...]) -> dict[str, list[Any]]:

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -44,8 +45,7 @@ def named_in(table: Table, column: str) -> Pictures:
     """The pictures in a column of paths, which start from the folder of the table's file."""
     folder = Path(table.name).parent if os.path.isfile(table.name) else Path()
     cells = list(map(str, table.columns[column].tolist()))
-    # A table that was made on Windows has its separator.
-    paths = [folder / os.path.expanduser(cell.replace("\\", "/")) for cell in cells]
+    paths = [_path(folder, cell) for cell in cells]
     if lost := [row for row, path in enumerate(paths) if not os.path.isfile(path)]:
         row = lost[0]
         others = f" ({counted(len(lost), 'such row')})" if len(lost) > 1 else ""
@@ -55,6 +55,14 @@ def named_in(table: Table, column: str) -> Pictures:
             f"{folder.absolute()}. Correct or remove the row."
         )
     return Pictures(paths)
+
+
+def _path(folder: Path, cell: str) -> Path:
+    """A table from Windows has its separator, and one from macOS may spell accents otherwise."""
+    name = os.path.expanduser(cell.replace("\\", "/"))
+    spellings = (folder / unicodedata.normalize(form, name) for form in ("NFC", "NFD"))
+    path = folder / name
+    return path if os.path.isfile(path) else next(filter(os.path.isfile, spellings), path)
 
 
 def training_pictures(table: Table, column: str, inputs: Sequence[str]) -> Pictures:

@@ -7,12 +7,13 @@ import rabbet as rb
 from rabbet import nn
 from rabbet.base.errors import RabbetError
 from rabbet.data import Encoder
+from rabbet.train import fine_tuning
 from rabbet.train.arguments import built, check_keys, class_name, parameters_of
 from rabbet.train.ensemble import SIZES, Ensemble
 from rabbet.train.errors import RecipeError
 from rabbet.train.standardize import Standardize
 
-NAMES = ("mlp", "convnet", "ensemble")
+NAMES = ("mlp", "convnet", "ensemble", fine_tuning.NAME)
 Layer = dict[str, Any]
 # Sizes that are taken from the layer's input, unless a recipe gives them.
 _LAZY = ("in_features", "in_channels", "num_features", "num_channels", "normalized_shape")
@@ -50,6 +51,8 @@ def written_out(section: Mapping[str, Any], encoder: Encoder) -> dict[str, Any]:
     """A recipe's [model] with its defaults. Features of a table go to the ensemble."""
     if encoder.features is not None:
         return {"name": "ensemble"} | SIZES | dict(section)
+    if fine_tuning.is_named(section):
+        return fine_tuning.written_out(section, encoder)
     if is_ensemble(section):
         raise RecipeError("the ensemble is for tables, and this data is not one. Use --model mlp.")
     return {"layers": layers_of(section, encoder)}
@@ -67,6 +70,12 @@ def layers_of(section: Mapping[str, Any], encoder: Encoder) -> list[Layer]:
     if section.get("name", "mlp") == "convnet":
         return _convnet(encoder.shape)
     return _mlp()
+
+
+def is_convnet(section: Mapping[str, Any]) -> bool:
+    """Whether a recipe's [model] begins with a convolution, and so needs pictures."""
+    first = section["layers"][0]["type"] if "layers" in section else None
+    return section.get("name") == "convnet" or first == "Conv2d"
 
 
 def is_mlp(section: Mapping[str, Any]) -> bool:
@@ -111,6 +120,8 @@ def build_model(section: Mapping[str, Any], encoder: Encoder, precision: str) ->
             model: nn.Module = Ensemble(
                 encoder.features, encoder.outputs, encoder.classes is not None, **sizes
             )
+        elif fine_tuning.is_named(section):
+            model = fine_tuning.FineTuned(encoder, section["side"])
         else:
             model = _sequence(section["layers"], encoder)
     if precision in ("float16", "bfloat16"):

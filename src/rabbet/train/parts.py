@@ -14,6 +14,7 @@ from rabbet.data.errors import quoted, suggestion
 from rabbet.optim import lr_scheduler
 from rabbet.train.arguments import built, check_keys, class_name, parameters_of
 from rabbet.train.errors import RecipeError
+from rabbet.train.fine_tuning import FineTuned
 
 _OPTIMIZERS = ("SGD", "Adam", "AdamW", "NAdam", "RAdam", "RMSprop", "Adagrad", "Adadelta")
 # Where the class's own default would be a poor start.
@@ -75,7 +76,8 @@ def trainer_options(
 ) -> dict[str, Any]:
     """The arguments of a Trainer, for a recipe with its defaults and epochs of `batches` steps."""
     train, section = recipe["train"], recipe["optimizer"]
-    optimizer = built("[optimizer]", getattr(optim, section["type"]), section, model)
+    learnt = model.groups(section["lr"]) if isinstance(model, FineTuned) else model
+    optimizer = built("[optimizer]", getattr(optim, section["type"]), section, learnt)
     updates = -(-batches // train.get("accumulate", 1))
     options = {
         name: train[name] for name in ("accumulate", "max_grad_norm", "patience") if name in train

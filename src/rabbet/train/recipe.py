@@ -16,7 +16,7 @@ from rabbet.data.delimited import encoding_of
 from rabbet.data.errors import note, quoted, suggestion
 from rabbet.data.sources import ARRAY_FILE
 from rabbet.data.streams import opened
-from rabbet.train import models, parts
+from rabbet.train import fine_tuning, models, parts
 from rabbet.train.errors import RecipeError
 
 _FORMAT = 1
@@ -55,6 +55,8 @@ _SECTIONS: dict[str, dict[str, _Key]] = {
         "members": _Key(int, 1, 256),
         "width": _Key(int, 1, 2**16),
         "depth": _Key(int, 0, 64),
+        "weights": _Key(str),
+        "side": _Key(int, 1, 4096),
     },
     "optimizer": {},
     "schedule": {
@@ -151,7 +153,9 @@ class Recipe:
             given = {key: value for key, value in changes.items() if value is not None}
             kind = str(merged[name].get("type", "")).casefold()
             other = kind and str(given.get("type", kind)).casefold() != kind
-            merged[name] = given if other or (name == "model" and given) else merged[name] | given
+            if name == "model" and given:
+                other = not all(map(fine_tuning.is_named, (merged[name], given)))
+            merged[name] = given if other else merged[name] | given
         return Recipe(**merged)
 
     def to_toml(self) -> str:
@@ -171,7 +175,10 @@ def anchored(recipe: Recipe, folder: Path) -> Recipe:
     # The target is a file only beside a lone array, and otherwise a name.
     if "target" in paths and not ARRAY_FILE.fullmatch(data["target"]):
         del paths["target"]
-    return recipe.updated(data=paths)
+    # Weights that are nowhere on the disk have a name on the hub.
+    weights = os.path.abspath(folder / os.path.expanduser(recipe.model.get("weights", "")))
+    is_local = recipe.model.get("weights") and os.path.exists(weights)
+    return recipe.updated(data=paths, model={"weights": weights} if is_local else {})
 
 
 def _unknown(place: str, key: str, known: Collection[str]) -> RecipeError:
@@ -207,6 +214,9 @@ def _checked(section: str, given: Mapping[str, Any] | None) -> dict[str, Any]:
     is_other = "layers" in values or values.get("name", "ensemble") != "ensemble"
     if is_other and models.is_ensemble(values):
         raise RecipeError('[model] members, width and depth apply only with name = "ensemble".')
+    is_other = "layers" in values or values.get("name", fine_tuning.NAME) != fine_tuning.NAME
+    if fine_tuning.is_named(values) and (is_other or models.is_ensemble(values)):
+        raise RecipeError('[model] weights and side apply only with name = "resnet18".')
     if section == "schedule":
         for key, kind in (("min_lr", "cosine"), ("step_size", "step"), ("gamma", "step")):
             if key in values and values.get("type", "cosine") != kind:

@@ -15,14 +15,14 @@ import numpy as np
 import rabbet as rb
 from rabbet import data, distributed
 from rabbet.data.errors import counted, note
-from rabbet.data.pictures import Decoding
+from rabbet.data.pictures import Decoding, Sizing
 from rabbet.distributed.world import on_first
+from rabbet.train import fine_tuning, folds, parts, plots, reports
 from rabbet.train import folder as files
-from rabbet.train import folds, parts, plots, reports
 from rabbet.train.callbacks import Callback
 from rabbet.train.ensemble import Ensemble
 from rabbet.train.errors import RunError
-from rabbet.train.models import build_model, is_ensemble, is_mlp, written_out
+from rabbet.train.models import build_model, is_convnet, is_ensemble, is_mlp, written_out
 from rabbet.train.predictor import Predictor, of_run
 from rabbet.train.recipe import Recipe, anchored
 from rabbet.train.trainer import Trainer, loader_for
@@ -97,6 +97,10 @@ def run_on(
     model = build_model(recipe.model, splits.encoder, recipe.train["precision"])
     if isinstance(model, Ensemble):
         folds.adapt(model, splits.train, splits.encoder)
+    # A checkpoint has all the weights, so resuming needs no published ones.
+    is_begun = resume and folder and on_first((folder / files.CHECKPOINT).exists)
+    if isinstance(model, fine_tuning.FineTuned) and not is_begun:
+        model.start_from(recipe.model["weights"])
     if "device" in recipe.train:
         model.to(recipe.train["device"])
     batches = len(loader_for(model, splits.train, recipe.train["batch_size"], 0, None))
@@ -214,6 +218,10 @@ def _prepared(
     train: dict[str, Any] = {"seed": 0, "precision": rb.config.precision} | recipe.train
     source = _with_validation(recipe)
     reading = {key: value for key, value in source.items() if key not in ("path", "flip", "crop")}
+    if fine_tuning.is_named(recipe.model):
+        reading["image_size"] = fine_tuning.sizing(source.get("image_size"))
+    elif is_convnet(recipe.model):
+        reading.setdefault("image_size", Sizing())
     reading |= {"image_size": decoding} if decoding else {}
     if _is_open(recipe) or is_ensemble(recipe.model):
         reading["encoding"] = "features"
@@ -227,8 +235,12 @@ def _prepared(
         )
     rows, model = len(splits.train), written_out(recipe.model, splits.encoder)
     optimizer, schedule = recipe.optimizer, {"type": "cosine"} | recipe.schedule
+    usual = None
     if is_ensemble(model):
         usual = folds.defaults(rows)
+    elif fine_tuning.is_named(model):
+        usual = fine_tuning.defaults(rows, source.get("image_size"), train.get("batch_size"))
+    if usual is not None:
         model, train = model | usual["model"] | recipe.model, usual["train"] | train
         if optimizer.get("type", "AdamW") == "AdamW":
             optimizer = usual["optimizer"] | optimizer
