@@ -14,6 +14,7 @@ nav:
       - tutorial.md
       - pytorch.md
       - onnx.md
+      - tables.md
       - migrating.md
   - Manual:
       - arrays.md

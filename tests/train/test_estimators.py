@@ -107,9 +107,9 @@ def test_training_does_not_need_scikit_learn():
         import sys
 
         sys.modules["sklearn"] = None
-        exec("from rabbet.train import *", {})
+        exec("from rabbet.train import *", names := {})
         try:
-            from rabbet.train import Classifier  # noqa: F401
+            names["Classifier"]()
         except ImportError as error:
             return str(error)
 

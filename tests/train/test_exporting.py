@@ -224,7 +224,13 @@ def test_categories_are_matched_as_the_predictor_matches_them(tmp_path, encoding
     assert "$7" in refused and len(refused) < count / 3
 
 
-@pytest.mark.parametrize("count", COUNTS)
+def test_words_of_plain_english_are_found(tmp_path):
+    texts = ["A fine day.", "(not) so_fine", "refine 2 days"]
+    check_cells(*served_encoder(tmp_path, {"says": texts * 2}, text="says"), [*texts, "", "FINE!"])
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("count", [3000])
 def test_words_are_found_as_the_predictor_finds_them(tmp_path, count):
     texts = [
         "The café's fine, ß!",
