@@ -6,7 +6,7 @@ import numpy as np
 
 from rabbet.base import upward
 from rabbet.base.errors import DeviceError
-from rabbet.graph.builder import Trace, leaked, thread
+from rabbet.graph.builder import Trace, leaked, stays_put, thread
 from rabbet.graph.nodes import Application, Primitive
 from rabbet.graph.values import Buffer, Const, Type, Value
 from rabbet.primitives import recipes, shapes
@@ -60,6 +60,17 @@ def alongside(value: Value, other: Value) -> Value:
     """The value on the device of another. In a trace all are on one already."""
     eager = thread.trace is None and isinstance(other, Const)
     return placed(value, device_of(other)) if eager else value
+
+
+def following(value: Value, *others: Value) -> Value:
+    """A value that follows the others, as NumPy's arrays and numbers do, taken to their device.
+
+    That is for code which is about to wrap it, since an Array stays where it is.
+    """
+    for other in others if isinstance(value, Const) and not stays_put(value) else ():
+        if device_of(other) != CPU:
+            return alongside(value, other)
+    return value
 
 
 def created(value: Value, device: Any) -> Value:

@@ -79,7 +79,8 @@ class Bernoulli(_Chances):
     def sample(self, sample_shape: Any = ()) -> Array:
         # In float32 every chance would be rounded up to a multiple of 6e-8.
         unit = random.random(self._extended_shape(sample_shape), dtypes.float64)
-        return (unit < self._in(dtypes.float64).probs).astype(self._first.dtype)
+        chance = self._in(dtypes.float64).probs
+        return (draws.beside(chance, unit) < chance).astype(self._first.dtype)
 
     def _log_prob(self, value: Array) -> Array:
         (_, log_q), (_, log_p) = self._outcomes()
@@ -179,7 +180,7 @@ class Poisson(Family):
         return rb.where(value < 0, 0, special.gammaincc(rb.floor(value) + 1, self.rate))
 
     def _entropy(self) -> Array:
-        rate, counts = self.rate, rb.arange(2.0 * _MOST_SUMMED)
+        rate, counts = self.rate, rb.arange(2.0 * _MOST_SUMMED, device=self.rate.device)
         logarithms = self._replaced({"rate": rate[..., None]})._log_prob(counts)
         summed = 0 - weighted(rb.exp(logarithms), logarithms).sum(-1)
         series = rb.zeros_like(rate)

@@ -1,6 +1,6 @@
-"""Gamma and Poisson numbers, by rejection, in float64.
+"""Random numbers on their parameters' device. Gamma and Poisson ones are by rejection, in float64.
 
-Each element takes one key from the shared stream, and makes all its attempts from that. So the
+Each of those takes one key from the shared stream, and makes all its attempts from that. So the
 stream moves on by one draw however many attempts there are.
 """
 
@@ -13,6 +13,7 @@ from rabbet import special
 from rabbet.arrays import Array, random
 from rabbet.arrays.convert import as_value
 from rabbet.arrays.core import wrap
+from rabbet.arrays.devices import alongside
 from rabbet.base import dtypes
 from rabbet.base.dtypes import DType
 from rabbet.base.sizes import Shape
@@ -24,8 +25,18 @@ from rabbet.transforms import custom_vjp, stop_gradient, while_loop
 _LEAST_FOR_REJECTION = 10  # Hörmann's constants hold from this rate on
 
 
-def _keys(shape: Shape) -> Array:
-    return random.integers(0, 2**64, shape, dtypes.uint64)
+def beside(parameter: Array, drawn: Array) -> Array:
+    """Outside a trace, numbers are drawn on the host."""
+    return wrap(alongside(as_value(drawn), as_value(parameter)))
+
+
+def normal(parameter: Array, shape: Shape) -> Array:
+    """Standard normal numbers, with the parameter's dtype and device."""
+    return beside(parameter, random.standard_normal(shape, parameter.dtype))
+
+
+def _keys(parameter: Array) -> Array:
+    return beside(parameter, random.integers(0, 2**64, parameter.shape, dtypes.uint64))
 
 
 def _uniform(keys: Array, counter: Array | int) -> Array:
@@ -70,7 +81,7 @@ def log_gamma(concentration: Array, shape: Shape) -> Array:
     By Marsaglia and Tsang's method (2000). A concentration that is not positive gives NaN.
     """
     given = rb.broadcast_to(concentration.astype(dtypes.float64), shape)
-    a, keys = stop_gradient(rb.where(given > 0, given, math.nan)), _keys(shape)
+    a, keys = stop_gradient(rb.where(given > 0, given, math.nan)), _keys(given)
     d = rb.where(a < 1, a + 1, a) - 1 / 3
 
     def attempt(u: Array, v: Array) -> tuple[Array, Array]:
@@ -130,8 +141,8 @@ def _poisson_by_rejection(rate: Array, keys: Array) -> Array:
 
 def poisson(rate: Array, shape: Shape) -> Array:
     """A rate that is negative gives NaN."""
-    rate, keys = rb.broadcast_to(stop_gradient(rate).astype(dtypes.float64), shape), _keys(shape)
-    small = rate < _LEAST_FOR_REJECTION
+    rate = rb.broadcast_to(stop_gradient(rate).astype(dtypes.float64), shape)
+    keys, small = _keys(rate), rate < _LEAST_FOR_REJECTION
     few = _poisson_by_inversion(rb.where(small, rate, 0), _uniform(keys, 0))
     many = _poisson_by_rejection(rb.where(small, math.nan, rate), keys)
     return rb.where(rate >= 0, rb.where(small, few, many), math.nan)

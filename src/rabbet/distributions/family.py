@@ -7,6 +7,7 @@ from rabbet import arrays as rb
 from rabbet.arrays import Array
 from rabbet.arrays.convert import as_value, inexact, kind_of, operand, promoted
 from rabbet.arrays.core import wrap
+from rabbet.arrays.devices import following
 from rabbet.base import dtypes
 from rabbet.base.arguments import as_shape
 from rabbet.base.dtypes import DType
@@ -52,7 +53,8 @@ class Family(Distribution):
         if any(dtype in dtypes.COMPLEX for dtype, _ in kinds):
             raise DTypeError(f"{type(self).__name__} takes real parameters, not complex ones")
         self._weak = all(weak for _, weak in kinds)
-        return [wrap(shapes.identity(widened(inexact(x)))) for x in promoted(*items)]
+        values = promoted(*items)
+        return [wrap(shapes.identity(widened(inexact(following(x, *values))))) for x in values]
 
     def _hold(self, validate_args: bool | None, **parameters: tuple[Any, Constraint]) -> None:
         """Make attributes of parameters that broadcast together."""
@@ -117,7 +119,7 @@ class Family(Distribution):
                 f"{name}: a value's shape must end in {self.event_shape}, but it is {given.shape}"
             )
         joint_shape(f"{name}'s batch and the value", self.batch_shape, given.shape[:split])
-        array = wrap(shapes.identity(given))
+        array = wrap(shapes.identity(following(given, as_value(self._first))))
         return array, self._dtype_beside(array, given.type.weak)
 
     def _evaluated(self, method: str, value: Any, constraint: Constraint) -> Array:

@@ -4,10 +4,10 @@ import math
 from typing import Any
 
 from rabbet import arrays as rb
-from rabbet.arrays import Array, random
+from rabbet.arrays import Array
 from rabbet.distributions import constraints
 from rabbet.distributions.constraints import positive
-from rabbet.distributions.draws import above_zero, dirichlet, inside_unit, log_gamma
+from rabbet.distributions.draws import above_zero, dirichlet, inside_unit, log_gamma, normal
 from rabbet.distributions.family import Family, cast
 from rabbet.special import betaln, digamma, expit, gammainc, gammaln, xlog1py, xlogy
 
@@ -120,7 +120,7 @@ class Dirichlet(Family):
     def mode(self) -> Array:
         a = self.concentration
         excess = rb.maximum(a - 1, 0)
-        corner = rb.arange(a.shape[-1]) == a.argmax(-1, keepdims=True)
+        corner = rb.arange(a.shape[-1], device=a.device) == a.argmax(-1, keepdims=True)
         peak = excess / excess.sum(-1, keepdims=True)
         return rb.where((a < 1).all(-1, keepdims=True), corner, peak)
 
@@ -181,7 +181,7 @@ class StudentT(Family):
         shape, half = self._extended_shape(sample_shape), self.df / 2
         logarithm = log_gamma(half, shape)
         spread = rb.exp((rb.log(cast(half, logarithm.dtype)) - logarithm) / 2)
-        noise = random.standard_normal(shape, half.dtype)
+        noise = normal(half, shape)
         return self.loc + self.scale * noise * cast(spread, half.dtype)
 
     def _log_normalizer(self) -> Array:

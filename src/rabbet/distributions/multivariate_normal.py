@@ -6,10 +6,10 @@ import numpy as np
 
 from rabbet import arrays as rb
 from rabbet import linalg
-from rabbet.arrays import Array, random
+from rabbet.arrays import Array
 from rabbet.base.arguments import as_shape
 from rabbet.base.errors import ShapeError
-from rabbet.distributions import constraints
+from rabbet.distributions import constraints, draws
 from rabbet.distributions.base import joint_shape, sizes
 from rabbet.distributions.constraints import diagonal
 from rabbet.distributions.family import Family, one_of
@@ -17,7 +17,7 @@ from rabbet.distributions.normal import LOG_ROOT_TAU
 
 
 def _inverse(lower: Array) -> Array:
-    identity = rb.eye(lower.shape[-1], dtype=lower.dtype)
+    identity = rb.eye(lower.shape[-1], dtype=lower.dtype, device=lower.device)
     return linalg.solve_triangular(lower, identity, upper=False)
 
 
@@ -111,7 +111,7 @@ class MultivariateNormal(Family):
         return made
 
     def rsample(self, sample_shape: Any = ()) -> Array:
-        noise = random.standard_normal(self._extended_shape(sample_shape), self.loc.dtype)
+        noise = draws.normal(self.loc, self._extended_shape(sample_shape))
         return self.loc + rb.einsum("...ij,...j->...i", self._lower, noise)
 
     def _half_log_determinant(self) -> Array:

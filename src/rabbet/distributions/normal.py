@@ -5,8 +5,8 @@ from typing import Any
 
 from rabbet import arrays as rb
 from rabbet import special
-from rabbet.arrays import Array, random
-from rabbet.distributions import constraints
+from rabbet.arrays import Array
+from rabbet.distributions import constraints, draws
 from rabbet.distributions.family import Family
 
 LOG_ROOT_TAU = math.log(2 * math.pi) / 2
@@ -23,7 +23,7 @@ class _Gaussian(Family):
         )
 
     def rsample(self, sample_shape: Any = ()) -> Array:
-        noise = random.standard_normal(self._extended_shape(sample_shape), self.loc.dtype)
+        noise = draws.normal(self.loc, self._extended_shape(sample_shape))
         return self.loc + noise * self.scale
 
     def _log_prob(self, value: Array) -> Array:

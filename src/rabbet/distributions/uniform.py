@@ -5,7 +5,7 @@ from typing import Any
 
 from rabbet import arrays as rb
 from rabbet.arrays import Array, random
-from rabbet.distributions import constraints
+from rabbet.distributions import constraints, draws
 from rabbet.distributions.constraints import Constraint
 from rabbet.distributions.family import Family
 
@@ -30,7 +30,8 @@ class Uniform(Family):
         return (self.high - self.low) ** 2 / 12
 
     def rsample(self, sample_shape: Any = ()) -> Array:
-        return self._icdf(random.random(self._extended_shape(sample_shape), self.low.dtype))
+        unit = random.random(self._extended_shape(sample_shape), self.low.dtype)
+        return self._icdf(draws.beside(self.low, unit))
 
     def _log_prob(self, value: Array) -> Array:
         inside = Constraint("be from low to high", lambda x: (x >= self.low) & (x <= self.high))

@@ -5,8 +5,10 @@ from typing import Any
 from rabbet import arrays as rb
 from rabbet.arrays.convert import as_value
 from rabbet.arrays.core import Array, wrap
+from rabbet.arrays.devices import following
 from rabbet.base import dtypes
 from rabbet.base.errors import DTypeError, ShapeError
+from rabbet.graph.values import Value
 from rabbet.nn.functional.dense import (
     integer_ids,
     looked_up,
@@ -43,7 +45,7 @@ def embedding_bag(
     """
     name = "embedding_bag"
     check_option(name, "mode", mode, *MODES)
-    ids = wrap(identity(integer_ids(name, "indices", input)))
+    ids = _beside(weight, integer_ids(name, "indices", input))
     if ids.ndim != (2 if offsets is None else 1):
         raise ShapeError(
             f"{name}: give indices of shape (bags, length), or of shape (n,) with offsets; not "
@@ -56,9 +58,7 @@ def embedding_bag(
     if per_sample_weights is not None:
         if mode != "sum":
             raise ShapeError(f"{name}: per_sample_weights needs mode='sum', not {mode!r}")
-        factors = wrap(
-            identity(fitting(name, "per_sample_weights", per_sample_weights, shape, wide))
-        )
+        factors = _beside(ids, fitting(name, "per_sample_weights", per_sample_weights, shape, wide))
     counted = rb.ones_like(ids, dtype=rb.bool)
     if padding_idx is not None:
         counted = ids != padding_row(padding_idx, as_value(weight).shape[0])
@@ -78,6 +78,10 @@ def embedding_bag(
     return total.astype(dtype, copy=False)
 
 
+def _beside(array: Any, given: Value) -> Array:
+    return wrap(identity(following(given, as_value(array))))
+
+
 class _Rows:
     """Bags of one length, along the second axis."""
 
@@ -93,13 +97,14 @@ class _Runs:
     """Bags that start at offsets along the first axis. One more takes what follows the last."""
 
     def __init__(self, offsets: Any, ids: Array, with_end: bool) -> None:
-        starts = wrap(identity(integer_ids("embedding_bag", "offsets", offsets))).astype(rb.int64)
+        starts = _beside(ids, integer_ids("embedding_bag", "offsets", offsets)).astype(rb.int64)
         if starts.ndim != 1 or (with_end and starts.shape[0] == 0):
             least = " of at least one element" * with_end
             raise ShapeError(f"embedding_bag: offsets must be a vector{least}, not {starts.shape}")
         length, self._count = ids.shape[0], starts.shape[0] - bool(with_end)
         ends = rb.concat([starts[1:], rb.full_like(starts[:1], length)])
-        ordered = (starts <= ends) & ((starts == 0) | (rb.arange(starts.shape[0]) > 0))
+        is_later = rb.arange(starts.shape[0], device=ids.device) > 0
+        ordered = (starts <= ends) & ((starts == 0) | is_later)
         message = "embedding_bag: offsets must start at 0, never fall, and not pass the input's end"
         starts = rb.where(wrap(require(as_value(ordered), message=message)), starts, 0)
         begun = rb.zeros(length + 1, rb.int64, device=ids.device).at[starts].add(1)
