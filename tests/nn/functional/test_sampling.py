@@ -30,3 +30,16 @@ def test_affine_grids_are_pytorchs(size, corners):
 
 def test_a_point_outside_reads_zero_beside_an_infinite_pixel():
     assert F.grid_sample(np.full((1, 1, 2, 2), np.inf), np.full((1, 1, 1, 2), 5.0)).item() == 0
+
+
+@pytest.mark.parametrize(
+    ("mode", "read"), [("bilinear", np.nan), ("bicubic", np.nan), ("nearest", 0)]
+)
+def test_a_nan_in_the_grid_reads_no_pixel(mode, read):
+    found = F.grid_sample(np.ones((1, 1, 2, 2)), np.full((1, 1, 1, 2), np.nan), mode)
+    np.testing.assert_equal(found.item(), read)
+
+
+def test_cubic_weights_sum_to_one_far_beyond_the_border():
+    image, grid = np.ones((1, 1, 2, 2), np.float32), np.full((1, 1, 1, 2), 1e9, np.float32)
+    assert F.grid_sample(image, grid, "bicubic", "border").item() == 1

@@ -26,24 +26,28 @@ def interpolation_weights(distance: Array, cubic: float | None) -> Array:
     if cubic is None:
         return rb.maximum(1 - far, 0)
     near = ((cubic + 2) * far - (cubic + 3)) * far * far + 1
-    return rb.where(far <= 1, near, rb.where(far < 2, cubic * (((far - 5) * far + 8) * far - 4), 0))
+    return rb.where(
+        far <= 1, near, rb.where(far >= 2, 0, cubic * (((far - 5) * far + 8) * far - 4))
+    )
 
 
 def taps_at(position: Array, size: Any, mode: str, padding: str, corners: int = 0) -> list[Tap]:
     """What interpolation reads along an axis of `size` pixels, at positions counted in pixels."""
     if mode == "nearest":
-        nearby = [(rb.round(position), rb.ones_like(position))]
+        nearby = [(rb.where(rb.isnan(position), -1, rb.round(position)), rb.ones_like(position))]
     else:
         low = rb.floor(position)
         nearby = [(low, 1 - (position - low)), (low + 1, position - low)]
         if mode.endswith("cubic"):
-            places = [low + step for step in range(-1, 3)]
-            nearby = [(place, interpolation_weights(place - position, CUBIC)) for place in places]
+            nearby = [
+                (low + step, interpolation_weights(step - (position - low), CUBIC))
+                for step in range(-1, 3)
+            ]
     taps = []
     for place, weight in nearby:
         index = place.astype(dtypes.int64)
         if padding == "zeros":
-            weight = rb.where((index >= 0) & (index < size), weight, 0)
+            weight = rb.where((place < 0) | (place >= size), 0, weight)
         elif padding == "reflection":
             period = 2 * (size - 1) if corners else 2 * size
             index = index % rb.maximum(period, 1)
