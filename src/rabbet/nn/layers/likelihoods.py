@@ -51,7 +51,7 @@ class GaussianNLLLoss(Configured):
 
 
 class CTCLoss(Configured):
-    """`ctc_loss` as a layer."""
+    """`ctc_loss` as a layer. As in PyTorch, its gradient holds only after a `log_softmax`."""
 
     def __init__(
         self, blank: int = 0, reduction: str = "mean", zero_infinity: bool = False
