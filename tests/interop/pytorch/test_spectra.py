@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 import torch
 from support.pytorch import assert_like_tensor
@@ -39,6 +40,14 @@ def test_a_converted_model_works_on_spectra(program):
     value, slopes = rb.value_and_grad(lambda x: (ours(x) ** 2).sum())(x.detach().numpy())
     assert_like_tensor(value, loss)
     assert_like_tensor(slopes, x.grad)
+
+
+def test_joined_parts_keep_infinities_and_the_side_of_the_cut():
+    def program(x):
+        return torch.view_as_complex(x).angle()
+
+    x = np.array([[1, np.inf], [-1, -0.0]], np.float32)
+    assert_like_tensor(nn.from_torch(Applying(program))(x), program(torch.tensor(x)))
 
 
 @pytest.mark.full

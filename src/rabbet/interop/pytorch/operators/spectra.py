@@ -8,9 +8,12 @@ from typing import Any
 
 from rabbet import arrays as rb
 from rabbet.arrays import Array
+from rabbet.arrays.convert import as_value
+from rabbet.arrays.core import wrap
 from rabbet.interop.pytorch.operators import creation, shapes
 from rabbet.interop.pytorch.operators.table import Scalar, Table
 from rabbet.nn import functional as F
+from rabbet.primitives.elementwise import make_complex
 
 FROM_REAL = {"stft", "complex", "polar", "view_as_complex"}
 _MOVING = "view.default reshape _unsafe_view flatten unflatten squeeze unsqueeze expand permute"
@@ -64,7 +67,8 @@ def _istft(
 
 @table("complex")
 def _complex(real: Array, imag: Array) -> Array:
-    return real + 1j * imag
+    """`1j * imag` would make NaN of an infinity, and lose the sign of a zero."""
+    return wrap(make_complex(*map(as_value, rb.broadcast_arrays(real, imag))))
 
 
 @table("polar")
