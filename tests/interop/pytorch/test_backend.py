@@ -309,9 +309,9 @@ def test_distances_searches_strides_and_tails():
 
 def test_one_note_lists_the_operators_that_pytorch_runs():
     def program(x):
-        return torch.lgamma(x.exp()) * 2 + torch.linalg.det(x)
+        return torch.i0(x) * 2 + torch.linalg.det(x)
 
-    assert_as_eager(program, leaf(3, 3), falls_back="aten.lgamma.default")
+    assert_as_eager(program, leaf(3, 3), falls_back="aten.i0.default")
     assert_as_eager(program, leaf(3, 3), falls_back="linalg_det", dynamic=True)
 
 

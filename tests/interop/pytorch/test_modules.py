@@ -124,7 +124,19 @@ def test_named_sizes():
         assert_close(forward(X[:rows]), original(torch.tensor(X[:rows])))
 
 
-@pytest.mark.parametrize("layer", [torch.nn.ZeroPad2d(1), torch.nn.Unfold(2)], ids=repr)
+@pytest.mark.parametrize(
+    "layer",
+    [
+        torch.nn.ZeroPad2d(1),
+        torch.nn.CircularPad2d(1),
+        torch.nn.Unfold(2),
+        torch.nn.Sequential(
+            torch.nn.Flatten(1, 2),
+            torch.nn.TransformerEncoderLayer(2, 1, 2, 0, batch_first=True, norm_first=True),
+        ),
+    ],
+    ids=["zeros", "circular", "unfold", "transformer"],
+)
 def test_named_sizes_where_pytorchs_native_rule_would_fix_them(layer):
     forward = rb.jit(nn.from_torch(layer)).compile(rb.Spec(("n", 1, 2, 2)))
     for n in 1, 6:
@@ -159,10 +171,10 @@ def test_pytorchs_own_layers(layer):
 
 def test_what_cannot_be_converted_names_the_operator_and_the_line():
     def function(x):
-        return torch.lgamma(x)
+        return torch.i0(x)
 
     line = function.__code__.co_firstlineno + 1
-    with pytest.raises(rb.TraceError, match=rf"aten.lgamma.*test_modules.py:{line}"):
+    with pytest.raises(rb.TraceError, match=rf"aten.i0.*test_modules.py:{line}"):
         nn.from_torch(Applying(function))(X)
 
 

@@ -13,6 +13,7 @@ import torch
 import torch.utils.checkpoint
 from torch import Tensor
 from torch._higher_order_ops import utils as operator_utils
+from torch._prims_common import is_contiguous_or_false
 from torch._subclasses import FakeTensor
 from torch.autograd.function import _SingleLevelFunction
 from torch.distributions import constraints
@@ -111,6 +112,15 @@ def _is_positive_definite(_: Translation, constraint: Any, matrix: Tensor) -> Te
     return constraints.symmetric.check(matrix) & (diagonal > 0).all(-1)
 
 
+def _contiguous(
+    translation: Translation, tensor: Tensor, *, memory_format: Any = torch.contiguous_format
+) -> Tensor:
+    """PyTorch's own would assume that a named size is not 1, where only that could save the copy."""
+    if not translation.symbols or memory_format != torch.contiguous_format:
+        return Tensor.contiguous(tensor, memory_format=memory_format)
+    return tensor if is_contiguous_or_false(tensor) else tensor.clone(memory_format=memory_format)
+
+
 def _diverted(ours: Callable[..., Any], theirs: Callable[..., Any]) -> Callable[..., Any]:
     """Other threads, and operators that fall back, still get PyTorch's."""
 
@@ -136,6 +146,7 @@ _DIVERSIONS: dict[tuple[Any, str], Any] = {
         _diverted(_requires_grad, _FLAG.__get__), _FLAG.__set__
     ),
     (FakeTensor, "register_hook"): _diverted(_register_hook, Tensor.register_hook),
+    (FakeTensor, "contiguous"): _diverted(_contiguous, Tensor.contiguous),
     (_SingleLevelFunction, "apply"): classmethod(_diverted(functions.apply, _their_apply)),
     (_their_checkpoint, "__dynamo_disable"): _diverted(
         _checkpoint, torch.compiler.disable(_their_checkpoint)

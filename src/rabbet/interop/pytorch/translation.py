@@ -220,14 +220,15 @@ class Translation(TorchDispatchMode):  # type: ignore[misc]
         except RabbetError as error:
             raise Unsupported(f"{op} (Python asks for a value that is not known yet)") from error
 
-    def _faked(self, op: Operator, arguments: Arguments) -> Any:
+    def _faked(self, op: Operator, arguments: Arguments, entry: Entry | None = None) -> Any:
         """The operator's results as fake tensors."""
         args, kwargs = by_position(op, arguments)
         # Without its Python dispatcher, PyTorch takes C++ rules that fix the value of a symbol.
         symbolic = enable_python_dispatcher if self.symbols else contextlib.nullcontext
         try:
             with ambient_autocast(op), symbolic():
-                results = op.decompose(*args, **kwargs) if is_composite(op) else op(*args, **kwargs)
+                rule = op.decompose if is_composite(op) else op
+                results = entry.fake(arguments) if entry and entry.fake else rule(*args, **kwargs)
         except _UNKNOWABLE as error:
             raise Unsupported(f"{op} (its result's shape depends on data)") from error
         for tensor in _tensors(results):
@@ -248,7 +249,7 @@ class Translation(TorchDispatchMode):  # type: ignore[misc]
         entry = table_entry(op, _is_of_complex(op, arguments))
         if entry is None:
             return NotImplemented
-        results = entry.fake(arguments) if entry.fake else self._faked(op, arguments)
+        results = self._faked(op, arguments, entry)
         if entry.prepare:
             arguments = dict(arguments)
             entry.prepare(arguments)

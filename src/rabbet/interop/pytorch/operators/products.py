@@ -1,5 +1,9 @@
 """Matrix products. Under autocast PyTorch has chosen the dtype, and `like` has it."""
 
+from typing import Any
+
+import torch
+
 from rabbet import arrays as rb
 from rabbet.arrays import Array
 from rabbet.interop.pytorch.operators.table import Like, Scalar, Table, cast
@@ -46,7 +50,13 @@ def _baddbmm(x: Array, batch1: Array, batch2: Array, beta: Scalar, alpha: Scalar
     return added(x, batch1 @ batch2, beta, alpha)
 
 
-@table("linear")
+def _fake_linear(arguments: dict[str, Any]) -> Any:
+    """The input's strides choose PyTorch's method, but the result is contiguous with each."""
+    x, weight, bias = arguments.values()
+    return torch.ops.aten.linear.default.decompose(x.new_empty(x.shape), weight, bias)
+
+
+@table("linear", fake=_fake_linear)
 def _linear(x: Array, weight: Array, bias: Array | None) -> Array:
     return F.linear(x, weight, bias)
 

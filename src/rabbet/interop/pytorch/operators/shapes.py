@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import torch
+
 from rabbet import arrays as rb
 from rabbet.arrays import Array
 from rabbet.arrays.convert import as_value
@@ -163,6 +165,15 @@ def _offsets(x: Array) -> Array:
     return columns - rows[:, None]
 
 
-@table("pad constant_pad_nd")
+def _fake_padded(arguments: dict[str, Any]) -> Any:
+    """PyTorch wraps around by copies between slices, which it checks for overlap."""
+    x, pad, mode, value = arguments.values()
+    if mode == "circular":
+        x, mode = x.new_empty(x.shape), "constant"
+    return torch.ops.aten.pad.default.decompose(x, pad, mode, value)
+
+
+@table("pad", fake=_fake_padded)
+@table("constant_pad_nd")
 def _pad(x: Array, pad: Sizes, mode: str = "constant", value: Scalar = None) -> Array:
     return F.pad(x, pad, mode, value or None) if len(pad) else x

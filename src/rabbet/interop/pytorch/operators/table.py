@@ -33,7 +33,8 @@ class Entry(NamedTuple):
     required: frozenset[str]
     # Changes the arguments while they are still PyTorch's, whose guards settle a size's sign.
     prepare: Callable[[dict[str, Any]], None] | None
-    # Makes the fake result from PyTorch's arguments, where PyTorch's own rule would look at data.
+    # Makes the fake result from PyTorch's arguments, where PyTorch's own rule would look at data,
+    # or assume that a named size is not 1.
     fake: Callable[[dict[str, Any]], Any] | None
 
 
