@@ -91,11 +91,11 @@ def test_a_saved_output_has_a_second_derivative():
 def test_a_backward_that_cannot_be_converted_is_an_error_only_for_a_gradient():
     class Hard(torch.autograd.Function):
         forward = staticmethod(lambda ctx, x: x * 2)
-        backward = staticmethod(lambda ctx, g: torch.polygamma(2, g))
+        backward = staticmethod(lambda ctx, g: torch.i0(g))
 
     model, x = nn.from_torch(Applying(Hard.apply)), rb.ones(())
     assert rb.jit(model)(x) == 2
-    with pytest.raises(rb.TraceError, match=r"backward of Hard.*polygamma.*test_higher_order.py"):
+    with pytest.raises(rb.TraceError, match=r"backward of Hard.*i0.*test_higher_order.py"):
         rb.grad(model)(x)
 
 

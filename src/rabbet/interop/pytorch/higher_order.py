@@ -24,6 +24,7 @@ from rabbet.arrays import Array
 from rabbet.interop.pytorch import functions
 from rabbet.interop.pytorch.aliases import Alias, journal
 from rabbet.interop.pytorch.errors import Unsupported
+from rabbet.interop.pytorch.sparse import SparseTranslation
 from rabbet.interop.pytorch.tensors import promoted_dtype
 from rabbet.interop.pytorch.translation import Translation
 from rabbet.jit.locks import ForkSafeLock
@@ -52,7 +53,6 @@ def _checkpoint(_: Translation, function: Callable[..., Any], *args: Any, **kwar
     return results[0]
 
 
-@torch.ops.higher_order.cond.py_impl(Translation)  # type: ignore[untyped-decorator]
 def _cond(translation: Translation, predicate: Any, *rest: Any) -> Any:
     *branches, operands = rest
     found: list[tuple[list[Any], Any, list[bool]]] = []
@@ -77,6 +77,10 @@ def _cond(translation: Translation, predicate: Any, *rest: Any) -> Any:
         for array, follows, y in zip(arrays, flags, leaves)
     ]
     return pytree.tree_unflatten(tensors, structure)
+
+
+for _mode in Translation, SparseTranslation:  # PyTorch looks up a mode's exact class.
+    torch.ops.higher_order.cond.py_impl(_mode)(_cond)
 
 
 def _gaussian_loss(translation: Translation, *args: Any, **kwargs: Any) -> Tensor:
