@@ -254,7 +254,8 @@ def lstsq(a: Any, b: Any, /, rcond: Any = None) -> tuple[Array, Array, Array, Ar
     """The least x that minimises `norm(a @ x - b)`; the sums of squared residuals; the rank; and
     the singular values, of which those up to `rcond` times the greatest count as zero.
 
-    There are residuals if `a` has more rows than columns, and unlike NumPy's whatever its rank.
+    A negative `rcond` means the dtype's epsilon. There are residuals if `a` has more rows than
+    columns, and unlike NumPy's whatever its rank.
     """
     matrix, given = (wrap(inexact(x)) for x in promoted(*together(a, b)))
     if matrix.ndim != 2 or given.ndim not in (1, 2):
@@ -263,6 +264,8 @@ def lstsq(a: Any, b: Any, /, rcond: Any = None) -> tuple[Array, Array, Array, Ar
             f"and {given.shape}"
         )
     rows, columns = as_value(matrix).shape
+    if rcond is not None:
+        rcond = elementwise.where(rcond < 0, finfo(dtypes.accumulator(matrix.dtype)).eps, rcond)
     x = pinv(matrix, rtol=rcond) @ given
     misses = wrap(reductions.squared_magnitude(as_value(matrix @ x - given)))
     residuals = misses.sum(0).ravel()
@@ -272,12 +275,15 @@ def lstsq(a: Any, b: Any, /, rcond: Any = None) -> tuple[Array, Array, Array, Ar
 
 
 def cond(x: Any, /, p: Any = None) -> Array:
-    """Each matrix's condition number, in the `matrix_norm` of order p, by default 2."""
+    """Each matrix's condition number, in the `matrix_norm` of order p, by default 2.
+
+    Orders other than 2 and -2 need the inverse, and so raise `LinAlgError` for a singular matrix.
+    """
     if p not in (None, 2, -2):
         return matrix_norm(x, ord=p) * matrix_norm(inv(x), ord=p)
     s = svdvals(x)
     first, last = s[..., 0], s[..., -1]
-    return last / first if p == -2 else elementwise.where(last == 0, math.inf, first / last)
+    return elementwise.where(first == 0, math.inf, last / first if p == -2 else first / last)
 
 
 def matrix_power(x: Any, n: Any, /) -> Array:

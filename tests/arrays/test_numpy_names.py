@@ -220,6 +220,19 @@ def test_bad_input_is_refused_with_the_cause(mode, expression, error, words):
         mode(partial(evaluate, expression, rb), *operands("float64"))
 
 
+def test_singular_matrices_have_numpys_least_squares_and_condition():
+    expression = "*xp.linalg.lstsq(x, y, -1), xp.linalg.cond(x), xp.linalg.cond(0 * x, -2)"
+    x, y = np.diag([2.0, 0]), np.array([1.0, 2])
+    assert_matches(eager(partial(evaluate, expression, rb), x, y), numpys(expression, x, y))
+
+
+def test_gradients_near_zero():
+    x = np.array([0, 1e-5, 1e-3], np.float32)
+    slopes = rb.grad(lambda x: rb.sinc(x).sum())(x)
+    np.testing.assert_allclose(slopes, -(np.pi**2) * x / 3, rtol=1e-5)
+    assert rb.grad(lambda x: rb.angle(x * 1j))(0.0) == 0
+
+
 def test_a_compiled_bincount_needs_its_length_and_loses_no_number():
     with pytest.raises(rb.TraceError, match="minlength"):
         rb.jit(rb.bincount)(np.array([0, 2]))

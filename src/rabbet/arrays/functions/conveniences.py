@@ -21,6 +21,7 @@ from rabbet.base.sizes import least
 from rabbet.graph.values import Value
 from rabbet.primitives import elementwise as ew
 from rabbet.primitives.pointwise import astype, where, widened
+from rabbet.primitives.shapes import stop_gradient
 
 
 def _scaled(ufunc: np.ufunc, factor: float) -> Operation:
@@ -62,13 +63,16 @@ def exp2(x: Any, /) -> Array:
 def sinc(x: Any, /) -> Array:
     """`sin(pi x) / (pi x)`, and 1 at 0."""
     turn = asarray(x) * math.pi
-    return xp.where(turn == 0, 1 - turn * turn / 6, xp.sin(turn) / turn)
+    # The series is exact there, and the quotient's derivative would cancel.
+    is_small = abs(turn) < float(finfo(turn.dtype).eps) ** 0.25
+    return xp.where(is_small, 1 - turn * turn / 6, xp.sin(turn) / turn)
 
 
 def angle(x: Any, /, deg: bool = False) -> Array:
-    """The argument of a complex number, in radians or with `deg` in degrees."""
+    """The argument of a complex number, in radians or with `deg` in degrees. Its gradient at 0 is 0."""
     z = asarray(x)
     found = xp.atan2(z.imag if z.dtype in dtypes.COMPLEX else 0, z.real)
+    found = xp.where(z == 0, stop_gradient(as_value(found)), found)
     return rad2deg(found) if deg else found
 
 

@@ -93,7 +93,7 @@ def _magnitude(x: Array) -> Array:
 
 @table("angle")
 def _angle(x: Array) -> Array:
-    return rb.where(x == 0, 0, rb.atan2(x.imag, x.real))
+    return rb.angle(x)
 
 
 @table("mul")
