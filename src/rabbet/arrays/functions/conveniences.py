@@ -69,7 +69,7 @@ def sinc(x: Any, /) -> Array:
 
 
 def angle(x: Any, /, deg: bool = False) -> Array:
-    """The argument of a complex number, in radians or with `deg` in degrees. Its gradient at 0 is 0."""
+    """A complex number's argument, in radians or with `deg` degrees. At 0 its gradient is 0."""
     z = asarray(x)
     found = xp.atan2(z.imag if z.dtype in dtypes.COMPLEX else 0, z.real)
     found = xp.where(z == 0, stop_gradient(as_value(found)), found)

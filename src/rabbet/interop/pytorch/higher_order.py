@@ -119,7 +119,7 @@ def _is_positive_definite(_: Translation, constraint: Any, matrix: Tensor) -> Te
 def _contiguous(
     translation: Translation, tensor: Tensor, *, memory_format: Any = torch.contiguous_format
 ) -> Tensor:
-    """PyTorch's own would assume that a named size is not 1, where only that could save the copy."""
+    """PyTorch's own assumes that a named size is not 1, where a 1 would save the copy."""
     if not translation.symbols or memory_format != torch.contiguous_format:
         return Tensor.contiguous(tensor, memory_format=memory_format)
     return tensor if is_contiguous_or_false(tensor) else tensor.clone(memory_format=memory_format)
