@@ -273,10 +273,12 @@ def _matmul(name, dtype):
         edges = edges[np.isin(abs(edges.real), (0, 1, 2.5)) & np.isin(abs(edges.imag), (0, 1, 2.5))]
     a = np.zeros((len(edges), ROW), dtype)
     a[:, -1] = edges
-    expected = _accumulated(np.outer, edges, edges).astype(dtype)
+    sums = _accumulated(np.outer, edges, edges)
+    expected = sums.astype(dtype)
 
     def accepts(result):
-        flushed = (result == 0) & (abs(widened(expected)) < smallest)
+        # bfloat16 has float32's range, so a subnormal sum may round up to its least normal number.
+        flushed = (result == 0) & (abs(widened(sums)) < smallest)
         return identical(result, expected, False) | flushed
 
     yield Case(name, (a, a.T.copy()), expected, None, accepts)
