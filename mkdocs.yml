@@ -33,6 +33,7 @@ nav:
       - distributions.md
       - training.md
       - data.md
+      - pictures.md
       - devices.md
       - distributed.md
       - inspecting.md
