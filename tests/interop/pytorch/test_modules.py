@@ -134,8 +134,10 @@ def test_named_sizes():
             torch.nn.Flatten(1, 2),
             torch.nn.TransformerEncoderLayer(2, 1, 2, 0, batch_first=True, norm_first=True),
         ),
+        Applying(lambda x: torch.nn.functional.affine_grid(x[:, 0, :, [0, 1, 0]], x.shape, False)),
+        Applying(lambda x: x.transpose(0, 2).log_softmax(-1)),
     ],
-    ids=["zeros", "circular", "unfold", "transformer"],
+    ids=["zeros", "circular", "unfold", "transformer", "grid", "transposed"],
 )
 def test_named_sizes_where_pytorchs_native_rule_would_fix_them(layer):
     forward = rb.jit(nn.from_torch(layer)).compile(rb.Spec(("n", 1, 2, 2)))

@@ -116,13 +116,20 @@ def _is_positive_definite(_: Translation, constraint: Any, matrix: Tensor) -> Te
     return constraints.symmetric.check(matrix) & (diagonal > 0).all(-1)
 
 
-def _contiguous(
-    translation: Translation, tensor: Tensor, *, memory_format: Any = torch.contiguous_format
-) -> Tensor:
-    """PyTorch's own assumes that a named size is not 1, where a 1 would save the copy."""
-    if not translation.symbols or memory_format != torch.contiguous_format:
+def _contiguous(tensor: FakeTensor, *, memory_format: Any = torch.contiguous_format) -> Tensor:
+    """PyTorch's own assumes that a named size is not 1, where a 1 would save the copy.
+
+    Its rules for fake tensors call this too, at times when the translation's mode is off.
+    """
+    is_named = any(each.fakes is tensor.fake_mode and each.symbols for each in [*_translations])
+    if not is_named or memory_format != torch.contiguous_format:
         return Tensor.contiguous(tensor, memory_format=memory_format)
     return tensor if is_contiguous_or_false(tensor) else tensor.clone(memory_format=memory_format)
+
+
+def _affine_grid(_: Translation, theta: Tensor, size: Any, align_corners: Any = None) -> Tensor:
+    """PyTorch's own looks for the least size, and so assumes an order of the named ones."""
+    return torch.affine_grid_generator(theta, size, bool(align_corners))
 
 
 def _diverted(ours: Callable[..., Any], theirs: Callable[..., Any]) -> Callable[..., Any]:
@@ -150,7 +157,8 @@ _DIVERSIONS: dict[tuple[Any, str], Any] = {
         _diverted(_requires_grad, _FLAG.__get__), _FLAG.__set__
     ),
     (FakeTensor, "register_hook"): _diverted(_register_hook, Tensor.register_hook),
-    (FakeTensor, "contiguous"): _diverted(_contiguous, Tensor.contiguous),
+    (FakeTensor, "contiguous"): _contiguous,
+    (torch.nn.functional, "affine_grid"): _diverted(_affine_grid, torch.nn.functional.affine_grid),
     (_SingleLevelFunction, "apply"): classmethod(_diverted(functions.apply, _their_apply)),
     (_their_checkpoint, "__dynamo_disable"): _diverted(
         _checkpoint, torch.compiler.disable(_their_checkpoint)
