@@ -43,6 +43,9 @@ def inputs_of(encoder, days, **options):
         ("%d.%m.%Y, %H:%M", MINUTE),
         ("%b %d, %Y at %I:%M%p", MINUTE),
         ("%a, %d %b %Y %H:%M:%S GMT", EXACT),
+        *((form, EXACT) for form in ("%a %b %e %H:%M:%S %Y", "%a %b %d %H:%M:%S EST %Y")),
+        *((form, EXACT) for form in ("%d/%b/%Y:%H:%M:%S +0000", "%d%b%Y:%H:%M:%S")),
+        ("%-d.%-m.%y", DAY),
     ],
 )
 def test_each_usual_spelling_gives_the_moment_that_was_written(form, step):
@@ -70,6 +73,20 @@ def test_months_and_times_of_day_stand_alone():
 )
 def test_versions_ranges_and_numbers_are_not_dates(cell):
     assert not looks_like_dates(np.array([cell], "T"))
+
+
+def test_dates_stay_dates_among_any_number_of_one_word():
+    with pytest.warns(DataWarning, match="'unknown' is not a date.*60 such cells"):
+        encoder = loaded([*map(str, MOMENTS), *["unknown"] * 60]).encoder
+    assert {"day: trend", "day: missing"} <= {feature.name for feature in encoder.features}
+
+
+@pytest.mark.parametrize(
+    ("cell", "remark"), [("31/12/9999", "--missing"), ("15/06/55", "taken to be in 2055")]
+)
+def test_a_date_that_is_unlikely_to_be_meant_gets_a_note(cell, remark):
+    with pytest.warns(DataWarning, match=f"row 60.*{cell}.*{remark}"):
+        loaded([*(moment.strftime("%d/%m/%y") for moment in MOMENTS), cell])
 
 
 def test_the_calendar_parts_are_those_of_pandas():

@@ -164,3 +164,16 @@ def test_each_damaged_encoder_works_or_gives_a_clear_error(count):
             except DataError:
                 refused += 1
     assert 0 < refused < count
+
+
+@pytest.mark.parametrize(
+    "cells", [["-99,9", "1,5", "2,5", "4"], np.float32([-99.9, 1.5, 2.5, 4])], ids=["comma", "f4"]
+)
+def test_a_number_for_a_gap_is_found_however_it_is_stored(cells):
+    expected = everything(loaded({"x": [np.nan, 1.5, 2.5, 4]}).train)
+    np.testing.assert_equal(everything(loaded({"x": cells}, missing=["-99.9"]).train), expected)
+
+
+def test_a_column_whose_values_mostly_share_the_reserved_code_gets_a_note():
+    with pytest.warns(DataWarning, match="'tag' tells little"):
+        loaded({"tag": [f"t{n}" for n in range(60)] + ["other"] * 40})

@@ -2,7 +2,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from rabbet.data import DataError, load
+from rabbet.data import DataError, DataWarning, load
 from rabbet.data.order import folds
 
 ROWS = np.random.default_rng(0).permutation(200)
@@ -67,3 +67,13 @@ def test_a_test_fraction_of_zero_leaves_every_row_for_training():
 def test_a_split_that_cannot_be_made_is_refused(options, words):
     with pytest.raises(DataError, match=words):
         load(TABLE | {"one": [1] * 200}, target="row", **options)
+
+
+def test_a_split_that_is_far_from_its_fraction_gets_a_note():
+    with pytest.warns(DataWarning, match="95% of the rows are held out, not 20%"):
+        load(
+            TABLE | {"week": (ROWS >= 10) * 1},
+            target="row",
+            ignore="day,patient",
+            split_time="week",
+        )

@@ -101,7 +101,20 @@ def _dates(
     gaps = 0 < len(known) < len(seconds)
     if not (parts or since or gaps):
         return None
+    _note_unlikely(table, name, times.seconds)
     return Dates(name, times.spelling, parts, since, gaps, bool(times.strays.any()))
+
+
+def _note_unlikely(table: Table, name: str, seconds: Values) -> None:
+    """Say if the latest date is a database's stand-in for none, or is a century out."""
+    row = int(np.nanargmax(seconds))
+    cell = str(table.columns[name][row])
+    year = np.datetime64(int(seconds[row]), "s").astype("datetime64[Y]").astype(int) + 1970
+    title = f"{table.place(row, name)}: {quoted(cell)}"
+    if year >= 2200:
+        note(f"{title} lies centuries ahead. If it stands for no date, name it in --missing.")
+    elif year >= 2050 and str(year) not in cell:
+        note(f"{title} is taken to be in {year}. If it is not, write years with four digits.")
 
 
 def _varying(inputs: dict[str, Values]) -> dict[str, Scaling]:
@@ -123,6 +136,11 @@ def _text(table: Table, name: str, training: Index) -> Categories | Words | None
             "identifiers. To use them, name it in --categorical or --text."
         )
         return Categories(name, [""], others=True) if counts[""] else None
+    if len(texts) > _FEW and single > 0.5:
+        note(
+            f"{_title(table, name)} tells little, as most of its values occur once and so share a "
+            "code. If they have words in common, name it in --text."
+        )
     note_text_among_numbers(table, name)
     return _categories(table, name, counts)
 

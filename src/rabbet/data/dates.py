@@ -3,6 +3,7 @@
 import functools
 import math
 import re
+from collections import Counter
 from datetime import UTC, date, datetime
 from typing import Any, NamedTuple
 
@@ -27,7 +28,7 @@ MONTHS = {
 _ISO = re.compile(r"\d{4}-\d\d-\d\d|(?:19|20)\d{6}(?:T|$)", re.ASCII)
 _CLOCK = re.compile(
     r"(\d\d?):(\d\d)(?::(\d\d(?:[.,]\d+)?))? ?(?:([ap])\.?m\.?)?"
-    r" ?(?:z|utc|gmt)?(?:([+-])(\d\d):?(\d\d)?)?",
+    r" ?(?:z|utc|gmt|[ecmp][sd]?t|ces?t|[bij]st|ae[sd]t)?(?:([+-])(\d\d):?(\d\d)?)?",
     re.ASCII,
 )
 _AROUND_DAY = re.compile(r"^(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*\.?,? |(?:,| at|(?<=\d)t)$")
@@ -46,8 +47,8 @@ _SELF_EVIDENT = [
         r"(?P<year>(?:19|20)\d\d)(?P<month>\d\d)(?P<day>\d\d)\.0",
     )
 ]
-# 1.2.10 is a version.
-_ALL_NUMBERS = re.compile(r"(?!\d\.\d+\.\d\d$)(\d\d?)([-/.]) ?(\d\d?)\2 ?(\d\d|\d{4})", re.ASCII)
+_VERSION = re.compile(r"\d\.\d+\.\d\d", re.ASCII)
+_ALL_NUMBERS = re.compile(r"(\d\d?)([-/.]) ?(\d\d?)\2 ?(\d\d|\d{4})", re.ASCII)
 # The midnight under each of ORDERS, and the mark between the numbers if the order matters.
 _Day = tuple[float, float, float, str]
 _NO_DAY = (math.nan, math.nan, math.nan, "")
@@ -83,12 +84,25 @@ def check_order(order: str | None) -> None:
 
 
 def looks_like_dates(cells: NDArray[Any]) -> bool:
-    """Whether nine in ten of a sample of the filled cells are dates or times."""
+    """Whether nine in ten of a sample's filled cells, or of its distinct ones, are dates or times.
+
+    1.2.10 is a version, unless it is among dates that no version resembles.
+    """
     filled = cells[cells == cells] if cells.dtype.kind in "iuf" else cells[cells != ""]
     sample = map(str, filled[:: len(filled) // 200 + 1].tolist())
-    found = [_reading(text) for text in sample if not is_no_number(text)]
-    dates = sum(any(not math.isnan(day + time) for day in days) for time, *days, _ in found)
-    return bool(found) and dates >= 0.9 * len(found)
+    counts = Counter(text for text in sample if not is_no_number(text))
+    dates = list(filter(_is_date, counts))
+    if 2 * sum(_VERSION.fullmatch(text) is not None for text in dates) >= len(dates):
+        return False
+    return (
+        len(dates) >= 0.9 * len(counts)
+        or sum(map(counts.__getitem__, dates)) >= 0.9 * counts.total()
+    )
+
+
+def _is_date(text: str) -> bool:
+    time, day_first, month_first, year_first, _ = _reading(text)
+    return any(not math.isnan(day + time) for day in (day_first, month_first, year_first))
 
 
 def read_times(table: Table, name: str, learnt: Spelling | None = None) -> Times:
@@ -177,7 +191,11 @@ def _reading(text: str) -> tuple[float, float, float, float, str]:
     colon = text.find(":")
     if colon < 1:
         return 0.0, *_day(text)
+    if colon >= 4 and text[colon - 4 : colon].isdigit():  # As in 25/Mar/2024:14:30:05.
+        return _time_of_day(text[colon + 1 :]), *_day(text[:colon])
     cut = colon - 2 if text[colon - 2 : colon].isdigit() else colon - 1
+    if cut and text[-5:-4] == " " and text[-4:].isdigit():  # As in Mon Mar 25 14:30:05 2024.
+        return _time_of_day(text[cut:-5]), *_day(text[:cut] + text[-4:])
     return _time_of_day(text[cut:]), *(_day(text[:cut]) if cut else (0.0, 0.0, 0.0, ""))
 
 

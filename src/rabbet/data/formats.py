@@ -155,7 +155,10 @@ def _read_json(contents: bytes, path: Path) -> Table:
         except (ValueError, RecursionError) as error:
             line += getattr(error, "lineno", 1) - 1
             cause = getattr(error, "msg", error)
-            raise DataError(f"{path}, line {line}: is not a whole JSON record ({cause}).") from None
+            raise DataError(
+                f"{path}, line {line}: is not a whole JSON record ({cause}). The file needs a "
+                "record on each line, or one list of them."
+            ) from None
         for record in value if is_list else [value]:
             if not isinstance(record, dict):
                 raise DataError(f"{path}, line {line}: {quoted(record)} is not a JSON object.")

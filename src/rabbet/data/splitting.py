@@ -6,7 +6,7 @@ import numpy as np
 
 from rabbet.data.cells import category, factorize
 from rabbet.data.dates import looks_like_dates, read_times
-from rabbet.data.errors import DataError, counted, quoted
+from rabbet.data.errors import DataError, counted, note, quoted
 from rabbet.data.order import hold_out, hold_out_groups
 from rabbet.data.rows import Index
 from rabbet.data.sources import Source
@@ -52,7 +52,7 @@ def split(
     labels = None
     if task == "classification" and source.targets is not None and source.targets.ndim == 1:
         labels = factorize(source.targets)[1]
-    rest, parts = np.arange(len(source)), []
+    rest, parts, kind = np.arange(len(source)), [], "times" if latest else "groups"
     for fraction in fractions:
         if not fraction:
             parts.append(rest[:0])
@@ -61,10 +61,14 @@ def split(
             own_labels = None if labels is None else labels[rest]
             kept, held = hold_out(len(rest), fraction, seed, own_labels)
         elif not np.ptp(groups[rest]):
-            kind = "times" if latest else "groups"
             raise DataError(f"{source.name}: has too few {kind} to hold some of them out.")
         else:
             kept, held = hold_out_groups(groups[rest], fraction, seed, latest)
+            if not 0.5 <= (share := len(held) / len(rest)) / fraction <= 2:
+                note(
+                    f"{source.name}: {share:.0%} of the rows are held out, not {fraction:.0%}, as "
+                    f"{kind} are kept whole."
+                )
         parts.append(rest[held])
         rest = rest[kept]
     return rest, parts

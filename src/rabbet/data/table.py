@@ -91,15 +91,23 @@ class Table:
             if cells.dtype == TEXT:
                 # -999 is also written -999.0.
                 gaps = [
-                    x.casefold() in texts or (bool(numbers) and to_number(x, ".") in numbers)
+                    x.casefold() in texts or (bool(numbers) and self._lone_number(x) in numbers)
                     for x in distinct
                 ]
+            elif cells.dtype.kind == "f":  # -99.9 is another number in float32.
+                with np.errstate(over="ignore"):
+                    gaps = np.isin(distinct, np.array([*numbers], cells.dtype)).tolist()
             else:
                 gaps = [number in numbers for number in distinct]
             if any(gaps):
                 gap = np.array("", TEXT) if cells.dtype == TEXT else np.array(np.nan)
                 columns[name] = np.where(np.array(gaps)[which], gap, cells)
         return dataclasses.replace(self, columns=columns, literal=True)
+
+    def _lone_number(self, text: str) -> float | None:
+        """With the decimal mark that is given, or else with a point, or else with a comma."""
+        number = to_number(text, self.decimal or ".")
+        return to_number(text, ",") if number is None else number
 
     def line(self, row: int) -> str:
         """Where a row is, for a message."""
