@@ -245,3 +245,10 @@ def test_memory_follows_the_stored_values():
     assert total == (row == row[0]).sum() + (col == row[0]).sum() and peak < 100 * side
     vast = sparse.coo_array(([1, 2], ([2**40, 2**40], [3, 3])), (2**41, 2**41))
     assert (vast.T * 2).sum() == 6 and dense(vast.T.col).tolist() == [2**40] * 2
+
+
+@pytest.mark.parametrize("form", ["csr", "coo"])
+def test_a_sum_takes_no_memory_for_the_axis_that_it_removes(form):
+    wide = sparse.coo_array(([1.0, 2.0, 4.0], ([0, 2, 2], [5, 2**40, 7])), (3, 2**41))
+    a = getattr(wide, f"to{form}")()
+    assert a.sum(axis=1).tolist() == a.T.sum(axis=0).tolist() == [1, 0, 6]

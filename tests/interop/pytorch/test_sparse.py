@@ -119,3 +119,8 @@ def test_a_sparse_parameter_is_refused():
 def test_torch_compile_gives_pytorchs_result(layout):
     model = Layer(torch.sparse.mm, tensor(layout))
     torch.testing.assert_close(torch.compile(model, backend="rabbet")(X), model(X))
+
+
+def test_a_sum_has_the_dtype_that_is_asked_for():
+    model = Layer(lambda a, x: a.sum(dtype=torch.float64), tensor("coo"))
+    assert nn.from_torch(model)(X.numpy()).dtype == rb.float64

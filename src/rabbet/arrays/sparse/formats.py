@@ -269,8 +269,9 @@ class SparseArray:
         data = astype(data, dtype := dtypes.as_dtype(dtype))
         # A product adds its terms one after another, which in float32 would drift on a long line.
         data = astype(data, dtypes.float64) if dtype in dtypes.FLOAT else data
-        ones = shapes.full((self._pattern.form.shape[axes[0]],), 1, data.dtype)
-        total = wrap(products.multiplied(data, self._pattern, ones, on_left=axes[0] == 0))
+        pattern = self._pattern.collapsed(axes[0])
+        ones = shapes.full((pattern.form.shape[axes[0]],), 1, data.dtype)
+        total = wrap(products.multiplied(data, pattern, ones, on_left=axes[0] == 0))
         return (total.sum() if len(axes) == 2 else total).astype(dtype, copy=False)
 
     def mean(self, axis: Any = None) -> Array:

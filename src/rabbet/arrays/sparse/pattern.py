@@ -128,6 +128,16 @@ class Pattern:
             return Pattern.trusted(Form((columns, rows), True, 1 - axis), values)
         return Pattern.trusted(Form((columns, rows), False), values[::-1])
 
+    def collapsed(self, axis: int) -> "Pattern":
+        """With the same sums along an axis, which has one line unless it is the compressed one."""
+        (shape, compressed, major), values = self.form, self.values()
+        if compressed and axis == major:
+            return self
+        number = int(axis == major)
+        values[number] = shapes.full(values[number].shape, 0, values[number].dtype)
+        shape = (shape[0], 1) if axis else (1, shape[1])
+        return Pattern.trusted(Form(shape, compressed, major), values)
+
     def coordinates(self) -> tuple[Value, Value]:
         """Each value's row and column. It must be no selection."""
         minor, major = self.values()
@@ -221,10 +231,11 @@ def check_range(index: Value, size: Dim, axis: str) -> None:
         check_index(index, size=size, wrap=False, message=message)
         return
     # A program pays at each call, and counting is ten times as fast as `check_index` on them all.
+    # `backends/cpu/sparse_checks.py` knows this form.
     if index.dtype == dtypes.int32:
         index = astype(index, index_dtype(size))
     outside = (index < 0) | (index >= astype(shapes.size_value(size=size), index.dtype))
-    message = f"{{index}} of a sparse array's {axis} indices are out of range for {size} {axis}s"
+    message = f"some of a sparse array's {axis} indices are out of range for {size} {axis}s"
     count = reduce_sum(astype(outside, index.dtype), axes=(0,))
     check_index(count, size=1, wrap=False, message=message)
 

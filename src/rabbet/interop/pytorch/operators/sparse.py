@@ -105,8 +105,8 @@ def _neg(x: SparseArray) -> Matrix:
 
 
 @table("sum.default _sparse_sum.default")
-def _sum(x: SparseArray) -> Array:
-    return x.sum()
+def _sum(x: SparseArray, dtype: Any = None) -> Array:
+    return x.sum(dtype=None if dtype is None else DTYPES[dtype])
 
 
 @table("to_dense _to_dense")
