@@ -43,6 +43,7 @@ TESTED_ELSEWHERE |= dict.fromkeys(
 TESTED_ELSEWHERE |= dict.fromkeys(
     ["fused_conv", "fused_conv_input", "fused_conv_weight"], "backends/cpu/test_convolution.py"
 )
+TESTED_ELSEWHERE["checked_matvec"] = "backends/cpu/test_sparse.py"
 TESTED_ELSEWHERE |= dict.fromkeys(
     ["all_reduce", "all_gather", "broadcast_ranks"], "distributed/test_collectives.py"
 )

@@ -49,6 +49,7 @@ PIPELINE = (
     Pass("lookups", through_tables, ("lookups", "simplify")),
     Pass("channels_last", assign_layouts, ("channels_last",)),
     Pass("convolutions", None, ()),
+    Pass("sparse_checks", None, ("fuse",)),
     Pass("blocks", None, ("blocks",)),
     Pass("prepack", None, ("prepack",)),
     Pass("rounding", None, ("fuse",)),

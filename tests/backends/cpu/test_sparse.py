@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import scipy.sparse
 from support.edges import DTYPES
 from support.sparse import assert_same, ours, scipys, whole
 
@@ -90,6 +91,35 @@ def test_a_program_refuses_indices_that_were_spoilt_and_reads_nothing_outside(fo
                 getattr(a, part)[place] = index
                 with pytest.raises((IndexError, ValueError), match="sparse array"):
                     run(a, x, y)
+
+
+@pytest.mark.parametrize("index", ["int32", pytest.param("int64", marks=pytest.mark.full)])
+def test_a_product_with_a_vector_checks_the_columns_itself(index, always_shared):
+    rng, lengths = np.random.default_rng(0), [0, 700, 1, 0, 17, 16, *[3] * 200, 1100, 0]
+    pointers = np.cumsum([0, *lengths]).astype(index)
+    parts = (
+        whole(pointers[-1:].tolist()),
+        rng.integers(9, size=pointers[-1]).astype(index),
+        pointers,
+    )
+    x, state = whole((9,)), rb.zeros(len(lengths))
+    wanted = scipy.sparse.csr_array(parts, (len(lengths), 9)) @ x
+
+    @rb.jit
+    def step(a):
+        state[...] += a @ x
+
+    with rb.config.override(threads=2, guard_pages=True):
+        a = sparse.csr_array(parts, (len(lengths), 9))
+        step(a)
+        for place, column in [(0, 9), (511, -1), (720, np.iinfo(index).min), (-1, 2**31 - 1)]:
+            spoilt = a.copy()
+            spoilt.indices[place] = column
+            with pytest.raises(IndexError, match="column indices are out of range for 9"):
+                step(spoilt)
+        assert_same(state, wanted)
+    kernels = str(rb.explain(lambda a: a @ x, a)).partition("== Kernels")[2]
+    assert "checked_matvec" in kernels and "reduce_sum" not in kernels
 
 
 def test_eager_products_of_other_sizes_need_no_new_program(capsys):

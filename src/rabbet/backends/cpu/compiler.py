@@ -18,6 +18,7 @@ from rabbet.backends.cpu.gemm.prepacked import with_packed_b
 from rabbet.backends.cpu.runtime import images, native
 from rabbet.backends.cpu.runtime.entry import runtime
 from rabbet.backends.cpu.runtime.program import Image, Program
+from rabbet.backends.cpu.sparse_checks import fuse_sparse_checks
 from rabbet.backends.cpu.target import Target
 from rabbet.backends.describing import info_of, memory_of
 from rabbet.backends.protocol import CodeStore, KernelInfo, NoStore, Report, Weights
@@ -57,6 +58,7 @@ class Compiler:
         own["convolutions"] = partial(fuse_convolutions, target=self.target, weights=weights)
         own["bytes"] = partial(keep_bytes, target=self.target, weights=weights)
         own["rounding"] = partial(round_in_packing, target=self.target)
+        own["sparse_checks"] = fuse_sparse_checks
         if not (config.debug or config.guard_pages):  # which look at whole arrays
             size = partial(Rows.block_size, threads=self.threads, cache=self.target.cache_bytes)
             own["blocks"] = lambda graph: split_scans(graph, CAPABILITIES, size)

@@ -1,24 +1,26 @@
 """Kernels for sparse products. Vectors run along the dense operands' rows.
 
     compressed rows times a matrix      each row of the result is summed in registers
+    compressed rows times a vector      vectors run along the stored values instead
     any other product                   each stored value adds into a row of the result
     the sampled product                 one dot product for each stored value
 
 Every index is clamped as it is loaded, as `primitives/sparse.py` asks.
 """
 
+import operator
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import reduce
 from typing import NamedTuple
 
 from rabbet.backends.cpu.codegen.kernel import Job, Kernel, generator, lanes_for, runs
+from rabbet.backends.cpu.sparse_checks import checked_matvec, is_matvec
 from rabbet.base import dtypes, machine
 from rabbet.base.dtypes import DType, int64, uint64
 from rabbet.base.sizes import Dim, ceil_div, estimate, greatest, least
 from rabbet.graph.nodes import Node
 from rabbet.kernels import scalars
-from rabbet.kernels.ir import Reg, Variable
+from rabbet.kernels.ir import Reg
 from rabbet.primitives.sparse import sampled_matmul, sparse_matmul
 from rabbet.schedule.buffers import StridedView
 from rabbet.schedule.steps import Call
@@ -26,7 +28,7 @@ from rabbet.schedule.steps import Call
 # Chosen by timing benchmarks/sparse.py.
 _STRIP = 8  # vectors of a row that are held in registers at once
 _AHEAD = 16  # stored values between a row's prefetch and its use
-_SUMS = 2  # of one row times a vector
+_WINDOW, _UNROLLED = 512, 8  # values that multiply a vector before they are summed; in one step
 _TASKS = 8  # for each thread, so that one whose rows miss the cache can be helped
 _EACH_VALUE = 4  # cycles for a stored value, beside one for each vector of its row
 _VALUES_FOR_A_COPY = 2  # for each row of the result, before a thread's own copy of it pays
@@ -61,6 +63,17 @@ class _Pattern:
 
     def column(self, place: Dim) -> Dim:
         return self._index(self.minor, place, self.columns)
+
+    def has_outside(self, start: Dim, count: Dim) -> Reg:
+        """Whether one of `count` values from the place `start` has a column out of range."""
+        k, dtype = self.k, self.minor.dtype
+        size = self.columns if dtype == int64 else least(self.columns, 2**31)
+        lanes, last = k.target.lanes(dtype), k.index(size - 1).convert(dtype)
+        signs = k.variable(k.literal(0, dtype, lanes))
+        for place, mask in runs(k, start, count, lanes):
+            index = k.load(k.at(self.minor), place, dtype, lanes, mask)
+            k.set(signs, k.get(signs) | index | (last - index))
+        return k.across_lanes(k.get(signs), operator.or_) < 0
 
     def row(self, place: Dim) -> Dim:
         return self._index(self.major, place, self.rows)
@@ -132,10 +145,14 @@ def _add(a: Reg, b: Reg) -> Reg:
     return a | b if a.dtype == dtypes.bool_ else a + b
 
 
+def _multiply(a: Reg, b: Reg) -> Reg:
+    return a & b if a.dtype == dtypes.bool_ else a * b
+
+
 def _multiply_add(a: Reg, b: Reg, total: Reg) -> Reg:
     if a.dtype in dtypes.FLOAT:
         return a.builder.fma(a, b, total)
-    return _add(a & b if a.dtype == dtypes.bool_ else a * b, total)
+    return _add(_multiply(a, b), total)
 
 
 def _lanes(k: Kernel, dtype: DType, width: Dim) -> int:
@@ -186,7 +203,8 @@ def _is_real(node: Node) -> bool:
 @generator(sparse_matmul, takes=_is_real)
 def _sparse_matmul(job: Job, call: Call) -> None:
     params = call.node.params
-    (_by_rows if params["compressed"] and not params["transposed"] else _by_values)(job, call)
+    by_rows = params["compressed"] and not params["transposed"]
+    (_times_vector if is_matvec(call.node) else _by_rows if by_rows else _by_values)(job, call)
 
 
 def _by_rows(job: Job, call: Call) -> None:
@@ -197,9 +215,6 @@ def _by_rows(job: Job, call: Call) -> None:
     tasks = _tasks(_threads(job, pattern.count, rows, x))
     with pattern.each_row(k.tasks(tasks), tasks) as row:
         span = pattern.span(row)
-        if width == 1:
-            _write(k, k.at(y), dtype, _one(row), _row_times_vector(k, pattern, span, data, x))
-            return
         for strip in _strips(k, dtype, width):
             zero = k.literal(0, dtypes.accumulator(dtype), strip[0].lanes)
             sums = [k.variable(zero) for _ in strip]
@@ -214,25 +229,59 @@ def _by_rows(job: Job, call: Call) -> None:
                 _write(k, k.at(y, row), dtype, at, k.get(total))
 
 
-def _row_times_vector(
-    k: Kernel, pattern: _Pattern, span: tuple[Dim, Dim], data: StridedView, x: StridedView
-) -> Reg:
-    """In scalars, since gathers into vectors are no faster. Several sums hide the latency."""
-    (stop, start), dtype = span, x.dtype
-    sums = [k.variable(k.literal(0, dtypes.accumulator(dtype))) for _ in range(_SUMS)]
+@generator(checked_matvec)
+def _times_vector(job: Job, call: Call) -> None:
+    """Values are multiplied a window at a time, whatever their rows, and then summed in vectors.
 
-    def add(total: Variable, place: Dim) -> None:
-        factor = _read(k, k.at(data), dtype, _one(place))
-        term = _read(k, k.at(x), dtype, _one(pattern.column(place)))
-        k.set(total, _multiply_add(factor, term, k.get(total)))
+    So short rows of any length take the same branches. Gathers are slower than scalar loads.
+    """
+    (data, x, *views), (y, *flags) = call.operands, call.results
+    for flag in flags:
+        k = job.kernel("sparse_flag")
+        k.store(k.at(flag), 0, k.index(0))
+    k, wide = job.kernel("sparse_vector", 2 * data.shape[0]), dtypes.accumulator(y.dtype)
+    pattern = _Pattern(k, views, True, (y.shape[0], x.shape[0]))
+    tasks, lanes = _tasks(_threads(job, pattern.count, y.shape[0], x)), k.target.lanes(wide)
+    window, zero = k.scratch(_WINDOW * wide.itemsize), k.literal(0, wide, lanes)
+    first = k.variable(k.index(-_WINDOW))  # the place of the window's first value
+    for flag in flags:  # With no columns, no value is read, and each is out of range.
+        with k.when(k.index(pattern.readable) < k.index(pattern.count)):
+            k.store(k.at(flag), 0, k.index(1))
+    with pattern.each_row(k.tasks(tasks), tasks) as row:
+        (stop, start), total = pattern.span(row), k.variable(zero)
+        with k.loop(stop, start, lanes) as place:
+            with k.when((k.index(place) - k.get(first)).bitcast(uint64) > _WINDOW - lanes):
+                k.set(first, k.index(place))
+                count = k.name(k.index(least(_WINDOW, pattern.readable - place)))
+                _fill(window, pattern, place, count, data, x)
+                for flag in flags:
+                    with k.when(pattern.has_outside(place, count)):
+                        k.store(k.at(flag), 0, k.index(1))
+            at = _Vector(k.name(k.index(place) - k.get(first)), lanes, None)
+            terms, own = _read(k, window, wide, at), k.first_lanes(stop - place, lanes)
+            k.set(total, _add(k.get(total), terms if own is None else k.select(own, terms, zero)))
+        _write(k, k.at(y), y.dtype, _one(row), k.across_lanes(k.get(total), _add))
 
-    rest = k.name(k.index(start + k.name(k.index(greatest(0, stop - start))) // _SUMS * _SUMS))
-    with k.loop(rest, start, _SUMS) as place:
-        for n, total in enumerate(sums):
-            add(total, place + n)
-    with k.loop(stop, rest) as place:
-        add(sums[0], place)
-    return reduce(_add, map(k.get, sums))
+
+def _fill(
+    window: Reg, pattern: _Pattern, start: Dim, count: Dim, data: StridedView, x: StridedView
+) -> None:
+    """With the terms of `count` values from the place `start`."""
+    k, dtype = pattern.k, x.dtype
+
+    def multiply(n: Dim) -> None:
+        factor = _read(k, k.at(data), dtype, _one(start + n))
+        term = _read(k, k.at(x), dtype, _one(pattern.column(start + n)))
+        _write(k, window, dtypes.accumulator(dtype), _one(n), _multiply(factor, term))
+
+    whole = k.name(k.index(count - count % _UNROLLED))
+    with k.loop(whole, step=_UNROLLED) as done:
+        for view in (data, pattern.minor):
+            k.emit("prefetch", (k.at(view, start + done), k.index(_WINDOW * view.dtype.itemsize)))
+        for n in range(_UNROLLED):
+            multiply(done + n)
+    with k.loop(count, whole) as done:
+        multiply(done)
 
 
 def _bands(threads: int, width: Dim, dtype: DType) -> int:
