@@ -16,6 +16,7 @@ from support.runs import command, quiet_run
 
 import rabbet as rb
 from rabbet import data, nn, train
+from rabbet.train.models import build_model
 
 pytestmark = pytest.mark.filterwarnings("ignore::rabbet.data.DataWarning")
 STORED = Path(__file__).with_name("format1")
@@ -294,3 +295,17 @@ def test_the_notes_name_the_columns_that_the_file_takes_otherwise(tmp_path):
 def test_a_runs_own_file_is_not_written_over(tmp_path):
     ending = command("export", STORED / "table", "--out", tmp_path / "model.safetensors")
     assert ending.status == 1 and "Choose another --out" in ending.err
+
+
+@pytest.mark.full
+def test_a_resnet_is_exported_with_its_own_resizing(tmp_path):
+    splits = data.load(samples.write_pictures(tmp_path / "photos"))
+    rb.random.seed(0)
+    model = build_model({"name": "resnet18", "side": 64}, splits.encoder, "float32")
+    *_, head = (each for each in model.modules() if isinstance(each, nn.Linear))
+    head.weight[...] = 0.02 * rb.random.standard_normal(head.weight.shape)
+    predictor, pixels = train.Predictor(model, splits.encoder), samples.everything(splits.test)[0]
+    predictor.export(tmp_path / "a.onnx")
+    answers = Served(tmp_path / "a.onnx")({"input": pixels})
+    assert np.ptp(answers["probabilities"], axis=0).max() > 1e-3
+    assert_same_answers(answers, predictor, pixels)

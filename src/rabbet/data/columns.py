@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from rabbet.data.cells import Codes, factorize, is_no_number, tidied
 from rabbet.data.dates import DAY, ORDERS, Spelling, read_times, seconds_in
 from rabbet.data.errors import DataError, counted, listed, note, quoted
-from rabbet.data.records import Cell, code_in, number_in
+from rabbet.data.records import Cell, number_in
 from rabbet.data.table import Table
 from rabbet.data.words import Bags
 
@@ -125,9 +125,8 @@ class Categories:
             )
         return codes
 
-    def read_cell(self, cell: Cell) -> int | None:
-        code = code_in(cell, self._codes)
-        return 0 if code is None and self.categories == [""] else code
+    def read_cell(self, cell: Cell) -> int:
+        return self._codes.of_one(cell, False)
 
     def inputs(self, read: Mapping[str, Any]) -> list[NDArray[Any]]:
         return [read[self.name]]

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from rabbet.data.columns import KINDS, Categories, Column, Dates, Numbers, Words, texts_from_json
 from rabbet.data.errors import counted, note, quoted
-from rabbet.data.records import Cell
+from rabbet.data.records import Cell, table_of
 from rabbet.data.rows import Index, Rows
 from rabbet.data.sources import Source
 from rabbet.data.table import Table
@@ -55,7 +55,7 @@ class FeatureInputs:
         return self._rows(block, [column.read(table) for column in self._texts])
 
     def encode_record(self, record: Mapping[str, Cell]) -> Rows | None:
-        """`encode` for a lone row, or None if there may be something to say about it."""
+        """`encode` for a lone row, or None if it has to be read as a table."""
         read: dict[str, Any] = {}
         for column in self.columns:
             if column.name not in record or (cell := column.read_cell(record[column.name])) is None:
@@ -64,6 +64,9 @@ class FeatureInputs:
         block = self._unscaled(read, 1)
         if self._far(block).any():
             return None
+        for column in self._dense:
+            if type(column) is Categories and not read[column.name]:
+                column.read(table_of(record, column.name), remark=True)
         return self._rows(block, [read[column.name] for column in self._texts])
 
     def _unscaled(self, read: Mapping[str, Any], rows: int) -> NDArray[np.float64]:

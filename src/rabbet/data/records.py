@@ -1,7 +1,7 @@
 """A lone row as plain Python values, since NumPy's overhead for each column would outweigh a model.
 
-Only cells that need no note and no look at their neighbours are read here. For any other the
-readers give None, and the row goes the way of a whole table.
+A number or a date that needs a note, or a look at its neighbours, is read as None. The row then
+goes the way of a whole table.
 """
 
 import math
@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from rabbet.data.cells import Codes, is_no_number
-from rabbet.data.table import PLAIN_NUMBER, as_text
+from rabbet.data.cells import is_no_number
+from rabbet.data.table import PLAIN_NUMBER, Table, as_text
 
 Cell = str | int | float
 _EXACT = 2**53
@@ -57,6 +57,6 @@ def number_in(cell: Cell, gaps: bool) -> float | None:
     return number if math.isfinite(number) or (gaps and math.isnan(number)) else None
 
 
-def code_in(cell: Cell, codes: Codes) -> int | None:
-    """The code of a category that training knows."""
-    return codes.of_one(cell, False) or None
+def table_of(record: Mapping[str, Cell], name: str) -> Table:
+    """One of a record's cells as a table, whose reader words the note on it."""
+    return Table.of_columns([(name, [record[name]])], "the table")

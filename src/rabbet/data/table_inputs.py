@@ -14,7 +14,7 @@ from rabbet.data.cells import Codes, category, factorize, note_look_alikes
 from rabbet.data.delimited import UNNAMED
 from rabbet.data.errors import DataError, counted, listed, note, quoted
 from rabbet.data.moments import check_scaling, mean_and_scale
-from rabbet.data.records import Cell, code_in, number_in
+from rabbet.data.records import Cell, number_in, table_of
 from rabbet.data.rows import Index, Rows
 from rabbet.data.sources import Source
 from rabbet.data.table import Table
@@ -126,19 +126,22 @@ class TableInputs:
         return rows[np.arange(len(table))] if len(table) * first <= MOST_DENSE_VALUES else rows
 
     def encode_record(self, record: Mapping[str, Cell]) -> Rows | None:
-        """`encode` for a lone row, or None if there may be something to say about it."""
+        """`encode` for a lone row, or None if it has to be read as a table."""
         numbers: list[float] = []
         for column in self.numbers:
             value = number_in(record[column.name], column.gaps) if column.name in record else None
             if value is None or abs(scaled := (value - column.mean) / column.scale) > _FAR:
                 return None
             numbers += [0, 1] if math.isnan(value) else [scaled, 0] if column.gaps else [scaled]
+        if any(each.name not in record for each in self.categories):
+            return None
         row, first = np.zeros((1, *self.shape), np.float32), len(numbers)
         row[0, :first] = numbers
         for each in self.categories:
-            if each.name not in record or (code := code_in(record[each.name], each._codes)) is None:
-                return None
-            row[0, first + code - 1] = 1
+            if code := each._codes.of_one(record[each.name], False):
+                row[0, first + code - 1] = 1
+            else:
+                each.encode(table_of(record, each.name))  # for its note
             first += len(each.categories)
         return row
 
