@@ -47,15 +47,10 @@ def build(entry: Entry, training: bool, dropout: bool = True) -> tuple[Positiona
 
 
 def settle_batch_norms(model: torch.nn.Module, batch: Batch) -> None:
-    """With untouched statistics a deep net's logits vanish, and would agree with anything.
-
-    Without a shift it is chaotic instead: PyTorch's own autocast moves ResNet-50's logits by 0.20
-    of their norm, and another picture by 0.39. With this one those are 0.02 and 0.25.
-    """
+    """With untouched statistics a deep net's logits vanish, and would agree with anything."""
     norms = [m for m in model.modules() if isinstance(m, torch.nn.BatchNorm2d)]
     for norm in norms:
         norm.momentum = 1.0
-        torch.nn.init.constant_(norm.bias, 0.5)
     if norms:
         with torch.no_grad():
             model.train()(**batch)
