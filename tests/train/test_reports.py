@@ -117,9 +117,10 @@ def test_shuffling_finds_the_one_column_that_a_model_uses(encoding):
     assert rises == pytest.approx({"a": 2**0.5, "kind": 0, "b": 0}, rel=0.15)
 
 
-def test_a_table_of_quantities_gets_its_three_plots(tmp_path):
+@pytest.mark.parametrize("model", ["ensemble", pytest.param("layers", marks=pytest.mark.full)])
+def test_a_table_of_quantities_gets_its_three_plots(tmp_path, model):
     samples.write_table(tmp_path / "a.csv")
-    ending, _ = trained("ensemble", "--target", "price", "--plots")
+    ending, _ = trained(model, "--target", "price", "--plots", "--validation", 0.1)
     for name in ("curves.png", "predictions.png", "importance.png"):
         assert name in ending.out and Path("run", name).read_bytes().startswith(b"\x89PNG")
     assert "validation_loss" in Path("run/metrics.csv").read_text()

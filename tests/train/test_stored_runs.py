@@ -41,6 +41,14 @@ def test_a_stored_regression_of_a_table_still_predicts():
     np.testing.assert_allclose(train.load(STORED / "table").predict(house), expected, 1e-5)
 
 
+def test_a_stored_ensemble_still_gives_its_stored_answers():
+    folder = STORED.with_name("format2")
+    columns = np.genfromtxt(folder / "answers.csv", delimiter=",", names=True, usecols=-1)
+    with rb.config.override(backend="interpreter"):
+        predicted = train.load(folder).predict(folder / "answers.csv")
+    np.testing.assert_allclose(predicted, columns["answer"], 1e-4)
+
+
 @pytest.mark.parametrize("name", ["images", "table"])
 def test_a_stored_checkpoint_still_resumes_to_the_stored_model(tmp_path, name):
     folder = shutil.copytree(STORED, tmp_path / "copy") / name

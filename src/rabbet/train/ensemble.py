@@ -1,6 +1,6 @@
 """The default model for tables: small networks side by side, as one batched product.
 
-Soft clipping, the learnt scale of each input, periodic embeddings and weights of unit variance
+Soft clipping (here by asinh), the learnt scale of each input, periodic embeddings and weights of unit variance
 follow RealMLP (Holzmüller and others, 2024). Averaging many small members follows TabM (Gorishniy
 and others, 2025).
 """
@@ -19,7 +19,7 @@ from rabbet import nn
 from rabbet.data.columns import Feature
 
 SIZES = {"members": 8, "width": 128, "depth": 3}
-# These were chosen on validation rows of eleven public tables.
+# The constants here and in folds.py were chosen on validation rows of eleven public tables.
 _STRETCHES = 32  # of the piecewise linear map from a number to its rank
 _WAVES, _NUMBER_WIDTH = 16, 4
 # Frequencies are spread evenly over so many powers of e, up to the highest. With fewer rows than
@@ -49,7 +49,7 @@ class _Numbers(nn.Module):
 
     def __init__(self, places: list[int], members: int) -> None:
         super().__init__()
-        self.places, count = tuple(places), len(places)
+        self._places, count = tuple(places), len(places)
         self.width = count * (1 + _NUMBER_WIDTH)
         self.register_buffer("knots", rb.zeros((count, _STRETCHES, 1), rb.float32))
         self.register_buffer("slopes", rb.ones((count, _STRETCHES, 1), rb.float32))
@@ -62,8 +62,8 @@ class _Numbers(nn.Module):
         self.weight = _normal(0, members, count, _NUMBER_WIDTH, _WAVES)
 
     def adapt(self, inputs: NDArray[Any]) -> None:
-        knots = np.empty((len(self.places), _STRETCHES + 1, 1), np.float32)
-        for row, place in zip(knots, self.places):
+        knots = np.empty((len(self._places), _STRETCHES + 1, 1), np.float32)
+        for row, place in zip(knots, self._places):
             # By the roots of the counts, or a column that is mostly 0 would spend its knots there.
             values, counts = np.unique(inputs[:, place], return_counts=True)
             ranks = np.cumsum(np.sqrt(counts)) - np.sqrt(counts) / 2
@@ -73,7 +73,7 @@ class _Numbers(nn.Module):
         self.start[0] *= min(math.sqrt(len(inputs) / _MANY_ROWS), 1)
 
     def forward(self, x: rb.Array) -> list[rb.Array]:
-        values = x[:, np.array(self.places)]
+        values = x[:, np.array(self._places)]
         ranks = rb.clip((values[:, :, None] - self.knots) * self.slopes, 0, 1).mean(axis=2)
         centred = (ranks[:, :, None] - 0.5) * math.sqrt(12)
         frequency = self.start[0] + self.frequency * _WAVE_GAIN
@@ -91,7 +91,7 @@ class _Repeated(nn.Module):
 
     def __init__(self, places: list[int], members: int) -> None:
         super().__init__()
-        self.places, count = tuple(places), min(len(places), _MOST_REPEATING)
+        self._places, count = tuple(places), min(len(places), _MOST_REPEATING)
         self.width = count * _NUMBER_WIDTH
         self.register_buffer("chosen", rb.zeros(count, rb.int64))
         # No input comes near this value.
@@ -100,7 +100,7 @@ class _Repeated(nn.Module):
 
     def adapt(self, inputs: NDArray[Any]) -> None:
         found = {}
-        for place in self.places:
+        for place in self._places:
             values, counts = np.unique(inputs[:, place], return_counts=True)
             if len(values) * _ROWS_PER_VALUE < len(inputs):
                 found[place] = values[np.argsort(-counts, kind="stable")[:_MOST_VALUES]]
@@ -121,10 +121,10 @@ class _Plain(nn.Module):
 
     def __init__(self, places: list[int]) -> None:
         super().__init__()
-        self.places, self.width = tuple(places), len(places)
+        self._places, self.width = tuple(places), len(places)
 
     def forward(self, x: rb.Array) -> list[rb.Array]:
-        return [x[:, np.array(self.places)]]
+        return [x[:, np.array(self._places)]]
 
 
 class _OneHot(nn.Module):
@@ -132,11 +132,11 @@ class _OneHot(nn.Module):
 
     def __init__(self, sizes: dict[int, int]) -> None:
         super().__init__()
-        self.pairs = tuple((place, code) for place in sizes for code in range(1, sizes[place]))
-        self.width = len(self.pairs)
+        self._pairs = tuple((place, code) for place in sizes for code in range(1, sizes[place]))
+        self.width = len(self._pairs)
 
     def forward(self, x: rb.Array) -> list[rb.Array]:
-        places, codes = np.array(self.pairs).T
+        places, codes = np.array(self._pairs).T
         return [(x[:, places] == codes[:, None].astype(np.float32)).astype(x.dtype)]
 
 
@@ -145,14 +145,14 @@ class _Embedded(nn.Module):
 
     def __init__(self, sizes: dict[int, int], members: int) -> None:
         super().__init__()
-        self.places, self.sizes = tuple(sizes), tuple(sizes.values())
+        self._places, self._sizes = tuple(sizes), tuple(sizes.values())
         self.width = len(sizes) * _CATEGORY_WIDTH
-        self.weight = _normal(0, members, sum(self.sizes), _CATEGORY_WIDTH)
+        self.weight = _normal(0, members, sum(self._sizes), _CATEGORY_WIDTH)
 
     def forward(self, x: rb.Array) -> list[rb.Array]:
         members, total, _ = self.weight.shape
-        firsts = np.arange(members)[:, None] * total + np.cumsum((0, *self.sizes[:-1]))
-        codes = x[:, np.array(self.places)].astype(rb.int64) + firsts[:, :, None]
+        firsts = np.arange(members)[:, None] * total + np.cumsum((0, *self._sizes[:-1]))
+        codes = x[:, np.array(self._places)].astype(rb.int64) + firsts[:, :, None]
         vectors = F.embedding(codes, self.weight.reshape(-1, _CATEGORY_WIDTH))
         return [vectors.mT.reshape(members, -1, x.shape[2]) * _TABLE_GAIN]
 

@@ -20,7 +20,7 @@ from rabbet.train.trainer import Trainer
 Loss = Callable[[rb.Array, rb.Array], rb.Array]
 # The product of the rate, the weight decay and the steps is the same for all tables.
 _RATE, _TOTAL_DECAY = 0.07, 3.0
-_LEAST_FOLDS = 8
+_LEAST_FOLDS, _LEAST_STEPS = 8, 500
 _SAMPLED_VALUES = 1 << 24
 _MOST_SCORED_ROWS, _ROWS_PER_CALL = 4096, 256  # of each fold
 # Training ends once no member has gained for so many epochs, and the loss is this far up.
@@ -36,8 +36,10 @@ def defaults(rows: int) -> dict[str, dict[str, Any]]:
     Few rows gain most from more members, and many from more steps.
     """
     size = 2 ** min(max(round(math.log2(2 * math.sqrt(rows))), 5), 9)
+    steps = -(-rows // size)
     epochs = min(max(round(24 * (rows / 10_000) ** -0.3), 4), 40)
-    decay = float(f"{_TOTAL_DECAY / (_RATE * epochs * -(-rows // size)):.2g}")
+    epochs = max(epochs, min(_LEAST_STEPS // steps, 100))
+    decay = float(f"{_TOTAL_DECAY / (_RATE * epochs * steps):.2g}")
     return {
         "model": {"members": 16 if rows < 10_000 else 8},
         "optimizer": {"type": "AdamW", "lr": _RATE, "betas": [0.9, 0.95], "weight_decay": decay},
