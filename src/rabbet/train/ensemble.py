@@ -1,6 +1,6 @@
 """The default model for tables: small networks side by side, as one batched product.
 
-Soft clipping (here by asinh), the learnt scale of each input, periodic embeddings and weights of unit variance
+Soft clipping, the learnt scale of each input, periodic embeddings and weights of unit variance
 follow RealMLP (Holzmüller and others, 2024). Averaging many small members follows TabM (Gorishniy
 and others, 2025).
 """
@@ -20,6 +20,7 @@ from rabbet.data.columns import Feature
 
 SIZES = {"members": 8, "width": 128, "depth": 3}
 # The constants here and in folds.py were chosen on validation rows of eleven public tables.
+_CLIP = 3.0  # in interquartile ranges
 _STRETCHES = 32  # of the piecewise linear map from a number to its rank
 _WAVES, _NUMBER_WIDTH = 16, 4
 # Frequencies are spread evenly over so many powers of e, up to the highest. With fewer rows than
@@ -79,7 +80,7 @@ class _Numbers(nn.Module):
         frequency = self.start[0] + self.frequency * _WAVE_GAIN
         waves = rb.cos(centred * frequency + (self.start[1] + self.phase * _WAVE_GAIN))
         embedded = (self.weight @ waves) * _NUMBER_GAIN
-        clipped = 3 * rb.asinh(values / 3)
+        clipped = values / rb.sqrt(1 + rb.square(values / _CLIP))
         return [clipped, embedded.reshape(len(embedded), -1, x.shape[2])]
 
 
