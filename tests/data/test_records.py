@@ -8,7 +8,7 @@ import polars as pl
 import pytest
 
 from rabbet import data
-from rabbet.data.records import lone_record
+from rabbet.data.records import lone_record, with_gaps
 
 USUAL = {
     "size": 3.5,
@@ -18,7 +18,7 @@ USUAL = {
     "day": "25/03/2024",
     "says": "a good cat",
 }
-ODD = [None, "", " NA ", "-", np.nan, np.inf, 1e9, 2, 2.0, "2", "1,5", "1.234", True, 10**30]
+ODD = [None, "", " NA ", "-", np.nan, np.inf, 1e9, 2, 2.0, "2", "1,5", 1.5, "1.234", True, 10**30]
 ODD += [
     np.float32(0.5),
     " york.",
@@ -30,7 +30,7 @@ ODD += [
 ]
 
 
-def encoder_for(encoding):
+def encoder_for(encoding, **options):
     rng, days = np.random.default_rng(0), pd.date_range("2023-01-01", periods=90, freq="125h")
     words = ["a", "good", "bad", "cat", "dog", "of", "mine"]
     table = {
@@ -43,7 +43,9 @@ def encoder_for(encoding):
         "y": rng.normal(size=90),
     }
     with warnings.catch_warnings(action="ignore"):
-        return data.load(table, target="y", categorical="code", encoding=encoding).encoder
+        return data.load(
+            table, target="y", categorical="code", encoding=encoding, **options
+        ).encoder
 
 
 def outcome(encoder, rows, keep=()):
@@ -55,10 +57,12 @@ def outcome(encoder, rows, keep=()):
     return inputs, [str(note.message) for note in notes]
 
 
-@pytest.mark.parametrize("encoding", ["features", "one-hot"])
-def test_a_lone_row_gets_the_inputs_notes_and_errors_of_a_table(encoding):
-    encoder = encoder_for(encoding)
-    assert encoder._inputs.encode_record(lone_record(USUAL)) is not None
+@pytest.mark.parametrize(
+    ("encoding", "missing"), [("features", None), ("one-hot", None), ("features", ["oslo", "1.5"])]
+)
+def test_a_lone_row_gets_the_inputs_notes_and_errors_of_a_table(encoding, missing):
+    encoder = encoder_for(encoding, missing=missing)
+    assert encoder._inputs.encode_record(with_gaps(lone_record(USUAL), missing)) is not None
     for name in USUAL:
         for cell in ODD:
             row = USUAL | {name: cell}

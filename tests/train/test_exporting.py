@@ -278,6 +278,31 @@ def test_dates_are_read_as_the_predictor_reads_them(tmp_path, spelling, count):
     assert check_cells(*pair, taken, [*wrong, *others])[:4] == wrong
 
 
+@pytest.mark.full
+def test_the_users_gaps_are_gaps_in_every_spelling_and_kind_of_column(tmp_path):
+    table = {
+        "size": [1.5, 2.5, -99.9] * 10,
+        "day": [*pd.date_range("2024-01-01", periods=29).strftime("%Y%m%d"), "19000101"],
+        "town": ["York", "Köln", ""] * 10,
+        "says": ["a 99 b", "9 or 0", ""] * 10,
+    }
+    missing = ["-99.9", "19000101", "weiß nicht"]
+    encoder, served = served_encoder(tmp_path, table, text="says", missing=missing)
+    gaps = {"size": [np.nan], "day": [""], "town": [""], "says": [""]}
+    spelt = {
+        "size": np.array([-99.9], np.float32),
+        "day": ["19000101.0"],
+        "town": ["WEISS NICHT"],
+        "says": [" -99.90"],
+    }
+    expected = samples.everything(encoder.encode(gaps).dataset)[0]
+    np.testing.assert_allclose(served(spelt)["prediction"], expected, 1e-6)
+    for rows in (spelt, pd.DataFrame(spelt)):
+        np.testing.assert_array_equal(samples.everything(encoder.encode(rows).dataset)[0], expected)
+    with pytest.raises(InvalidArgument, match="column 'says'"):
+        served(spelt | {"says": ["(99.9)"]})
+
+
 def test_the_notes_name_the_columns_that_the_file_takes_otherwise(tmp_path):
     days = pd.date_range("2024-01-01", periods=30).strftime("%d/%m/%Y").tolist()
     table = {"same": [1] * 30, "prediction": [1, 2, -999] * 10, "day": [*days[:-1], "soon"]}

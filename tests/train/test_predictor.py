@@ -68,6 +68,14 @@ def test_a_path_a_frame_a_dict_and_an_array_of_any_length_share_one_program(tabl
     assert predictor._forward.cache_info().misses == 1
 
 
+def test_rows_are_scored_against_the_column_that_is_asked_for():
+    table = {"x": [1.0, 2.0, 4.0], "price": [1.5, 2.5, 3.5]}
+    encoder = data.load(table, target="price", encoding="features", test_fraction=0).encoder
+    predictor = train.Predictor(rb.nn.Identity(), encoder)
+    table["paid"] = predictor.predict(table) + 0.25
+    assert predictor.evaluate(table, target="paid")["test_mae"] == pytest.approx(0.25, 1e-4)
+
+
 def test_an_unseen_category_is_counted_and_a_missing_column_is_named(tables):
     predictor = train.load(tables[0] / "kind")
     with pytest.warns(data.DataWarning, match=r"2 rows with an unseen category \('Oslo'\)"):

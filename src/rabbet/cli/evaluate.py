@@ -14,7 +14,7 @@ from rabbet.train import load
 @click.command()
 @click.argument("folder", metavar="DIR")
 @click.argument("data")
-@click.option("--target", help="The labels' file, for a lone array.  [default: as in training]")
+@click.option("--target", help="A column, or a lone array's labels.  [default: as in training]")
 @click.option("--decimal", type=click.Choice([".", ","]), help="The decimal mark of a table.")
 @date_order_option
 @click.option("--device", metavar="NAME", help="One that `rabbet info` lists.  [default: cpu]")

@@ -6,7 +6,7 @@ import math
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from datetime import datetime
 from typing import Any
 
@@ -67,8 +67,27 @@ def to_number(text: str, decimal: str) -> float | None:
 
 def gap_numbers(words: Iterable[str]) -> set[float]:
     """The numbers among a user's words for a gap."""
-    numbers = (to_number(word, ".") for word in words if not is_no_number(word))
-    return {number for number in numbers if number is not None}
+    found = (to_number(word, ".") for word in words if not is_no_number(word))
+    numbers = {number for number in found if number is not None}
+    # -99.9 is another number once it has been a float32.
+    return numbers | {float(np.float32(each)) for each in numbers if abs(each) < 2**20}
+
+
+class GapWords:
+    """A user's words and numbers for a gap, in a table that may have a given `decimal` mark."""
+
+    def __init__(self, words: Collection[str], decimal: str | None = None) -> None:
+        self._texts = {word.casefold() for word in words}
+        self.numbers, self._decimal = gap_numbers(words), decimal or "."
+
+    def __contains__(self, cell: str | float) -> bool:
+        if not isinstance(cell, str):
+            return cell in self.numbers
+        if (named := cell.casefold() in self._texts) or not self.numbers:
+            return named
+        # -999 is also written -999.0, or -999,0.
+        number = to_number(cell, self._decimal)
+        return (to_number(cell, ",") if number is None else number) in self.numbers
 
 
 def to_numbers(cells: NDArray[Any], decimal: str) -> tuple[NDArray[np.float64], NDArray[np.bool]]:

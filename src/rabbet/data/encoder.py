@@ -17,7 +17,7 @@ from rabbet.data.features import FeatureInputs
 from rabbet.data.moments import check_scaling
 from rabbet.data.picture_lists import given_pictures
 from rabbet.data.pictures import Decoding, Pictures
-from rabbet.data.records import lone_record
+from rabbet.data.records import lone_record, with_gaps
 from rabbet.data.sources import Hints, Source, as_hinted, read
 from rabbet.data.table import Table
 from rabbet.data.table_inputs import TableInputs, as_table
@@ -116,8 +116,8 @@ class Encoder:
         or PIL images, or a list of those and paths.
         """
         if not (keep or isinstance(self._inputs, ArrayInputs)) and (record := lone_record(rows)):
-            usual = decimal is None and date_order is None and self._missing is None
-            if usual and (row := self._inputs.encode_record(record)) is not None:
+            cells = decimal is None and date_order is None and with_gaps(record, self._missing)
+            if cells and (row := self._inputs.encode_record(cells)) is not None:
                 return Encoded(Dataset(row), {})
             rows = {name: [cell] for name, cell in record.items()}
         if self._decoding() is not None and (pictures := given_pictures(rows)) is not None:
@@ -147,8 +147,7 @@ class Encoder:
         date_order: str | None = None,
     ) -> Dataset:
         """Rows with their targets, to be scored. `target` is needed if there are no names."""
-        names = [target] if isinstance(target, str) else list(target or ())
-        names = list(self._target_names) or names
+        names = [target] if isinstance(target, str) else list(target or self._target_names)
         first, test = read(rows, Hints(next(iter(names), None), self._names(), decimal))
         source = self._hinted(first if test is None else test, date_order)
         if source.targets is None and isinstance(source.inputs, Table):

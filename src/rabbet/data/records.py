@@ -5,12 +5,12 @@ goes the way of a whole table.
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from rabbet.data.cells import is_no_number
+from rabbet.data.cells import GapWords, is_missing, is_no_number
 from rabbet.data.table import PLAIN_NUMBER, Table, as_text
 
 Cell = str | int | float
@@ -47,6 +47,17 @@ def _pandas_row(frame: Any) -> list[Any]:
     row = frame.iloc[0]
     # Among floats alone, a row's integers would be rounded. The other way takes far longer.
     return (row if row.dtype == object else frame.to_numpy(object)[0]).tolist()
+
+
+def with_gaps(record: dict[str, Cell], words: Sequence[str] | None) -> dict[str, Cell] | None:
+    """`Table.with_gaps`, or None if the row has a word such as NA that is then no gap."""
+    if words is None:
+        return record
+    named = GapWords(words)
+    gaps = [name for name, cell in record.items() if cell in named]
+    cells = record | {name: "" if isinstance(record[name], str) else math.nan for name in gaps}
+    is_literal = any(isinstance(cell, str) and cell and is_missing(cell) for cell in cells.values())
+    return None if is_literal else cells
 
 
 def number_in(cell: Cell, gaps: bool) -> float | None:

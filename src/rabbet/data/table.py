@@ -14,11 +14,10 @@ from numpy.typing import NDArray
 
 from rabbet.data.cells import (
     TEXT,
+    GapWords,
     category,
     decimal_evidence,
     factorize,
-    gap_numbers,
-    to_number,
     to_numbers,
 )
 from rabbet.data.errors import DataError, counted, listed, quoted, suggestion
@@ -83,31 +82,19 @@ class Table:
 
     def with_gaps(self, words: Collection[str]) -> "Table":
         """The table in which these words or numbers, and no others, stand for a gap."""
-        texts = {word.casefold() for word in words}
-        numbers = gap_numbers(words)
+        named = GapWords(words, self.decimal)
         columns = dict(self.columns)
         for name, cells in self.columns.items():
             distinct, which = factorize(cells)
-            if cells.dtype == TEXT:
-                # -999 is also written -999.0.
-                gaps = [
-                    x.casefold() in texts or (bool(numbers) and self._lone_number(x) in numbers)
-                    for x in distinct
-                ]
-            elif cells.dtype.kind == "f":  # -99.9 is another number in float32.
+            if cells.dtype.kind == "f":  # In the column's own precision.
                 with np.errstate(over="ignore"):
-                    gaps = np.isin(distinct, np.array([*numbers], cells.dtype)).tolist()
+                    gaps = np.isin(distinct, np.array([*named.numbers], cells.dtype)).tolist()
             else:
-                gaps = [number in numbers for number in distinct]
+                gaps = [cell in named for cell in distinct]
             if any(gaps):
                 gap = np.array("", TEXT) if cells.dtype == TEXT else np.array(np.nan)
                 columns[name] = np.where(np.array(gaps)[which], gap, cells)
         return dataclasses.replace(self, columns=columns, literal=True)
-
-    def _lone_number(self, text: str) -> float | None:
-        """With the decimal mark that is given, or else with a point, or else with a comma."""
-        number = to_number(text, self.decimal or ".")
-        return to_number(text, ",") if number is None else number
 
     def line(self, row: int) -> str:
         """Where a row is, for a message."""

@@ -95,10 +95,11 @@ class Predictor:
     ) -> dict[str, float]:
         """The scores of a run's report, for rows that hold the true targets too.
 
-        `target` is the labels' file for a lone array. The baseline for classes takes their
-        shares from these rows.
+        `target` is their column, if it is not named as in training, or the labels' file for a
+        lone array. The baseline for classes takes their shares from these rows.
         """
-        dataset = self.encoder._labelled(rows, target or self._target, decimal, date_order)
+        wanted = target or self.encoder.target_names or self._target
+        dataset = self.encoder._labelled(rows, wanted, decimal, date_order)
         assert dataset.targets is not None
         scores = scores_of(self.outputs(dataset), dataset.targets, self.encoder, dataset.targets)
         note_if_no_better(scores, self._weighted)

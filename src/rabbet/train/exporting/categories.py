@@ -12,7 +12,6 @@ from rabbet.train.exporting.strings import WHITESPACE, one_of
 
 _ABSENT, _UNSURE = -1, -2
 _MOST_STOPS = 3
-_PLAIN_NUMBER = r"[+-]?(?:\d{1,99}(?:\.\d{0,99})?|\.\d{1,99})(?:[eE][+-]?\d\d?)?"
 _PLAIN_DATE = r"\d{4}-\d\d-\d\d(?:[ t]\d\d:\d\d:\d\d)?"
 # These take in all that `meaning` reads as a number or a date, and a little more.
 _ANY_NUMBER = r"[(+\-−$€£¥ ]*[\d.,'’ ]*\d[\d.,'’ ]*(?:e[+\-−]?\d+)?[$€£¥%). ]*|.*[％-９].*"
@@ -95,7 +94,7 @@ class _Reader:
         texts, odd = strings.stripped(cells), cells.matches(f".*{_ODD_WITHIN}.*")
         padded = odd.where(_ABSENT, self.find(texts, self.exact))
         keys, unsure = self._folded(texts)
-        is_plain = texts.matches(_PLAIN_NUMBER)
+        is_plain = texts.matches(strings.PLAIN_NUMBER)
         loose = self.find(keys, self._loose)
         if any(self._numbers):
             by_value = is_plain.where(self._by_value(is_plain.where(texts, "0")), _ABSENT)

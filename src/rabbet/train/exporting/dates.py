@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 
-from rabbet.data.cells import NO_NUMBER
+from rabbet.data.cells import NO_NUMBER, gap_numbers
 from rabbet.data.columns import YEAR, Dates
 from rabbet.data.dates import DAY, MONTHS, Spelling
 from rabbet.train.exporting import strings
@@ -67,6 +67,7 @@ def _fields(texts: Value, dotted: bool) -> list[Value]:
 def seconds_of(cells: Value, column: Dates, missing: Sequence[str] | None) -> Value:
     """Seconds since 1970, with NaN for a gap. A cell in any other spelling is refused."""
     texts = strings.stripped(strings.emptied(cells, NO_NUMBER | set(missing or ())))
+    texts = strings.emptied_by_value(texts, gap_numbers(missing or ()))
     gaps = texts.matches(r"\D*" if column.strays else "")
     dotted = column.spelling.mark == "."
     fraction = "" if dotted else r"(?:\.\d{1,6}0{0,3})?"

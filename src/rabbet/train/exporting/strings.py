@@ -9,9 +9,10 @@ import itertools
 import unicodedata
 from collections.abc import Callable, Collection, Iterable, Mapping
 
-from rabbet.train.exporting.builder import STRING, Value
+from rabbet.train.exporting.builder import DOUBLE, STRING, Value
 
 WHITESPACE = "".join(letter for letter in map(chr, range(0x3001)) if letter.isspace())
+PLAIN_NUMBER = r"[+-]?(?:\d{1,99}(?:\.\d{0,99})?|\.\d{1,99})(?:[eE][+-]?\d\d?)?"
 _LAST_CHANGING = 0x2FA1D  # No later character has a case or a compatibility form.
 # Each replacement is a loop in the file, so beside plain capitals it has only those of Latin text,
 # punctuation, ligatures and full-width forms.
@@ -40,8 +41,20 @@ def one_of(letters: Iterable[str], negated: bool = False) -> str:
 
 def emptied(cells: Value, words: Collection[str]) -> Value:
     """The cells, with the empty text for any of these words in any case and padding."""
-    space, choices = one_of(WHITESPACE), "|".join(map(escaped, sorted(words)))
+    # A pattern ignores case letter by letter, and so would tell ß from SS.
+    folds = (escaped(word.casefold()).replace("ss", "(?:ss|ß)") for word in words)
+    space, choices = one_of(WHITESPACE), "|".join(sorted({*map(escaped, words), *folds}))
     return cells.matches(f"{space}*(?i:{choices})?{space}*").where("", cells)
+
+
+def emptied_by_value(texts: Value, numbers: Collection[float]) -> Value:
+    """Stripped cells, with the empty text for each PLAIN_NUMBER that is one of these."""
+    if numbers:
+        is_plain = texts.matches(PLAIN_NUMBER)
+        values = is_plain.where(texts, "0").cast(DOUBLE)
+        for number in sorted(numbers):
+            texts = (is_plain & values.equals(number)).where("", texts)
+    return texts
 
 
 def split(cells: Value, **options: str | int) -> tuple[Value, Value]:

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Sequence
 
+from rabbet.data.cells import gap_numbers
 from rabbet.data.columns import Words
 from rabbet.data.words import WORD
 from rabbet.train.exporting import strings
@@ -10,6 +11,8 @@ from rabbet.train.exporting.builder import DOUBLE, FLOAT, Value, joined
 
 _SPACED_SCRIPTS = range(0xC0, 0x2000)
 _LAST_BOUNDARY = 0x9FFF
+# All that `to_number` reads, and a little more.
+_ANY_NUMBER = r"{0}*[\d０-９](?:{0}|[\d０-９eE])*".format("[-+−.,'’ ()%$€£¥％＋，－．]")
 
 
 @functools.cache
@@ -29,6 +32,10 @@ def bags_of(cells: Value, column: Words, missing: Sequence[str] | None) -> Value
         return not is_letter or strings.parts_of(new) <= parts
 
     cells = cells if missing is None else strings.emptied(cells, missing)
+    if numbers := gap_numbers(missing or ()):
+        cells = strings.emptied_by_value(strings.stripped(cells), numbers)
+        may_be_gap = cells.matches(_ANY_NUMBER) & ~cells.matches(strings.PLAIN_NUMBER)
+        cells = cells.refusing(may_be_gap, f"column {column.name!r}: write a lone number plainly")
     texts, unsure = strings.folded(cells, "NFKC", alphabet, matters)
     texts = texts.refusing(unsure, f"column {column.name!r}: give the text in Unicode's form NFKC")
     edge = strings.one_of(boundaries)
