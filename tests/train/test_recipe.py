@@ -6,7 +6,7 @@ from support import samples
 from support.runs import quiet_run, small_recipe
 
 from rabbet import nn
-from rabbet.data import DataError, DataWarning
+from rabbet.data import DataWarning
 from rabbet.train import Recipe, RecipeError
 
 TEXT = """
@@ -101,11 +101,11 @@ def test_a_recipe_that_does_not_fit_is_refused_before_a_folder_is_made(tmp_path,
 
 def test_a_convnet_is_refused_for_rows_that_are_not_pictures(tmp_path):
     np.savez(tmp_path / "a.npz", np.eye(10), np.arange(10) % 2)
-    for source, kind, words in [
-        ((tmp_path / "a.npz",), RecipeError, "needs images"),
-        ((samples.write_table(tmp_path / "a.csv"), "kind"), DataError, "is for pictures"),
+    for source, words in [
+        ((tmp_path / "a.npz",), "needs images"),
+        ((samples.write_table(tmp_path / "a.csv"), "kind"), "is for pictures"),
     ]:
-        with pytest.raises(kind, match=words):
+        with pytest.raises(RecipeError, match=words):
             quiet_run(small_recipe(*source, model={"name": "convnet"}), tmp_path / "run")
     assert not (tmp_path / "run").exists()
 

@@ -13,6 +13,10 @@ from rabbet.data.pictures import Held, Picture, Pictures, has_picture_suffix
 from rabbet.data.table import Table
 
 
+class NoPictureColumn(DataError):
+    """A table that was expected to name pictures, and does not."""
+
+
 def picture_columns(table: Table, names: Sequence[str]) -> list[str]:
     """Those of the named columns in which most cells that are not empty name a picture's file."""
 
@@ -29,7 +33,7 @@ def picture_column(table: Table, names: Sequence[str]) -> str:
     """The one of the named columns that holds the pictures' file names."""
     found = picture_columns(table, names)
     if not found:
-        raise DataError(
+        raise NoPictureColumn(
             f"{table.name}: this model or option is for pictures, and no column holds their file "
             f"names, such as 'photos/1.jpg'. There are: {listed(table.columns, 30)}."
         )

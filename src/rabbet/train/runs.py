@@ -15,13 +15,14 @@ import numpy as np
 import rabbet as rb
 from rabbet import data, distributed
 from rabbet.data.errors import counted, note
+from rabbet.data.picture_lists import NoPictureColumn
 from rabbet.data.pictures import Decoding, Sizing
 from rabbet.distributed.world import on_first
 from rabbet.train import fine_tuning, folds, parts, plots, reports
 from rabbet.train import folder as files
 from rabbet.train.callbacks import Callback
 from rabbet.train.ensemble import Ensemble
-from rabbet.train.errors import RunError
+from rabbet.train.errors import RecipeError, RunError
 from rabbet.train.models import build_model, is_convnet, is_ensemble, is_mlp, written_out
 from rabbet.train.predictor import Predictor, of_run
 from rabbet.train.recipe import Recipe, anchored
@@ -225,9 +226,14 @@ def _prepared(
     reading |= {"image_size": decoding} if decoding else {}
     if _is_open(recipe) or is_ensemble(recipe.model):
         reading["encoding"] = "features"
-    splits = data.load(
-        source.get("path") if given is None else given, **reading, seed=train["seed"]
-    )
+    try:
+        splits = data.load(
+            source.get("path") if given is None else given, **reading, seed=train["seed"]
+        )
+    except NoPictureColumn as error:
+        if "image_size" in source:
+            raise
+        raise RecipeError(f"{error} For these columns, choose another --model.") from None
     if splits.train.targets is None:
         raise data.DataError(
             f"{source['path']}: holds no targets to learn. Pictures go in a folder for each class; "
