@@ -83,6 +83,13 @@ def test_a_classifier_learns_from_a_table_and_keeps_its_labels(uncompiled):
         clone(fitted).set_params(class_weight={"yes": 2}).fit(frame, labels)
 
 
+def test_columns_may_be_given_by_name_position_or_mask():
+    estimator = Regressor()
+    estimator._names = ["a", "b", "c"]
+    for columns in ("c", 2, ["c"], np.array([2]), [False, False, True]):
+        assert estimator._named(columns) == ["c"]
+
+
 @pytest.mark.full
 def test_a_regressor_learns_several_targets_from_a_matrix():
     x, labels = blobs(60)

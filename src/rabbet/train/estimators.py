@@ -71,8 +71,10 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         return [(f"x{place}", column) for place, column in enumerate(X.T)]
 
     def _named(self, columns: Columns) -> list[str]:
-        """The names of columns that are given by name or by position."""
+        """The names of columns that are given by name, by position or by a mask."""
         given = [columns] if isinstance(columns, str | int) else [] if columns is None else columns
+        if np.asarray(given).dtype == bool:
+            return np.array(self._names)[np.asarray(given)].tolist()
         return [each if isinstance(each, str) else self._names[each] for each in given]
 
     def _fit(self, X: Any, y: NDArray[Any], task: str, class_weight: Any = None) -> None:
