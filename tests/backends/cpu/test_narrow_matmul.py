@@ -62,19 +62,19 @@ def test_sums_of_bytes_wrap_as_numpys_do():
 
 def test_a_quantised_layer_packs_its_weights_once_for_any_batch():
     rng = np.random.default_rng(0)
-    w, scale = some_bytes(rng, "int8", (70, 40)), rng.random(40, np.float32)
+    w, scale = some_bytes(rng, "int8", (125, 48)), rng.random(48, np.float32)
     weight = rb.asarray(w)
 
     def layer(x):
         return widened(x, weight).astype(rb.float32) * scale
 
     with dots.on("avx512", "avx512vnni"):
-        compiled = rb.jit(layer).compile(rb.Spec(("n", 3, 70), rb.uint8))
+        compiled = rb.jit(layer).compile(rb.Spec(("n", 3, 125), rb.uint8))
         for batch in (1, 0, 29):
-            x = some_bytes(rng, "uint8", (batch, 3, 70))
+            x = some_bytes(rng, "uint8", (batch, 3, 125))
             assert np.array_equal(compiled(x), widened(x, w).astype(np.float32) * scale)
-        assert kept_bytes(layer, x) == 32 * 48 * 4  # lanes of four bytes, in whole vectors
-        assert kept_bytes(layer, x.astype(np.int8)) == 32 * 48 * 4 + 40 * 4  # and the columns' sums
+        assert kept_bytes(layer, x) == 32 * 48 * 4  # lanes of four bytes, at any vector width
+        assert kept_bytes(layer, x.astype(np.int8)) == 32 * 48 * 4 + 48 * 4  # and the columns' sums
 
 
 def test_stacks_of_bytes_multiply_in_a_loop():
