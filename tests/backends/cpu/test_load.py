@@ -111,7 +111,7 @@ def growth_in_megabytes(kind, count):
         with open("/proc/self/statm") as file:
             return int(file.read().split()[1]) * resource.getpagesize() / 2**20
 
-    before = resident_after(range(-count // 5, 0))
+    before = resident_after(range(-max(count // 5, 100), 0))  # Bounded caches fill meanwhile.
     middle, after = resident_after(range(count // 2)), resident_after(range(count // 2, count))
     # A leak shows in both halves. Resident memory also takes one step of about 1 MB, at any time.
     return 2 * min(middle - before, after - middle)
