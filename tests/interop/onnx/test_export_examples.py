@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+import numpy as np
 import pytest
 from support.examples import example, names_of
 from support.exporting import assert_exports, floats, ids
@@ -64,6 +65,14 @@ def distilgpt2(folder):
         assert_exports(folder, logits, ids(length), [[floats(2, "t", 4)] * 2], tolerance=1e-4)
 
 
+@enters(pytest.mark.full)
+def gcn(folder):
+    names = names_of("gcn")
+    graph = names["normalized"](names["generated_graph"](20, np.random.default_rng(0))[0])
+    model = names["GCN"]().eval()
+    assert_exports(folder, lambda x: model(graph, x), floats(20, 32))
+
+
 @enters()
 def images(folder):
     for body in ("mlp", "convnet"):
@@ -76,6 +85,21 @@ def images(folder):
 def ntm(folder):
     model = names_of("ntm")["Machine"](3, rows=8, width=4, heads=2, hidden=8)
     assert_exports(folder, model, floats("t", "n", 5), tolerance=1e-4)
+
+
+@enters(pytest.mark.full)
+def ppo(folder):
+    agent = names_of("ppo")["Agent"]()
+
+    def judged(seen, action):
+        return agent.policy(seen).log_prob(action), agent.value(seen)
+
+    assert_exports(folder, judged, floats("n", 3), floats("n", 1))
+
+
+@enters(pytest.mark.full)
+def recommender(folder):
+    assert_exports(folder, names_of("recommender")["Recommender"](5, 4), ids("n"), ids("n"))
 
 
 @enters(pytest.mark.full)

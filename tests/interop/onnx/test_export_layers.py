@@ -138,6 +138,58 @@ case("CrossEntropyLoss", (np.float32([1, 2, 3, 4]),), IMAGES[1], ids("n", "t"), 
 case("CrossEntropyLoss", (), ROWS, ids("n"), label_smoothing=0.2)
 
 
+def with_signs(loss, *inputs):
+    return loss(*inputs[:-1], rb.sign(inputs[-1]))
+
+
+def aligned(loss, x, targets):
+    lengths = rb.ones(x.shape[1], rb.int64)
+    return loss(F.log_softmax(x, 2), targets % 3 + 1, lengths * 5, lengths * 2)
+
+
+def unpooled(layer, x):
+    return layer(*getattr(F, f"max_pool{x.ndim - 2}d")(x, 2, return_indices=True), x.shape[2:])
+
+
+for name in ("AlphaDropout", "FeatureAlphaDropout", "RReLU"):
+    case(name, (), IMAGES[1])
+for rank, x in IMAGES.items():
+    for name in ("Circular", "Reflection", "Replication", "Zero"):
+        case(f"{name}Pad{rank}d", (2,), x)
+    case(f"ConstantPad{rank}d", (2, 0.5), x)
+    case(f"MaxUnpool{rank}d", (2,), FIXED[rank], call=unpooled)
+for rank in (2, 3):
+    draws = np.random.default_rng(0).random((2, 4, rank), np.float32)
+    case(
+        f"FractionalMaxPool{rank}d",
+        (2, 3),
+        floats(2, *FIXED[rank].shape[1:]),
+        _random_samples=draws,
+    )
+case("ChannelShuffle", (2,), IMAGES[2])
+case("PixelShuffle", (2,), IMAGES[2])
+case("PixelUnshuffle", (2,), floats("n", 3, 4, 6))
+case("Unfold", (2, 1, 1, 2), FIXED[2])
+case("Fold", ((3, 4), 2), floats("n", 8, 6))
+case("UpsamplingNearest2d", (None, 2), IMAGES[2], becomes="Resize")
+case("UpsamplingBilinear2d", (None, 2), FIXED[2])
+case("Bilinear", (4, 4, 3), ROWS, ROWS)
+for mode in ("sum", "mean", "max"):
+    case("EmbeddingBag", (6, 5), ids("n", "t"), mode=mode)
+for name in ("CosineSimilarity", "PairwiseDistance", "PoissonNLLLoss", "MultiLabelSoftMarginLoss"):
+    case(name, (), ROWS, ROWS)
+for name in ("HingeEmbeddingLoss", "SoftMarginLoss"):
+    case(name, (), ROWS, ROWS, call=with_signs)
+for name in ("TripletMarginLoss", "TripletMarginWithDistanceLoss"):
+    case(name, (), ROWS, ROWS, ROWS)
+case("CosineEmbeddingLoss", (), ROWS, ROWS, floats("n"), call=with_signs)
+case("MarginRankingLoss", (0.5,), ROWS, ROWS, ROWS, call=with_signs)
+case("GaussianNLLLoss", (), ROWS, ROWS, call=lambda loss, x, y: loss(x, y, F.sigmoid(x)))
+case("MultiMarginLoss", (), ROWS, ids("n"))
+case("MultiLabelMarginLoss", (), ROWS, ids("n", 4), call=lambda loss, x, y: loss(x, y - 1))
+case("CTCLoss", (), SEQUENCE, ids("n", 2), call=aligned)
+
+
 def test_every_layer_has_a_case():
     classes = {name: getattr(nn, name) for name in nn.__all__}
     layers = {

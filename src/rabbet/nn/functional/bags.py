@@ -90,7 +90,7 @@ class _Rows:
 
     def greatest(self, terms: Array) -> Array:
         """In each term's place, the greatest of its bag."""
-        return terms.max(axis=1, keepdims=True) if terms.shape[1] != 0 else terms
+        return terms.max(axis=1, keepdims=True) if as_value(terms).shape[1] != 0 else terms
 
 
 class _Runs:
