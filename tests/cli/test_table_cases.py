@@ -92,12 +92,16 @@ def test_a_row_of_totals_changes_nothing_but_the_notes(rng):
     table.loc[300] = [np.nan, "Total", table["price"].sum()]
     report, notes = trained(table, "--target", "price", "--overwrite")
     assert "line 302: is skipped" in notes and report["test_rmse"] == expected["test_rmse"]
+    # The noise is 0.8.
+    assert report["test_rmse"] < 0.9
 
 
 @pytest.mark.full
-def test_daily_sales_are_learnt_from_the_weekday_and_the_trend(rng):
+@pytest.mark.parametrize("split", [(), ("--split-time", "day")], ids=["random", "time"])
+def test_daily_sales_are_learnt_from_the_weekday_and_the_trend(rng, split):
     table = sales(rng, pd.date_range("2021-01-01", periods=730), 0.1)
-    assert trained(table, "--target", "sales")[0]["test_rmse"] < 2
+    # The noise is 1.
+    assert trained(table, "--target", "sales", *split)[0]["test_rmse"] < 1.15
 
 
 @pytest.mark.full

@@ -17,6 +17,7 @@ import rabbet as rb
 import rabbet.nn.functional as F
 from rabbet import nn
 from rabbet.data.columns import Feature
+from rabbet.train.lines import Lines
 
 SIZES = {"members": 8, "width": 128, "depth": 3}
 # The constants here and in folds.py were chosen on validation rows of eleven public tables.
@@ -175,8 +176,8 @@ class Ensemble(nn.Module):
     """`members` networks over a table's `features`, which share no weight.
 
     It maps (rows, features) to (rows, outputs): the logarithms of the members' mean probabilities,
-    or their mean quantities. In training mode it gives (rows, members, outputs), since each member
-    learns by itself. Every parameter's first axis is the member.
+    or their mean quantities mixed with those of `lines`. In training mode it gives (rows, members,
+    outputs), since each member learns by itself. Every parameter's first axis is the member.
     """
 
     floor: rb.Array
@@ -210,6 +211,7 @@ class Ensemble(nn.Module):
         # A quantity bends towards its floor within about a knee of it. A knee of 0 is no floor.
         self.register_buffer("floor", rb.zeros((outputs, 1), rb.float32))
         self.register_buffer("knee", rb.zeros((outputs, 1), rb.float32))
+        self.lines = None if classifies else Lines(features, outputs)
 
     def adapt(self, inputs: NDArray[Any], floors: Sequence[float | None] = ()) -> None:
         """Learn the numbers' ranks from training's inputs, and keep outputs above their floors."""
@@ -244,8 +246,8 @@ class Ensemble(nn.Module):
         outputs = self.each(x)
         if self.training:
             return outputs
-        if self.classifies:
+        if self.lines is None:
             logs = F.log_softmax(outputs, 2)
             top = logs.max(axis=1)
             return top + rb.log(rb.exp(logs - top[:, None]).mean(axis=1))
-        return outputs.mean(axis=1)
+        return self.lines.forward(rb.asarray(x, self.scale.dtype), outputs.mean(axis=1))

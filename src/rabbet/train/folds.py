@@ -15,6 +15,7 @@ from rabbet.data.order import SPLIT, folds, random_bits
 from rabbet.data.targets import Quantities
 from rabbet.train.callbacks import Callback, Record
 from rabbet.train.ensemble import Ensemble
+from rabbet.train.lines import Lines
 from rabbet.train.trainer import Trainer
 
 Loss = Callable[[rb.Array, rb.Array], rb.Array]
@@ -122,13 +123,19 @@ class Folds(Callback):
         self.rows.targets = np.column_stack([train.targets, fold]).astype(np.float32)
 
         order = np.argsort(random_bits(np.arange(len(train)), seed, SPLIT, 1))
-        held = [order[fold[order] == n][:_MOST_SCORED_ROWS] for n in range(model.members)]
+        held = [order[fold[order] == n][:_MOST_SCORED_ROWS] for n in range(self._count)]
+        self._sample, held = np.concatenate(held), held[: model.members]
         self._sizes = np.array(list(map(len, held)))
         self._calls = -(-max(self._sizes.max(), 1) // _ROWS_PER_CALL)
         length = -(-max(self._sizes.max(), 1) // self._calls) * self._calls
         self._held = np.stack([np.resize(rows, length) for rows in held])
         self._average = average = copy.deepcopy(model).eval()
-        self._score = rb.jit(lambda x, y: losses(average.each(x), rb.permute_dims(y, (1, 0, 2))))
+
+        def score(x: rb.Array, y: rb.Array) -> tuple[rb.Array, rb.Array]:
+            outputs = average.each(x)
+            return outputs, losses(outputs, rb.permute_dims(y, (1, 0, 2)))
+
+        self._score = rb.jit(score)
         self._follow = rb.jit(lambda share: _move_towards(average, model, share))
         self._marks, self._kept = np.full((2, model.members), np.inf)
         self._gained = 0
@@ -140,15 +147,19 @@ class Folds(Callback):
         each = rb.where(learns, self._losses(outputs, targets[:, None, :-1]), 0)
         return each.mean() * (self._count / (self._count - 1))
 
-    def _totals(self) -> NDArray[np.float64]:
-        """The sum of each member's losses on its fold."""
+    def _scored(self) -> list[NDArray[np.float64]]:
+        """The moving average's outputs and losses on the folds, each (rows, members, ...)."""
         pieces = []
         for rows in np.split(self._held, self._calls, axis=1):
             inputs, targets = self.rows.take(rows.ravel())
             assert targets is not None
             pair = (part.reshape(*rows.shape, -1) for part in (inputs, targets[:, :-1]))
-            pieces.append(np.asarray(self._score(*pair), np.float64))
-        losses = np.concatenate(pieces)
+            pieces.append([np.asarray(each, np.float64) for each in self._score(*pair)])
+        return [np.concatenate(each) for each in zip(*pieces)]
+
+    def _totals(self) -> NDArray[np.float64]:
+        """The sum of each member's losses on its fold."""
+        _, losses = self._scored()
         return losses.sum(axis=0, where=np.arange(len(losses))[:, None] < self._sizes)
 
     def on_batch_end(self, trainer: Trainer) -> None:
@@ -173,9 +184,20 @@ class Folds(Callback):
         if trainer.epoch - self._gained >= _PATIENCE and loss > _OVERFITTED * least:
             trainer.stop()
 
+    def _fit_lines(self, lines: Lines) -> None:
+        self._average.load_state_dict(self._model.state_dict())
+        outputs, _ = self._scored()
+        networks = np.concatenate([outputs[:size, n] for n, size in enumerate(self._sizes)])
+        x, y = (np.asarray(each, np.float64) for each in self.rows.take(self._sample))
+        bends = zip(self._model.floor[:, 0].tolist(), self._model.knee[:, 0].tolist())
+        floors = [floor if knee else None for floor, knee in bends]
+        lines.fit(x, y[:, :-1], y[:, -1] % _LEAST_FOLDS, networks, floors)
+
     def keep_best(self) -> float:
-        """Give each member the weights of its best epoch. Give their mean loss on the folds."""
+        """Give each member its best epoch's weights, and fit the lines. Give the members' loss."""
         self._model.load_state_dict(self._model.state_dict() | self._best)
+        if self._model.lines is not None:
+            self._fit_lines(self._model.lines)
         return float(self._kept.sum() / max(self._sizes.sum(), 1))
 
     def state_dict(self) -> dict[str, Any]:
