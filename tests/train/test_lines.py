@@ -65,6 +65,12 @@ def test_independent_errors_are_mixed_by_their_precision_whatever_one_wild_row_s
     np.testing.assert_allclose(lines._shares(errors), [0.8, 0.2], atol=0.03)
 
 
+def test_the_straight_line_stands_alone_if_it_is_best_and_mixing_gains_next_to_nothing():
+    errors = np.random.default_rng(0).normal(size=(20_000, 2)) * [10, 1]
+    assert lines._shares(errors).tolist() == [0, 1]
+    assert lines._shares(errors[:, ::-1]).tolist() == [0.99, 0.01]
+
+
 def test_a_trend_goes_on_but_a_number_only_so_far_and_never_below_the_floor(x):
     predict = fitted(x, straight(x), np.zeros((200, 1)), [-10])
     rows = np.array([[2.5, 1, 0], [0, 1, -20], [1e30, 1, 0], [0, 1, 1e6]])

@@ -21,6 +21,7 @@ _CLIP = 3.0  # in interquartile ranges
 _UNBOUNDED = 1e30
 _SHIFT = 0.01  # of the mean amount, so that an amount of zero has a logarithm
 _OUTLYING = 3.0  # root mean squares, from where an error counts as in Huber's loss
+_AS_GOOD = 1.02  # times the mixture's mean squared error
 
 
 def _ridge(x: Values, y: Values, weight: Values, fold: NDArray[Any]) -> tuple[Values, Values]:
@@ -48,7 +49,7 @@ def _ridge(x: Values, y: Values, weight: Values, fold: NDArray[Any]) -> tuple[Va
 
 
 def _shares(errors: Values) -> Values:
-    """The mixture of these columns, in hundredths, with the least error. Ties go to the first."""
+    """The best mixture, in hundredths, from the errors of the networks and then of each line."""
     count = errors.shape[1]
     others = np.indices([101] * (count - 1)).reshape(count - 1, -1).T
     others = others[others.sum(axis=1) <= 100]
@@ -59,6 +60,10 @@ def _shares(errors: Values) -> Values:
         best: Values = mixtures[squares.argmin()]
         sizes = abs(errors @ best) + 1e-30
         weight = np.minimum(_OUTLYING * np.sqrt(np.mean(sizes**2)) / sizes, 1)
+    # The simplest model is the safest outside training's range, so a slight gain does not count.
+    networks, straight = np.mean(errors[:, :2] ** 2, axis=0)
+    if straight < min(networks, _AS_GOOD * np.mean(sizes**2)):
+        return np.eye(count)[1]
     return best
 
 
