@@ -2,6 +2,8 @@ site_name: Rabbet
 theme:
   name: readthedocs
   highlightjs: false
+extra_css:
+  - site.css
 hooks:
   - tools/site.py
 validation:
@@ -9,34 +11,38 @@ validation:
   unrecognized_links: warn
   anchors: warn
 nav:
-  - index.md
+  - Home: index.md
   - Start:
-      - tutorial.md
       - pytorch.md
       - onnx.md
       - tables.md
+      - pictures.md
+      - tutorial.md
       - migrating.md
-  - Manual:
+  - Training from files:
+      - training.md
+      - data.md
+  - Arrays and numbers:
       - arrays.md
       - sparse.md
       - numbers.md
       - accuracy.md
+      - narrow.md
+  - Compiling:
       - transforms.md
       - jit.md
       - state.md
       - loops.md
+      - inspecting.md
+  - Models:
       - layers.md
       - embeddings.md
       - convolution.md
       - attention.md
-      - narrow.md
       - distributions.md
-      - training.md
-      - data.md
-      - pictures.md
+  - Running:
       - devices.md
       - distributed.md
-      - inspecting.md
       - settings.md
       - performance.md
   - Contributors:

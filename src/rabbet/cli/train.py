@@ -127,7 +127,7 @@ def _weights(context: object, parameter: object, values: tuple[str, ...]) -> Any
 @option(
     "--optimizer",
     metavar="NAME",
-    help="SGD, Adam, AdamW, RMSprop, Adagrad or Adadelta.  [default: AdamW]",
+    help="SGD, Adam, AdamW, NAdam, RAdam, RMSprop, Adagrad or Adadelta.  [default: AdamW]",
 )
 @option("--lr", type=float, help="The learning rate.")
 @option("--max-grad-norm", type=float, metavar="X", help="Clip the gradients to this norm.")
