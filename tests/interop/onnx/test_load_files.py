@@ -134,6 +134,18 @@ def test_all_that_is_missing_is_listed_in_one_error(path):
     ]
 
 
+def test_a_sound_table_of_strings_is_lacking_and_not_inconsistent(path):
+    proto = parsed("g (string[2] x) => (int64[2] y) { y = ai.onnx.ml.LabelEncoder (x) }")
+    proto.opset_import.add(domain="ai.onnx.ml", version=4)
+    table = {"keys": np.array(["a", "b"], object), "values": np.arange(2, dtype=np.int64)}
+    for name, entries in table.items():
+        tensor = onnx.numpy_helper.from_array(entries)
+        proto.graph.node[0].attribute.append(onnx.helper.make_attribute(f"{name}_tensor", tensor))
+    onnx.checker.check_model(proto, full_check=True)
+    with pytest.raises(NotImplementedError, match="the type STRING"):
+        load(saved(proto, path))
+
+
 @pytest.mark.parametrize(
     "node",
     ["y = Add (x, absent)", "y = Add (x, k)", "y = MatMul (x, w)", "y = Relu <by = 1> (x)"],

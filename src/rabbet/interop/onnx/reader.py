@@ -126,7 +126,9 @@ def _take_arrays(
             except FormatError as error:
                 faults.append(f"the tensor {name!r}: {error}")
             except Unsupported:  # The translation lists it, with all else that is missing.
-                _refer(tensor, 0)
+                # Strings that are in place stay, since inference compares their shapes.
+                if external or span is not None or tensor.data_type != TensorProto.STRING:
+                    _refer(tensor, 0)
             else:
                 if data.nbytes >= wire.LARGE:
                     _refer(tensor, len(arrays))
