@@ -4,7 +4,7 @@ from itertools import pairwise
 
 import numpy as np
 import pytest
-from support.devices import require
+from support.devices import require, require_cuda_extra
 from support.ranks import on_ranks
 
 import rabbet as rb
@@ -60,7 +60,7 @@ def on_cuda():
 
 def test_cuda_arrays_stay_on_the_device_if_mpi_takes_them():
     require("opencl")
-    pytest.importorskip("cuda.bindings")
+    require_cuda_extra()
     for found in on_ranks(2, on_cuda):
         (staged, before), (direct, after) = found[False], found[True]
         assert found["asked"] is False  # by the MPICH of the test extra

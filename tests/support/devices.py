@@ -31,10 +31,15 @@ def opencl():
     return require("opencl")
 
 
+def require_cuda_extra():
+    """PyTorch's CUDA build brings the extra's other packages, so they prove nothing."""
+    pytest.importorskip("nvmath")
+
+
 @pytest.fixture
 def stand_in(opencl, monkeypatch):
     """The device "cuda", on a stand-in for the driver."""
-    pytest.importorskip("cuda.bindings")
+    require_cuda_extra()
     from support.cuda_stand_in import standing_in
 
     with standing_in() as driver:
