@@ -26,12 +26,13 @@ TESTS_END, RACE_END = 220, 470  # seconds from the start
 LAST_WORDS = 8  # seconds between Ctrl-C, on which pytest prints its failures, and the kill
 ALL_SKIPPED = re.compile(r"^\d+ skipped\b", re.MULTILINE)  # pytest counts what passed first
 MACHINE = """if True:
-    import platform, torch
+    import nvmath, platform, torch
     from rabbet import cudnn
     from rabbet.backends.cuda import compiler
     from rabbet.backends.gpu.discovery import runtime_for
     print(runtime_for("cuda").description, "| Python", platform.python_version(), end=" | ")
-    print("NVRTC", compiler.version(), "| cuDNN", cudnn.version(), "| PyTorch", torch.__version__)
+    print("NVRTC", compiler.version(), "| cuDNN", cudnn.version(), end=" | ")
+    print("nvmath", nvmath.__version__, "| PyTorch", torch.__version__)
 """
 
 
@@ -89,7 +90,7 @@ def main() -> None:
         report.write_text("\n".join(parts), encoding="utf-8")
 
     note(run("machine", ["-c", MACHINE], start + TESTS_END))
-    pytest = ["-m", "pytest", "-m", "gpu", "-q", "-rfEs", "--tb=short", *TESTS]
+    pytest = ["-m", "pytest", "-q", "-rfEs", "--tb=short", *TESTS]
     pytest += ["--continue-on-collection-errors", "-p", "no:cacheprovider"]
     pytest += ["-n", str(workers)] if importlib.util.find_spec("xdist") else []
     names = runpy.run_path(str(ROOT / "benchmarks" / "workloads.py"))["ALL"]
@@ -103,11 +104,15 @@ def main() -> None:
 
         # torch.compile fills its cache while the tests run. What is timed later runs alone.
         with ThreadPoolExecutor(workers) as pool:
-            for name in names:
-                pool.submit(race, name, "torch.compile", start + TESTS_END)
-            note(run("tests", pytest, start + TESTS_END))
-        for name in names:
-            note(race(name, "rabbet,torch.compile,torch", start + RACE_END))
+            warm = [pool.submit(race, name, "torch.compile", start + TESTS_END) for name in names]
+            note(run("tests", [*pytest, "-m", "gpu and not full"], start + TESTS_END))
+            note(run("exhaustive tests", [*pytest, "-m", "gpu and full"], start + TESTS_END))
+        for compiled in (future.result() for future in warm):
+            name, peers = compiled.title, "torch.compile,torch"
+            if compiled.verdict != "passed":  # It would take the others' figures, or time, with it.
+                note(compiled._replace(title=f"{name} under torch.compile"))
+                peers = "torch"
+            note(race(name, f"rabbet,{peers}", start + RACE_END))
     print(f"The report is {report}.")
     sys.exit(any(outcome.verdict != "passed" for outcome in outcomes))
 

@@ -1,6 +1,7 @@
-"""What tools/check_gpu.py reports of a run of pytest."""
+"""What tools/check_gpu.py reports."""
 
 import runpy
+import sys
 import time
 from pathlib import Path
 
@@ -19,3 +20,18 @@ def outcome_of(folder, source):
 def test_tests_that_were_all_skipped_have_not_passed(tmp_path, other, verdict):
     source = f"from pytest import skip\ndef test_a(): skip()\ndef test_b(): {other}"
     assert outcome_of(tmp_path, source).verdict == verdict
+
+
+def test_failures_are_reported_and_take_no_other_figures_with_them(tmp_path, monkeypatch):
+    def run(title, arguments, deadline):
+        fails = title == "tests" or (title == "vae" and "torch.compile" in arguments[-1])
+        return TOOL["Outcome"](title, "failed" if fails else "passed", arguments[-1])
+
+    monkeypatch.setitem(TOOL["main"].__globals__, "run", run)
+    monkeypatch.setattr(sys, "argv", ["check_gpu", "--report", str(tmp_path / "report")])
+    with pytest.raises(SystemExit, match="True"):
+        TOOL["main"]()
+    report = (tmp_path / "report").read_text()
+    assert "== tests: failed" in report and "== exhaustive tests: passed" in report
+    assert "vae under torch.compile: failed" in report and "vae: passed\nrabbet,torch\n" in report
+    assert report.endswith("transformer: passed\nrabbet,torch.compile,torch")

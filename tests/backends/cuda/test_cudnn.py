@@ -13,8 +13,8 @@ FLOATS = [rb.float16, rb.bfloat16, rb.float32, rb.float64]
 close = np.testing.assert_allclose
 
 
-def blank(like):
-    return on("cuda", np.full(like.shape, np.nan, np.float64))
+def blank(like, dtype=np.float64):
+    return on("cuda", np.full(like.shape, np.nan, dtype))
 
 
 def with_gradients(function, *arrays):
@@ -56,11 +56,15 @@ def test_a_transform_changes_the_layout(cuda):
     np.testing.assert_array_equal(y, x.transpose(0, 2, 3, 1))
 
 
-@pytest.mark.parametrize(("layout", "order"), [("NCHW", (0, 1, 2, 3)), ("NHWC", (0, 2, 3, 1))])
-def test_a_convolution_and_its_gradients_are_pytorchs(cuda, layout, order):
+@pytest.mark.parametrize(
+    ("layout", "order", "dtype", "tolerance"),
+    [("NCHW", (0, 1, 2, 3), "float64", 1e-10), ("NHWC", (0, 2, 3, 1), "float32", 1e-4)],
+)
+def test_a_convolution_and_its_gradients_are_pytorchs(cuda, layout, order, dtype, tolerance):
+    """Not float64 with channels last, which cuDNN may refuse."""
     x, w = normal(2, 4, 7, 6, dtype=np.float64), normal(6, 2, 3, 2, dtype=np.float64)
     results = with_gradients(lambda x, w: F.conv2d(x, w, None, (2, 1), 2, 2, 2), x, w)
-    x, w, y, dy, dx, dw = (a.transpose(order) for a in (x, w, *results))
+    x, w, y, dy, dx, dw = (a.transpose(order).astype(dtype) for a in (x, w, *results))
     settings = cudnn.ConvolutionDescriptor(padding=2, stride=(2, 1), dilation=2, groups=2)
     for function, inputs, expected in [
         (cudnn.convolution_forward, (settings, x, w), y),
@@ -72,8 +76,8 @@ def test_a_convolution_and_its_gradients_are_pytorchs(cuda, layout, order):
             results[1].sum((0, 2, 3), keepdims=True).transpose(order),
         ),
     ]:
-        function(*inputs, output := blank(expected), layout=layout)
-        close(output, expected, atol=1e-10)
+        function(*inputs, output := blank(expected, dtype), layout=layout)
+        close(output, expected, atol=tolerance)
 
 
 @pytest.mark.parametrize(
