@@ -23,6 +23,7 @@ from rabbet.graph.values import Const
 from rabbet.jit import operands
 from rabbet.jit.attributes import Place
 from rabbet.jit.checking import Checker, listed
+from rabbet.jit.host_state import host_updates
 from rabbet.jit.leftovers import Origin, Source
 from rabbet.jit.operands import Miss, slot_for
 from rabbet.jit.placement import move
@@ -205,8 +206,12 @@ class Writer(Checker):
                 data.append("*prepacked")
             if kept:
                 self.add(f"if watched: note_writes(({listed(data[i] for i in kept.values())}))")
+            hosted = host_updates(staged)
+            for o, update in hosted.items():
+                given = listed(data[i] for i in update.inputs)
+                self.add(f"[r{o}] = {self.constant(update.shared)}.program.run(({given}), ())")
             outputs = range(len(staged.graph.outputs))
-            results = listed("_" if o in kept else f"r{o}" for o in outputs)
+            results = listed("_" if o in kept or o in hosted else f"r{o}" for o in outputs)
             self.add(*[f"w{o} = new(Const)" for o in outputs if o not in kept])
             if claimed or self.stores:
                 # Python looks for signals after a call, but not after a step of an iterator. From
@@ -219,7 +224,7 @@ class Writer(Checker):
                 if o in kept:
                     self.add(f"w{o} = v{kept[o]}")
                 else:
-                    self.fill(o)
+                    self.fill(o, "cpu" if o in hosted else staged.device)
             self.commit(donated, claimed, overwrites)
 
     def prepare_stores(self, claimed: list[int], overwritten: dict[int, int]) -> None:
@@ -246,12 +251,12 @@ class Writer(Checker):
             self.add(f"c{self.built} = {changes} and object()")
             self.stores += [f"{own}[{name}] = {value}", f"version[0] = c{self.built} or version[0]"]
 
-    def fill(self, o: int) -> None:
+    def fill(self, o: int, source: str) -> None:
         staged, type = self.staged, self.staged.graph.outputs[o].type
         device = staged.slots[self.writes[o]].device if o in self.writes else staged.device
         slot = slot_for(type, device)
         self.constant(slot)  # Its marks mean something only while it lives.
-        data = f"r{o}" if device == staged.device else f"move(r{o}, {self.constant(device)})"
+        data = f"r{o}" if device == source else f"move(r{o}, {self.constant(device)})"
         mark = "None" if slot.named else self.constant(slot.owned)
         self.add(f"w{o}.data = {data}; w{o}.weak = {type.weak}; w{o}.checked = {mark}")
 

@@ -7,6 +7,8 @@ import pytest
 from support.devices import normal, on, require
 
 import rabbet as rb
+import rabbet.nn.functional as F
+from rabbet import nn, optim
 from rabbet.arrays import capsules
 from rabbet.backends.gpu.discovery import runtime_for
 
@@ -27,7 +29,7 @@ def test_a_step_on_host_data_and_labels_never_waits_for_the_device(stand_in):
 
     @rb.jit
     def step(x, ids):
-        table[...] += x.mean() * table[ids].sum()
+        table[...] += x.mean() * table[ids].sum() * rb.random.random(dtype=rb.float32)
 
     for _ in range(3):
         step(normal(100_000), np.array([0, 4]))
@@ -35,6 +37,23 @@ def test_a_step_on_host_data_and_labels_never_waits_for_the_device(stand_in):
     step(normal(100_000), np.array([0, 4]))
     assert stand_in.count("cuGraphLaunch") == stand_in.count("cuStreamWaitEvent") == 1
     assert not stand_in.count("cuStreamSynchronize")
+
+
+@pytest.mark.full
+def test_nor_does_one_that_advances_a_generator_and_a_schedule(stand_in):
+    def stepped(device):
+        rb.random.seed(0)
+        weight = nn.Parameter(on(device, normal(3)))
+        schedule = optim.lr_scheduler.StepLR(optim.SGD([weight], 0.1), 2)
+        step = rb.jit(lambda: (F.dropout(weight), schedule.step()))
+        for _ in range(3):
+            stand_in.calls.clear()
+            step()
+        return schedule.last_epoch, float(rb.random.random())
+
+    found = stepped("cuda")
+    assert not stand_in.count("cuStreamSynchronize")
+    assert found == stepped("cpu") and found[0] == 3
 
 
 @pytest.mark.gpu

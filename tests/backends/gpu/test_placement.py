@@ -188,6 +188,20 @@ def test_numpy_targets_and_masks_follow_the_input(call):
     assert_same_but_there(lambda device: call(on(device, floats(5, 3))))
 
 
+def test_state_on_the_host_stays_there_whichever_side_its_new_value_needs():
+    count, total, copied = (rb.zeros((), rb.int64) for _ in range(3))
+
+    @rb.jit
+    def step(x, by):
+        copied[...] = count
+        count[...] += by
+        total[...] += x.sum() * count
+
+    for by in np.array([2, 3]):
+        step(on("opencl", np.arange(3)), by)
+    assert [(x.device, int(x)) for x in (count, total, copied)] == [("cpu", n) for n in (5, 21, 2)]
+
+
 def test_a_custom_rule_gets_its_cotangent_on_the_device():
     square = rb.custom_vjp(lambda x: x * x)
     square.defvjp(lambda x: (x * x, x), lambda x, g: (2 * x * g,))
