@@ -144,6 +144,11 @@ def convolution_in_vectors(x, w):
     return with_gradients(lambda x, w: F.max_pool2d(F.conv2d(x, w, padding=1), 2), x, w)
 
 
+@program(floats(2, 4, 9, 8), floats(14, 2, 3, 3), floats(14))
+def convolution_with_bias(x, w, bias):
+    return F.relu(F.conv2d(x, w, bias, padding=1, groups=2)).transpose(0, 2, 3, 1)
+
+
 @program(floats(2, 3, 11), floats(3, 1, 4))
 def depthwise_convolution(x, w):
     return with_gradients(lambda x, w: F.conv1d(x, w, stride=3, groups=3), x, w)

@@ -103,6 +103,12 @@ def test_all_three_passes_of_a_convolution_go_to_cudnn(cuda, program):
         program.check("cuda", function)
 
 
+@pytest.mark.full
+def test_what_follows_a_convolution_is_done_on_cudnns_result(cuda):
+    assert places(PROGRAMS["convolution_with_bias"]) == ["cuda (cuDNN)"]
+    PROGRAMS["convolution_with_bias"].check("cuda")
+
+
 def test_our_own_kernels_convolve_where_cudnn_declines(stand_in):
     assert places(convolving((1, 2, 8), (3, 2, 4), padding="same")) == ["cuda"] * 3
     assert places(convolving((1, 2, 8), (3, 2, 3), dtype="float64")) == ["cuda"] * 3

@@ -1,6 +1,7 @@
 """Launches, the pool and graphs, against a stand-in for the driver that records each call."""
 
 import gc
+import re
 import signal
 
 import numpy as np
@@ -42,6 +43,16 @@ def test_a_kernel_that_allows_few_threads_gets_small_blocks(stand_in):
     stand_in.most_threads = 96
     PROGRAMS["rows_reduced"].check("cuda")
     assert {launch.block for launch in stand_in.launches} == {(64, 1, 1)}
+
+
+def test_static_shared_memory_is_held_to_the_limit_that_needs_no_opting_in(stand_in, monkeypatch):
+    from support.cuda_stand_in import ATTRIBUTES  # which needs PyOpenCL, as a GPU's tests do not
+
+    monkeypatch.setitem(ATTRIBUTES, "MAX_SHARED_MEMORY_PER_BLOCK", 2048)
+    stand_in.runs = False
+    rb.jit(rb.matmul)(*on("cuda", floats(40, 40), floats(40, 40)))
+    (source,) = stand_in.sources.values()
+    assert 0 < int(re.search(r"rb_shared .* char \w+\[(\d+)\]", source)[1]) <= 2048
 
 
 def test_freed_memory_is_used_again_without_the_driver(stand_in):
@@ -163,10 +174,30 @@ def test_a_capture_that_fails_warns_and_leaves_plain_launches(stand_in):
     assert (stand_in.count("cuStreamBeginCapture"), stand_in.count("cuGraphLaunch")) == (1, 0)
 
 
-def test_ctrl_c_as_a_capture_begins_leaves_the_device_usable(stand_in):
-    x, begin = on("cuda", XS), stand_in._StreamBeginCapture
+def called_once():
+    """A function of several launches, whose next call is recorded, and its result."""
+    x = on("cuda", XS)
     chain = rb.jit(lambda: x.T @ (x @ (x.T @ (x @ x.T))))
-    expected = np.asarray(chain())
+    return chain, np.asarray(chain())
+
+
+def test_a_spoilt_capture_is_blamed_on_the_call_that_spoilt_it(stand_in):
+    (chain, expected), end = called_once(), stand_in._StreamEndCapture
+    stand_in.failures["cuLaunchKernel"] = CUresult.CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED
+    stand_in._StreamEndCapture = lambda x: end(x) and CUresult.CUDA_ERROR_STREAM_CAPTURE_INVALIDATED
+    with pytest.warns(rb.RabbetWarning, match="CUDA graph.*cuLaunchKernel.*UNSUPPORTED"):
+        np.testing.assert_array_equal(chain(), expected)
+
+
+def test_a_recording_that_finds_no_memory_warns(stand_in):
+    chain, expected = called_once()
+    stand_in.memory = runtime_for("cuda").pool.reserved
+    with pytest.warns(rb.RabbetWarning, match="CUDA graph.*cannot allocate"):
+        np.testing.assert_array_equal(chain(), expected)
+
+
+def test_ctrl_c_as_a_capture_begins_leaves_the_device_usable(stand_in):
+    (chain, expected), begin = called_once(), stand_in._StreamBeginCapture
     stand_in._StreamBeginCapture = lambda *xs: begin(*xs) or signal.raise_signal(signal.SIGINT)
     with pytest.raises(KeyboardInterrupt):
         chain()

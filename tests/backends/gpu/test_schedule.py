@@ -88,6 +88,14 @@ def test_a_scan_of_small_steps_is_one_kernel(device, name):
     assert any(row.name.startswith("scan") for row in rows) and {row.runs for row in rows} == {1}
 
 
+@pytest.mark.parametrize("name", ["product", "convolution_with_bias"])
+def test_bias_and_activation_take_no_kernel_of_their_own(opencl, name):
+    function, operands = PROGRAMS[name]
+    lines = rb.explain(function, *on(opencl, *operands)).splitlines()
+    (step,) = [line for line in lines if " opencl " in line and "relu" in line]
+    assert {"add", "conv" if "conv" in name else "matmul"} <= set(step.split())
+
+
 def recurrent(xs, w):
     h, hs = rb.scan(lambda h, x: (rb.tanh(h @ w + x), h), rb.zeros(xs.shape[1:], xs.dtype), xs)
     return h, hs.sum(), rb.cumulative_sum(hs, axis=0)

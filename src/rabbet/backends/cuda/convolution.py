@@ -9,13 +9,14 @@ from rabbet.backends.cuda.cudnn.descriptors import (
     FilterDescriptor,
     TensorDescriptor,
 )
+from rabbet.backends.gpu.epilogue import finish_from, plain_result
 from rabbet.backends.gpu.kernel import Job, LibraryCall
 from rabbet.backends.gpu.windows import channels_last, copy_weights
 from rabbet.base import dtypes
 from rabbet.base.errors import DeviceError, RangeError
 from rabbet.primitives.windows import Window
-from rabbet.schedule.buffers import StridedView
-from rabbet.schedule.steps import Call
+from rabbet.schedule.buffers import Storage, StridedView
+from rabbet.schedule.steps import Call, Product
 
 # cuDNN's name for each primitive, and what its operands and result are, in cuDNN's order.
 PASSES = {
@@ -26,19 +27,25 @@ PASSES = {
 _ALIGNMENT = 16  # bytes, which cuDNN asks of every tensor
 
 
-def offload(runtime: Any, job: Job, call: Call) -> bool:
+def offload(runtime: Any, job: Job, call: Call | Product) -> bool:
     name, roles = PASSES[call.node.primitive.name]
     operands = call.operands[::-1] if name == "BackwardData" else call.operands
-    views = dict(zip(roles, operands + call.results))
+    result = call.results[0] if isinstance(call, Call) else plain_result(job, call)
+    direct = result if result and result.dense else None
+    # Scratch is only taken once cuDNN has agreed, so until then a view of the type stands for it.
+    made = call.node.outputs[0].type
+    views = dict(zip(roles, [*operands, direct or Storage(made, "temporary").whole()]))
     x, w, y = (views[role] for role in "xwy")
     window, groups = call.node.params["window"], call.node.params["groups"]
-    if not _suits(x, w, y, window) or not job.library_may_write(call.results[0]):
+    if not _suits(x, w, y, window) or not job.library_may_write(views[roles[-1]]):
         return False
     try:
         chosen = _choose(runtime, name, roles, views, window, groups)
     except (DeviceError, RangeError) as error:
         runtime.fall_back("cuDNN", "runs such convolutions in its own kernels", error)
         return False
+    if direct is None:
+        views["y"] = job.scratch(made.dtype, *made.shape)
     # cuDNN's quick kernels for channels-last images want channels-last weights.
     stored = channels_last(w)
     views["w"] = transposed = job.scratch(w.dtype, *stored.shape)
@@ -53,6 +60,8 @@ def offload(runtime: Any, job: Job, call: Call) -> bool:
     job.parts.append(LibraryCall("cuDNN", [*map(views.__getitem__, roles), workspace], run))
     if name == "BackwardFilter":
         copy_weights(job, stored, transposed)
+    if isinstance(call, Product) and direct is None:
+        finish_from(job, call, views["y"])
     return True
 
 

@@ -5,11 +5,12 @@ from typing import Any, NamedTuple
 
 from rabbet.backends.cuda.scalars import scalar_dtype, scaling_factor
 from rabbet.backends.gpu.discovery import import_extra
+from rabbet.backends.gpu.epilogue import finish_from, plain_result
 from rabbet.backends.gpu.kernel import Job, LibraryCall
-from rabbet.backends.gpu.matmul import finish, stack_shape
+from rabbet.backends.gpu.matmul import stack_shape
 from rabbet.base import dtypes, native
 from rabbet.base.errors import AllocationError, DeviceError
-from rabbet.base.sizes import Dim, at_most, estimate, product, substitute, unravel
+from rabbet.base.sizes import Dim, at_most, estimate, product, substitute
 from rabbet.schedule.buffers import StridedView
 from rabbet.schedule.steps import Matmul
 
@@ -68,11 +69,9 @@ def _handle(runtime: Any) -> int:
 
 def _direct(job: Job, step: Matmul) -> StridedView | None:
     """The view of the result, if nothing follows the product and cuBLAS can write there."""
-    if len(step.inner) > 1 or step.inner[0].value.kind != "product":
-        return None
-    view = step.writes[0][1].reshaped(tuple(axis.size for axis in step.axes))
+    view = plain_result(job, step)
     stack = view and _stack(view)
-    return view if view and stack and not stack.transposed and job.library_may_write(view) else None
+    return view if stack and not stack.transposed else None
 
 
 def _ours_is_faster(step: Matmul) -> bool:
@@ -137,8 +136,5 @@ def offload(runtime: Any, job: Job, step: Matmul) -> bool:
 
     job.parts.append(LibraryCall("cuBLAS", (step.b, step.a, result), run))
     if direct is None:
-        lanes = job.lanes_for(shape[-1], product(shape))
-        with job.each("after_product", product(shape) // lanes) as (k, flat):
-            index = unravel(flat * lanes, shape)
-            finish(k, step, index, k.read(result, index, k.within((0,), (depth,)), lanes))
+        finish_from(job, step, result, depth)
     return True

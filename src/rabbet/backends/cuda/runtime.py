@@ -4,7 +4,7 @@ import functools
 import hashlib
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
@@ -22,7 +22,7 @@ from rabbet.backends.gpu.runtime import Runtime, Span
 from rabbet.backends.protocol import CodeStore
 from rabbet.base import native
 from rabbet.base.errors import AllocationError, DeviceError
-from rabbet.schedule.steps import Call, Matmul, Step
+from rabbet.schedule.steps import Call, Matmul, Product, Step
 
 _OLDEST_DRIVER = 13000
 _DLPACK_CUDA = 2
@@ -136,26 +136,35 @@ class Cuda(Runtime):
         super()._make_room()
 
     def offload(self, job: Job, step: Step) -> bool:
-        if isinstance(step, Call) and step.node.primitive.name in convolution.PASSES:
+        if isinstance(step, Call | Product) and step.node.primitive.name in convolution.PASSES:
             return convolution.offload(self, job, step)
         return isinstance(step, Matmul) and cublas.offload(self, job, step)
 
     def record(self, work: Callable[[], None]) -> Callable[[], None] | None:
-        mode = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
         with self.active():
             self._collect()
-            call("cuStreamBeginCapture", self.stream, mode)
             try:
-                try:
-                    work()
-                finally:
-                    # The stream takes no other work until this, however the capture went.
-                    graph = _Owned(self, call("cuStreamEndCapture", self.stream), "cuGraphDestroy")
+                graph = self._capture(work)
                 ready = call("cuGraphInstantiate", graph.handle, 0)
             except (DeviceError, AllocationError) as error:
-                self.fall_back("a CUDA graph", "launches its kernels one by one", error)
+                self.give_up_recording(error)
                 return None
         return functools.partial(self._replay, _Owned(self, ready, "cuGraphExecDestroy"))
+
+    def _capture(self, work: Callable[[], None]) -> _Owned:
+        def end() -> _Owned:
+            return _Owned(self, call("cuStreamEndCapture", self.stream), "cuGraphDestroy")
+
+        mode = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
+        call("cuStreamBeginCapture", self.stream, mode)
+        try:
+            work()
+        except BaseException:
+            # The stream takes no other work until the end, whose own error would hide the cause.
+            with suppress(DeviceError):
+                end()
+            raise
+        return end()
 
     def recorded_last(self) -> list[Any]:
         # The driver's array is only good until the next call.

@@ -1,11 +1,11 @@
-"""A matmul, and the work that is fused after it."""
+"""A matmul's operands as the factors of a tiled product."""
 
+from rabbet.backends.gpu.epilogue import finish
 from rabbet.backends.gpu.kernel import Job, Kernel
 from rabbet.backends.gpu.products import multiply
 from rabbet.backends.gpu.tiles import Factor
 from rabbet.base.dtypes import accumulator
 from rabbet.base.sizes import Dim, Shape, product, unravel
-from rabbet.kernels import scalars
 from rabbet.kernels.ir import Reg
 from rabbet.schedule.buffers import StridedView
 from rabbet.schedule.steps import Matmul
@@ -15,17 +15,6 @@ def stack_shape(step: Matmul) -> Shape:
     """The result's shape as (batch, m, n)."""
     *batch, m, n = [axis.size for axis in step.axes]
     return product(batch), m, n
-
-
-def finish(k: Kernel, step: Matmul, index: Shape, value: Reg, mask: Reg | None = None) -> None:
-    """Do what follows the product, whose elements from an index of `stack_shape` on are `value`."""
-    whole = (*unravel(index[0], step.a.shape[:-2]), *index[1:])
-    names = [axis.name for axis in step.axes]
-    point = k.at(dict(zip(names, whole)), names[-1], value.lanes, mask)
-    for expr in step.expressions():
-        if expr.kind == "product":
-            point.values[expr] = scalars.rounded(value, expr.dtype)
-    point.store(step.inner)
 
 
 def _factor(view: StridedView) -> Factor:
@@ -41,11 +30,8 @@ def _factor(view: StridedView) -> Factor:
 def matmul(job: Job, step: Matmul) -> None:
     rank = len(step.b.shape)
     factors = _factor(step.a), _factor(step.b.permuted([*range(rank - 2), rank - 1, rank - 2]))
-    multiply(
-        job,
-        accumulator(step.a.dtype),
-        stack_shape(step),
-        step.a.shape[-1],
-        factors,
-        lambda k, index, value, mask: finish(k, step, index, value, mask),
-    )
+
+    def deliver(k: Kernel, index: Shape, value: Reg, mask: Reg | None) -> None:
+        finish(k, step, (*unravel(index[0], step.a.shape[:-2]), *index[1:]), value, mask)
+
+    multiply(job, accumulator(step.a.dtype), stack_shape(step), step.a.shape[-1], factors, deliver)

@@ -21,7 +21,7 @@ from rabbet.schedule.arena import aligned
 from rabbet.schedule.blocks import Rows, split_scans
 from rabbet.schedule.buffers import Storage, StridedView
 from rabbet.schedule.kinds import Capabilities, Kind, kind_of
-from rabbet.schedule.steps import Blocks, Loop, Matmul, Scan, Step, leaves
+from rabbet.schedule.steps import Blocks, Loop, Matmul, Product, Scan, Step, leaves
 
 # About what one block does in the time of a launch, in elements or multiplications.
 _WORTH_A_LAUNCH = 32_768
@@ -35,6 +35,8 @@ def in_persistent_blocks(graph: Graph, device: Capabilities, units: int) -> Grap
         nodes = list(rows.node.params["body"].walk())
         kinds = [kind_of(node, device) for node in nodes if node.primitive is not scan]
         if {Kind.CALL, Kind.CHECK, Kind.CONTROL}.intersection(kinds):
+            return None
+        if any(map(device.takes_epilogue, nodes)):
             return None
         size = greatest(ceil_div(rows.total, units), 1)
         launches = 1 + sum(kind is not Kind.MAP for kind in kinds)
@@ -50,14 +52,14 @@ def _points(loop: Step) -> int:
     return estimate(count_of(loop.axes) * (loop.a.shape[-1] if isinstance(loop, Matmul) else 1))
 
 
-def _needs_no_host(step: Step) -> bool:
+def _can_be_a_phase(step: Step) -> bool:
     if isinstance(step, Scan):
-        return all(map(_needs_no_host, step.body))
-    return isinstance(step, Loop) and not step.checks
+        return all(map(_can_be_a_phase, step.body))
+    return isinstance(step, Loop) and not step.checks and type(step) is not Product
 
 
 def is_persistent(step: Step) -> bool:
-    if not isinstance(step, Scan) or not _needs_no_host(step):
+    if not isinstance(step, Scan) or not _can_be_a_phase(step):
         return isinstance(step, Blocks)
     points = list(map(_points, leaves([step])))
     return sum(points) <= _WORTH_A_LAUNCH // 2 * len(points)

@@ -70,8 +70,9 @@ class Replay:
         try:
             own.blocks.update({storage: frame.runtime.allocate(n) for storage, n in sizes.items()})
             fill(own)
-        except MemoryError:
+        except MemoryError as error:
             self.refused = True
+            frame.runtime.give_up_recording(error)
             return None
         launch = frame.runtime.record(lambda: work(own))
         self.refused = launch is None

@@ -63,6 +63,9 @@ class Runtime(ABC):
             warnings.warn(message, RabbetWarning, stacklevel=2)
             self._warned.add(wanted)
 
+    def give_up_recording(self, error: Exception) -> None:
+        self.fall_back("a CUDA graph", "launches its kernels one by one", error)
+
     def active(self) -> AbstractContextManager[Any]:
         """The device, for this thread alone."""
         if os.getpid() != self._process:

@@ -1,6 +1,7 @@
 """From a graph to a job for each step. CUDA and OpenCL share all of it."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
 
 from rabbet.backends.gpu import attention, loops, sorting, windows
 from rabbet.backends.gpu.kernel import Job, Kernel
@@ -18,12 +19,12 @@ from rabbet.passes.pipeline import optimize
 from rabbet.schedule.buffers import Storage
 from rabbet.schedule.kinds import Capabilities, Layout
 from rabbet.schedule.plan import plan
-from rabbet.schedule.steps import Call, Loop, Matmul, Step, bodies, leaves, walk
+from rabbet.schedule.steps import Call, Loop, Matmul, Product, Step, bodies, leaves, walk
 
 # Gives a job to a vendor's library, and tells whether it did.
 Offload = Callable[[Job, Step], bool]
 
-_GENERATORS: dict[str, tuple[Callable[[Job, Call], None], Layout]] = {
+_GENERATORS: dict[str, tuple[Callable[[Job, Any], None], Layout]] = {
     "conv": (windows.convolve, "dense"),
     "conv_input": (windows.convolve, "dense"),
     "conv_weight": (windows.weight_gradient, "dense"),
@@ -35,6 +36,7 @@ _GENERATORS: dict[str, tuple[Callable[[Job, Call], None], Layout]] = {
     "sort": (sorting.sort, "dense"),
     "argsort": (sorting.sort, "dense"),
     "arg_top_k": (sorting.sort, "dense"),
+    "first_occurrence": (sorting.first_occurrence, "dense"),
     "searchsorted": (sorting.search, "dense"),
 }
 
@@ -47,6 +49,11 @@ def _operands_of(node: Node) -> Layout | None:
     return _GENERATORS[name][1] if real and name in _GENERATORS else None
 
 
+def _takes_epilogue(node: Node) -> bool:
+    """Not a gradient's convolutions: what follows those is better fused with a reduction."""
+    return node.primitive.name == "conv" and _operands_of(node) is not None
+
+
 class Schedule:
     """`steps` are those that run as a whole, and `jobs` has all but those that the host runs.
 
@@ -56,7 +63,7 @@ class Schedule:
     def __init__(
         self, graph: Graph, reusable: Mapping[int, int], traits: Traits, offload: Offload
     ) -> None:
-        device = Capabilities(can_evaluate, _operands_of, traits.spare_bytes)
+        device = Capabilities(can_evaluate, _operands_of, traits.spare_bytes, _takes_epilogue)
         # Debug mode looks at the values between steps.
         self._persists = "blocks" not in config.disabled_passes and not config.debug
         own = {"blocks": lambda graph: in_persistent_blocks(graph, device, traits.units)}
@@ -97,14 +104,15 @@ class Schedule:
         return job
 
     def _generate(self, job: Job, step: Step) -> None:
-        if isinstance(step, Call):
+        if isinstance(step, Matmul):
+            matmul(job, step)
+            return
+        if isinstance(step, Call | Product):
             _GENERATORS[step.node.primitive.name][0](job, step)
             return
         assert isinstance(step, Loop)
         roles = {axis.role for axis in step.axes}
-        if isinstance(step, Matmul):
-            matmul(job, step)
-        elif step.checks:
+        if step.checks:
             loops.checked(job, step, self.checks.index(step) + 1)
         elif "ordered" in roles:
             scatter(job, step)

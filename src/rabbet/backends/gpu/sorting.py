@@ -92,6 +92,17 @@ def sort(job: Job, call: Call) -> None:
         k.write(y, index, k.read(x, (index[0], k.name(origin))) if of_values else origin)
 
 
+def first_occurrence(job: Job, call: Call) -> None:
+    """The sort is stable, so a run of equal keys starts with the one that came first."""
+    x, y = (_as_rows(view, -1) for view in call.operands + call.results)
+    keys, order = sort_rows(job, x.shape[0], x.shape[1], lambda k, *index: k.read(x, index))
+    with job.each("firsts", product(y.shape)) as (k, flat):
+        row, slot = index = unravel(flat, y.shape)
+        key = k.read(keys, index)
+        first = k.name(count_before(k, slot, lambda n: k.read(keys, (row, n)) < key))
+        k.write(y, (row, k.name(k.read(order, index))), k.read(order, (row, first)))
+
+
 def search(job: Job, call: Call) -> None:
     leading = len(call.operands[0].shape) - 1
     table, keys, positions = (_as_rows(view, leading) for view in call.operands + call.results)

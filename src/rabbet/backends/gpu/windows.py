@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from rabbet.backends.gpu import epilogue
 from rabbet.backends.gpu.kernel import Job, Kernel, both
 from rabbet.backends.gpu.products import multiply
 from rabbet.backends.gpu.tiles import Factor
@@ -15,7 +16,7 @@ from rabbet.primitives.convolution import conv_input
 from rabbet.primitives.pooling import unpool
 from rabbet.primitives.windows import Window
 from rabbet.schedule.buffers import StridedView
-from rabbet.schedule.steps import Call
+from rabbet.schedule.steps import Call, Product
 
 # (kernel, window, a pixel as (image, *position), a tap, the other side's space)
 # -> the other side's pixel, and the mask that tells whether there is one
@@ -61,9 +62,9 @@ def copy_weights(job: Job, target: StridedView, source: StridedView) -> None:
         k.write(target, index, k.read(source, index))
 
 
-def convolve(job: Job, call: Call) -> None:
-    """`conv`, or its transpose `conv_input`."""
-    (x, w), (y,), params = call.operands, call.results, call.node.params
+def convolve(job: Job, call: Call | Product) -> None:
+    """`conv` with the work that follows it, or its transpose `conv_input`."""
+    (x, w), (y,), params = call.operands, call.node.outputs, call.node.params
     window, groups = params["window"], params["groups"]
     transposed = call.node.primitive is conv_input
     pixels, taken, made = y.shape[:-1], x.shape[-1] // groups, y.shape[-1] // groups
@@ -80,7 +81,11 @@ def convolve(job: Job, call: Call) -> None:
 
     def finish(k: Kernel, index: Shape, value: Reg, mask: Reg | None) -> None:
         group, pixel, column = index
-        k.write(y, (*unravel(pixel, pixels), group * made + column), value, mask)
+        position = (*unravel(pixel, pixels), group * made + column)
+        if isinstance(call, Product):
+            epilogue.finish(k, call, position, value, mask)
+        else:
+            k.write(call.results[0], position, value, mask)
 
     patches = _patches(x, pixels, taken, window, _reader_of if transposed else _read_by)
     factors = patches, Factor(w.storage, weight, not transposed, w.shape[-1])
