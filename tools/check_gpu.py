@@ -21,7 +21,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 ROOT = Path(__file__).parents[1]
-TESTS = ("tests/backends", "tests/train/test_devices.py")
+TESTS = (
+    "tests/backends/cuda",
+    "tests/backends/gpu",
+    "tests/train/test_devices.py",
+    "tests/backends/test_random_programs.py",
+)
 TESTS_END, RACE_END = 220, 470  # seconds from the start
 LAST_WORDS = 8  # seconds between Ctrl-C, on which pytest prints its failures, and the kill
 ALL_SKIPPED = re.compile(r"^\d+ skipped\b", re.MULTILINE)  # pytest counts what passed first

@@ -1,11 +1,12 @@
-"""Small files of each kind that `rabbet.data` reads."""
+"""Small files of each kind that `rabbet.data` reads.
+
+The extra `data` is imported on use, since the tests of a GPU run without it.
+"""
 
 import gzip
 import struct
 
-import h5py
 import numpy as np
-from PIL import Image
 
 
 def idx_bytes(array):
@@ -33,6 +34,8 @@ def write_idx_folder(folder, train=60, test=21, zipped=True):
 
 
 def write_neon(path, count=60, mean=None, **options):
+    import h5py
+
     images, labels = stripes(count)
     with h5py.File(path, "w") as file:
         inputs = file.create_dataset("input", data=images.reshape(count, -1), **options)
@@ -45,6 +48,8 @@ def write_neon(path, count=60, mean=None, **options):
 
 def write_pictures(folder, each=12):
     """A folder for each of three colours, with pictures of mixed sizes, modes and formats."""
+    from PIL import Image
+
     rng = np.random.default_rng(0)
     kinds = [("RGB", "png"), ("RGB", "JPG"), ("RGBA", "png"), ("P", "gif"), ("CMYK", "jpeg")]
     for channel, name in enumerate(["red", "green", "blue"]):

@@ -1,5 +1,6 @@
 """What tools/check_gpu.py reports."""
 
+import re
 import runpy
 import sys
 import time
@@ -35,3 +36,17 @@ def test_failures_are_reported_and_take_no_other_figures_with_them(tmp_path, mon
     assert "== tests: failed" in report and "== exhaustive tests: passed" in report
     assert "vae under torch.compile: failed" in report and "vae: passed\nrabbet,torch\n" in report
     assert report.endswith("transformer: passed\nrabbet,torch.compile,torch")
+
+
+@pytest.mark.full
+def test_its_tests_are_all_of_a_gpus_and_need_no_other_extra():
+    def collected(hidden, *paths):
+        code = f"import pytest, sys; sys.modules |= dict.fromkeys({hidden.split()}); "
+        code += "sys.exit(pytest.main())"
+        arguments = ["-c", code, "--collect-only", "-q", "-m", "gpu", *paths]
+        outcome = TOOL["run"]("tests", arguments, time.monotonic() + 200)
+        assert outcome.verdict == "passed", outcome.output
+        return {line for line in outcome.output.splitlines() if re.match(r"tests/\S+::", line)}
+
+    others = "PIL h5py matplotlib mpi4py onnx onnxruntime openpyxl pandas polars pyarrow pyopencl"
+    assert collected(f"{others} sklearn tokenizers transformers", *TOOL["TESTS"]) == collected("")
