@@ -24,7 +24,7 @@ OF_TWO = ["xlogy", "xlog1py", "betaln", "gammainc", "gammaincc"]
 def true_values(function, *operands):
     with mpmath.workdps(60):
         rows = zip(*[map(mpmath.mpf, x.astype(float).tolist()) for x in operands])
-        return np.array([truths.long_double(function(*row)) for row in rows])
+        return np.array([function(*row) for row in rows], object)
 
 
 @pytest.mark.parametrize("name", sorted(OF_ONE + OF_TWO))
@@ -55,12 +55,14 @@ def test_second_gradients_vmap_and_every_mode_and_dtype_agree(name):
 @full
 @widths
 @pytest.mark.parametrize("name", truths.TRUTHS)
-def test_kernels_are_within_4_ulp_of_the_long_double_references(name, dtype):
+def test_kernels_are_within_4_ulp_of_the_double_double_references(name, dtype):
     rng, count = np.random.default_rng(0), 10_000
     ranges = [rng.uniform(*ends, count) for ends in [(0, 1), (-2, 2), (-9, 9), (-40, 40)]]
     x = np.concatenate([*ranges, np.exp(rng.normal(size=count) * 9)]).astype(dtype)
-    with np.errstate(all="ignore"):
-        truth = PRIMITIVES[name].function(x.astype(np.longdouble))
+    with np.errstate(all="ignore"), mpmath.workdps(30):
+        pair = PRIMITIVES[name].function.__wrapped__(x.astype(float))
+        truth, inexact = pair.high.astype(object), np.isfinite(pair.low) & (pair.low != 0)
+        truth[inexact] += [mpmath.mpf(low) for low in pair.low[inexact].tolist()]
     first, *others = [registers.computed(name, x, target=target) for target in host_targets()]
     assert ulps(first, truth, oracles.floor(name, x)).max() <= 4
     assert all(identical(first, other).all() for other in others)

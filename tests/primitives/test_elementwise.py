@@ -1,36 +1,13 @@
 """The references of elementwise functions, and the corners of their gradients."""
 
-import mpmath
 import numpy as np
 import pytest
 from support import oracles
 from support.edges import identical, ulps
 
 import rabbet as rb
-from rabbet.base import dtypes
 from rabbet.graph.nodes import PRIMITIVES
 from rabbet.graph.values import Const
-
-COMPLEX_FUNCTIONS = ["sqrt", "exp", "expm1", "log", "log1p", "log10", "power"]
-COMPLEX_FUNCTIONS += [
-    a + f + h for f in ("sin", "cos", "tan") for a in ("", "a") for h in ("", "h")
-]
-
-
-def _long(number):
-    return np.longdouble(str(number.real)) + 1j * np.longdouble(str(number.imag))
-
-
-@pytest.mark.parametrize("dtype", [dtypes.complex64, dtypes.complex128], ids=str)
-@pytest.mark.parametrize("name", COMPLEX_FUNCTIONS)
-def test_a_complex_function_is_within_4_ulp_of_its_modulus(name, dtype):
-    rng = np.random.default_rng(0)
-    parts = rng.normal(size=(oracles.arity(name), 60, 2)) * 10 ** rng.uniform(-9, 1, (60, 1))
-    operands = parts.view(complex)[..., 0].astype(dtype)
-    result = np.asarray(getattr(rb, "pow" if name == "power" else name)(*map(rb.asarray, operands)))
-    with mpmath.workdps(40):
-        truth = np.array([_long(getattr(mpmath, name)(*row)) for row in operands.T.tolist()])
-    assert ulps(result, truth).max() <= 4
 
 
 def test_the_eager_sigmoid_is_within_4_ulp():

@@ -54,7 +54,10 @@ def combinations(*axes):
 
 
 def widened(x):
-    """The same numbers with enough bits for a function of them to count as the true value."""
+    """The same numbers with enough bits for a function of them to count as the true value.
+
+    On Windows and Apple's processors float64 gains none: `oracles.true_values` allows for that.
+    """
     wider = {dtypes.float64: np.longdouble, dtypes.complex128: np.clongdouble}
     return x.astype(wider.get(x.dtype, np.complex128 if x.dtype.kind == "c" else np.float64))
 
@@ -75,13 +78,18 @@ def identical(a, b, signed_zeros=True):
 def ulps(result, truth, floor=0):
     """Errors in units of the last place of max(floor, |truth|), in the result's dtype.
 
-    Without a floor, a true real zero must be met exactly, with its sign.
+    Without a floor, a true real zero must be met exactly, with its sign. The truth is an array of
+    a wider dtype, or of objects: mpmath's numbers, and Python's for special values.
     """
-    info, wide = ml_dtypes.finfo(result.dtype), result.astype(truth.dtype)
-    size = np.clip(np.abs(truth), np.maximum(floor, float(info.smallest_normal)), float(info.max))
-    errors = np.abs(wide - truth) / np.ldexp(np.ones_like(size), np.frexp(size)[1] - 1 - info.nmant)
-    if truth.dtype.kind == "f":
-        exact = (truth == 0) | (np.signbit(wide) != np.signbit(truth))
+    info, is_real = ml_dtypes.finfo(result.dtype), result.dtype.kind != "c"
+    near = truth.astype(float if is_real else complex) if truth.dtype == object else truth
+    wide, size = result.astype(near.dtype), np.abs(near)
+    size = np.where(np.abs(truth) < size, np.nextafter(size, 0), size)  # if it was rounded up
+    size = np.clip(size, np.maximum(floor, float(info.smallest_normal)), float(info.max))
+    unit = np.ldexp(np.ones_like(size), np.frexp(size)[1] - 1 - info.nmant)
+    errors = (np.abs(wide - truth) / unit).astype(np.float64)
+    if is_real:
+        exact = (truth == 0) | (np.signbit(wide) != np.signbit(near))
         errors = np.where(exact & (floor == 0), np.inf, errors)
-    nearest = identical(result, truth.astype(result.dtype))
-    return np.where(np.isfinite(errors), errors, np.where(nearest, 0, np.inf)).astype(np.float64)
+    nearest = identical(result, near.astype(result.dtype))
+    return np.where(np.isfinite(errors), errors, np.where(nearest, 0, np.inf))

@@ -19,13 +19,23 @@ EXACT = {
 }
 
 
-def _erf(x):
-    def one(number):
-        head = float(exact := mpmath.erf(number)) if 0 < abs(number) < 30 else np.sign(number)
-        return np.longdouble(str(exact)) if 0 < abs(head) < 1 else np.copysign(head, number)
+_IN_MPMATH = {
+    "log2": lambda x: mpmath.log(x, 2),
+    "logaddexp": lambda a, b: max(a, b) + mpmath.log1p(mpmath.exp(-abs(a - b))),
+    "power": lambda a, b: mpmath.exp(b * mpmath.log(abs(a))) * (-1 if a < 0 and b % 2 else 1),
+}
 
+
+def by_mpmath(name, *operands):
+    """A real function's values. At zeros, infinities and NaNs, and outside its domain, NumPy's."""
+    operands = [x.astype(float) for x in operands]
+    rough, function = oracle(name)(*operands), _IN_MPMATH.get(name) or getattr(mpmath, name)
+    usual = np.isfinite(operands) & (np.not_equal(operands, 0) | (name == "logaddexp"))
+    usual, truth = usual.all(0) & ~np.isnan(rough), rough.astype(object)
     with mpmath.workdps(30):
-        return np.array([one(number) for number in x.astype(float).tolist()], x.dtype)
+        rows = zip(*[map(mpmath.mpf, x[usual].tolist()) for x in operands])
+        truth[usual] = [function(*row) for row in rows]
+    return truth
 
 
 def _threefry(key, counter):
@@ -83,7 +93,7 @@ _OWN = {
     "chain": lambda g, d: np.where(g == 0, g, g * d),
     "make_complex": lambda a, b: np.stack([a, b], axis=1).view(f"c{2 * a.itemsize}").ravel(),
     "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
-    "erf": _erf,
+    "erf": lambda x: scipy.special.erf(x),
     **{name: special.oracle(name) for name in special.TRUTHS},
     "threefry": _threefry,
     "round": np.rint,
@@ -121,10 +131,18 @@ def arity(name):
 @np.errstate(all="ignore")
 def true_values(name, *operands):
     """An inexact function, with more bits than its operands have."""
-    wide = [widened(x) for x in operands]
+    wide, is_double = [widened(x) for x in operands], operands[0].dtype == dtypes.float64
+    if name in special.TRUTHS:
+        return oracle(name)(*operands).astype(object if is_double else float)
+    if name == "erf" or (is_double and np.finfo(wide[0].dtype).nmant == 52):
+        return by_mpmath(name, *operands).astype(object if is_double else float)
     if name == "log1p" and wide[0].dtype.kind == "c":
         z = wide[0]  # NumPy's rounds 1 + z
         return np.where(abs(z) < 0.25, 2 * np.arctanh(z / (2 + z)), np.log1p(z))
+    if name == "expm1" and wide[0].dtype.kind == "c":
+        z, truth = wide[0], np.expm1(wide[0])  # NumPy's multiplies an overflow by sin(0)
+        np.copyto(truth.imag, z.imag, where=np.isfinite(z) & (z.imag == 0))
+        return truth
     if name == "power" and wide[0].dtype.kind == "f":
         # glibc's long double pow takes -2**63 for a positive number beside an infinite base.
         return np.where(

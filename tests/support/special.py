@@ -81,22 +81,16 @@ _AT_ZERO = {
 }
 
 
-def long_double(number):
-    if isinstance(number, float) or not 0 < abs(number) < mpmath.mpf("1e4000"):
-        return np.longdouble(float(number))
-    return np.longdouble(str(number))
-
-
 @functools.cache
 def _true_value(name, text):
     x = float.fromhex(text)
     if math.isnan(x) or (x == 0 and name in _AT_ZERO):
         return _AT_ZERO[name](x) if x == 0 else x
     with mpmath.workdps(25):
-        return long_double((TRUTHS | _OTHERS)[name](mpmath.mpf(x)))
+        return (TRUTHS | _OTHERS)[name](mpmath.mpf(x))
 
 
 def oracle(name):
     return lambda x: np.array(
-        [_true_value(name, n.hex()) for n in x.astype(float).tolist()], x.dtype
+        [_true_value(name, n.hex()) for n in x.astype(float).tolist()], object
     )

@@ -455,7 +455,7 @@ def _binary_entropy(name, dtype):
 @enters("polygamma", only={dtypes.float32, dtypes.float64})
 def _polygamma(name, dtype):
     (x,) = combinations(edge_values(dtype))
-    truth = oracle("tetragamma")(x.astype(np.longdouble))
+    truth = oracle("tetragamma")(x)
     floor = np.where(x < 0, 16, 0)  # the term of the nearest pole, at its least
 
     def accepts(result):

@@ -28,7 +28,10 @@ def _within_4_ulp(name, operands):
         right = ulps(result, truth, floor=oracles.floor(name, operands[0])) <= 4
         if result.dtype in dtypes.COMPLEX:
             # A result with an infinite or NaN part has no modulus to be measured against.
-            right |= ~np.isfinite(expected) & identical(result, oracles.oracle(name)(*operands))
+            unbounded = ~np.isfinite(expected)
+            if name == "power":  # which docs/accuracy.md bounds only so far
+                unbounded |= abs(operands[1] * np.log(operands[0])) > 1e5
+            right |= unbounded & identical(result, oracles.oracle(name)(*operands))
         return right
 
     return expected, accepts

@@ -11,18 +11,22 @@ import numpy as np
 from rabbet.base import dtypes
 from rabbet.base.dtypes import ALL, BOOL, COMPLEX, FLOAT, INEXACT, INTEGER, NUMERIC, REAL, DType
 from rabbet.graph.values import Value
-from rabbet.primitives import references
+from rabbet.primitives import complex_functions, references
 from rabbet.primitives.pointwise import Elementwise as E
 from rabbet.primitives.pointwise import astype, chain, where
 from rabbet.primitives.shapes import full_like
 
 
 class Refined(E):
-    """A function whose complex form in NumPy misses 4 ULP, and so is computed with more bits."""
+    """A function whose complex form in NumPy misses 4 ULP.
+
+    complex64 is computed in complex128, and that is mended by its namesake in `complex_functions`.
+    """
 
     def __init__(self, *arguments: Any, of_complex: Any = None, **rest: Any) -> None:
         super().__init__(*arguments, **rest)
         self.of_complex = of_complex or self.function
+        self.mend = getattr(complex_functions, self.name)
 
     def is_plain(self, dtype: DType) -> bool:
         return dtype not in COMPLEX and super().is_plain(dtype)
@@ -31,8 +35,11 @@ class Refined(E):
         dtype = arrays[0].dtype
         if dtype not in COMPLEX:
             return super()._compute(*arrays)
-        wide = np.complex128 if dtype == dtypes.complex64 else np.clongdouble
-        return self.of_complex(*[x.astype(wide) for x in arrays]).astype(dtype)
+        wide = [x.astype(np.complex128, copy=False) for x in np.broadcast_arrays(*arrays)]
+        result = self.of_complex(*(flat := [x.ravel() for x in wide]))
+        if dtype == dtypes.complex128:
+            self.mend(result, *flat)
+        return result.astype(dtype, copy=False).reshape(wide[0].shape)
 
 
 class _Power(Refined):
@@ -188,13 +195,13 @@ sin: E = _function("sin", np.sin, lambda x, y: cos(x))
 cos: E = _function("cos", np.cos, lambda x, y: -sin(x))
 tan = _refined("tan", np.tan, lambda x, y: 1 + y * y)
 asin = _refined("asin", np.arcsin, lambda x, y: 1 / sqrt((1 - x) * (1 + x)))
-acos = _function("acos", np.arccos, lambda x, y: -1 / sqrt((1 - x) * (1 + x)))
+acos = _refined("acos", np.arccos, lambda x, y: -1 / sqrt((1 - x) * (1 + x)))
 atan = _refined("atan", np.arctan, lambda x, y: 1 / (1 + x * x))
 sinh: E = _function("sinh", np.sinh, lambda x, y: cosh(x))
 cosh: E = _function("cosh", np.cosh, lambda x, y: sinh(x))
 tanh = _refined("tanh", np.tanh, lambda x, y: 1 - y * y)
 asinh = _refined("asinh", np.arcsinh, lambda x, y: 1 / cosh(y))
-acosh = _function("acosh", np.arccosh, lambda x, y: 1 / (sqrt(x - 1) * sqrt(x + 1)))
+acosh = _refined("acosh", np.arccosh, lambda x, y: 1 / (sqrt(x - 1) * sqrt(x + 1)))
 atanh = _refined("atanh", np.arctanh, lambda x, y: 1 / ((1 - x) * (1 + x)))
 sigmoid: E = _function("sigmoid", references.sigmoid, lambda x, y: y * (1 - y), accepted=FLOAT)
 hypot: E = _function(

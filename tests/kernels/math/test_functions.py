@@ -52,6 +52,17 @@ def test_a_function_is_within_4_ulp(name, dtype, count):
     assert worst(name, *[samples(rng, dtype, count) for _ in range(oracles.arity(name))]) <= 4
 
 
+@pytest.mark.parametrize("name", sorted({*FUNCTIONS} - {*special.TRUTHS}))
+def test_the_oracle_for_systems_without_a_wide_float_tells_right_from_wrong(name):
+    rng = np.random.default_rng(4)
+    operands = [samples(rng, np.dtype(float), 20) for _ in range(oracles.arity(name))]
+    with np.errstate(all="ignore"):
+        truth, result = oracles.by_mpmath(name, *operands), computed(name, *operands)
+        wrong = result + 9 * np.spacing(result)
+    assert ulps(result, truth, oracles.floor(name, operands[0])).max() <= 4
+    assert ulps(wrong, truth)[np.isfinite(result) & (abs(result) >= 0.5)].min() > 4
+
+
 @pytest.mark.full
 @pytest.mark.parametrize("dtype", [float16, bfloat16], ids=str)
 @pytest.mark.parametrize("name", [name for name in FUNCTIONS if oracles.arity(name) == 1])
@@ -85,8 +96,7 @@ def test_circular_functions_are_within_4_ulp_next_to_their_zeros_at_every_expone
     with mpmath.workprec(1300):
         xs = [_nearest_to_a_quarter_turn(e, digits) for e in range(1 - digits, top - digits + 1)]
     for name in ("sin", "cos", "tan"):
-        with mpmath.workdps(25):
-            truth = np.array([np.longdouble(str(getattr(mpmath, name)(x))) for x in xs])
+        truth = oracles.by_mpmath(name, np.array(xs))
         assert ulps(computed(name, np.array(xs, dtype)), truth).max() <= 4
 
 

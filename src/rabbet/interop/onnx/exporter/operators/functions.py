@@ -20,6 +20,7 @@ from rabbet.interop.onnx.exporter.operators.table import (
 )
 from rabbet.primitives import elementwise as ew
 from rabbet.primitives import neural
+from rabbet.primitives.pairs import Pair, square
 from rabbet.primitives.pointwise import astype, where
 from rabbet.primitives.reductions import reduce_sum
 from rabbet.primitives.shapes import reshaped
@@ -139,8 +140,10 @@ def _erf(x: Value) -> Value:
     """The defining integral, by Gauss-Legendre quadrature. Beyond 6 it is 1 to the last bit."""
     points = np.polynomial.legendre.leggauss(48)[0][24:]
     # NumPy's own weights lack the last four bits.
-    slopes = np.polynomial.Legendre.basis(48).deriv()(points.astype(np.longdouble))
-    weights = (2 / ((1 - points) * (1 + points) * slopes**2)).astype(np.float64)
+    before, legendre = Pair(1.0), Pair(points)
+    for n in range(2, 49):
+        before, legendre = legendre, (legendre * points * (2 * n - 1) - before * (n - 1)) / n
+    weights = (2 * (1 - square(points)) / square(48 * (before - legendre * points))).high
     held = ew.minimum(ew.maximum(x, -6), 6)
     heights = ew.exp(reshaped(held * held, (*x.shape, 1)) * Const(-(points**2)))
     area = held * reduce_sum(heights * Const(weights * (2 / math.sqrt(math.pi))), axes=(x.ndim,))
