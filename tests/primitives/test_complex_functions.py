@@ -13,6 +13,12 @@ import rabbet as rb
 IN_CMATH = ["sqrt", "exp", "log", "log10"]
 IN_CMATH += [a + f + h for f in ("sin", "cos", "tan") for a in ("", "a") for h in ("", "h")]
 OF_ONE = [*IN_CMATH, "expm1", "log1p", "log2"]
+# The Array API standard follows C17 in these, and `cmath` may not.
+AMENDED = {
+    ("acosh", "0.0", "nan"): complex(math.nan, math.pi / 2),
+    ("tanh", "0.0", "nan"): complex(0, math.nan),
+    ("tan", "nan", "0.0"): complex(math.nan, 0),
+}
 widths = pytest.mark.parametrize("dtype", ["complex64", "complex128"])
 sizes = pytest.mark.parametrize("count", [20, pytest.param(3000, marks=pytest.mark.full)])
 
@@ -62,23 +68,37 @@ def test_a_function_is_within_4_ulp_at_every_scale(name, count):
     assert ulps(computed(name, z), true_values(name, z, digits=700)).max() <= 4
 
 
+@widths
+def test_results_are_right_at_the_ends_of_the_range(dtype):
+    info = np.finfo(dtype)
+    parts = np.array(
+        [0, info.smallest_subnormal, -info.smallest_normal, 1, info.max, -info.max / 2]
+    )
+    x, y = combinations(parts, parts)
+    z = (x + 1j * y).astype(dtype)
+    assert ulps(computed("sqrt", z), true_values("sqrt", z)).max() <= 4
+    z = np.array([0.2 + 0.8j, 0.3 - 2.4j], dtype) + np.log(info.max)  # where exp(x) overflows
+    for name, given in ("exp", z), ("sinh", -z), ("cosh", -z), ("sin", 1j * z), ("cos", 1j * z):
+        result, truth = computed(name, given), true_values(name, given)
+        for part in "real", "imag":
+            assert (
+                ulps(getattr(result, part), np.array([getattr(t, part) for t in truth])).max() <= 4
+            )
+    assert computed("exp", np.array(1000, dtype)) == np.inf
+
+
 @pytest.mark.parametrize("name", IN_CMATH)
-def test_special_values_and_the_sides_of_branch_cuts_are_c99s(name):
+def test_special_values_and_the_sides_of_branch_cuts_are_the_standards(name):
     sizes = np.array([0, 0.5, 1, 2, np.inf])
     parts = np.concatenate([sizes, -sizes, [np.nan]])
     z = np.stack(combinations(parts, parts), axis=1).view(complex).ravel()
     for given, result in zip(z.tolist(), computed(name, z).tolist()):
-        if (
-            name in ("acosh", "tan", "tanh")
-            and cmath.isnan(given)
-            and 0 in (given.real, given.imag)
-        ):
-            continue  # C has amended these, and libraries differ
         try:
             expected = getattr(cmath, name)(given)
         except ValueError:  # where C signals a pole or an invalid operand
             assert not cmath.isfinite(result), given
             continue
+        expected = AMENDED.get((name, str(abs(given.real)), str(abs(given.imag))), expected)
         for ours, theirs in (result.real, expected.real), (result.imag, expected.imag):
             if cmath.isfinite(given):
                 assert math.copysign(1, ours) == math.copysign(1, theirs), given

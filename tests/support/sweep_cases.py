@@ -426,7 +426,7 @@ _ACTIVATIONS = {
     "softplus": lambda x: np.logaddexp(x, 0),
     "softplus_slope": special.expit,
     "gelu": lambda x: x * special.ndtr(x.astype(np.float64)),
-    "gelu_tanh": lambda x: x * (1 + np.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x**3))) / 2,
+    "gelu_tanh": lambda x: (1 + np.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x**3))) / 2 * x,
 }
 
 

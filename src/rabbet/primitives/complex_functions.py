@@ -1,7 +1,7 @@
-"""The complex128 functions that miss 4 ULP in NumPy, in real double-double arithmetic.
+"""Complex functions: NumPy's, mended where it misses 4 ULP or a special value on some system.
 
-Each takes flat arrays: NumPy's result, which it mends in place, and the operands. NumPy's stands
-for special values, and far out, where a function is its asymptote and so is easy to get right.
+NumPy mostly calls the C library, and those differ. The mending uses real functions alone, and
+double-double arithmetic. Each function takes flat arrays of one complex dtype.
 """
 
 import functools
@@ -15,7 +15,8 @@ from rabbet.primitives.pairs import Pair, square
 
 Parts = tuple[Any, Any]
 Formula = Callable[..., Parts]
-Mender = Callable[..., None]
+Rule = tuple[Callable[..., Any], Formula]  # where it applies and what it gives, from x and y
+Function = Callable[[np.ndarray], np.ndarray]
 
 _BLOCK = 4096  # elements at a time, so that the many temporaries stay in the cache
 _FAR = 2.0**200
@@ -25,18 +26,56 @@ def _mend(result: np.ndarray, chosen: np.ndarray, formula: Formula, *parts: np.n
     places = np.flatnonzero(chosen)
     for start in range(0, len(places), _BLOCK):
         at = places[start : start + _BLOCK]
-        result.real[at], result.imag[at] = formula(*[part[at] for part in parts])
+        result.real[at], result.imag[at] = formula(*[part[at].astype(float) for part in parts])
 
 
-def _mender(domain: Callable[..., Any], formula: Formula, *, turned: bool = False) -> Mender:
-    """`turned` gives f(iz) / i, for which an odd function just exchanges the two parts."""
-    order = slice(None, None, -1 if turned else 1)
+def _function(rough: Function, *edges: Rule, precise: Rule | None = None) -> Function:
+    """A function with a `precise` rule needs it for complex128, in which complex64 is computed."""
 
-    def mend(result: np.ndarray, z: np.ndarray) -> None:
-        parts = (z.real, z.imag)[order]
-        _mend(result, np.isfinite(z) & domain(*parts), lambda x, y: formula(x, y)[order], *parts)
+    def compute(z: np.ndarray) -> np.ndarray:
+        result = rough(z.astype(complex, copy=False) if precise else z)
+        for domain, formula in (*edges, precise) if precise and z.dtype == complex else edges:
+            _mend(result, domain(z.real, z.imag), formula, z.real, z.imag)
+        return result.astype(z.dtype, copy=False)
 
-    return mend
+    return compute
+
+
+def _turned(rule: Rule) -> Rule:
+    """The rule for f(iz) / i, which for an odd f just exchanges the two parts."""
+    domain, formula = rule
+    return lambda x, y: domain(y, x), lambda x, y: formula(y, x)[::-1]
+
+
+def sqrt(z: np.ndarray) -> np.ndarray:
+    """On Windows NumPy's is wrong at both ends of the range, so those are scaled toward 1."""
+    result, size, info = np.sqrt(z), np.maximum(abs(z.real), abs(z.imag)), np.finfo(z.dtype)
+    for chosen, twos in (size > info.max / 4, -1), (size < info.smallest_normal * 4, info.nmant):
+        if chosen.any():
+            scaled = np.ldexp(z[chosen].view(info.dtype), 2 * twos).view(z.dtype)
+            result[chosen] = np.ldexp(np.sqrt(scaled).view(info.dtype), -twos).view(z.dtype)
+    return result
+
+
+def _overflows(x: np.ndarray, y: np.ndarray) -> Any:
+    """Whether exp(x) does, or nearly."""
+    return (x > np.log(np.finfo(x.dtype).max) - 1) & np.isfinite(y)
+
+
+def _times_exp(x: Pair, real: Any, imag: Any) -> Parts:
+    return pairs.exp(x, real).high, pairs.exp(x, imag).high
+
+
+def _far_sinh(x: np.ndarray, y: np.ndarray) -> Parts:
+    return _times_exp(abs(x) - pairs.LOG_2, np.sign(x) * np.cos(y), np.sin(y))
+
+
+def _far_cosh(x: np.ndarray, y: np.ndarray) -> Parts:
+    return _times_exp(abs(x) - pairs.LOG_2, np.cos(y), np.sign(x) * np.sin(y))
+
+
+def _far_tanh(x: np.ndarray, y: np.ndarray) -> Parts:
+    return np.sign(x), pairs.exp(Pair(-2 * abs(x)), 4 * np.sin(y) * np.cos(y)).high
 
 
 def _expm1(x: np.ndarray, y: np.ndarray) -> Parts:
@@ -56,6 +95,13 @@ def _log(x: Pair, y: Pair) -> tuple[Pair, Pair]:
 def _log_over(divisor: Pair, x: np.ndarray, y: np.ndarray) -> Parts:
     size, angle = _log(Pair(x), Pair(y))
     return (size / divisor).high, np.copysign((angle / divisor).high, y)
+
+
+def _rough_log1p(z: np.ndarray) -> np.ndarray:
+    """NumPy forms 1 + z first, and so loses the real part of a small z."""
+    result, x, y = np.log1p(z), z.real, z.imag
+    np.copyto(result.real, np.log1p(x * (2 + x) + y * y) / 2, where=(abs(z) < 0.5) & (z != 0))
+    return result
 
 
 def _log1p(x: np.ndarray, y: np.ndarray) -> Parts:
@@ -114,23 +160,45 @@ def _acosh(x: np.ndarray, y: np.ndarray) -> Parts:
 
 
 def _squares_in_range(x: np.ndarray, y: np.ndarray) -> Any:
-    """Neither far out, nor right beside the branch points 1 and -1."""
+    """Far out, and right beside 1 and -1, a function is its asymptote, and NumPy's is right."""
     distance = np.hypot(abs(x) - 1, y)
     return (distance > 1 / _FAR) & (distance < _FAR)
 
 
-def _nonzero(x: np.ndarray, y: np.ndarray) -> Any:
-    return (x != 0) | (y != 0)
+def _ordinary(x: np.ndarray, y: np.ndarray) -> Any:
+    return np.isfinite(x) & np.isfinite(y) & ((x != 0) | (y != 0))
 
 
-expm1 = _mender(_nonzero, _expm1)
-log1p = _mender(lambda x, y: _nonzero(x, y) & _nonzero(x + 1, y), _log1p)
-log2 = _mender(_nonzero, functools.partial(_log_over, pairs.LOG_2))
-log10 = _mender(_nonzero, functools.partial(_log_over, pairs.LOG_10))
-tanh, tan = (_mender(lambda x, y: abs(x) < 100, _tanh, turned=turned) for turned in (False, True))
-atanh, atan = (_mender(_squares_in_range, _atanh, turned=turned) for turned in (False, True))
-asin, asinh = (_mender(_squares_in_range, _asin, turned=turned) for turned in (False, True))
-acos, acosh = _mender(_squares_in_range, _acos), _mender(_squares_in_range, _acosh)
+_SINH: Rule = lambda x, y: _overflows(abs(x), y), _far_sinh
+_TANH: Rule = lambda x, y: (abs(x) < 40) & np.isfinite(y), _tanh
+_TANH_EDGES: list[Rule] = [
+    (lambda x, y: (abs(x) >= 40) & np.isfinite(y), _far_tanh),
+    (lambda x, y: (x == 0) & ~np.isfinite(y), lambda x, y: (x, np.nan)),
+]
+
+exp = _function(np.exp, (_overflows, lambda x, y: _times_exp(Pair(x), np.cos(y), np.sin(y))))
+expm1 = _function(np.expm1, precise=(_ordinary, _expm1))
+log1p = _function(
+    _rough_log1p, precise=(lambda x, y: _ordinary(x, y) & _ordinary(x + 1, y), _log1p)
+)
+log2 = _function(np.log2, precise=(_ordinary, functools.partial(_log_over, pairs.LOG_2)))
+log10 = _function(np.log10, precise=(_ordinary, functools.partial(_log_over, pairs.LOG_10)))
+sinh = _function(np.sinh, _SINH)
+sin = _function(np.sin, _turned(_SINH))
+cosh = _function(np.cosh, (lambda x, y: _overflows(abs(x), y), _far_cosh))
+cos = _function(np.cos, (lambda x, y: _overflows(abs(y), x), lambda x, y: _far_cosh(-y, x)))
+tanh = _function(np.tanh, *_TANH_EDGES, precise=_TANH)
+tan = _function(np.tan, *map(_turned, _TANH_EDGES), precise=_turned(_TANH))
+asin = _function(np.arcsin, precise=(_squares_in_range, _asin))
+asinh = _function(np.arcsinh, precise=_turned((_squares_in_range, _asin)))
+atanh = _function(np.arctanh, precise=(_squares_in_range, _atanh))
+atan = _function(np.arctan, precise=_turned((_squares_in_range, _atanh)))
+acos = _function(np.arccos, precise=(_squares_in_range, _acos))
+acosh = _function(
+    np.arccosh,
+    (lambda x, y: (x == 0) & np.isnan(y), lambda x, y: (y, np.pi / 2)),
+    precise=(_squares_in_range, _acosh),
+)
 
 
 def _product(a: Pair, b: Pair, c: Any, d: Any) -> tuple[Pair, Pair]:
@@ -153,18 +221,21 @@ def _whole_power(x: np.ndarray, y: np.ndarray, exponent: np.ndarray) -> Parts:
 def _polar_power(x: np.ndarray, y: np.ndarray, c: np.ndarray, d: np.ndarray) -> Parts:
     size, angle = _product(*_log(Pair(x), Pair(y)), c, d)
     cos, sin = np.cos(angle.high), np.sin(angle.high)
-    turn = _product(Pair(cos), Pair(sin), np.cos(angle.low), np.sin(angle.low))
-    return pairs.exp(size, turn[0]).high, pairs.exp(size, turn[1]).high
+    return _times_exp(size, *_product(Pair(cos), Pair(sin), np.cos(angle.low), np.sin(angle.low)))
 
 
-def power(result: np.ndarray, z: np.ndarray, w: np.ndarray) -> None:
+def power(z: np.ndarray, w: np.ndarray) -> np.ndarray:
     """NumPy's stands for the exponents 0, 1 and 2, which take it one product at most."""
+    result = np.power(z, w, dtype=complex)
+    if z.dtype != complex:
+        return result.astype(z.dtype)
     usual = np.isfinite(z) & (z != 0) & (w != 0) & (w != 1) & (w != 2)
     if not usual.any():
-        return
+        return result
     rough, whole = result.copy(), (w == np.rint(w.real)) & (abs(w.real) < 100)
     _mend(result, usual & whole, _whole_power, z.real, z.imag, w.real)
     polar = usual & ~whole & (abs(w * np.log(z)) < _FAR)
     _mend(result, polar, _polar_power, z.real, z.imag, w.real, w.imag)
     for ours, theirs in (result.real, rough.real), (result.imag, rough.imag):
         np.copyto(ours, theirs, where=ours == theirs)  # for the signs of zeros
+    return result

@@ -18,28 +18,17 @@ from rabbet.primitives.shapes import full_like
 
 
 class Refined(E):
-    """A function whose complex form in NumPy misses 4 ULP.
-
-    complex64 is computed in complex128, and that is mended by its namesake in `complex_functions`.
-    """
-
-    def __init__(self, *arguments: Any, of_complex: Any = None, **rest: Any) -> None:
-        super().__init__(*arguments, **rest)
-        self.of_complex = of_complex or self.function
-        self.mend = getattr(complex_functions, self.name)
+    """A function whose complex form is not NumPy's, but its namesake in `complex_functions`."""
 
     def is_plain(self, dtype: DType) -> bool:
         return dtype not in COMPLEX and super().is_plain(dtype)
 
     def _compute(self, *arrays: np.ndarray, **params: Any) -> Any:
-        dtype = arrays[0].dtype
-        if dtype not in COMPLEX:
+        if arrays[0].dtype not in COMPLEX:
             return super()._compute(*arrays)
-        wide = [x.astype(np.complex128, copy=False) for x in np.broadcast_arrays(*arrays)]
-        result = self.of_complex(*(flat := [x.ravel() for x in wide]))
-        if dtype == dtypes.complex128:
-            self.mend(result, *flat)
-        return result.astype(dtype, copy=False).reshape(wide[0].shape)
+        operands = np.broadcast_arrays(*arrays) if len(arrays) > 1 else arrays
+        result = getattr(complex_functions, self.name)(*[z.ravel() for z in operands])
+        return result.reshape(operands[0].shape)
 
 
 class _Power(Refined):
@@ -62,8 +51,8 @@ def _function(name: str, reference: Any, *derivatives: Any, accepted: Any = INEX
     return E(name, accepted, reference, derivative=derivatives, cost=16)
 
 
-def _refined(name: str, reference: Any, derivative: Any, of_complex: Any = None) -> E:
-    return Refined(name, INEXACT, reference, derivative=derivative, cost=16, of_complex=of_complex)
+def _refined(name: str, reference: Any, derivative: Any) -> E:
+    return Refined(name, INEXACT, reference, derivative=derivative, cost=16)
 
 
 def _through(g: Value, *_: Value) -> Value:
@@ -177,7 +166,7 @@ make_complex: E = E(
     result=lambda dtype: dtypes.promote_pair(dtype, dtypes.complex64),
 )
 
-sqrt = E("sqrt", INEXACT, np.sqrt, derivative=lambda x, y: 0.5 / y, cost=6)
+sqrt = Refined("sqrt", INEXACT, np.sqrt, derivative=lambda x, y: 0.5 / y, cost=6)
 power: E = _Power(
     "power",
     NUMERIC,
@@ -185,20 +174,20 @@ power: E = _Power(
     derivative=(_power_base, lambda a, b, y: y * log(where(equal(a, 0), 1, a))),
     cost=48,
 )
-exp: E = _function("exp", np.exp, lambda x, y: y)
+exp: E = _refined("exp", np.exp, lambda x, y: y)
 expm1 = _refined("expm1", np.expm1, lambda x, y: exp(x))
 log: E = _function("log", np.log, lambda x, y: 1 / x)
-log1p = _refined("log1p", np.log1p, lambda x, y: 1 / (1 + x), references.complex_log1p)
+log1p = _refined("log1p", np.log1p, lambda x, y: 1 / (1 + x))
 log2 = _refined("log2", np.log2, lambda x, y: (1 / math.log(2)) / x)
 log10 = _refined("log10", np.log10, lambda x, y: (1 / math.log(10)) / x)
-sin: E = _function("sin", np.sin, lambda x, y: cos(x))
-cos: E = _function("cos", np.cos, lambda x, y: -sin(x))
+sin: E = _refined("sin", np.sin, lambda x, y: cos(x))
+cos: E = _refined("cos", np.cos, lambda x, y: -sin(x))
 tan = _refined("tan", np.tan, lambda x, y: 1 + y * y)
 asin = _refined("asin", np.arcsin, lambda x, y: 1 / sqrt((1 - x) * (1 + x)))
 acos = _refined("acos", np.arccos, lambda x, y: -1 / sqrt((1 - x) * (1 + x)))
 atan = _refined("atan", np.arctan, lambda x, y: 1 / (1 + x * x))
-sinh: E = _function("sinh", np.sinh, lambda x, y: cosh(x))
-cosh: E = _function("cosh", np.cosh, lambda x, y: sinh(x))
+sinh: E = _refined("sinh", np.sinh, lambda x, y: cosh(x))
+cosh: E = _refined("cosh", np.cosh, lambda x, y: sinh(x))
 tanh = _refined("tanh", np.tanh, lambda x, y: 1 - y * y)
 asinh = _refined("asinh", np.arcsinh, lambda x, y: 1 / cosh(y))
 acosh = _refined("acosh", np.arccosh, lambda x, y: 1 / (sqrt(x - 1) * sqrt(x + 1)))

@@ -5,14 +5,6 @@ import math
 import numpy as np
 
 
-def complex_log1p(z: np.ndarray) -> np.ndarray:
-    """NumPy forms 1 + z first, and so loses the real part of a small z."""
-    result = np.asarray(np.log1p(z))
-    x, y = z.real, z.imag
-    np.copyto(result.real, np.log1p(x * (2 + x) + y * y) / 2, where=(np.abs(z) < 0.5) & (z != 0))
-    return result
-
-
 def relu(x: np.ndarray) -> np.ndarray:
     zero = np.zeros((), x.dtype)  # NumPy takes longer over a Python number
     result = np.asarray(np.maximum(x, zero))
