@@ -208,13 +208,16 @@ def _product(a: Pair, b: Pair, c: Any, d: Any) -> tuple[Pair, Pair]:
 def _whole_power(x: np.ndarray, y: np.ndarray, exponent: np.ndarray) -> Parts:
     """By squaring, so that what is exact stays so: 1j**3 has no real part."""
     n, twos = exponent.astype(np.int32), np.frexp(np.maximum(abs(x), abs(y)))[1]
-    x, y, a, b = np.ldexp(x, -twos), np.ldexp(y, -twos), Pair(1.0), Pair(0.0)
-    for bit in reversed(range(int(abs(n).max()).bit_length())):
-        a, b = _product(a, b, a, b)
-        is_set = abs(n) >> bit & 1
-        a, b = _product(a, b, np.where(is_set, x, 1), np.where(is_set, y, 0))
-    norm = square(a) + square(b)
-    a, b = pairs.where(n < 0, a / norm, a), pairs.where(n < 0, -b / norm, b)
+    x, y = np.ldexp(x, -twos), np.ldexp(y, -twos)
+    first, *bits = [abs(n) >> k & 1 for k in reversed(range(int(abs(n).max()).bit_length()))]
+    a, b = Pair(np.where(first, x, 1)), Pair(np.where(first, y, 0))
+    for bit in bits:
+        a, b = square(a) - square(b), pairs.ldexp(a * b, 1)
+        if bit.any():
+            a, b = _product(a, b, np.where(bit, x, 1), np.where(bit, y, 0))
+    if (n < 0).any():
+        norm = square(a) + square(b)
+        a, b = pairs.where(n < 0, a / norm, a), pairs.where(n < 0, -b / norm, b)
     return np.ldexp(a.high, twos * n), np.ldexp(b.high, twos * n)
 
 
