@@ -104,10 +104,10 @@ def _transfer_gradient(step: Application, g: Value) -> list[Value]:
 
 
 # What a tape records of a move. Inside a program, where all is on one device, it changes nothing.
-transfer: Primitive = Primitive(
+transfer = Primitive(
     "transfer",
     lambda x, source: Type(x.dtype, x.shape, x.weak),
     lambda x, source: x,
     _transfer_gradient,
-    lambda size, inputs, batched, source: transfer(*inputs, source=source),
+    batch="leading_axis",
 )

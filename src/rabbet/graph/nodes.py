@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from rabbet.base.arguments import MOST_AXES
 from rabbet.base.dtypes import DType
@@ -48,6 +48,7 @@ class Cost(NamedTuple):
 
 
 ORDINARY, FREE = Cost(), Cost(0, inline=True)
+BatchRule = Callable[..., Any] | Literal["leading_axis"]
 
 
 class Primitive:
@@ -61,7 +62,8 @@ class Primitive:
         that nothing depends on has the cotangent None.
     batch(size, inputs, batched, **params): the result for `size` rows along a new first axis,
         which the inputs flagged in `batched` have too. With several outputs it gives a list of
-        (value, batched) pairs.
+        (value, batched) pairs. In place of a rule, "leading_axis" says that the primitive itself
+        does this, once every operand has that axis and any `axis` or `axes` is one further on.
     ordered: it has an effect, so it is never dropped, merged or moved past another that has.
     checks: it may raise, so it is kept when its result is unused.
     heavy: eager calls go through a compiled program, since the reference is slow.
@@ -76,7 +78,7 @@ class Primitive:
         infer: Callable[..., Any],
         reference: Callable[..., Any],
         gradient: Callable[..., Sequence[Value | None]] | None = None,
-        batch: Callable[..., Any] | None = None,
+        batch: BatchRule | None = None,
         *,
         cost: Cost = ORDINARY,
         ordered: bool = False,

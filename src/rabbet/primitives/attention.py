@@ -34,14 +34,7 @@ from rabbet.primitives.composite import reference_of
 from rabbet.primitives.matmul import matmul
 from rabbet.primitives.pointwise import astype, where, widened
 from rabbet.primitives.reductions import reduce_max, reduce_sum
-from rabbet.primitives.shapes import (
-    matrix_transpose,
-    move_axis,
-    one_dtype,
-    reshaped,
-    unreduced,
-    with_batch,
-)
+from rabbet.primitives.shapes import matrix_transpose, move_axis, one_dtype, reshaped, unreduced
 
 T = TypeVar("T")
 
@@ -250,12 +243,8 @@ def _primitive(
     def multiply_adds(q: Shape, k: Shape, v: Shape, *_: Shape) -> Dim:
         return product(q[:-1]) * k[-3] * (passes[0] * q[-1] + passes[1] * v[-1])
 
-    def batch(size: Dim, inputs: Sequence[Value], batched: Any, **params: Any) -> Any:
-        return [(x, True) for x in primitive.bind(*with_batch(size, inputs, batched), **params)]
-
-    cost = Cost(multiply_adds=multiply_adds)
-    primitive = Primitive(name, infer, reference_of(plain), gradient, batch, cost=cost, heavy=True)
-    return primitive
+    reference, cost = reference_of(plain), Cost(multiply_adds=multiply_adds)
+    return Primitive(name, infer, reference, gradient, batch="leading_axis", cost=cost, heavy=True)
 
 
 attention = _primitive("attention", _infer, plain_attention, _gradient, (1, 1))

@@ -9,7 +9,7 @@ from rabbet.graph.builder import bind
 from rabbet.graph.interpreter import build, replay
 from rabbet.graph.nodes import Graph, Node
 from rabbet.graph.values import Type, Value
-from rabbet.primitives.shapes import concat, full, reshaped, slice_axis, with_batch
+from rabbet.primitives.shapes import concat, full, reshaped, shifted, slice_axis, with_batch
 
 Flagged = tuple[Value, bool]  # a value, and whether its first axis is the batch
 
@@ -25,6 +25,8 @@ def replay_batched(
             return [(x, False) for x in bind(node.primitive, values, node.params)]
         if node.primitive.batch is None:
             return [(x, True) for x in _row_by_row(node, size, values, flags)]
+        if node.primitive.batch == "leading_axis":
+            return [(x, True) for x in _along_leading_axis(node, with_batch(size, values, flags))]
         result = node.primitive.batch(size, values, flags, **node.params)
         return [(result, True)] if isinstance(result, Value) else result
 
@@ -63,6 +65,15 @@ def batch_graph(
         for var, has in zip(graph.inputs, batched, strict=True)
     ]
     return build(body, types), flags
+
+
+def _along_leading_axis(node: Node, operands: Sequence[Value]) -> tuple[Value, ...]:
+    params = dict(node.params)
+    if "axis" in params:
+        params["axis"] += 1
+    if "axes" in params:
+        params["axes"] = shifted(params["axes"])
+    return bind(node.primitive, tuple(operands), params)
 
 
 def _row_by_row(

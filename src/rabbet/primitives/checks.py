@@ -19,10 +19,10 @@ def _require(holds: np.ndarray, message: str, of_sizes: bool = False) -> np.ndar
 
 
 # Raises unless every element is true.
-require: Primitive = Primitive(
+require = Primitive(
     "require",
     lambda holds, **_: Type(holds.dtype, holds.shape),
     _require,
-    batch=lambda size, inputs, batched, **params: require(*inputs, **params),
+    batch="leading_axis",
     checks=True,
 )

@@ -7,7 +7,7 @@ import numpy as np
 
 from rabbet.graph.builder import level
 from rabbet.graph.interpreter import fold
-from rabbet.graph.nodes import Cost, Primitive
+from rabbet.graph.nodes import BatchRule, Cost, Primitive
 from rabbet.graph.values import Const, Value
 from rabbet.primitives.shapes import like_first
 
@@ -23,7 +23,7 @@ class Composite(Primitive):
         name: str,
         body: Callable[..., Any],
         gradient: Callable[..., Any] | None,
-        batch: Callable[..., Any] | None,
+        batch: BatchRule | None,
         infer: Callable[..., Any] | None = None,
     ) -> None:
         super().__init__(name, infer or like_first, reference_of(body), gradient, batch)

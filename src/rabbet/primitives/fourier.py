@@ -58,10 +58,4 @@ def _gradient(step: Application, g: Value) -> list[Value]:
 OPPOSITE_NORM = {"backward": "forward", "ortho": "ortho", "forward": "backward"}
 
 # `kind` is "fft", "ifft", "rfft" or "irfft", and `length` that of the signal, which x must fit.
-fourier: Primitive = Primitive(
-    "fourier",
-    _infer,
-    _compute,
-    _gradient,
-    lambda size, inputs, batched, axis, **params: fourier(*inputs, axis=axis + 1, **params),
-)
+fourier = Primitive("fourier", _infer, _compute, _gradient, batch="leading_axis")

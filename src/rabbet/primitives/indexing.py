@@ -65,13 +65,7 @@ def _check(index: np.ndarray, size: int, wrap: bool, message: str) -> np.ndarray
 
 # Indices as int64 from 0 to size - 1. With `wrap`, negative ones count from the end. Any other
 # raises `message`, in which {index} and {size} are filled in.
-check_index: Primitive = Primitive(
-    "check_index",
-    _infer_check,
-    _check,
-    batch=lambda rows, inputs, batched, /, **params: check_index(*inputs, **params),
-    checks=True,
-)
+check_index = Primitive("check_index", _infer_check, _check, batch="leading_axis", checks=True)
 
 
 def _infer_gather(x: Type, *indices: Type, axes: tuple[int, ...]) -> Type:

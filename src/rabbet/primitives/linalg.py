@@ -43,7 +43,9 @@ class Factorisation(Primitive):
         rule: Callable[..., Any],
         square: bool = True,
     ) -> None:
-        super().__init__(name, self._infer, self._compute, self._gradient, self._batch, checks=True)
+        super().__init__(
+            name, self._infer, self._compute, self._gradient, batch="leading_axis", checks=True
+        )
         self.shapes_of, self.function, self.rule, self.square = shapes_of, function, rule, square
 
     def _infer(self, a: Type, *others: Type, **params: Any) -> list[Type]:
@@ -76,20 +78,18 @@ class Factorisation(Primitive):
         found = found if isinstance(found, list) else [found]
         return [g and astype(conjugated(g), x.dtype) for g, x in zip(found, step.inputs)]
 
-    def _batch(self, size: Dim, inputs: Sequence[Value], batched: Any, **params: Any) -> Any:
-        return [(x, True) for x in self.bind(*with_batch(size, inputs, batched), **params)]
-
 
 class Solver(Factorisation):
     """The x with `a @ x == b`. Under `vmap`, a matrix that the rows share is used once."""
 
     def __init__(self, name: str, function: Callable[..., Any], rule: Callable[..., Any]) -> None:
         super().__init__(name, lambda m, n, b, **_: [(n, b.shape[-1], "same")], function, rule)
+        self.batch = self._batch
 
-    def _batch(self, size: Dim, inputs: Sequence[Value], batched: Any, **params: Any) -> Any:
+    def _batch(self, size: Dim, inputs: Sequence[Value], batched: Any, **params: Any) -> Value:
         if batched[0]:
-            return super()._batch(size, inputs, batched, **params)
-        return [(self.for_each(*inputs, **params), True)]
+            return self(*with_batch(size, inputs, batched), **params)
+        return self.for_each(*inputs, **params)
 
     def for_each(self, a: Value, b: Value, **params: Any) -> Value:
         """Solve for a `b` with more leading axes than `a`, as further columns."""

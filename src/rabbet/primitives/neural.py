@@ -6,7 +6,6 @@ merges them: forward and backward together take one exponential for each element
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 from rabbet.base.dtypes import DType
 from rabbet.base.sizes import Dim, product
@@ -16,11 +15,7 @@ from rabbet.primitives import elementwise as ew
 from rabbet.primitives.composite import Composite
 from rabbet.primitives.pointwise import astype, chain, where
 from rabbet.primitives.reductions import reduce_max, reduce_sum
-from rabbet.primitives.shapes import (
-    size_value,
-    unreduced,
-    with_batch,
-)
+from rabbet.primitives.shapes import size_value, unreduced
 
 Axes = tuple[int, ...]
 
@@ -38,22 +33,14 @@ def mean_over(x: Value, axes: Axes) -> Value:
     return reduce_sum(x, axes=axes) / count_over(x, axes) if axes else x
 
 
-def _along_axis(name: str, body: Callable[..., Value], gradient: Callable[..., Any]) -> Composite:
-    primitive: Composite = Composite(
-        name, body, gradient, lambda size, inputs, _, axis: primitive(*inputs, axis=axis + 1)
-    )
-    return primitive
-
-
 def _pointwise(name: str, body: Callable[[Value], Value], slope: Callable[..., Value]) -> Composite:
     """`slope(x, y)` is the derivative."""
-    primitive: Composite = Composite(
+    return Composite(
         name,
         body,
         lambda step, g: [chain(g, slope(*step.inputs, *step.outputs))],
-        lambda size, inputs, _: primitive(*inputs),
+        batch="leading_axis",
     )
-    return primitive
 
 
 def _spread_sum(x: Value, axis: int) -> Value:
@@ -85,8 +72,8 @@ def _log_softmax_gradient(step: Application, g: Value) -> list[Value]:
     return [g - chain(_spread_sum(g, axis), softmax(*step.inputs, axis=axis))]
 
 
-softmax = _along_axis("softmax", _softmax, _softmax_gradient)
-log_softmax = _along_axis("log_softmax", _log_softmax, _log_softmax_gradient)
+softmax = Composite("softmax", _softmax, _softmax_gradient, batch="leading_axis")
+log_softmax = Composite("log_softmax", _log_softmax, _log_softmax_gradient, batch="leading_axis")
 
 
 def _decayed(x: Value) -> Value:
@@ -121,11 +108,8 @@ def _binary_entropy_gradient(step: Application, g: Value) -> list[Value | None]:
     return [of_p, chain(g, -ew.subtract(*_log_chances(p))) if step.needs[1] else None]
 
 
-binary_entropy: Composite = Composite(
-    "binary_entropy",
-    _binary_entropy,
-    _binary_entropy_gradient,
-    lambda size, inputs, batched: binary_entropy(*with_batch(size, inputs, batched)),
+binary_entropy = Composite(
+    "binary_entropy", _binary_entropy, _binary_entropy_gradient, batch="leading_axis"
 )
 
 

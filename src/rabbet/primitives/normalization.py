@@ -1,10 +1,9 @@
 """Normalisation with closed-form gradients, for float32 and float64."""
 
-from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from rabbet.base.sizes import Dim, ceil_div
+from rabbet.base.sizes import ceil_div
 from rabbet.graph.nodes import Application
 from rabbet.graph.values import Type, Value
 from rabbet.primitives import elementwise as ew
@@ -12,7 +11,7 @@ from rabbet.primitives.composite import Composite
 from rabbet.primitives.neural import Axes, count_over, mean_over
 from rabbet.primitives.pointwise import chain
 from rabbet.primitives.reductions import reduce_sum
-from rabbet.primitives.shapes import full_like, shifted, slice_axis, unreduced, with_batch
+from rabbet.primitives.shapes import full_like, slice_axis, unreduced
 
 _SAMPLED = 16  # one part in so many gives the first guess at a mean
 
@@ -50,16 +49,14 @@ def _standardize_gradient(
     return [sum(terms[1:], terms[0]) if terms else full_like(y, 0)]
 
 
-def _batch_standardize(
-    size: Dim, inputs: Sequence[Value], _: Any, axes: Axes, **params: Any
-) -> list[tuple[Value, bool]]:
-    return [(value, True) for value in standardize.bind(*inputs, axes=shifted(axes), **params)]
-
-
 # (x - mean) / sqrt(variance + eps) over the sorted `axes`, then that mean and that variance.
 # Without `center` the mean is taken to be zero.
-standardize: Composite = Composite(
-    "standardize", _standardize, _standardize_gradient, _batch_standardize, _infer_standardize
+standardize = Composite(
+    "standardize",
+    _standardize,
+    _standardize_gradient,
+    batch="leading_axis",
+    infer=_infer_standardize,
 )
 
 
@@ -103,17 +100,10 @@ def _batch_norm_gradient(
     return [sum(terms[1:], terms[0]) if terms else None, of_weight, of_bias]
 
 
-def _batch_batch_norm(
-    size: Dim, inputs: Sequence[Value], batched: Sequence[bool], axes: Axes, eps: float
-) -> list[tuple[Value, bool]]:
-    results = batch_norm.bind(*with_batch(size, inputs, batched), axes=shifted(axes), eps=eps)
-    return [(value, True) for value in results]
-
-
 # (x, weight, bias) -> `standardize`, times a weight and plus a bias that have the mean's shape.
 # They are operands because their gradients are the two sums that x's gradient needs.
-batch_norm: Composite = Composite(
-    "batch_norm", _batch_norm, _batch_norm_gradient, _batch_batch_norm, _infer_standardize
+batch_norm = Composite(
+    "batch_norm", _batch_norm, _batch_norm_gradient, batch="leading_axis", infer=_infer_standardize
 )
 
 # An identity that marks its operand as a batch norm by running statistics: (x - mean) * scale, and

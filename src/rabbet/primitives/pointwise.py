@@ -8,11 +8,10 @@ import numpy as np
 from rabbet.base import dtypes
 from rabbet.base.dtypes import DType
 from rabbet.base.errors import DTypeError, ShapeError
-from rabbet.base.sizes import Dim
 from rabbet.graph.builder import bind
 from rabbet.graph.nodes import Application, Cost, Primitive
 from rabbet.graph.values import Type, Value, scalar
-from rabbet.primitives.shapes import broadcast_to, common_shape, one_dtype, with_batch
+from rabbet.primitives.shapes import broadcast_to, common_shape, one_dtype
 
 Rule = Callable[..., Any]
 # NumPy itself computes these in float32 for the half types, and rounds once.
@@ -45,7 +44,9 @@ class Elementwise(Primitive):
         conditions: int = 0,
         heavy: bool = False,
     ) -> None:
-        super().__init__(name, self._infer, self._compute, self._gradient, self._batch, heavy=heavy)
+        super().__init__(
+            name, self._infer, self._compute, self._gradient, "leading_axis", heavy=heavy
+        )
         self.accepted, self.function, self.result = accepted, reference, result
         self.cost, self.widen, self.conditions = Cost(cost, inline=True), widen, conditions
         derivatives = [derivative] if callable(derivative) else derivative
@@ -92,9 +93,6 @@ class Elementwise(Primitive):
             rule(g, *step.inputs, *step.outputs) if rule and needed else None
             for rule, needed in zip(rules, step.needs, strict=True)
         ]
-
-    def _batch(self, size: Dim, inputs: Sequence[Value], batched: Any, **params: Any) -> Value:
-        return self(*with_batch(size, inputs, batched), **params)
 
 
 def _chained(derivative: Rule) -> Rule:

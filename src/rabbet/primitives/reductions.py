@@ -8,13 +8,13 @@ import numpy as np
 from rabbet.base import dtypes
 from rabbet.base.dtypes import DType
 from rabbet.base.errors import ShapeError
-from rabbet.base.sizes import Dim, Shape, least, product
+from rabbet.base.sizes import Shape, least, product
 from rabbet.graph.nodes import Application, Primitive
 from rabbet.graph.values import Type, Value
 from rabbet.primitives import elementwise as ew
 from rabbet.primitives import shapes
 from rabbet.primitives.pointwise import Elementwise, astype, chain, where
-from rabbet.primitives.shapes import shifted, unreduced
+from rabbet.primitives.shapes import unreduced
 
 SMALL = 4096  # sums of more elements may accumulate in a wider dtype
 
@@ -29,7 +29,7 @@ class Reduction(Primitive):
     """`combine` over the sorted `axes`, which the result lacks. It keeps the operand's dtype."""
 
     def __init__(self, name: str, combine: Elementwise, gradient: Callable[..., Any]) -> None:
-        super().__init__(name, self._infer, self._compute, gradient, self._batch)
+        super().__init__(name, self._infer, self._compute, gradient, batch="leading_axis")
         self.combine, self.ufunc = combine, cast(np.ufunc, combine.function)
 
     def neutral(self, dtype: DType) -> Any:
@@ -59,9 +59,6 @@ class Reduction(Primitive):
                 wide = dtypes.float64
         result = ufunc.reduce(x.astype(dtypes.accumulator(x.dtype), copy=False), axes, wide)
         return dtypes.convert(np.asarray(result), x.dtype)
-
-    def _batch(self, size: Dim, inputs: Sequence[Value], _: Any, axes: tuple[int, ...]) -> Value:
-        return self(*inputs, axes=shifted(axes))
 
 
 def _extreme_gradient(step: Application, g: Value) -> list[Value]:
@@ -110,13 +107,7 @@ class Cumulative(Primitive):
     """The running `combine` along `axis`, from its end if `reverse`."""
 
     def __init__(self, name: str, combine: Elementwise, gradient: Callable[..., Any]) -> None:
-        super().__init__(
-            name,
-            lambda x, axis, reverse: Type(x.dtype, x.shape),
-            self._compute,
-            gradient,
-            lambda size, inputs, _, axis, reverse: self(*inputs, axis=axis + 1, reverse=reverse),
-        )
+        super().__init__(name, shapes.like_first, self._compute, gradient, batch="leading_axis")
         self.combine = combine
 
     def _compute(self, x: np.ndarray, axis: int, reverse: bool) -> np.ndarray:
@@ -165,13 +156,12 @@ cumulative_prod = Cumulative("cumulative_prod", ew.multiply, _running_product_gr
 
 def _position_of(name: str, find: Callable[..., Any]) -> Primitive:
     """The first extreme along `axis`; a NaN counts as the extreme."""
-    primitive: Primitive = Primitive(
+    return Primitive(
         name,
         lambda x, axis: Type(dtypes.int64, _without(name, x.shape, (axis,), False)),
         lambda x, axis: find(x.astype(np.float32) if x.dtype in dtypes.HALF else x, axis),
-        batch=lambda size, inputs, _, axis: primitive(*inputs, axis=axis + 1),
+        batch="leading_axis",
     )
-    return primitive
 
 
 argmax = _position_of("argmax", np.ndarray.argmax)

@@ -18,20 +18,14 @@ from rabbet.primitives.shapes import copy, full, identity, positions, reshaped, 
 
 
 def _batch_lookup(size: Dim, inputs: Sequence[Value], batched: Any, axes: tuple[int, ...]) -> Value:
-    assert gather.batch is not None
+    assert callable(gather.batch)
     if batched[0]:
         return gather.batch(size, inputs, batched, axes=axes)
     return sparse_lookup(*inputs, axes=axes)
 
 
 # A gather along the first axis, which asks for a sparse gradient.
-sparse_lookup: Composite = Composite(
-    "sparse_lookup",
-    gather,
-    gather.gradient,
-    _batch_lookup,
-    lambda *x, axes: gather.infer(*x, axes=axes),
-)
+sparse_lookup = Composite("sparse_lookup", gather, gather.gradient, _batch_lookup, gather.infer)
 
 
 def _overwritten(table: Value, rows: Value, *indices: Value) -> Value:
@@ -49,7 +43,6 @@ overwrite_rows: Composite = Composite(
     _overwritten,
     lambda step, g: [g, *[None] * len(step.inputs[1:])],
     _batch_overwrite,
-    lambda table, *_: Type(table.dtype, table.shape),
 )
 
 # The cotangent of each one's result is that of its first operand.
@@ -71,12 +64,8 @@ def _first_occurrence(keys: np.ndarray) -> np.ndarray:
 
 
 # For each key, the first place along the last axis that holds an equal one.
-first_occurrence: Primitive = Primitive(
-    "first_occurrence",
-    _infer_first,
-    _first_occurrence,
-    batch=lambda size, inputs, batched: first_occurrence(*inputs),
-    cost=Cost(24),
+first_occurrence = Primitive(
+    "first_occurrence", _infer_first, _first_occurrence, batch="leading_axis", cost=Cost(24)
 )
 
 
@@ -90,12 +79,8 @@ def _shared_gradient(step: Application, g: Value) -> list[Value | None]:
 
 
 # Rows as they are, with a key for each. A row's gradient is divided by how often its key occurs.
-share_gradient: Composite = Composite(
-    "share_gradient",
-    lambda rows, keys: identity(rows),
-    _shared_gradient,
-    lambda size, inputs, batched: share_gradient(*with_batch(size, inputs, batched)),
-    lambda rows, keys: Type(rows.dtype, rows.shape),
+share_gradient = Composite(
+    "share_gradient", lambda rows, keys: identity(rows), _shared_gradient, batch="leading_axis"
 )
 
 Step = tuple[Primitive, Application | Node, Any]

@@ -73,19 +73,15 @@ identity: Primitive = Primitive(
     cost=FREE,
 )
 # Eagerly, the same elements in memory of their own.
-copy: Primitive = Primitive(
-    "copy",
-    like_first,
-    lambda x: dense_copy(x, x.dtype),
-    lambda step, g: [g],
-    lambda size, inputs, batched: copy(*inputs),
+copy = Primitive(
+    "copy", like_first, lambda x: dense_copy(x, x.dtype), lambda step, g: [g], batch="leading_axis"
 )
-stop_gradient: Primitive = Primitive(
+stop_gradient = Primitive(
     "stop_gradient",
     lambda x: x,
     lambda x: x,
     lambda step, g: [None],
-    lambda size, inputs, batched: stop_gradient(*inputs),
+    batch="leading_axis",
     cost=FREE,
 )
 
@@ -288,12 +284,12 @@ def _concat_gradient(step: Application, g: Value) -> list[Value | None]:
     return parts
 
 
-concat: Primitive = Primitive(
+concat = Primitive(
     "concat",
     _infer_concat,
     lambda *parts, axis: np.concatenate(parts, axis),
     _concat_gradient,
-    lambda size, inputs, batched, axis: concat(*with_batch(size, inputs, batched), axis=axis + 1),
+    batch="leading_axis",
 )
 
 

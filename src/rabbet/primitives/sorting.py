@@ -10,7 +10,7 @@ from rabbet.base.sizes import Dim
 from rabbet.graph.nodes import Application, Primitive
 from rabbet.graph.values import Type, Value
 from rabbet.primitives.indexing import scatter
-from rabbet.primitives.shapes import full_like, one_dtype, positions, with_batch
+from rabbet.primitives.shapes import full_like, like_first, one_dtype, positions, with_batch
 
 _WORTH_SIFTING = 1024  # elements, below which one sort costs less than several passes of NumPy's
 
@@ -41,19 +41,13 @@ def _sort_gradient(step: Application, g: Value) -> list[Value]:
 
 
 # Both are stable, in either direction.
-argsort: Primitive = Primitive(
+argsort = Primitive(
     "argsort",
     lambda x, descending: Type(dtypes.int64, x.shape),
     _argsort,
-    batch=lambda size, inputs, batched, **params: argsort(*inputs, **params),
+    batch="leading_axis",
 )
-sort: Primitive = Primitive(
-    "sort",
-    lambda x, descending: Type(x.dtype, x.shape),
-    _sort,
-    _sort_gradient,
-    lambda size, inputs, batched, **params: sort(*inputs, **params),
-)
+sort = Primitive("sort", like_first, _sort, _sort_gradient, batch="leading_axis")
 
 
 def _arg_top_k(x: np.ndarray, k: int, descending: bool) -> np.ndarray:
@@ -71,11 +65,11 @@ def _arg_top_k(x: np.ndarray, k: int, descending: bool) -> np.ndarray:
 
 
 # The first k of what `argsort` gives. The rows have at least k elements.
-arg_top_k: Primitive = Primitive(
+arg_top_k = Primitive(
     "arg_top_k",
     lambda x, k, descending: Type(dtypes.int64, (*x.shape[:-1], k)),
     _arg_top_k,
-    batch=lambda size, inputs, batched, **params: arg_top_k(*inputs, **params),
+    batch="leading_axis",
 )
 
 

@@ -94,5 +94,5 @@ polygamma: Composite = Composite(
     "polygamma",
     _polygamma,
     lambda step, g: [chain(g, polygamma(*step.inputs, n=step.params["n"] + 1))],
-    lambda size, inputs, _, n: polygamma(*inputs, n=n),
+    batch="leading_axis",
 )

@@ -14,16 +14,16 @@ from rabbet.base import dtypes
 from rabbet.graph.values import Type
 from rabbet.interop.pytorch.errors import Unsupported
 from rabbet.primitives.composite import Composite
-from rabbet.primitives.shapes import identity, with_batch
+from rabbet.primitives.shapes import identity
 from rabbet.transforms import stop_gradient
 
 # A write that autograd does not see: the new elements, with the old ones' place in the gradient.
-_straight_through: Composite = Composite(
+_straight_through = Composite(
     "straight_through",
     lambda old, new: identity(new),
     lambda step, g: [g, None],
-    lambda size, inputs, batched: _straight_through(*with_batch(size, inputs, batched)),
-    lambda old, new: Type(new.dtype, new.shape),
+    batch="leading_axis",
+    infer=lambda old, new: Type(new.dtype, new.shape),
 )
 
 # The living aliases that were made or changed, each with its earlier attributes, or with none.
