@@ -18,7 +18,7 @@ from rabbet.primitives import costs, shapes
 from rabbet.primitives.blocks import Split, block_count, blocks
 from rabbet.primitives.control import ScanBody, scan
 from rabbet.primitives.indexing import gather, scatter
-from rabbet.schedule.kinds import Capabilities, Kind, kind_of
+from rabbet.schedule.kinds import Capabilities, Kind, has_complex, kind_of
 
 _NAMES = ("#block", "#rows")
 _LEAST_WORK = machine.WORTH_SHARING * machine.LANES  # additions in the whole scan
@@ -46,8 +46,7 @@ def _native(loop: Node, device: Capabilities) -> bool:
     """Whether a loop never calls the host, which only the calling thread may do."""
     nodes = loop.params["body"].walk()
     calls = [node for node in nodes if kind_of(node, device) is Kind.CALL]
-    complex_carry = any(var.dtype.kind == "c" for var in loop.inputs + loop.outputs)
-    return not (loop.ordered or complex_carry) and all(map(device.operands_of, calls))
+    return not (loop.ordered or has_complex(loop)) and all(map(device.operands_of, calls))
 
 
 def _best_rows(node: Node) -> "Rows | None":

@@ -54,13 +54,18 @@ def side_results(product: Node) -> list[Var]:
     return [var for var in product.outputs if var.shape != product.outputs[0].shape]
 
 
+def has_complex(node: Node) -> bool:
+    """No register holds a complex number, so no kernel takes such a node."""
+    return any(var.dtype in dtypes.COMPLEX for var in node.inputs + node.outputs)
+
+
 def kind_of(node: Node, device: Capabilities) -> Kind:
     primitive = node.primitive
     if primitive in CONTROL or primitive is blocks:
         return Kind.CONTROL
     if primitive in SOURCES:
         return Kind.MAP
-    if any(var.dtype in dtypes.COMPLEX for var in node.inputs + node.outputs):
+    if has_complex(node):
         return Kind.MAP if primitive in VIEWS else Kind.CALL
     if isinstance(primitive, Elementwise):
         return Kind.MAP if device.computes(node) else Kind.CALL

@@ -114,7 +114,7 @@ def _empty(heap: _Heap, count: Dim, result: Reg) -> None:
         heap.sift_down(last, 1, rest)
 
 
-@generator(arg_top_k, takes=lambda node: node.inputs[0].dtype not in dtypes.COMPLEX)
+@generator(arg_top_k)
 def generate_top_k(job: Job, call: Call) -> None:
     (x,), (y,) = call.operands, call.results
     rows, length, count = product(x.shape[:-1]), x.shape[-1], y.shape[-1]

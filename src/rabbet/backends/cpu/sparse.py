@@ -18,7 +18,6 @@ from rabbet.backends.cpu.sparse_checks import checked_matvec, is_matvec
 from rabbet.base import dtypes, machine
 from rabbet.base.dtypes import DType, int64, uint64
 from rabbet.base.sizes import Dim, ceil_div, estimate, greatest, least
-from rabbet.graph.nodes import Node
 from rabbet.kernels import scalars
 from rabbet.kernels.ir import Reg
 from rabbet.primitives.sparse import sampled_matmul, sparse_matmul
@@ -196,11 +195,7 @@ def _tasks(threads: int) -> int:
     return 1 if threads == 1 else threads * _TASKS
 
 
-def _is_real(node: Node) -> bool:
-    return node.outputs[0].dtype not in dtypes.COMPLEX
-
-
-@generator(sparse_matmul, takes=_is_real)
+@generator(sparse_matmul)
 def _sparse_matmul(job: Job, call: Call) -> None:
     params = call.node.params
     by_rows = params["compressed"] and not params["transposed"]
@@ -355,7 +350,7 @@ def _add_parts(k: Kernel, copies: StridedView, y: StridedView, threads: int) -> 
         _write(k, k.at(y), y.dtype, at, k.get(total))
 
 
-@generator(sampled_matmul, takes=_is_real)
+@generator(sampled_matmul)
 def _sampled_matmul(job: Job, call: Call) -> None:
     (a, b, *views), (y,) = call.operands, call.results
     (rows, width), dtype = a.shape, y.dtype

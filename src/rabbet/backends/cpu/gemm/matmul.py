@@ -9,7 +9,7 @@ from contextlib import nullcontext
 from functools import partial
 from typing import NamedTuple
 
-from rabbet.backends.cpu.codegen.kernel import Job
+from rabbet.backends.cpu.codegen.kernel import Job, generator
 from rabbet.backends.cpu.gemm.blocking import Problem, blocking
 from rabbet.backends.cpu.gemm.epilogue import Epilogue
 from rabbet.backends.cpu.gemm.formats import Format
@@ -19,10 +19,12 @@ from rabbet.backends.cpu.gemm.prefetch import LINE, PERIOD, PrefetchQueue, Regio
 from rabbet.base.dtypes import DType
 from rabbet.base.sizes import Dim, at_most, ceil_div, estimate, greatest, least, product
 from rabbet.kernels.ir import Reg
-from rabbet.schedule.steps import Matmul
+from rabbet.primitives.matmul import matmul
+from rabbet.schedule.steps import Product
 
 
-def generate_matmul(job: Job, step: Matmul) -> None:
+@generator(matmul, operands="strided", epilogue=True)
+def generate_matmul(job: Job, step: Product) -> None:
     MatmulDriver(job, step).emit()
 
 
@@ -43,9 +45,10 @@ class MatmulDriver:
     """
 
     def __init__(
-        self, job: Job, step: Matmul, prepacked: int = 0, source: DType | None = None
+        self, job: Job, step: Product, prepacked: int = 0, source: DType | None = None
     ) -> None:
-        self.step, self.prepacked, a, b = step, prepacked, step.a, step.b
+        self.a, self.b = a, b = step.operands
+        self.prepacked = prepacked
         stored = a.dtype, b.dtype if source is None else source
         self.format = Format.best(job.target, *stored, step.node.outputs[0].dtype)
         self.terms, self.wide = self.format.terms, self.format.sums
@@ -104,7 +107,7 @@ class MatmulDriver:
         return start, k.name(k.index(least(ends[1], size) - start), most)
 
     def block(self, index: list[Dim], top: Dim, height: Dim) -> None:
-        k, plan, step = self.k, self.plan, self.step
+        k, plan = self.k, self.plan
         deep, passed = not at_most(self.inner, plan.depth), partial(at_run_time, k)
         size, self.stride = self.wide.itemsize, self.widest + self.lanes
         sums = k.scratch((self.tallest if deep else self.rows) * self.stride * size)
@@ -113,7 +116,7 @@ class MatmulDriver:
             last = k.index(start + plan.depth) >= k.index(self.inner)
             length = least(plan.depth * self.terms, self.length - start * self.terms)
             b = self.block_of_b(self.b_at(index, start, self.left), length)
-            for a in self.strips(k.at(step.a, *index, top, start * self.terms), height, length):
+            for a in self.strips(k.at(self.a, *index, top, start * self.terms), height, length):
                 present = self.rows if height % self.rows == 0 else least(self.rows, height - a.row)
                 c = k.offset(sums, a.row * self.stride * size) if deep else sums
                 corner, queue = [*index, top + a.row, self.left], None
@@ -143,21 +146,21 @@ class MatmulDriver:
                     self.finish(c, corner, present)
 
     def b_at(self, index: list[Dim], step: Dim, column: Dim) -> Reg:
-        return self.k.at(self.step.b, *index, step * (1 if self.prepacked else self.terms), column)
+        return self.k.at(self.b, *index, step * (1 if self.prepacked else self.terms), column)
 
     def block_of_b(self, source: Reg, length: Dim) -> Panels:
         if self.prepacked:
-            return Panels(source, self.width, self.step.b.strides[1] * self.width)
+            return Panels(source, self.width, self.b.strides[1] * self.width)
         if not self.plan.packs:
-            return Panels(source, self.step.b.strides[-2])
+            return Panels(source, self.b.strides[-2])
         depth = ceil_div(self.plan.depth, self.lanes) * self.lanes
         packed = self.k.scratch(depth * self.widest * self.wide.itemsize)
         panels = Panels(packed, self.width, depth * self.width)
-        pack(self.k, self.step.b, source, (length, self.columns), panels, self.format.b)
+        pack(self.k, self.b, source, (length, self.columns), panels, self.format.b)
         return panels
 
     def strips(self, source: Reg, height: Dim, length: Dim) -> Iterator[_Strip]:
-        k, a, rows, size = self.k, self.step.a, self.rows, self.wide.itemsize
+        k, a, rows, size = self.k, self.a, self.rows, self.wide.itemsize
         (by_row, by_step), item = a.strides[-2:], a.dtype.itemsize
         depth = ceil_div(self.plan.depth, self.lanes) * self.lanes
         if by_step == 1 or not self.packs_a:
@@ -216,13 +219,13 @@ class MatmulDriver:
         """This strip's share of the next block of a B that comes in panels."""
         if not (self.prepacked and (corner := self.next_corner(start))):
             return None
-        first, row_bytes = self.k.at(self.step.b, *corner), self.width * self.wide.itemsize
+        first, row_bytes = self.k.at(self.b, *corner), self.width * self.wide.itemsize
         whole = Stream.of(first, row_bytes, steps, self.tallest // self.rows)
         return whole.after(self.k, row // self.rows * steps)
 
     def next_block_of_b(self, index: list[Dim], start: Dim, row: Dim) -> list[Region]:
         """This strip's share of the next block of a B that is packed here."""
-        k, b, plan = self.k, self.step.b, self.plan
+        k, b, plan = self.k, self.b, self.plan
         packed_here = plan.packs and not self.prepacked and layout(b) != "neither"
         if not (packed_here and (corner := self.next_corner(start))):
             return []

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from rabbet.backends.cpu.codegen.kernel import Job, generator
+from rabbet.backends.cpu.codegen.kernel import generator
 from rabbet.backends.cpu.dots import BYTES
-from rabbet.backends.cpu.gemm.matmul import MatmulDriver
+from rabbet.backends.cpu.gemm.matmul import generate_matmul
 from rabbet.backends.cpu.target import Target
 from rabbet.base import dtypes
 from rabbet.base.dtypes import DType, bfloat16, float32, int8, int32, uint8
@@ -26,7 +26,6 @@ from rabbet.primitives.matmul import matmul
 from rabbet.primitives.pointwise import astype, cast
 from rabbet.primitives.reductions import reduce_sum
 from rabbet.primitives.shapes import unreduced
-from rabbet.schedule.steps import Matmul, Product
 
 _SHORT = 4  # terms or columns, for which a fused loop does as well as tiles
 _FEW_ROWS = 2  # which do not pay for packing B
@@ -42,11 +41,7 @@ def _compute(a: np.ndarray, b: np.ndarray, dtype: DType) -> Any:
 
 # The matmul of both operands cast to `dtype`.
 cast_matmul = Primitive("cast_matmul", _infer, _compute, cost=matmul.cost)
-
-
-@generator(cast_matmul, operands="strided", epilogue=True)
-def _multiply(job: Job, step: Product) -> None:
-    MatmulDriver(job, Matmul(**vars(step))).emit()
+generator(cast_matmul, operands="strided", epilogue=True)(generate_matmul)
 
 
 def _cast_from(x: Var) -> Var | None:

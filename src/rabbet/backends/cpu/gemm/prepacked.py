@@ -1,6 +1,7 @@
 """A matmul whose B is a weight, and was packed once, ahead of the calls."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NoReturn
 
 from rabbet.backends.cpu.codegen.kernel import Job, generator
@@ -12,10 +13,11 @@ from rabbet.backends.cpu.target import Target
 from rabbet.base import dtypes
 from rabbet.base.dtypes import DType
 from rabbet.base.sizes import ceil_div, estimate, least, product
-from rabbet.graph.nodes import Cost, Node, Primitive
+from rabbet.graph.nodes import Node, Primitive
 from rabbet.graph.prologues import once
 from rabbet.graph.values import Type, Value
-from rabbet.schedule.steps import Call, Matmul, Product
+from rabbet.primitives.matmul import matmul
+from rabbet.schedule.steps import Call, Product
 
 # Panels are as wide as suits so many rows, whatever A has, so that all batch sizes share them.
 _USUAL_ROWS = 72
@@ -36,11 +38,10 @@ def _product(a: Type, _: Type, columns: int, source: DType, dtype: DType) -> Typ
     return Type(dtype, (a.shape[0], columns))
 
 
-_COST = Cost(1, multiply_adds=lambda a, _, y: product(y) * a[-1])
 # A matrix as (panels, depth, width), whose lanes have a `dtype` and hold the `element` type.
 pack_panels = Primitive("pack_panels", _panels, without_reference)
 # (a, panels of a B whose dtype was `source`)
-packed_matmul = Primitive("packed_matmul", _product, without_reference, cost=_COST)
+packed_matmul = Primitive("packed_matmul", _product, without_reference, cost=matmul.cost)
 
 
 def with_packed_b(
@@ -88,5 +89,4 @@ def _multiply(job: Job, step: Product) -> None:
     # These strides hold for the first column of each panel, which is where blocks start.
     b = panels._replace(shape=(a.shape[1], step.node.params["columns"]), strides=(width, depth))
     vectors = estimate(width) // job.target.lanes(panels.dtype)
-    fields: dict[str, Any] = vars(step) | {"operands": [a, b]}
-    MatmulDriver(job, Matmul(**fields), vectors, step.node.params["source"]).emit()
+    MatmulDriver(job, replace(step, operands=[a, b]), vectors, step.node.params["source"]).emit()
