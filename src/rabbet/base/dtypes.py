@@ -135,6 +135,11 @@ def convert(data: np.ndarray, dtype: DType) -> np.ndarray:
     return data.astype(dtype)
 
 
+def widened(data: np.ndarray) -> np.ndarray:
+    """Half types as float32, in which NumPy sums them well and sorts bfloat16's NaNs properly."""
+    return data.astype(float32) if data.dtype in HALF else data
+
+
 def _rounded_to_odd(data: np.ndarray) -> np.ndarray:
     """A float32 that rounds to the same bfloat16 as the data, which ml_dtypes 0.6 rounds twice.
 

@@ -195,6 +195,10 @@ class Graph:
                 users[var] = []
         return users
 
+    def uses(self, var: Var) -> int:
+        """How often a value is an operand or an output."""
+        return len(self.users[var]) + self.outputs.count(var)
+
     def pruned(self, outputs: Sequence[Var] | None = None, effects: bool = True) -> "Graph":
         """Only what the outputs need, and with `effects` whatever is ordered or checks."""
         outputs = self.outputs if outputs is None else outputs

@@ -50,10 +50,7 @@ def assign_layouts(graph: Graph) -> Graph:
 
 def _view_rules(primitive: Primitive) -> list[Rule]:
     """They cancel the transpositions between one node of a region and the next."""
-    if isinstance(primitive, Reduction):
-        return [views.reduce_in_place]
-    plain = primitive in (shapes.transpose, shapes.reshape, shapes.broadcast)
-    return [views.RULES[primitive]] if plain else []
+    return [views.reduce_in_place] if isinstance(primitive, Reduction) else views.of_axes(primitive)
 
 
 def _layouts(graph: Graph) -> dict[Var, Layout]:

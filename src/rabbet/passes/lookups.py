@@ -126,7 +126,7 @@ class _Rewriter:
         chain = [node.inputs[1]]
         while chain[-1] is not _rows_of(chain[0]):
             chain += made_by(chain[-1], shapes.reshape).inputs
-        alone = all(len(self.graph.users[x]) == 1 and x not in self.graph.outputs for x in chain)
+        alone = all(self.graph.uses(x) == 1 for x in chain)
         looked_up = any(
             (x.ids, x.table.shape) == (ids[0], base.shape) for x in self.lookups.values()
         )

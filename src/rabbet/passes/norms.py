@@ -42,7 +42,7 @@ def _chain(graph: Graph, norm: Node, steady: set[Var]) -> _Chain | None:
         """Step over the node behind `var`, if nothing else needs its result."""
         nonlocal var
         node = made_by(var, primitive)
-        if not node or len(graph.users[var]) > 1 or var in graph.outputs:
+        if not node or graph.uses(var) > 1:
             return None
         var = node.inputs[0]
         passed.insert(0, node)

@@ -93,7 +93,7 @@ def _hoisted(
     if not packed:
         return None
     rests = [rest for rest, _ in bodies.values()]
-    unused = {n for n in weights if not any(_reads(rest, rest.inputs[n]) for rest in rests)}
+    unused = {n for n in weights if not any(rest.uses(rest.inputs[n]) for rest in rests)}
     left = [n for n in range(len(given)) if n not in unused]
 
     def with_packed(body: Graph) -> Graph:
@@ -112,7 +112,3 @@ def _hoisted(
     if node.primitive is blocks:
         params["operands"] = (*[None] * len(packed), *(whole[n] for n in left))
     return node.primitive.bind(*lead, *packed, *(given[n] for n in left), **params)
-
-
-def _reads(graph: Graph, var: Var) -> bool:
-    return bool(graph.users[var]) or var in graph.outputs

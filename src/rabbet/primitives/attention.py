@@ -35,6 +35,7 @@ from rabbet.primitives.matmul import matmul
 from rabbet.primitives.pointwise import astype, where, widened
 from rabbet.primitives.reductions import reduce_max, reduce_sum
 from rabbet.primitives.shapes import matrix_transpose, move_axis, one_dtype, reshaped, unreduced
+from rabbet.primitives.tape import or_zeros
 
 T = TypeVar("T")
 
@@ -184,7 +185,7 @@ def _gradient(
 ) -> list[Any]:
     """Nothing depends on the choice of peaks, so they count as constants."""
     (q, k, v, *extras), (out, peak, share) = step.inputs, step.outputs
-    g = shapes.full_like(out, 0) if g is None else g
+    g = or_zeros(g, out)
     delta = matrix_transpose(_row_sums(widened(g) * widened(out)))
     if of_share is not None:
         delta = delta + of_share * share
@@ -196,9 +197,7 @@ def _gradient(
 
 def _second_gradient(step: Application, *cotangents: Value | None) -> list[Value | None]:
     t, scale = _Backward(step.inputs, step.params), step.params["scale"]
-    cq, ck, cv = _matrices(
-        *[shapes.full_like(x, 0) if c is None else c for x, c in zip(step.outputs, cotangents)]
-    )
+    cq, ck, cv = _matrices(*map(or_zeros, cotangents, step.outputs))
     pull = (_dots(cq, t.k) + _dots(t.q, ck)) * scale  # the cotangent of `t.of_scores`
     of_weights = pull * t.excess + _kept(_dots(t.g, cv), t.extras)
     of_scores, of_dots = of_weights * t.weights, pull * t.kept

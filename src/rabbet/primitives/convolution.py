@@ -127,9 +127,7 @@ def _convolution(
     """`roles` says which of x, w and y its two operands and its result are."""
 
     def reference(a: np.ndarray, b: np.ndarray, **params: Any) -> np.ndarray:
-        wide = dtypes.accumulator(a.dtype)
-        result = compute(dtypes.convert(a, wide), dtypes.convert(b, wide), **params)
-        return dtypes.convert(result, a.dtype)
+        return dtypes.convert(compute(dtypes.widened(a), dtypes.widened(b), **params), a.dtype)
 
     def gradient(step: Application, g: Value) -> list[Value | None]:
         form, needs = dict(zip(roles, (*step.inputs, g))), zip(roles, step.needs)

@@ -72,8 +72,7 @@ def _infer_gather(x: Type, *indices: Type, axes: tuple[int, ...]) -> Type:
     shape = indices[0].shape
     if len(indices) != len(axes) or any(i[:2] != (dtypes.int64, shape) for i in indices):
         raise ShapeError("gather and scatter need an int64 index of one shape for each axis")
-    rest = tuple(size for axis, size in enumerate(x.shape) if axis not in axes)
-    return addressable(x.dtype, shape + rest)
+    return addressable(x.dtype, shape + shapes.without(x.shape, axes))
 
 
 def _leading(x: np.ndarray, axes: tuple[int, ...]) -> np.ndarray:

@@ -22,6 +22,7 @@ from rabbet.primitives.matmul import matmul
 from rabbet.primitives.pointwise import astype, chain, where
 from rabbet.primitives.reductions import reduce_sum
 from rabbet.primitives.shapes import with_batch
+from rabbet.primitives.tape import or_zeros
 
 # Narrower strips skip more of a triangle's zeros, and each is another kernel to compile.
 _LEAST_STRIP, _MOST_STRIPS = 96, 5
@@ -148,10 +149,6 @@ def _columns(x: Value, start: Dim, stop: Dim) -> Value:
     return shapes.slice_axis(x, x.ndim - 1, start, stop - start)
 
 
-def _or_zeros(g: Value | None, x: Value) -> Value:
-    return g or shapes.full_like(x, 0)
-
-
 def _lower_half(x: Value) -> Value:
     """The lower triangle, with half of the diagonal."""
     return where(above_diagonal(*x.shape[-2:]) < 0, x, where(_on_diagonal(x), x * 0.5, 0))
@@ -177,7 +174,7 @@ def _diagonal_matrix(g: Value | None, like: Value) -> Value:
 
 def _reduced_basis(q: Value, g: Value | None, count: Dim) -> tuple[Value, Value]:
     """A full basis's first columns, and their cotangent: the others turn as these do."""
-    first, g = _columns(q, 0, count), _or_zeros(g, q)
+    first, g = _columns(q, 0, count), or_zeros(g, q)
     if q.shape[-1] == count:
         return q, g
     rest, of_rest = (_columns(x, count, q.shape[-1]) for x in (q, g))
@@ -283,7 +280,7 @@ def _cofactors_rule(a: Value, c: Value, g: Value) -> Value:
 def _slogdet_rule(
     a: Value, sign: Value, size: Value, of_sign: Value | None, of_size: Value | None
 ) -> Value:
-    g = astype(_or_zeros(of_size, size), a.dtype)
+    g = astype(or_zeros(of_size, size), a.dtype)
     if of_sign is not None and a.dtype in dtypes.COMPLEX:
         turn = of_sign * ew.conj(sign)
         g = g + (turn - ew.conj(turn)) * 0.5
@@ -333,7 +330,7 @@ def _svd_rule(a: Value, u: Value, s: Value, vh: Value, *cotangents: Any, full: b
 def _qr_rule(a: Value, q: Value, r: Value, of_q: Any, of_r: Any, full: bool) -> Value:
     count, columns = least(*a.shape[-2:]), a.shape[-1]
     q, gq = _reduced_basis(q, of_q, count)
-    r, gr = (shapes.slice_axis(x, a.ndim - 2, 0, count) for x in (r, _or_zeros(of_r, r)))
+    r, gr = (shapes.slice_axis(x, a.ndim - 2, 0, count) for x in (r, or_zeros(of_r, r)))
     # The columns beyond a square only take their coordinates from q.
     beyond = _columns(gr, count, columns)
     gq = gq + matmul(_columns(a, count, columns), adjoint(beyond))

@@ -38,8 +38,7 @@ def _compute(a: np.ndarray, b: np.ndarray) -> np.ndarray:
         return a.dot(b)
     if a.dtype in dtypes.INTEGER and _fits_float64(a, b):
         return (a.astype(np.float64) @ b.astype(np.float64)).astype(np.int64).astype(a.dtype)
-    wide = dtypes.accumulator(a.dtype)
-    return dtypes.convert(dtypes.convert(a, wide) @ dtypes.convert(b, wide), a.dtype)
+    return dtypes.convert(dtypes.widened(a) @ dtypes.widened(b), a.dtype)
 
 
 def _gradient(step: Application, g: Value) -> list[Value | None]:

@@ -11,13 +11,13 @@ from rabbet.primitives.composite import Composite
 from rabbet.primitives.neural import Axes, count_over, mean_over
 from rabbet.primitives.pointwise import chain
 from rabbet.primitives.reductions import reduce_sum
-from rabbet.primitives.shapes import full_like, slice_axis, unreduced
+from rabbet.primitives.shapes import full_like, slice_axis, unreduced, without
 
 _SAMPLED = 16  # one part in so many gives the first guess at a mean
 
 
 def _infer_standardize(x: Type, *_: Type, axes: Axes, **__: Any) -> list[Type]:
-    kept = Type(x.dtype, tuple(size for axis, size in enumerate(x.shape) if axis not in axes))
+    kept = Type(x.dtype, without(x.shape, axes))
     return [Type(x.dtype, x.shape), kept, kept]
 
 

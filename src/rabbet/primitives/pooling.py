@@ -51,7 +51,7 @@ def _max(x: np.ndarray, window: Window) -> list[np.ndarray]:
 
 
 def _chosen(values: np.ndarray, choice: Sequence[np.ndarray], results: Any, tap: int) -> np.ndarray:
-    wide = dtypes.convert(values, dtypes.accumulator(values.dtype))
+    wide = dtypes.widened(values)
     return np.where(choice[0][results] == tap, wide, 0) if choice else wide
 
 

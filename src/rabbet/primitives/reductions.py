@@ -22,7 +22,7 @@ SMALL = 4096  # sums of more elements may accumulate in a wider dtype
 def _without(name: str, shape: Shape, axes: Sequence[int], may_be_empty: bool) -> Shape:
     if not may_be_empty and any(shape[axis] == 0 for axis in axes):
         raise ShapeError(f"{name}: an array of shape {shape} has no elements along axes {axes}")
-    return tuple(size for axis, size in enumerate(shape) if axis not in axes)
+    return shapes.without(shape, axes)
 
 
 class Reduction(Primitive):
@@ -57,7 +57,7 @@ class Reduction(Primitive):
             pairwise = x.flags.c_contiguous and axes == tuple(range(x.ndim - len(axes), x.ndim))
             if not pairwise and product(x.shape[axis] for axis in axes) > 1024:
                 wide = dtypes.float64
-        result = ufunc.reduce(x.astype(dtypes.accumulator(x.dtype), copy=False), axes, wide)
+        result = ufunc.reduce(dtypes.widened(x), axes, wide)
         return dtypes.convert(np.asarray(result), x.dtype)
 
 
@@ -115,7 +115,7 @@ class Cumulative(Primitive):
             return np.flip(self._compute(np.flip(x, axis), axis, False), axis)
         wide = dtypes.accumulator(x.dtype)
         ufunc: Any = self.combine.function
-        return dtypes.convert(ufunc.accumulate(x.astype(wide, copy=False), axis, wide), x.dtype)
+        return dtypes.convert(ufunc.accumulate(dtypes.widened(x), axis, wide), x.dtype)
 
 
 def _running_product_gradient(step: Application, g: Value) -> list[Value]:
@@ -159,7 +159,7 @@ def _position_of(name: str, find: Callable[..., Any]) -> Primitive:
     return Primitive(
         name,
         lambda x, axis: Type(dtypes.int64, _without(name, x.shape, (axis,), False)),
-        lambda x, axis: find(x.astype(np.float32) if x.dtype in dtypes.HALF else x, axis),
+        lambda x, axis: find(dtypes.widened(x), axis),
         batch="leading_axis",
     )
 

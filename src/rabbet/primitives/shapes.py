@@ -297,6 +297,10 @@ def resized(shape: Shape, axis: int, size: Dim) -> Shape:
     return (*shape[:axis], size, *shape[axis + 1 :])
 
 
+def without(shape: Shape, axes: Sequence[int]) -> Shape:
+    return tuple(size for axis, size in enumerate(shape) if axis not in axes)
+
+
 def reshaped(x: Value, shape: Shape) -> Value:
     return x if x.shape == shape else reshape(x, shape=shape)
 

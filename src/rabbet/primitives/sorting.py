@@ -15,15 +15,10 @@ from rabbet.primitives.shapes import full_like, like_first, one_dtype, positions
 _WORTH_SIFTING = 1024  # elements, below which one sort costs less than several passes of NumPy's
 
 
-def comparable(x: np.ndarray) -> np.ndarray:
-    """The same numbers in a dtype that NumPy orders properly, which bfloat16's NaNs are not."""
-    return dtypes.convert(x, dtypes.accumulator(x.dtype))
-
-
 def _argsort(x: np.ndarray, descending: bool) -> np.ndarray:
     if descending:
         return x.shape[-1] - 1 - _argsort(x[..., ::-1], False)[..., ::-1]
-    return comparable(x).argsort(stable=True)
+    return dtypes.widened(x).argsort(stable=True)
 
 
 def _sort(x: np.ndarray, descending: bool) -> np.ndarray:
@@ -31,7 +26,7 @@ def _sort(x: np.ndarray, descending: bool) -> np.ndarray:
         return _sort(x[..., ::-1], False)[..., ::-1]
     # Stability, which is slow, shows only in the order of signed zeros and of complex NaNs.
     stable = x.dtype in dtypes.COMPLEX or (x.dtype in dtypes.FLOAT and np.count_nonzero(x) < x.size)
-    return dtypes.convert(np.sort(comparable(x), stable=bool(stable)), x.dtype)
+    return dtypes.convert(np.sort(dtypes.widened(x), stable=bool(stable)), x.dtype)
 
 
 def _sort_gradient(step: Application, g: Value) -> list[Value]:
@@ -54,7 +49,7 @@ def _arg_top_k(x: np.ndarray, k: int, descending: bool) -> np.ndarray:
     length = x.shape[-1]
     if x.size < _WORTH_SIFTING or not 0 < 4 * k < length or x.dtype in dtypes.COMPLEX:
         return _argsort(x, descending)[..., :k]
-    keys, place = comparable(x), length - k if descending else k - 1
+    keys, place = dtypes.widened(x), length - k if descending else k - 1
     bound = np.partition(keys, place)[..., place, None]
     low, high = (keys, bound) if descending else (bound, keys)
     beaten = (low < high) | (np.isnan(high) & ~np.isnan(low))
@@ -79,7 +74,7 @@ def _infer_search(table: Type, keys: Type, side: str) -> Type:
 
 
 def _search(table: np.ndarray, keys: np.ndarray, side: Any) -> np.ndarray:
-    table, keys = comparable(table), comparable(keys)
+    table, keys = dtypes.widened(table), dtypes.widened(keys)
     places = np.empty(keys.shape, np.int64)
     for row in np.ndindex(table.shape[:-1]):
         places[row] = np.searchsorted(table[row], keys[row], side)

@@ -35,6 +35,7 @@ from rabbet.primitives.shapes import (
     slice_axis,
     with_batch,
 )
+from rabbet.primitives.windows import rows_joined
 
 INDEX_DTYPES = frozenset({dtypes.int32, dtypes.int64})
 Naming = Callable[[str, Dim], Dim]
@@ -97,10 +98,6 @@ def _entries(
     return places[inside], rows[inside], columns[inside]
 
 
-def _wide(x: np.ndarray) -> np.ndarray:
-    return dtypes.convert(x, dtypes.accumulator(x.dtype))
-
-
 # Both references take one dense column at a time, so that their memory follows the stored values.
 def _matmul(
     data: np.ndarray,
@@ -114,10 +111,10 @@ def _matmul(
         pattern, compressed, (len(x), size) if transposed else (size, len(x))
     )
     targets, sources = (columns, rows) if transposed else (rows, columns)
-    factors = _wide(data[places])
+    factors = dtypes.widened(data[places])
     totals = np.zeros((x.shape[1], size), factors.dtype)
     for total, column in zip(totals, x.T):
-        np.add.at(total, targets, factors * _wide(column[sources]))
+        np.add.at(total, targets, factors * dtypes.widened(column[sources]))
     return dtypes.convert(totals.T, x.dtype)
 
 
@@ -125,7 +122,7 @@ def _sampled(a: np.ndarray, b: np.ndarray, *pattern: np.ndarray, compressed: boo
     places, rows, columns = _entries(pattern, compressed, (len(a), len(b)))
     totals = np.zeros(len(pattern[0]), dtypes.accumulator(a.dtype))
     for left, right in zip(a.T, b.T):
-        totals[places] += _wide(left[rows]) * _wide(right[columns])
+        totals[places] += dtypes.widened(left[rows]) * dtypes.widened(right[columns])
     return dtypes.convert(totals, a.dtype)
 
 
@@ -167,17 +164,12 @@ def _sampled_gradient(step: Application, g: Value) -> list[Value | None]:
     return [of_a, times(a, True, b) if step.needs[1] else None, None, None]
 
 
-def _joined(x: Value) -> Value:
-    """The first two axes as one."""
-    return reshaped(x, (x.shape[0] * x.shape[1], *x.shape[2:]))
-
-
 def _block_diagonal(pattern: Sequence[Value], compressed: bool, shape: Shape) -> list[Value]:
     """A stack of patterns of one shape, as that of the matrix with these along its diagonal."""
 
     def moved(index: Value, step: Dim) -> Value:
         offsets = positions(index.shape, 0) * broadcast_to(size_value(size=step), index.shape)
-        return _joined(astype(index, dtypes.int64) + offsets)
+        return rows_joined(astype(index, dtypes.int64) + offsets)
 
     minor, major, *chosen = pattern
     if not compressed:
@@ -206,7 +198,7 @@ def _batch_matmul(
     data, x, *pattern = with_batch(batch, inputs, batched)
     shape = (x.shape[1], size) if transposed else (size, x.shape[1])
     pattern = _block_diagonal(pattern, compressed, shape)
-    y = sparse_matmul(_joined(data), _joined(x), *pattern, **form, size=batch * size)
+    y = sparse_matmul(rows_joined(data), rows_joined(x), *pattern, **form, size=batch * size)
     return reshaped(y, (batch, size, x.shape[2]))
 
 
@@ -215,7 +207,7 @@ def _batch_sampled(
 ) -> Value:
     a, b, *pattern = with_batch(batch, inputs, batched)
     whole = _block_diagonal(pattern, compressed, (a.shape[1], b.shape[1]))
-    y = sampled_matmul(_joined(a), _joined(b), *whole, compressed=compressed)
+    y = sampled_matmul(rows_joined(a), rows_joined(b), *whole, compressed=compressed)
     return reshaped(y, pattern[0].shape)
 
 

@@ -111,9 +111,7 @@ class _Expressions:
         if isinstance(primitive, Elementwise):
             return self.apply(primitive, result.dtype, *[self.at(x, point) for x in node.inputs])
         if primitive is shapes.constant:
-            number = params["value"].data
-            wide = dtypes.convert(number, dtypes.accumulator(number.dtype))
-            return self.make("number", result.dtype, wide.item())
+            return self.make("number", result.dtype, dtypes.widened(params["value"].data).item())
         if primitive is shapes.size_value:
             return self.make("index", int64, None, (), params["size"])
         if primitive is shapes.reshape:

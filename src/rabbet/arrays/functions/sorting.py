@@ -210,7 +210,7 @@ def _values_for(name: str, value: Value) -> np.ndarray:
 def _unique(name: str, x: Any) -> UniqueAllResult:
     value = as_value(x)
     data = _values_for(name, value)
-    _, first, inverse, counts = np.unique_all(primitives.comparable(data))
+    _, first, inverse, counts = np.unique_all(dtypes.widened(data))
     indices = [_beside(value, part) for part in (first, inverse.reshape(data.shape), counts)]
     return UniqueAllResult(wrap(taken(flat(value), as_value(indices[0]), 0)), *indices)
 
@@ -252,7 +252,7 @@ def unique(
     """
     value = as_value(x)
     source, place = along(value, axis)
-    data = primitives.comparable(_values_for("unique", value))
+    data = dtypes.widened(_values_for("unique", value))
     _, *parts = np.unique(
         data, True, True, True, None if axis is None else place, equal_nan=equal_nan
     )

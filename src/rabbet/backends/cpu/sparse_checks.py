@@ -71,7 +71,7 @@ def _range(node: Node, graph: Graph) -> Any:
     total = made_by(node.inputs[0], reduce_sum)
     flags = total and made_by(total.inputs[0], cast)
     either = flags and made_by(flags.inputs[0], ew.bitwise_or)
-    if not either or graph.users[node.outputs[0]] or node.outputs[0] in graph.outputs:
+    if not either or graph.uses(node.outputs[0]):
         return None
     low, high = map(made_by, either.inputs, (ew.less, ew.less_equal))
     if low and high and low.inputs[0] is high.inputs[1] and repeated_number(low.inputs[1]) == 0:

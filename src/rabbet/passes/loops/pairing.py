@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from rabbet.graph.interpreter import build, replay
-from rabbet.graph.nodes import Graph, Node, Primitive
-from rabbet.graph.rewriting import Rule, rewrite
+from rabbet.graph.nodes import Graph, Node
+from rabbet.graph.rewriting import rewrite
 from rabbet.graph.subgraphs import ancestors, behind, descendants, effects, evaluate, nodes_for
 from rabbet.graph.values import Value, Var
 from rabbet.passes.loops.rows import Classes
@@ -102,7 +102,4 @@ def _with_steps_apart(graph: Graph, pairs: list[tuple[Node, Node]]) -> Graph:
         product = matmul(rows, shapes.broadcast_to(b, (loop.length, *b.shape)))
         return [shapes.reshaped(product, node.outputs[0].shape)]
 
-    def rules(primitive: Primitive) -> list[Rule]:
-        return [views.RULES[primitive]] if primitive in views.RULES else []
-
-    return rewrite(graph, visit, rules, merge=True)
+    return rewrite(graph, visit, views.rules, merge=True)

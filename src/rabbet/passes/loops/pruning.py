@@ -50,7 +50,7 @@ def _giving(graph: Graph, outputs: Sequence[Var]) -> Graph:
 
 
 def _used(graph: Graph, n: int) -> bool:
-    return bool(graph.users[graph.inputs[n]]) or graph.inputs[n] in graph.outputs
+    return graph.uses(graph.inputs[n]) > 0
 
 
 def _taking(graph: Graph, positions: Sequence[int]) -> Graph:

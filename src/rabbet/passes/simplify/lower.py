@@ -4,7 +4,7 @@ from functools import cache
 from typing import Any
 
 from rabbet.base import dtypes
-from rabbet.base.sizes import Shape, least
+from rabbet.base.sizes import Shape
 from rabbet.graph.nodes import Primitive
 from rabbet.graph.rewriting import Rule
 from rabbet.graph.values import Value
@@ -13,6 +13,7 @@ from rabbet.primitives import shapes
 from rabbet.primitives.agreement import conform
 from rabbet.primitives.checks import require
 from rabbet.primitives.composite import Composite, inline
+from rabbet.primitives.fourier import fitted
 from rabbet.primitives.matmul import matmul
 from rabbet.primitives.pointwise import astype, where
 from rabbet.primitives.reductions import (
@@ -32,7 +33,7 @@ def unchanged(_: Primitive, *operands: Value, **__: Any) -> tuple[Value, ...]:
 
 
 def _trivial_reduction(primitive: Reduction, x: Value, axes: tuple[int, ...]) -> Value | None:
-    shape = tuple(size for axis, size in enumerate(x.shape) if axis not in axes)
+    shape = shapes.without(x.shape, axes)
     if any(x.shape[axis] == 0 for axis in axes):
         return full(shape, primitive.neutral(x.dtype), x.dtype)
     if any(x.shape[axis] != 1 for axis in axes):
@@ -76,10 +77,7 @@ def _checked_sizes(_: Primitive, x: Value, shape: Shape, message: str, **__: obj
         if size != wanted:
             gap = shapes.size_value(size=size - wanted)
             require(ew.equal(gap, 0), message=message, of_sizes=True)
-            x = shapes.slice_axis(x, axis, 0, common := least(size, wanted))
-            if common != wanted:
-                padding = full(shapes.resized(x.shape, axis, wanted - common), 0, x.dtype)
-                x = shapes.concat(x, padding, axis=axis)
+            x = fitted(x, axis, wanted)
     return x
 
 

@@ -53,7 +53,7 @@ def simplify(graph: Graph, last: bool = True) -> Graph:
 
 @cache
 def optional_rules(primitive: Primitive, last: bool) -> list[Rule]:
-    rules: list[Rule] = [views.RULES[primitive]] if primitive in views.RULES else []
+    rules = views.rules(primitive)
     if isinstance(primitive, Elementwise) or primitive is check_index:
         rules += [views.before_views, _fold, *_ARITHMETIC.get(primitive, ())]
     elif isinstance(primitive, Reduction):
@@ -81,7 +81,7 @@ def repeated_number(x: Value) -> Any:
     """The one real number that a value repeats, or None."""
     x = views.distinct(x)
     data = _data(x) if x.type.size == 1 and x.dtype not in dtypes.COMPLEX else None
-    return None if data is None else dtypes.convert(data, dtypes.accumulator(x.dtype)).item()
+    return None if data is None else dtypes.widened(data).item()
 
 
 def _uniform(_: Primitive, value: Literal, weak: bool) -> Value | None:
@@ -143,7 +143,7 @@ def _transposed_product(node: Node, x: Value, graph: Graph) -> list[Value] | Non
     """(ab)' is b'a', whose kernel can go on to do the work that follows."""
     (old,), axes, product = node.inputs, node.params["axes"], made_by(x, matmul)
     swap = (*range(x.ndim - 2), x.ndim - 1, x.ndim - 2)
-    if product is None or axes != swap or len(graph.users[old]) > 1 or old in graph.outputs:
+    if product is None or axes != swap or graph.uses(old) > 1:
         return None
     return [matmul(*map(matrix_transpose, reversed(product.inputs)))]
 

@@ -141,11 +141,14 @@ def reduce_in_place(primitive: Primitive, x: Value, axes: tuple[int, ...]) -> Va
     return permuted(result, [sorted(left).index(source) for source in left])
 
 
-RULES: dict[Primitive, Rule] = {
-    broadcast: _broadcast,
-    reshape: _reshape,
-    transpose: _transpose,
-    slice_: _slice,
-    update_slice: _update,
-    concat: _concat,
-}
+_OF_AXES: dict[Primitive, Rule] = {broadcast: _broadcast, reshape: _reshape, transpose: _transpose}
+_RULES: dict[Primitive, Rule] = {**_OF_AXES, slice_: _slice, update_slice: _update, concat: _concat}
+
+
+def rules(primitive: Primitive) -> list[Rule]:
+    return [_RULES[primitive]] if primitive in _RULES else []
+
+
+def of_axes(primitive: Primitive) -> list[Rule]:
+    """The rules for the views that only reorder, regroup or repeat whole axes."""
+    return rules(primitive) if primitive in _OF_AXES else []

@@ -182,7 +182,7 @@ class StepSums:
         return lambda: plans[0]()
 
     def _reduction_by_group(self, var: Var, axes: tuple[int, ...]) -> Later:
-        kept = tuple(size for axis, size in enumerate(var.shape) if axis not in axes)
+        kept = shapes.without(var.shape, axes)
         groups = self._groups(var.shape[0]) if 0 in axes else 1
         if groups == 1:
             return self._accumulated(kept, lambda x: _summed(x, axes), var)
@@ -226,6 +226,5 @@ class StepSums:
 
 
 def _summed(x: Value, axes: tuple[int, ...]) -> Value:
-    kept = tuple(size for axis, size in enumerate(x.shape) if axis not in axes)
     single = product(x.shape[axis] for axis in axes) == 1
-    return shapes.reshaped(x, kept) if single else reduce_sum(x, axes=axes)
+    return shapes.reshaped(x, shapes.without(x.shape, axes)) if single else reduce_sum(x, axes=axes)

@@ -170,10 +170,7 @@ def _fused(graph: Graph, target: Target) -> Graph:
 
 def _view_rules(primitive: Primitive) -> list[Rule]:
     """These move the work after a planar result to the planes, where it can be fused."""
-    if isinstance(primitive, Elementwise):
-        return [views.before_views]
-    plain = primitive in (shapes.transpose, shapes.reshape, shapes.broadcast)
-    return [views.RULES[primitive]] if plain else []
+    return [views.before_views] if isinstance(primitive, Elementwise) else views.of_axes(primitive)
 
 
 def _as_read(x: Value, target: Target) -> Value:
@@ -261,7 +258,7 @@ def _pooled(graph: Graph, old: Var, y: Value, pool: tuple[int, ...]) -> Sequence
     Work in between that keeps the order of a tile's values is done after, on the maxima alone.
     `y` stands for `old` of the graph, where nothing else may need it.
     """
-    if len(graph.users[old]) > 1 or old in graph.outputs or old.node is None:
+    if graph.uses(old) > 1 or old.node is None:
         return None
     if node := made_by(y, fused_conv):
         window, channels = node.params["window"], node.inputs[1].shape[1] * node.params["groups"]

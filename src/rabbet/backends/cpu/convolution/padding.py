@@ -16,8 +16,7 @@ from rabbet.primitives.windows import Window
 def fold_padding(graph: Graph, node: Node, operands: Sequence[Value]) -> list[Value] | None:
     """A `visit` for `rewrite`. The gradient of a border is a slice, which folds too."""
     if node.primitive is shapes.slice_:
-        (old,) = node.inputs
-        alone = len(graph.users[old]) == 1 and old not in graph.outputs
+        alone = graph.uses(node.inputs[0]) == 1
         return _cropped(operands[0], **node.params) if alone else None
     if node.primitive not in (conv, conv_weight):
         return None
