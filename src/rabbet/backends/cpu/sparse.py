@@ -10,10 +10,11 @@ Every index is clamped as it is loaded, as `primitives/sparse.py` asks.
 
 import operator
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import NamedTuple
 
 from rabbet.backends.cpu.codegen.kernel import Job, Kernel, generator, lanes_for, runs
+from rabbet.backends.cpu.gemm.prefetch import LINE
 from rabbet.backends.cpu.sparse_checks import checked_matvec, is_matvec
 from rabbet.base import dtypes, machine
 from rabbet.base.dtypes import DType, int64, uint64
@@ -32,7 +33,6 @@ _TASKS = 8  # for each thread, so that one whose rows miss the cache can be help
 _EACH_VALUE = 4  # cycles for a stored value, beside one for each vector of its row
 _VALUES_FOR_A_COPY = 2  # for each row of the result, before a thread's own copy of it pays
 _MANY = 1 << 20  # a guess at a named count: a small one would leave threads idle
-_LINE = 64  # bytes of a cache line, of which the processor fetches aligned pairs
 
 
 class _Vector(NamedTuple):
@@ -105,10 +105,8 @@ class _Pattern:
             k.set(high, k.select(before, k.get(high), middle))
         return k.name(k.get(low))
 
-    @contextmanager
-    def each_row(self, part: Dim, parts: Dim) -> Iterator[Dim]:
-        with self.k.loop(self._first_row(part + 1, parts), self._first_row(part, parts)) as row:
-            yield row
+    def each_row(self, part: Dim, parts: Dim) -> AbstractContextManager[Dim]:
+        return self.k.loop(self._first_row(part + 1, parts), self._first_row(part, parts))
 
     @contextmanager
     def each_value(self, part: Dim, parts: Dim) -> Iterator[tuple[Dim, Dim]]:
@@ -181,7 +179,7 @@ def _is_far(k: Kernel, x: StridedView) -> bool:
 
 
 def _prefetch(k: Kernel, row: Reg, dtype: DType, strip: Sequence[_Vector]) -> None:
-    for vector in strip[:: max(1, _LINE // (strip[0].lanes * dtype.itemsize))]:
+    for vector in strip[:: max(1, LINE // (strip[0].lanes * dtype.itemsize))]:
         k.emit("prefetch", (row, k.index(vector.column * dtype.itemsize)))
 
 
@@ -281,9 +279,10 @@ def _fill(
 
 def _bands(threads: int, width: Dim, dtype: DType) -> int:
     """Into how many equal bands of columns threads can cut a result, sharing no pair of lines."""
-    if not isinstance(width, int) or width * dtype.itemsize % (2 * _LINE):
+    # The processor fetches cache lines in aligned pairs.
+    if not isinstance(width, int) or width * dtype.itemsize % (2 * LINE):
         return 1
-    pairs = width * dtype.itemsize // (2 * _LINE)
+    pairs = width * dtype.itemsize // (2 * LINE)
     return max(n for n in range(1, threads + 1) if pairs % n == threads % n == 0)
 
 

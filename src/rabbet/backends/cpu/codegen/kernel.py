@@ -58,11 +58,15 @@ class Kernel(Builder):
         """A pointer to a view's first element, or to the one at `index` along its first axes."""
         return self.offset(self.pointer(view.storage), view.address(index) * view.dtype.itemsize)
 
+    def constants(self, numbers: Any, first: Dim = 0) -> Reg:
+        """A pointer into a constant list of int64 numbers."""
+        data = np.asarray(numbers, int64).ravel()
+        return self.at(Storage(Type(int64, data.shape), "constant", Literal(data)).whole(), first)
+
     def from_table(self, *numbers: Dim) -> list[Dim]:
         """Fixed sizes as data, so that kernels which differ only in those are compiled once."""
-        data = np.array(numbers, int64)
-        table = self.pointer(Storage(Type(int64, data.shape), "constant", Literal(data)))
-        return [self.name(self.load(table, n, int64, fixed=True)) for n in range(len(data))]
+        table = self.constants(numbers)
+        return [self.name(self.load(table, n, int64, fixed=True)) for n in range(len(numbers))]
 
     def tasks(self, count: Dim) -> Dim:
         """Ask for this many tasks, and get this one's number. Each thread starts with an equal

@@ -3,15 +3,12 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
-import numpy as np
-
 from rabbet.backends.cpu.codegen import polling
 from rabbet.backends.cpu.codegen.kernel import Kernel
 from rabbet.backends.cpu.runtime import frame
 from rabbet.backends.cpu.target import Target
 from rabbet.base.dtypes import int64
 from rabbet.base.sizes import Dim, fixed_part
-from rabbet.graph.values import Literal, Type
 from rabbet.kernels.ir import Function, Reg
 from rabbet.schedule.buffers import Storage
 
@@ -102,8 +99,7 @@ class Launcher(Kernel):
         rows = _Rows(self)
         for launch in launches:
             rows.add(launch)
-        data = Literal(np.array(rows.numbers, int64))
-        start = self.pointer(Storage(Type(int64, data.data.shape), "constant", data))
+        start = self.constants(rows.numbers)
         words = self._room_for(_ARGUMENTS + max((len(x.arguments) for x in launches), default=0))
         computed, place = rows.computed(), self.variable(self.index(0))
         with self.repeat():

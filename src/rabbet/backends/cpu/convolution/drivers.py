@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from contextlib import AbstractContextManager
 from typing import Any
 
 from rabbet.backends.cpu.codegen.kernel import Job, Kernel, digits, generator
@@ -22,8 +21,6 @@ from rabbet.backends.cpu.convolution.planning import best_plan
 from rabbet.backends.cpu.gemm.epilogue import Epilogue
 from rabbet.backends.cpu.gemm.formats import Format, sums_of
 from rabbet.backends.cpu.gemm.prefetch import PrefetchQueue, Region
-from rabbet.backends.cpu.target import Target
-from rabbet.base.dtypes import DType
 from rabbet.base.settings import config
 from rabbet.base.sizes import Dim, Shape, ceil_div, estimate, greatest, least, product
 from rabbet.graph.nodes import Node
@@ -35,11 +32,6 @@ from rabbet.schedule.steps import Call, Product
 # A low bound on a named size, since a box larger than the image wastes work. With the usual guess,
 # two 3x3 layers on 32x32 images trained in twice the time (one thread of AMD Zen 3, best of 12).
 _LOW_BOUND = 32
-
-
-def _narrow(target: Target, a: DType, b: DType) -> Format | None:
-    dot = target.dot(a, b)
-    return dot and Format.of(dot)
 
 
 class _Driver:
@@ -86,8 +78,8 @@ class _Driver:
         )
         winograd = "winograd" not in config.disabled_passes
         second = results.views[0] if self.gradient else weights
-        narrow = None if depthwise else _narrow(job.target, source.views[0].dtype, second.dtype)
-        self.plan = best_plan(problem, job.threads, self.gradient, winograd, narrow)
+        dot = None if depthwise else job.target.dot(source.views[0].dtype, second.dtype)
+        self.plan = best_plan(problem, job.threads, self.gradient, winograd, dot and Format.of(dot))
         self.method, self.problem = self.plan.method, self.plan.method.problem
         images = ceil_div(results.shape[0], self.problem.lane_images)
         shape = images * product(lattices), *shape[1:]
@@ -96,9 +88,6 @@ class _Driver:
         phases = product(len(axis.phases) for axis in axes)
         pixels = results.shape[0] * product(results.space)
         self.flops = 2 * product(sizes) * pixels // phases
-
-    def tasks(self, k: Kernel, *counts: Dim) -> AbstractContextManager[list[Dim]]:
-        return k.each_task(counts, self.plan.shared)
 
     def box(self, k: Kernel, number: Dim) -> Box:
         # With named sizes there may be more splits than boxes. The rest lie beyond the images.
@@ -150,8 +139,9 @@ class _Results(_Driver):
         epilogue, pixels = Epilogue(k, step), product(self.results.shape[:-1])
         streams = list(epilogue.regions([0] * len(step.axes), pixels, self.results.shape[-1]))
         far = self.panels * method.filter_size * method.itemsize > job.target.cache_bytes // 4
-        with self.tasks(k, self.boxes, self.groups, ceil_div(self.panels, taken)) as task:
-            (number, group, block), results = task, method.memory(k, method.pixels * method.width)
+        grid = self.boxes, self.groups, ceil_div(self.panels, taken)
+        with k.each_task(grid, self.plan.shared) as (number, group, block):
+            results = method.memory(k, method.pixels * method.width)
             box, (first, count) = self.box(k, number), part(block, taken, self.panels)
             source = self.patch(box, group, Span(0, self.inputs), first)
             queue = self.queue(k, number, streams)
@@ -160,16 +150,13 @@ class _Results(_Driver):
                 if packed is None:
                     filters = method.memory(k, method.filter_size)
                     with k.loop(ceil_div(self.inputs, RUN)) as run:
-                        self.pack_run(k, group, panel, run, filters)
+                        spans = self.columns(panel), part(run, RUN, self.inputs)
+                        Filters(k, method, self.weights).pack(group, *spans, filters)
                 else:
                     filters = k.at(packed, group, panel)
                 method.apply(k, Operands(source, filters, results, queue), far)
                 store = box.store_planes if self.results.planar else box.store_pixels
                 store(results, self.channels(group, panel), self.results, epilogue)
-
-    def pack_run(self, k: Kernel, group: Dim, panel: Dim, run: Dim, filters: Reg) -> None:
-        inputs = part(run, RUN, self.inputs)
-        Filters(k, self.method, self.weights).pack(group, self.columns(panel), inputs, filters)
 
     def pack(self) -> StridedView:
         method, k = self.method, self.job.kernel("pack_filters")
@@ -182,13 +169,13 @@ class _WeightGradient(_Driver):
     gradient = True
 
     def emit(self) -> None:
-        job, method, (_, taken, splits, _) = self.job, self.method, self.plan
+        job, method, (_, taken, splits, shared) = self.job, self.method, self.plan
         k, chunks = job.kernel("conv_weight", self.flops), ceil_div(self.inputs, method.depth)
         shape = splits, self.groups, chunks, self.panels, method.filter_size
         partial = job.shared(method.dtype, *shape) if splits > 1 else None
         runs = ceil_div(method.depth, RUN)
-        with self.tasks(k, splits, self.groups, chunks, ceil_div(self.panels, taken)) as task:
-            (split, group, chunk, block) = task
+        grid = splits, self.groups, chunks, ceil_div(self.panels, taken)
+        with k.each_task(grid, shared) as (split, group, chunk, block):
             first, count = part(block, taken, self.panels)
             if partial is None:
                 sums = method.memory(k, taken * method.filter_size)
@@ -212,7 +199,7 @@ class _WeightGradient(_Driver):
                     self.unpack(k, (group, chunk, first + n, run), panel, range(0))
                 return
         k, apart = job.kernel("sum_filters"), product(shape[1:])
-        with self.tasks(k, *shape[1:-1], runs) as task:
+        with k.each_task((*shape[1:-1], runs), shared) as task:
             self.unpack(k, task, k.at(partial, 0, *task[:-1]), range(apart, splits * apart, apart))
 
     def unpack(self, k: Kernel, task: Sequence[Dim], sums: Reg, others: range) -> None:

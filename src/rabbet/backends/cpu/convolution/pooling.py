@@ -4,7 +4,6 @@ import functools
 import itertools
 import operator
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from typing import Any
 
 from rabbet.backends.cpu.codegen.kernel import Job, Kernel, generator, lanes_for, runs
@@ -52,20 +51,17 @@ class _Vectors:
         self.k = job.kernel(call.node.primitive.name, size * taps)
         self.threads = job.threads_for(estimate(size) * (taps + 1) / self.lanes)
 
-    @contextmanager
     def pixels(self) -> Iterator[list[Dim]]:
-        k, (*outer, last, _) = self.k, self.result.shape
+        """Loops over the vectors. They give each one's pixel, and set its `channel` and `mask`."""
+        k, (*outer, last, channels) = self.k, self.result.shape
         # The few rows of one image, or the one row of a sound, are cut into strips.
         strips = ceil_div(self.threads, max(1, estimate(product(outer), 1)))
         with k.each_in_runs([*outer, strips], self.threads, _TASKS) as (*row, strip):
             first = strip * last // strips
             with k.loop((strip + 1) * last // strips - first) as column:
-                yield [*row, first + column]
-
-    def channels(self) -> Iterator[None]:
-        for run in runs(self.k, 0, self.result.shape[-1], self.lanes):
-            self.channel, self.mask = run
-            yield
+                for run in runs(k, 0, channels, self.lanes):
+                    self.channel, self.mask = run
+                    yield [*row, first + column]
 
     def taps(self, counts: Sequence[int]) -> Iterator[Sequence[Any]]:
         if product(counts) <= _MOST_UNROLLED:
@@ -110,21 +106,20 @@ def _max_pool(job: Job, call: Call) -> None:
     (x,), (y, choices), window = call.operands, call.results, call.node.params["window"]
     each = _Vectors(job, call, window.taps)
     k = each.k
-    with each.pixels() as pixel:
-        for _ in each.channels():
-            best = k.variable(k.literal(float("-inf"), each.wide, each.lanes))
-            choice = k.variable(k.literal(0, int32, each.lanes))
-            for back in each.taps(window.size):
-                tap = [size - 1 - n for size, n in zip(window.size, back)]
-                source = _read_by(pixel, tap, window)
-                start, number = k.at(x, *source), each.number(tap, window)
-                with k.when(inside_all(k, source, x.shape)):
-                    value = each.load(x, start)
-                    value, number = contest(k, k.get(best), k.get(choice), value, number)
-                    k.set(best, value)
-                    k.set(choice, number)
-            each.store(y, pixel, k.get(best))
-            each.store(choices, pixel, k.get(choice).convert(choices.dtype))
+    for pixel in each.pixels():
+        best = k.variable(k.literal(float("-inf"), each.wide, each.lanes))
+        choice = k.variable(k.literal(0, int32, each.lanes))
+        for back in each.taps(window.size):
+            tap = [size - 1 - n for size, n in zip(window.size, back)]
+            source = _read_by(pixel, tap, window)
+            start, number = k.at(x, *source), each.number(tap, window)
+            with k.when(inside_all(k, source, x.shape)):
+                value = each.load(x, start)
+                value, number = contest(k, k.get(best), k.get(choice), value, number)
+                k.set(best, value)
+                k.set(choice, number)
+        each.store(y, pixel, k.get(best))
+        each.store(choices, pixel, k.get(choice).convert(choices.dtype))
 
 
 @generator(sum_pool)
@@ -132,13 +127,12 @@ def _sum_pool(job: Job, call: Call) -> None:
     x, window = call.operands[0], call.node.params["window"]
     each = _Vectors(job, call, window.taps)
     k = each.k
-    with each.pixels() as pixel:
-        for _ in each.channels():
-            total = k.variable(k.literal(0, each.wide, each.lanes))
-            for tap in each.taps(window.size):
-                source = _read_by(pixel, tap, window)
-                each.add(total, call, (source, pixel), tap, inside_all(k, source, x.shape))
-            each.store(each.result, pixel, k.get(total))
+    for pixel in each.pixels():
+        total = k.variable(k.literal(0, each.wide, each.lanes))
+        for tap in each.taps(window.size):
+            source = _read_by(pixel, tap, window)
+            each.add(total, call, (source, pixel), tap, inside_all(k, source, x.shape))
+        each.store(each.result, pixel, k.get(total))
 
 
 @generator(unpool)
@@ -148,15 +142,14 @@ def _unpool(job: Job, call: Call) -> None:
     counts = list(map(ceil_div, window.reach, window.stride))
     each = _Vectors(job, call, product(counts))
     k, strides, gaps = each.k, window.stride, window.dilation
-    with each.pixels() as pixel:
+    for pixel in each.pixels():
         padded = [n + before for n, before in zip(pixel[1:], window.before)]
-        for _ in each.channels():
-            total = k.variable(k.literal(0, each.wide, each.lanes))
-            for back in each.taps(counts):
-                source = [pixel[0], *(n // s - b for n, s, b in zip(padded, strides, back))]
-                offsets = [n % s + b * s for n, s, b in zip(padded, strides, back)]
-                tap, between = zip(*[(n // gap, n % gap) for n, gap in zip(offsets, gaps)])
-                limits = [*g.shape[:-1], *window.size, *[1] * len(tap)]
-                inside = inside_all(k, [*source, *tap, *between], limits)
-                each.add(total, call, (source, source), tap, inside)
-            each.store(each.result, pixel, k.get(total))
+        total = k.variable(k.literal(0, each.wide, each.lanes))
+        for back in each.taps(counts):
+            source = [pixel[0], *(n // s - b for n, s, b in zip(padded, strides, back))]
+            offsets = [n % s + b * s for n, s, b in zip(padded, strides, back)]
+            tap, between = zip(*[(n // gap, n % gap) for n, gap in zip(offsets, gaps)])
+            limits = [*g.shape[:-1], *window.size, *[1] * len(tap)]
+            inside = inside_all(k, [*source, *tap, *between], limits)
+            each.add(total, call, (source, source), tap, inside)
+        each.store(each.result, pixel, k.get(total))
