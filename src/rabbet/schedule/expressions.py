@@ -157,7 +157,7 @@ def loop_of(
 
 
 def _fused(group: Group, axes: list[Axis], make: _Expressions, stored: Container[Var]) -> Loop:
-    loop = Loop([], {}, [], axes, [])
+    loop = Loop(axes, [])
     inner, outer = _point(axes), _point([axis for axis in axes if axis.role == "free"])
     for each in group.nodes:
         late = each.kind is Kind.REDUCE or each in group.outer
@@ -186,11 +186,9 @@ def _fused(group: Group, axes: list[Axis], make: _Expressions, stored: Container
 def _as_product(loop: Loop, made: FusionNode, locate: Callable[[Var], StridedView]) -> Product:
     node, sides = made.node, {var: locate(var) for var in side_results(made.node)}
     return (Matmul if node.primitive is matmul else Product)(
-        [],
-        {},
-        [*loop.writes, *sides.items()],
         loop.axes,
         loop.inner,
+        writes=[*loop.writes, *sides.items()],
         node=node,
         operands=[operand.located(locate) for operand in made.operands],
         side_results=list(sides.values()),
@@ -205,7 +203,7 @@ def _cumulative(node: Node, make: _Expressions) -> Loop:
         backward = x.shape[along] - 1 - point.position[along]
         point = Point(x.shape, shapes.resized(point.position, along, backward))
     total = make.make("total", x.dtype, node.primitive, (make.at(x, point),))
-    return Loop([], {}, [], axes, [Store(make.element(make.locate(result), point), total)])
+    return Loop(axes, [Store(make.element(make.locate(result), point), total)])
 
 
 def _scatter(node: Node, make: _Expressions) -> Loop:
@@ -217,7 +215,7 @@ def _scatter(node: Node, make: _Expressions) -> Loop:
     value = make.at(update, point)
     if node.params["mode"] != "set":
         value = make.apply(COMBINE[node.params["mode"]], update.dtype, target, value)
-    return Loop([], {}, [], axes, [Store(target, value)])
+    return Loop(axes, [Store(target, value)])
 
 
 def _check(node: Node, make: _Expressions) -> Loop:
@@ -238,7 +236,7 @@ def _check(node: Node, make: _Expressions) -> Loop:
     else:
         fails = make.apply(ew.bitwise_invert, bool_, value)
     store = Store(make.element(make.locate(result), point), value)
-    return Loop([], {}, [], axes, [store], checks=[Check(fails, quoted, node)])
+    return Loop(axes, [store], checks=[Check(fails, quoted, node)])
 
 
 _ORDERED = {Kind.CUMULATIVE: _cumulative, Kind.SCATTER: _scatter, Kind.CHECK: _check}

@@ -147,7 +147,7 @@ class _Steps:
             if group.kind is Kind.CONTROL:
                 return [self._control(node, operands, results)]
             reads, writes = dict(zip(node.inputs, operands)), list(zip(first.targets, results))
-            return [Call([node], reads, writes, node, operands, results)]
+            return [Call(node, operands, results, nodes=[node], reads=reads, writes=writes)]
         made = {var for each in group.nodes for var in each.targets}
         stored = {var for var in made if self._escapes(var, group)}
         step = loop_of(group, self.groups.graph, self._locate, stored)
@@ -175,18 +175,18 @@ class _Steps:
             (fixed, xs), (carry, ys) = split(operands, consts), split(results, count)
             xs, ys = ([view.row(named(name, length - 1)) for view in side] for side in (xs, ys))
             body = inner(params["body"], fixed + carry + xs, carry + ys, starts)
-            return Scan([node], {}, [], name, length, params["reverse"], body)
+            return Scan(name, length, params["reverse"], body, nodes=[node])
         if node.primitive is while_:
             flag = self._temporary(FLAG).whole()
             test = inner(params["test"], operands + results, [flag], {})
             body = inner(params["body"], operands + results, results, starts)
-            return While([node], {}, [], test, flag, body)
+            return While(test, flag, body, nodes=[node])
         if node.primitive is cond:
             inputs, replaced = operands[1:], {m: n - 1 for n, m in sorted(carried(node).items())}
             for result, number in replaced.items():
                 inputs.insert(number, results[result])
             branches = [inner(branch, inputs, results, replaced) for branch in params["branches"]]
-            return Cond([node], {}, [], operands[0], branches)
+            return Cond(operands[0], branches, nodes=[node])
         return self._blocks(node, operands, results)
 
     def _blocks(self, node: Node, operands: Views, results: Views) -> Step:
@@ -208,4 +208,4 @@ class _Steps:
         scope = _Scope(self.scope.device, {**self.scope.largest, rows: size}, self.scope.depth + 1)
         scratch = _bytes(0, "scratch")
         steps, nbytes = scope.plan(body, inputs, outputs, {}, scratch)
-        return Blocks([node], {}, [], number, rows, size, total, scratch, nbytes, steps)
+        return Blocks(number, rows, size, total, scratch, nbytes, steps, nodes=[node])

@@ -61,11 +61,11 @@ class Axis(NamedTuple):
     name: str = ""  # which addresses use for the position along it
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, kw_only=True)
 class Step:
-    nodes: list[Node]  # the work that it does
-    reads: dict[Var, StridedView]  # the values that it starts from
-    writes: list[tuple[Var, StridedView]]  # and those that it leaves in memory
+    nodes: list[Node] = field(default_factory=list)  # the work that it does
+    reads: dict[Var, StridedView] = field(default_factory=dict)  # the values that it starts from
+    writes: list[tuple[Var, StridedView]] = field(default_factory=list)  # and leaves in memory
 
 
 @dataclass(eq=False)

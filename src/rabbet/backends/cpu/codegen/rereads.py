@@ -84,7 +84,7 @@ def _with_copies(job: Job, loop: Loop, arrays: list[Expr], order: list[Axis]) ->
         wanted = least(1, product(axis.size for axis in order if not _axes_of(array, [axis])))
         axes[0] = axes[0]._replace(size=axes[0].size * wanted)
         store = Store(replace(new[array]), replace(array))
-        copies.append(collapsed(Loop([], {}, [], axes, [store])))
+        copies.append(collapsed(Loop(axes, [store])))
     for expr in loop.expressions():
         if expr not in new:
             new[expr] = replace(expr, operands=tuple(new[x] for x in expr.operands))

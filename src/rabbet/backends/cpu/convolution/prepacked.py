@@ -60,7 +60,7 @@ def with_packed_filters(
     """A `Packer` for fused convolutions. It plans as the kernel's generator will."""
     (x, w, *choice), transposed = operands, node.primitive is fused_conv_input
     views = [Storage(var.type, "temporary").whole() for var in node.inputs]
-    job, call = Job(target, threads, views[0].storage, 0), Call([], {}, [], node, views, [])
+    job, call = Job(target, threads, views[0].storage, 0), Call(node, views, [])
     if depthwise.suits(job, call, node.outputs[0].shape):
         lanes = target.lanes(w.dtype)
         layout = _Layout("depthwise", (ceil_div(w.shape[0], lanes), product(w.shape[1:]), lanes))
