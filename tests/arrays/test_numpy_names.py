@@ -254,4 +254,5 @@ def test_array_copies_and_a_write_to_a_split_part_is_not_lost():
 def test_the_function_array_leaves_pickles_that_name_the_former_module_working():
     assert pickle.loads(b"crabbet.array.core\nArray\n.") is rb.Array
     assert pickle.loads(b"crabbet.array\nzeros\n.") is rb.zeros
+    assert pickle.loads(b"crabbet.array.interchange\nfrom_dlpack\n.") is rb.from_dlpack
     assert pickle.loads(pickle.dumps(rb.array)) is rb.array and rb.array([1]).tolist() == [1]

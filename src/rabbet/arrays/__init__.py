@@ -60,6 +60,7 @@ from rabbet.arrays.functions.creation import (
     empty,
     empty_like,
     eye,
+    from_dlpack,
     full,
     full_like,
     linspace,
@@ -184,7 +185,6 @@ from rabbet.arrays.functions.synonyms import (
     transpose,
 )
 from rabbet.arrays.indexing import take, take_along_axis
-from rabbet.arrays.interchange import from_dlpack
 from rabbet.base.dtypes import (
     bfloat16,
     complex64,

@@ -6,6 +6,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from rabbet.arrays import interchange
 from rabbet.arrays import operations as op
 from rabbet.arrays.claims import exclusively, overwrite
 from rabbet.arrays.convert import as_value, concrete, host_data, is_operand, kind_of, operand
@@ -602,7 +603,7 @@ explain_absences(Array)
 # The ring of imports that remains: Array's methods call these modules' functions, which make Arrays
 # and so need the class first. To break it, methods would have to be attached from outside, where no
 # reader or type checker finds them. What needs no Array, such as the fast path, stays out of it.
-from rabbet.arrays import assignment, indexing, interchange, named  # noqa: E402
+from rabbet.arrays import assignment, indexing, named  # noqa: E402
 from rabbet.arrays.functions import (  # noqa: E402
     creation,
     datatypes,

@@ -1,4 +1,4 @@
-"""Arrays leaving Rabbet and entering it: NumPy, DLPack, the standard's namespace, and text."""
+"""Arrays leaving Rabbet: NumPy, DLPack, the standard's namespace, and text."""
 
 import functools
 import sys
@@ -8,10 +8,8 @@ import numpy as np
 
 from rabbet.arrays import capsules
 from rabbet.arrays.convert import as_value, concrete
-from rabbet.arrays.core import Array, wrap
 from rabbet.arrays.devices import CPU, device_of
-from rabbet.arrays.functions.creation import asarray
-from rabbet.arrays.handle import peek
+from rabbet.arrays.handle import Handle, peek
 from rabbet.base import dtypes, upward
 from rabbet.base.errors import StateError
 from rabbet.base.memory import dense_copy
@@ -30,7 +28,7 @@ def namespace(api_version: str | None) -> Any:
     return sys.modules["rabbet"]
 
 
-def _warn_if_tracked(x: Array) -> None:
+def _warn_if_tracked(x: Handle) -> None:
     if any(x._value in getattr(tape, "tracked", ()) for tape in thread.tapes):
         warn(
             "no gradient flows through an array that leaves Rabbet. Use Rabbet's functions on it, "
@@ -38,10 +36,10 @@ def _warn_if_tracked(x: Array) -> None:
         )
 
 
-def to_numpy(x: Array, dtype: Any, copy: bool | None) -> np.ndarray:
+def to_numpy(x: Handle, dtype: Any, copy: bool | None) -> np.ndarray:
     """A read-only view, which keeps Rabbet from reusing the memory, or a copy."""
-    if copy is False and x.device != CPU:
-        raise ValueError(f"an array on {x.device} needs a copy to reach the host")
+    if copy is False and (device := device_of(peek(x))) != CPU:
+        raise ValueError(f"an array on {device} needs a copy to reach the host")
     data = concrete(x, "NumPy needs this array's value", "Use Rabbet's functions on it.")
     _warn_if_tracked(x)
     if dtype is not None and np.dtype(dtype) != data.dtype:
@@ -59,12 +57,13 @@ def to_numpy(x: Array, dtype: Any, copy: bool | None) -> np.ndarray:
     return view
 
 
-def dlpack_device(x: Array) -> tuple[int, int]:
+def dlpack_device(x: Handle) -> tuple[int, int]:
     """Where DLPack offers the array: on its own device, if that can lend memory."""
-    return (x.device != CPU and upward.discovery.runtime_for(x.device).dlpack_device) or DLPACK_CPU
+    device = device_of(peek(x))
+    return (device != CPU and upward.discovery.runtime_for(device).dlpack_device) or DLPACK_CPU
 
 
-def to_dlpack(x: Array, stream: Any, max_version: Any, dl_device: Any, copy: bool | None) -> Any:
+def to_dlpack(x: Handle, stream: Any, max_version: Any, dl_device: Any, copy: bool | None) -> Any:
     """A copy unless `copy=False`: PyTorch, for one, ignores DLPack's read-only flag."""
     if copy is False and (max_version is None or max_version < (1, 0)):
         raise BufferError("this consumer's DLPack cannot mark memory read-only, so it needs a copy")
@@ -74,10 +73,8 @@ def to_dlpack(x: Array, stream: Any, max_version: Any, dl_device: Any, copy: boo
     if home != DLPACK_CPU and stays and thread.trace is None:
         data = _lent(x, _DEFAULT_STREAM if stream is None else stream, copied)
         return capsules.exported(data, copied, home, max_version=max_version)
-    if not copied and x.device != CPU:
-        raise BufferError(
-            f"an array on {x.device} reaches this consumer through a copy on the host"
-        )
+    if not copied and (device := device_of(peek(x))) != CPU:
+        raise BufferError(f"an array on {device} reaches this consumer through a copy on the host")
     data = to_numpy(x, None, copied)
     if min(data.strides, default=0) < 0:
         raise BufferError("not every consumer takes a reversed array, so this one needs a copy")
@@ -87,7 +84,7 @@ def to_dlpack(x: Array, stream: Any, max_version: Any, dl_device: Any, copy: boo
     return capsules.exported(data, copied, **options)
 
 
-def _lent(x: Array, stream: int, copied: bool) -> np.ndarray:
+def _lent(x: Handle, stream: int, copied: bool) -> np.ndarray:
     _warn_if_tracked(x)
     value = as_value(x)
     assert isinstance(value, Const) and not isinstance(value.data, np.ndarray)
@@ -96,20 +93,7 @@ def _lent(x: Array, stream: int, copied: bool) -> np.ndarray:
     return capsules.disguised(buffer, lend, writable=copied)
 
 
-def from_dlpack(x: Any, /, *, device: Any = None, copy: bool | None = None) -> Array:
-    """An array that borrows another library's memory, and never writes to it."""
-    if isinstance(x, Array):
-        return asarray(x, device=device, copy=copy)
-    if not hasattr(x, "__dlpack__"):
-        raise AttributeError(f"from_dlpack: a {type(x).__name__} has no __dlpack__ method")
-    on_host = tuple(x.__dlpack_device__()) == DLPACK_CPU
-    data = capsules.imported(x) if on_host else capsules.imported(x, device="cpu", copy=copy)
-    if copy is None and device in (None, CPU):
-        return wrap(Const(data)) if data.flags.aligned else asarray(data)
-    return asarray(data, device=device, copy=copy)
-
-
-def text_of(x: Array, name: str | None) -> str:
+def text_of(x: Handle, name: str | None) -> str:
     """The elements as NumPy prints them; with a class's `name`, the dtype and device too."""
     try:
         value = peek(x)

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from rabbet.arrays import capsules
 from rabbet.arrays.convert import (
     as_value,
     as_value_of,
@@ -20,6 +21,7 @@ from rabbet.arrays.convert import (
 from rabbet.arrays.core import Array, wrap, wrap_from
 from rabbet.arrays.devices import CPU, as_device, created, device_of, placed
 from rabbet.arrays.fast_path import fast
+from rabbet.arrays.interchange import DLPACK_CPU
 from rabbet.arrays.selection import counting
 from rabbet.base import dtypes
 from rabbet.base.arguments import as_int, as_shape, as_size
@@ -55,6 +57,19 @@ def asarray(
         dtype = default_dtype(obj)
     value = strong(as_value(obj)) if dtype is None else as_value_of(obj, dtype)
     return wrap(value if device is None else placed(value, device))
+
+
+def from_dlpack(x: Any, /, *, device: Any = None, copy: bool | None = None) -> Array:
+    """An array that borrows another library's memory, and never writes to it."""
+    if isinstance(x, Array):
+        return asarray(x, device=device, copy=copy)
+    if not hasattr(x, "__dlpack__"):
+        raise AttributeError(f"from_dlpack: a {type(x).__name__} has no __dlpack__ method")
+    on_host = tuple(x.__dlpack_device__()) == DLPACK_CPU
+    data = capsules.imported(x) if on_host else capsules.imported(x, device="cpu", copy=copy)
+    if copy is None and device in (None, CPU):
+        return wrap(Const(data)) if data.flags.aligned else asarray(data)
+    return asarray(data, device=device, copy=copy)
 
 
 def together(*operands: Any) -> list[Array]:
