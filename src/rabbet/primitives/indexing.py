@@ -86,12 +86,6 @@ def _gather(x: np.ndarray, *indices: np.ndarray, axes: tuple[int, ...]) -> np.nd
     return _leading(x, axes)[key]
 
 
-def _gather_gradient(step: Application, g: Value) -> list[Value | None]:
-    x, *indices = step.inputs
-    total = scatter(full_like(x, 0), g, *indices, axes=step.params["axes"], mode="add")
-    return [total, *[None] * len(indices)]
-
-
 def _batch_gather(size: Dim, inputs: Sequence[Value], batched: Any, axes: tuple[int, ...]) -> Value:
     indices = with_batch(size, inputs[1:], batched[1:])
     if not batched[0]:
@@ -99,9 +93,8 @@ def _batch_gather(size: Dim, inputs: Sequence[Value], batched: Any, axes: tuple[
     return gather(inputs[0], positions(indices[0].shape, 0), *indices, axes=(0, *shifted(axes)))
 
 
-gather = Primitive(
-    "gather", _infer_gather, _gather, _gather_gradient, _batch_gather, cost=Cost(4, inline=True)
-)
+# Its gradient is no rule, but a `Part` that `cotangents.py` scatters into the operand's total.
+gather = Primitive("gather", _infer_gather, _gather, batch=_batch_gather, cost=Cost(4, inline=True))
 
 
 def _infer_scatter(x: Type, update: Type, *indices: Type, axes: tuple[int, ...], mode: str) -> Type:

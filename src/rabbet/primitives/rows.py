@@ -25,7 +25,7 @@ def _batch_lookup(size: Dim, inputs: Sequence[Value], batched: Any, axes: tuple[
 
 
 # A gather along the first axis, which asks for a sparse gradient.
-sparse_lookup = Composite("sparse_lookup", gather, gather.gradient, _batch_lookup, gather.infer)
+sparse_lookup = Composite("sparse_lookup", gather, None, _batch_lookup, gather.infer)
 
 
 def _overwritten(table: Value, rows: Value, *indices: Value) -> Value:

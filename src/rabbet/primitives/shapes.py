@@ -215,18 +215,13 @@ def _infer_slice(x: Type, starts: Shape, steps: tuple[int, ...], shape: Shape) -
     return Type(x.dtype, shape)
 
 
-def _slice_gradient(step: Application, g: Value) -> list[Value]:
-    starts, steps = step.params["starts"], step.params["steps"]
-    return [update_slice(full_like(step.inputs[0], 0), g, starts=starts, steps=steps)]
-
-
 # Element i of the result is x[starts + steps * i]. A step may be negative.
+# Its gradient is no rule, but a `Part` that `cotangents.py` adds into the operand's total.
 slice_: Primitive = Primitive(
     "slice",
     _infer_slice,
     lambda x, starts, steps, shape: x[window(starts, steps, shape)],
-    _slice_gradient,
-    lambda size, inputs, batched, starts, steps, shape: slice_(
+    batch=lambda size, inputs, batched, starts, steps, shape: slice_(
         *inputs, starts=(0, *starts), steps=(1, *steps), shape=(size, *shape)
     ),
     cost=FREE,

@@ -92,17 +92,17 @@ class Tape:
         cotangents = [totals.pop(value) for value in step.outputs]
         if not any(cotangents):
             return
+        thread.source = backward = source and Source(source.file, source.line, True)
+        inputs, step = step.inputs, self._saved(step)
+        if primitive in READS and cotangents[0]:
+            part = Part(READS[primitive], cotangents[0], step.inputs[1:], step.params, backward)
+            totals.add_part(inputs[0], part)
+            return
         if primitive.gradient is None:
             raise TraceError(
                 f"{primitive}{f' (at {source})' if source else ''} has no gradient. Pass its "
                 "operands through rb.stop_gradient, or give it one with rb.custom_vjp."
             )
-        thread.source = source = source and Source(source.file, source.line, True)
-        inputs, step = step.inputs, self._saved(step)
-        if primitive in READS and cotangents[0]:
-            part = Part(READS[primitive], cotangents[0], step.inputs[1:], step.params, source)
-            totals.add_part(inputs[0], part)
-            return
         results = primitive.gradient(step, *cotangents)
         for value, needed, result in zip(inputs, step.needs, results, strict=True):
             if needed and result is not None:

@@ -8,7 +8,7 @@ from typing import Any
 from rabbet.base.dtypes import INEXACT
 from rabbet.base.errors import TraceError
 from rabbet.graph.builder import thread
-from rabbet.graph.interpreter import build, replay, replay_quietly
+from rabbet.graph.interpreter import build, replay, replay_quietly, without_effects
 from rabbet.graph.nodes import Application, Graph
 from rabbet.graph.subgraphs import (
     across_steps,
@@ -121,17 +121,12 @@ def of_cond(step: Application, *cotangents: Cotangent) -> list[Cotangent]:
     """The chosen branch runs again, so the other leaves nothing to save."""
     (predicate, *operands), needs = step.inputs, step.needs[1:]
 
-    def backward(branch: Graph) -> Any:
-        def function(*values: Value) -> list[Value]:
-            inputs, given = split(values, len(operands))
-            _, pull = pullback(lambda *xs: replay_quietly(branch, xs), inputs, needs)
-            found = pull(_spread(given, cotangents))
-            return list(map(or_zeros, compress(found, needs), compress(inputs, needs)))
-
-        return function
+    def backward(branch: Graph) -> Graph:
+        joint = _there_and_back(without_effects(branch), list(needs), list(map(bool, cotangents)))
+        return joint.pruned(joint.outputs[len(branch.outputs) :])
 
     given = [*operands, *filter(None, cotangents)]
-    branches = [build(backward(branch), strong_types(given)) for branch in step.params["branches"]]
+    branches = list(map(backward, step.params["branches"]))
     return [None, *_spread(chosen_cotangents(predicate, branches, given), needs)]
 
 
