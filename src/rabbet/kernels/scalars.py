@@ -213,6 +213,11 @@ RULES: dict[str, Rule] = {
 }
 
 
+def binary(name: str) -> _Binary:
+    """The primitive `name` on two registers of one dtype, which is the result's too."""
+    return lambda a, b: apply(name, (a, b), (a.dtype, a.dtype), a.dtype)
+
+
 def has_kernel(name: str, operands: Sequence[DType], result: DType) -> bool:
     """Whether `apply` takes this case. A program calls the reference for any other."""
     if name not in RULES or result in dtypes.COMPLEX:

@@ -99,10 +99,6 @@ def _row_sums(x: Value) -> Value:
     return reduce_sum(x, axes=(x.ndim - 1,))
 
 
-def _column(x: Value) -> Value:
-    return reshaped(x, (*x.shape, 1))
-
-
 def _dots(a: Value, b: Value) -> Value:
     return matmul(a, matrix_transpose(b))
 
@@ -126,7 +122,7 @@ def _kept(table: Value, extras: Sequence[Value]) -> Value:
     dropout = split_extras(extras).dropout
     if dropout is None:
         return table
-    seeds, limits = map(_column, dropout)
+    seeds, limits = map(shapes.as_column, dropout)
     keys = astype(shapes.iota(size=table.shape[-1]), dtypes.uint32)
     return where(noise(seeds, keys, ew.right_shift) < limits, 0, table)
 
@@ -135,10 +131,10 @@ def _softmax(scores: Value) -> tuple[Value, Value, Value]:
     peak = shapes.full(scores.shape[:-1], lowest_peak(scores.dtype), scores.dtype)
     if scores.shape[-1] != 0:
         peak = ew.maximum(reduce_max(shapes.stop_gradient(scores), axes=(scores.ndim - 1,)), peak)
-    raised = ew.exp(scores - _column(peak))
+    raised = ew.exp(scores - shapes.as_column(peak))
     total = _row_sums(raised)
     share = where(ew.equal(total, 0), 0, 1 / total)
-    return raised * _column(share), peak, share
+    return raised * shapes.as_column(share), peak, share
 
 
 def attention_weights(q: Value, k: Value, *extras: Value, scale: float, causal: bool) -> Value:
@@ -159,7 +155,7 @@ class _Backward:
 
     def __init__(self, operands: Sequence[Value], params: dict[str, Any]) -> None:
         self.q, self.k, self.v, self.g = _matrices(*operands[:4])
-        peak, share, delta = map(_column, operands[4:7])
+        peak, share, delta = map(shapes.as_column, operands[4:7])
         self.extras = extras = operands[7:]
         self.raised = ew.exp(_scores(self.q, self.k, extras, **params) - peak)
         self.weights = self.raised * share

@@ -16,7 +16,7 @@ from rabbet.graph.values import Const, Value
 from rabbet.primitives import elementwise as ew
 from rabbet.primitives.pointwise import where
 from rabbet.primitives.reductions import reduce_sum
-from rabbet.primitives.shapes import reshaped, stop_gradient
+from rabbet.primitives.shapes import as_column, stop_gradient
 from rabbet.primitives.special import digamma, gammaln
 
 STIRLING_FROM = 50
@@ -55,7 +55,7 @@ def _tail(a: Value, x: Value) -> _Tail:
     shifted = where(lower, a + _TERMS, a)
     end = _end(stop_gradient(shifted), stop_gradient(x), lower)
     points, weights = map(Const, _rule())
-    along, scale, shape = (reshaped(v, (*v.shape, 1)) for v in (end, x, shifted))
+    along, scale, shape = map(as_column, (end, x, shifted))
     s = along * points
     heights = ew.exp(shape * s - scale * ew.expm1(s)) * weights
     area, moment = (reduce_sum(h, axes=(x.ndim,)) * ew.abs_(end) for h in (heights, heights * s))

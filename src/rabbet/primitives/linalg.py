@@ -21,7 +21,7 @@ from rabbet.primitives import lapack, shapes
 from rabbet.primitives.matmul import matmul
 from rabbet.primitives.pointwise import astype, chain, where
 from rabbet.primitives.reductions import reduce_sum
-from rabbet.primitives.shapes import with_batch
+from rabbet.primitives.shapes import as_column, with_batch
 from rabbet.primitives.tape import or_zeros
 
 # Narrower strips skip more of a triangle's zeros, and each is another kernel to compile.
@@ -136,10 +136,6 @@ def _row(x: Value) -> Value:
     return shapes.reshaped(x, (*x.shape[:-1], 1, x.shape[-1]))
 
 
-def _column(x: Value) -> Value:
-    return shapes.reshaped(x, (*x.shape, 1))
-
-
 def _each(x: Value) -> Value:
     """One number for each matrix of a stack."""
     return shapes.reshaped(x, (*x.shape, 1, 1))
@@ -161,7 +157,7 @@ def _read_from_lower(g: Value) -> Value:
 
 def _over_gaps(x: Value, values: Value) -> Value:
     """x[i, j] / (values[j] - values[i]) off the diagonal. A zero stays zero at equal values."""
-    gaps = astype(_row(values) - _column(values), x.dtype)
+    gaps = astype(_row(values) - as_column(values), x.dtype)
     idle = _on_diagonal(x) | (ew.equal(x, 0) & ew.equal(gaps, 0))
     return where(idle, 0, x / where(idle, 1, gaps))
 
@@ -315,7 +311,7 @@ def _svd_rule(a: Value, u: Value, s: Value, vh: Value, *cotangents: Any, full: b
         return matmul(u * astype(_row(of_s), a.dtype), adjoint(v))
     left, right = matmul(adjoint(u), gu), matmul(adjoint(v), gv)
     turn_u, turn_v = left - adjoint(left), right - adjoint(right)
-    row, column = astype(_row(s), a.dtype), astype(_column(s), a.dtype)
+    row, column = astype(_row(s), a.dtype), astype(as_column(s), a.dtype)
     inner = _over_gaps(turn_u * row + column * turn_v, s * s) + _diagonal_matrix(of_s, left)
     if a.dtype in dtypes.COMPLEX:
         inner = inner + chain(where(_on_diagonal(left), turn_u, 0), 0.5 / row)

@@ -45,7 +45,7 @@ class Elementwise(Primitive):
         heavy: bool = False,
     ) -> None:
         super().__init__(
-            name, self._infer, self._compute, self._gradient, "leading_axis", heavy=heavy
+            name, self._infer, self._compute, self._gradient, batch="leading_axis", heavy=heavy
         )
         self.accepted, self.function, self.result = accepted, reference, result
         self.cost, self.widen, self.conditions = Cost(cost, inline=True), widen, conditions

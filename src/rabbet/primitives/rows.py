@@ -14,7 +14,7 @@ from rabbet.graph.values import Type, Value
 from rabbet.primitives.composite import Composite
 from rabbet.primitives.indexing import gather, scatter
 from rabbet.primitives.pointwise import astype, widened
-from rabbet.primitives.shapes import copy, full, identity, positions, reshaped, with_batch
+from rabbet.primitives.shapes import as_column, copy, full, identity, positions, with_batch
 
 
 def _batch_lookup(size: Dim, inputs: Sequence[Value], batched: Any, axes: tuple[int, ...]) -> Value:
@@ -75,7 +75,7 @@ def _shared_gradient(step: Application, g: Value) -> list[Value | None]:
     zeros, ones = (full(firsts.shape, number, wide.dtype) for number in (0, 1))
     axes = tuple(range(firsts.ndim))
     counts = gather(scatter(zeros, ones, *places, axes=axes, mode="add"), *places, axes=axes)
-    return [astype(wide / reshaped(counts, (*counts.shape, 1)), g.dtype), None]
+    return [astype(wide / as_column(counts), g.dtype), None]
 
 
 # Rows as they are, with a key for each. A row's gradient is divided by how often its key occurs.

@@ -300,6 +300,11 @@ def reshaped(x: Value, shape: Shape) -> Value:
     return x if x.shape == shape else reshape(x, shape=shape)
 
 
+def as_column(x: Value) -> Value:
+    """With a new last axis of size 1."""
+    return reshaped(x, (*x.shape, 1))
+
+
 def broadcast_to(x: Value, shape: Shape) -> Value:
     if x.shape == shape:
         return x

@@ -12,7 +12,7 @@ from rabbet.primitives.control import FLAG, cond, scan, split, while_
 from rabbet.schedule import arena
 from rabbet.schedule.aliasing import Aliasing, Replacement
 from rabbet.schedule.assignment import Assignment, unreshaped
-from rabbet.schedule.buffers import Role, Storage, StridedView
+from rabbet.schedule.buffers import Storage, StridedView
 from rabbet.schedule.carries import carried
 from rabbet.schedule.expressions import loop_of
 from rabbet.schedule.fusion import Group, Groups
@@ -23,6 +23,7 @@ from rabbet.schedule.steps import Blocks, Call, Cond, Scan, Step, While
 
 Views = list[StridedView]
 Reuse = Mapping[int, int]  # for some outputs, the input whose memory they have
+_UNSIZED = Type(dtypes.uint8, (0,))  # memory for temporaries, before they are counted
 
 
 class Plan(NamedTuple):
@@ -47,14 +48,10 @@ def plan(graph: Graph, reusable: Reuse, device: Capabilities, late: bool = False
         inputs[reusable[n]] if n in reusable else Storage(var.type, "output", n)
         for n, var in enumerate(graph.outputs)
     ]
-    memory = _bytes(0, "arena")
+    memory = Storage(_UNSIZED, "arena")
     sources, targets = ([storage.whole() for storage in side] for side in (inputs, outputs))
     steps, nbytes = _Scope(device, {}, 0, late).plan(graph, sources, targets, reusable, memory)
     return Plan(steps, inputs, outputs, memory, nbytes)
-
-
-def _bytes(count: Dim, role: Role) -> Storage:
-    return Storage(Type(dtypes.uint8, (count,)), role)
 
 
 class _Scope(NamedTuple):
@@ -160,7 +157,7 @@ class _Steps:
 
     def _control(self, node: Node, operands: Views, results: Views) -> Step:
         params, depth = node.params, self.scope.depth
-        frame = self._temporary(Type(dtypes.uint8, (0,)))
+        frame = self._temporary(_UNSIZED)
         starts = {result: operand for operand, result in carried(node).items()}
 
         def inner(graph: Graph, inputs: Views, outputs: Views, reusable: Reuse) -> list[Step]:
@@ -206,6 +203,6 @@ class _Steps:
             for view, var, split in zip(results, body.outputs, node.params["results"])
         ]
         scope = _Scope(self.scope.device, {**self.scope.largest, rows: size}, self.scope.depth + 1)
-        scratch = _bytes(0, "scratch")
+        scratch = Storage(_UNSIZED, "scratch")
         steps, nbytes = scope.plan(body, inputs, outputs, {}, scratch)
         return Blocks(number, rows, size, total, scratch, nbytes, steps, nodes=[node])

@@ -33,6 +33,7 @@ _TASKS = 8  # for each thread, so that one whose rows miss the cache can be help
 _EACH_VALUE = 4  # cycles for a stored value, beside one for each vector of its row
 _VALUES_FOR_A_COPY = 2  # for each row of the result, before a thread's own copy of it pays
 _MANY = 1 << 20  # a guess at a named count: a small one would leave threads idle
+_add, _multiply = scalars.binary("add"), scalars.binary("multiply")  # of bools too
 
 
 class _Vector(NamedTuple):
@@ -136,14 +137,6 @@ def _write(k: Kernel, row: Reg, dtype: DType, at: _Vector, value: Reg) -> None:
 
 def _one(place: Dim) -> _Vector:
     return _Vector(place, 1, None)
-
-
-def _add(a: Reg, b: Reg) -> Reg:
-    return a | b if a.dtype == dtypes.bool_ else a + b
-
-
-def _multiply(a: Reg, b: Reg) -> Reg:
-    return a & b if a.dtype == dtypes.bool_ else a * b
 
 
 def _multiply_add(a: Reg, b: Reg, total: Reg) -> Reg:

@@ -72,8 +72,7 @@ class Sums:
         self.assign(list(map(self.neutral, self.totals)))
 
     def combiner(self, total: Expr) -> Callable[[Reg, Reg], Reg]:
-        name = total.detail.combine.name
-        return lambda a, b: scalars.apply(name, (a, b), (a.dtype, a.dtype), a.dtype)
+        return scalars.binary(total.detail.combine.name)
 
     def add(self, point: Evaluator, mask: Reg | None) -> None:
         """Take in a point's terms: with `mask`, only those of the lanes that exist."""
