@@ -70,7 +70,9 @@ def cast(x, dtype):
         )
     if dtype == dtypes.bfloat16:
         # ml_dtypes 0.6 goes through float32, and so rounds twice.
-        wide = (x.astype(np.float32) if x.dtype in dtypes.HALF else x).astype(np.longdouble)
+        wide = (x.astype(np.float32) if x.dtype in dtypes.HALF else x).astype(np.float64)
+        if x.dtype in dtypes.INTEGER:  # of which float64 would round the longest
+            wide = np.array([float(mpmath.mpf(n, prec=8)) for n in x.tolist()])
         exponent = np.maximum(np.frexp(wide)[1], -125) - 8
         x = np.ldexp(np.rint(np.ldexp(wide, -exponent)), exponent).astype(np.float32)
     # ml_dtypes has no cast between the two half types.
