@@ -6,6 +6,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
+from rabbet.base import system
+
+_PATIENCE = 3.0  # seconds for which a durable file waits, where an open one cannot be replaced
+
 
 @contextmanager
 def atomic_write(path: str | os.PathLike[str], durable: bool = True) -> Iterator[BinaryIO]:
@@ -18,7 +22,7 @@ def atomic_write(path: str | os.PathLike[str], durable: bool = True) -> Iterator
             if durable:
                 file.flush()
                 os.fsync(file.fileno())
-        os.replace(partial, target)
+        system.replace(partial, target, _PATIENCE * durable)
     except OSError as error:
         if error.filename in (None, partial, str(partial)) and error.errno:
             raise type(error)(error.errno, error.strerror, os.fspath(path)) from None

@@ -5,7 +5,6 @@ made in it, and a lock that another thread held stays shut.
 """
 
 import functools
-import os
 import sys
 import threading
 import time
@@ -14,6 +13,8 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from importlib import import_module
 from types import ModuleType
 from typing import TYPE_CHECKING
+
+from rabbet.base import system
 
 POLL_SECONDS = 2e-4
 
@@ -47,8 +48,7 @@ def import_whole(name: str) -> ModuleType:
 
 def in_child(action: Callable[[], None]) -> None:
     """Have every forked child do something first, on the systems that can fork."""
-    if hasattr(os, "register_at_fork"):
-        os.register_at_fork(after_in_child=action)
+    system.at_fork(after_in_child=action)
 
 
 if TYPE_CHECKING or sys.version_info >= (3, 12):
@@ -81,5 +81,4 @@ def _after_in_child() -> None:
     _after()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_before, after_in_parent=_after, after_in_child=_after_in_child)
+system.at_fork(before=_before, after_in_parent=_after, after_in_child=_after_in_child)

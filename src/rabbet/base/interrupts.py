@@ -6,6 +6,8 @@ import threading
 from types import FrameType
 from typing import Any, Self
 
+from rabbet.base import system
+
 
 class Interrupts:
     """Within `with`, the first signal only sets `pending`. A second one acts at once.
@@ -20,7 +22,7 @@ class Interrupts:
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGINT, signal.SIGTERM):
+            for number in system.STOP_SIGNALS:
                 handler = signal.getsignal(number)
                 if callable(handler) or (self._fatal and handler == signal.SIG_DFL):
                     self._before[number] = signal.signal(number, self.hold)

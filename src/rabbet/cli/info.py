@@ -9,7 +9,14 @@ from typing import Any
 import click
 
 import rabbet as rb
-from rabbet.backends.cpu.target import first_processor, host_features, selected_target, thread_count
+from rabbet.backends.cpu.target import (
+    host_features,
+    host_targets,
+    selected_target,
+    thread_count,
+    what_is_lacking,
+)
+from rabbet.base import system
 from rabbet.base.errors import RabbetWarning
 from rabbet.base.settings import unknown_variables
 from rabbet.jit.store import cache_folder
@@ -28,9 +35,10 @@ def info(as_json: bool) -> None:
     rows = {
         "version": f"Rabbet {facts['version']} on Python {platform.python_version()}",
         "processor": facts["processor"],
-        "vector width": f"{facts['vector_bits']} bits ({facts['target']})",
+        "vector width": _vector_width(facts["vector_bits"], facts["target"]),
         "dot products": _dot_products(facts["features"], facts["features_used"]),
         "threads": facts["threads"],
+        "core's caches": _caches(facts["core_cache_bytes"]),
         "devices": ", ".join(facts["devices"]),
         "cache": f"{facts['cache']} ({facts['cache_bytes'] / 2**20:.1f} MB used)",
     }
@@ -44,7 +52,8 @@ def info(as_json: bool) -> None:
 
 
 def _facts() -> dict[str, Any]:
-    target, cache = selected_target(), cache_folder()
+    target = selected_target() if host_targets() else None
+    host, cache = system.processor(), cache_folder()
     used = 0
     # Another process may be trimming the cache.
     with contextlib.suppress(OSError):
@@ -52,11 +61,12 @@ def _facts() -> dict[str, Any]:
     return {
         "version": rb.__version__,
         "processor": _processor(),
-        "target": target.name,
-        "vector_bits": 8 * target.vector_bytes,
+        "target": target.name if target else None,
+        "vector_bits": 8 * target.vector_bytes if target else 0,
         "features": host_features(),
-        "features_used": target.features,
+        "features_used": target.features if target else [],
         "threads": thread_count(),
+        "core_cache_bytes": [host.first_cache, host.second_cache],
         "devices": list(map(str, rb.devices())),
         "cache": str(cache),
         "cache_bytes": used,
@@ -68,8 +78,17 @@ def _facts() -> dict[str, Any]:
 
 
 def _processor() -> str:
-    name = first_processor().get("model name")
+    name = system.processor().name
     return f"{name} ({platform.machine()})" if name else platform.machine()
+
+
+def _vector_width(bits: int, target: str | None) -> str:
+    return f"{bits} bits ({target})" if target else f"none: {what_is_lacking()}"
+
+
+def _caches(sizes: list[int]) -> str:
+    known = [f"{size >> 10} kB at level {level}" for level, size in enumerate(sizes, 1) if size]
+    return ", ".join(known) or "unknown"
 
 
 def _dot_products(present: list[str], used: list[str]) -> str:

@@ -19,6 +19,7 @@ from typing import Any, NoReturn, TypeVar
 import numpy as np
 
 from rabbet.backends.cpu.target import thread_count
+from rabbet.base import system
 from rabbet.base.errors import RabbetError
 from rabbet.base.interrupts import Interrupts
 from rabbet.base.settings import config
@@ -65,7 +66,7 @@ class World:
         atexit.register(self._leave)
 
     def _share_cores(self, host: Any) -> None:
-        own = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else {0}
+        own = system.affinity()
         rivals = sum(bool(own & other) for other in host.allgather(own))
         # The order of a sum follows the thread count, and replicas must keep the same bits.
         threads = min(self._link.allgather(max(1, thread_count() // rivals)))
@@ -82,10 +83,10 @@ class World:
             waited = time.monotonic() - start
             if waited > patience:
                 return False
-            if waited > _EAGER_SECONDS or not hasattr(os, "sched_yield"):
+            if waited > _EAGER_SECONDS:
                 time.sleep(min(waited / 100, 0.01))
             else:
-                os.sched_yield()
+                system.offer_core()
         return bool(extremes[0] == -extremes[1])
 
     @contextmanager

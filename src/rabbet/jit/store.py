@@ -8,12 +8,14 @@ import re
 import stat
 from pathlib import Path
 
+from rabbet.base import system
 from rabbet.base.files import atomic_write
 from rabbet.base.settings import config, report
 from rabbet.base.version import __version__
 
 _FORMAT = b"rabbet-code-1\n"
 _CHECKSUM_BYTES = 32
+_LAYERS = ("base", "graph", "primitives", "transforms", "passes", "schedule", "kernels", "backends")
 # Whatever else the folder holds is not ours to count or delete.
 _OURS = re.compile(r"[0-9a-f]{40}\.code|\.[0-9a-f]{40}\.code\.[0-9a-f]+\.partial")
 
@@ -31,20 +33,13 @@ def cache_folder() -> Path:
 def _build() -> bytes:
     """Names this version of the compiler, down to edits of its source files."""
     root, stamps = os.path.dirname(os.path.dirname(__file__)), [__version__]
-    for layer in ("base", "graph", "primitives", "transforms", "passes", "kernels", "backends"):
+    for layer in _LAYERS:
         for folder, _, names in os.walk(os.path.join(root, layer)):
             for name in names:
                 if name.endswith(".py"):
                     status = os.stat(os.path.join(folder, name))
                     stamps.append(f"{name} {status.st_size} {status.st_mtime_ns}")
     return "\n".join(sorted(stamps)).encode()
-
-
-def _ours_alone(status: os.stat_result) -> bool:
-    """Whether no other user, the administrator aside, can write to a file or folder."""
-    if not hasattr(os, "geteuid"):
-        return True
-    return status.st_uid in (0, os.geteuid()) and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
 
 
 def _checksum(name: str, code: bytes) -> bytes:
@@ -65,9 +60,9 @@ class DiskStore:
             if not self._trusted(path.parent):
                 return None
             # Checked once it is open, so that the file checked is the file read.
-            with open(path, "rb", opener=_open_plain) as file:
+            with open(path, "rb", opener=system.open_plain) as file:
                 status = os.fstat(file.fileno())
-                if not (stat.S_ISREG(status.st_mode) and _ours_alone(status)):
+                if not (stat.S_ISREG(status.st_mode) and system.is_ours_alone(file.fileno())):
                     return None
                 if status.st_size > config.cache_size * 2**20:
                     return None
@@ -107,14 +102,10 @@ class DiskStore:
         return cache_folder() / f"{name}.code"
 
     def _trusted(self, folder: Path) -> bool:
-        trusted = _ours_alone(folder.stat())
+        trusted = system.is_ours_alone(folder)
         if not trusted:
             report(1, f"the cache folder {folder} is not used: other users can write to it")
         return trusted
-
-
-def _open_plain(path: str, flags: int) -> int:
-    return os.open(path, flags | getattr(os, "O_NOFOLLOW", 0) | getattr(os, "O_NONBLOCK", 0))
 
 
 def _trim(folder: Path, limit: int) -> int:

@@ -4,11 +4,13 @@ import io
 import os
 import sys
 import time
+import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO
 
 from tqdm import tqdm
 
+from rabbet.base.errors import RabbetWarning
 from rabbet.base.files import atomic_write
 from rabbet.train.sheets import write_rows
 
@@ -97,6 +99,7 @@ class MetricsLog(Callback):
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self._path = Path(path)
+        self._names: list[str] = []  # the columns, if the file is up to date
 
     def on_train_begin(self, trainer: "Trainer") -> None:
         # A run that was killed may have logged epochs that its checkpoint does not have.
@@ -104,11 +107,16 @@ class MetricsLog(Callback):
         self._rewrite(trainer.history)
 
     def on_epoch_end(self, trainer: "Trainer", record: Record) -> None:
-        if list(record) != self._names:
-            self._rewrite(trainer.history)
-            return
-        with self._path.open("a", encoding="utf-8", newline="") as file:
-            write_rows(file, [record.values()])
+        try:
+            if list(record) != self._names:
+                self._rewrite(trainer.history)
+                return
+            with self._path.open("a", encoding="utf-8", newline="") as file:
+                write_rows(file, [record.values()])
+        except PermissionError:  # On Windows a spreadsheet locks the file that it shows.
+            self._names = []
+            message = f"{self._path} is locked. Its rows are written after an epoch when it is not."
+            warnings.warn(message, RabbetWarning, stacklevel=1)
 
     def _rewrite(self, history: list[Record]) -> None:
         self._names = list(dict.fromkeys(name for record in history for name in record))

@@ -2,16 +2,12 @@
 
 import contextlib
 import itertools
-import os
-import sys
 from collections.abc import Iterator
 from pathlib import Path
 
+from rabbet.base import system
 from rabbet.base.files import atomic_write
 from rabbet.train.errors import RunError
-
-if sys.platform != "win32":
-    import fcntl
 
 RECIPE = "recipe.toml"
 ENCODER = "encoder.json"
@@ -79,16 +75,9 @@ def check_free(folder: Path, resume: bool, overwrite: bool) -> None:
 def claimed(folder: Path) -> Iterator[None]:
     """Keep other runs out of `folder`. The system lifts the claim if this process is killed."""
     folder.mkdir(parents=True, exist_ok=True)
-    with contextlib.ExitStack() as stack:
-        if sys.platform != "win32":
-            descriptor = os.open(folder, os.O_RDONLY)
-            stack.callback(os.close, descriptor)
-            try:
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise RunError(f"{folder}: another run is writing to this folder.") from None
-            except OSError:
-                pass  # Some network file systems have no locks.
+    with system.locked(folder) as ours:
+        if not ours:
+            raise RunError(f"{folder}: another run is writing to this folder.")
         for name in FILES:
             for leftover in folder.glob(f".{name}.*.partial"):
                 leftover.unlink()

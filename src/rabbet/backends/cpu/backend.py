@@ -1,5 +1,7 @@
 """The CPU back end: a program from the disk cache, or else from the compiler."""
 
+import functools
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,8 +11,15 @@ from rabbet.backends.cpu.runtime import images, native
 from rabbet.backends.cpu.runtime.entry import runtime
 from rabbet.backends.cpu.runtime.guarded import GuardedProgram
 from rabbet.backends.cpu.runtime.program import Program
-from rabbet.backends.cpu.target import Target, host_targets, selected_target, thread_count
+from rabbet.backends.cpu.target import (
+    Target,
+    host_targets,
+    selected_target,
+    thread_count,
+    what_is_lacking,
+)
 from rabbet.backends.protocol import CodeStore, KernelInfo, Report, Weights
+from rabbet.base.errors import RabbetWarning
 from rabbet.base.forks import import_whole
 from rabbet.base.settings import config
 from rabbet.graph.nodes import Graph
@@ -52,8 +61,18 @@ class Cpu:
         return self.compiler().profile(graph, reusable, inputs, weights)
 
 
+@functools.cache
+def _say_why_once() -> None:
+    message = (
+        f"{what_is_lacking()}. Programs run through NumPy instead, much more slowly. "
+        "RABBET_BACKEND=interpreter does the same without this warning."
+    )
+    warnings.warn(message, RabbetWarning, stacklevel=1)
+
+
 def selected() -> Cpu | None:
     """None on a processor that has none of the targets' instructions."""
     if config.target == "native" and not host_targets():
+        _say_why_once()
         return None
     return Cpu(selected_target(), thread_count())

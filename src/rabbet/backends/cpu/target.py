@@ -1,25 +1,21 @@
 """The processor that code is generated for, and how many threads it gets."""
 
-import contextlib
-import itertools
-import math
-import os
 import platform
 from collections.abc import Iterable
-from functools import cache
-from pathlib import Path
 from typing import NamedTuple
 
 from numpy._core._multiarray_umath import __cpu_features__
 
 from rabbet.backends.cpu.dots import BYTES, DOTS, PAIRS, Dot
+from rabbet.base import system
 from rabbet.base.dtypes import DType
 from rabbet.base.errors import SettingError
+from rabbet.base.machine import FIRST_CACHE
 from rabbet.base.settings import config
 
 
 class Target(NamedTuple):
-    """An instruction set. Every schedule is derived from these few numbers."""
+    """An instruction set, a core's caches and a system. Every schedule derives from these."""
 
     name: str
     architecture: str
@@ -27,8 +23,10 @@ class Target(NamedTuple):
     vector_bytes: int
     registers: int
     cheap_masks: bool  # a masked load or store costs no more than a plain one
-    cache_bytes: int  # the least second-level cache that such a core has
+    cache_bytes: int  # a core's share of the second-level cache
     dots: tuple[Dot, ...] = ()  # the best first
+    first_cache: int = FIRST_CACHE  # bytes of its first-level data cache
+    abi: system.Abi = system.ABI
 
     def lanes(self, dtype: DType) -> int:
         return self.vector_bytes // max(dtype.itemsize, 4)
@@ -51,6 +49,7 @@ class Target(NamedTuple):
         return None
 
 
+# With the caches to assume where the system does not tell.
 TARGETS = {
     "avx512": Target("avx512", "x86_64", "x86-64-v4", 64, 32, True, 1 << 20, (PAIRS,)),
     "avx2": Target("avx2", "x86_64", "x86-64-v3", 32, 16, False, 1 << 19, (PAIRS,)),
@@ -69,7 +68,8 @@ _FLAGS = {
     "dotprod": ("asimddp", "ASIMDDP"),
     "bf16": ("bf16", None),
 }
-_AMD, _APPLE = "AuthenticAMD", "0x61"
+# The sizes of caches that the schedules are made for. Some virtual machines report any number.
+_FIRST_CACHES, _SECOND_CACHES = (32 << 10, 64 << 10), (256 << 10, 2 << 20)
 
 
 def host_targets() -> list[str]:
@@ -77,28 +77,28 @@ def host_targets() -> list[str]:
     return [name for name, needs in _NEEDS.items() if all(map(__cpu_features__.get, needs))]
 
 
-@cache
-def first_processor(path: Path = Path("/proc/cpuinfo")) -> dict[str, str]:
-    """What Linux says of it. Other systems say nothing."""
-    with contextlib.suppress(OSError), path.open(errors="replace") as file:
-        fields = [line.partition(":") for line in itertools.takewhile(str.strip, file)]
-        return {name.strip(): value.strip() for name, _, value in fields}
-    return {}
+def what_is_lacking() -> str:
+    """Why this processor runs none of the targets."""
+    least = "avx2" if platform.machine().lower() in ("x86_64", "amd64") else "neon"
+    absent = [name for name in _NEEDS[least] if not __cpu_features__.get(name)]
+    return (
+        f"this {platform.machine()} processor lacks {' and '.join(absent)}, and Rabbet generates "
+        "code only for x86-64 with AVX2 and for 64-bit Arm"
+    )
 
 
 def host_features() -> list[str]:
     """The dot-product instructions that this processor has."""
-    facts = first_processor()
-    flags = facts.get("flags", facts.get("Features", "")).split()
-    found = _FLAGS.items()
+    flags, found = system.processor().flags, _FLAGS.items()
     return [name for name, (linux, numpy) in found if linux in flags or __cpu_features__.get(numpy)]
 
 
 def _pays(feature: str) -> bool:
     """On Intel's and Apple's cores, bfloat16 dot products are no faster than float32 FMAs."""
+    vendor = system.processor().vendor
     if feature == "avx512bf16":
-        return first_processor().get("vendor_id") == _AMD
-    return feature != "bf16" or first_processor().get("CPU implementer") != _APPLE
+        return vendor == "AuthenticAMD"
+    return feature != "bf16" or vendor != "Apple"
 
 
 def _selected_features() -> Iterable[str]:
@@ -113,6 +113,10 @@ def _selected_features() -> Iterable[str]:
     return config.features
 
 
+def _within(size: int, bounds: tuple[int, int]) -> int:
+    return min(max(size, bounds[0]), bounds[1])
+
+
 def selected_target() -> Target:
     available = host_targets()
     name = available[0] if config.target == "native" and available else config.target
@@ -121,33 +125,14 @@ def selected_target() -> Target:
             f"target is {config.target}, but this {platform.machine()} processor runs "
             f"{' and '.join(available) or 'none of the targets'}."
         )
-    return TARGETS[name].with_features(_selected_features())
-
-
-@cache
-def _quota(root: Path = Path("/")) -> float:
-    """The cores' worth of time that this process's control group, and those above it, allow."""
-    groups, quotas = {Path()}, [math.inf]
-    with contextlib.suppress(OSError, ValueError):
-        for line in (root / "proc/self/cgroup").read_text().splitlines():
-            _, controllers, path = line.split(":", 2)
-            if {"", "cpu"} & set(controllers.split(",")):
-                own = Path(path.lstrip("/"))
-                groups |= {own, *own.parents}
-    for group in groups:
-        version1 = [f"cpu/{group}/cpu.cfs_{name}_us" for name in ("quota", "period")]
-        for files in ([f"{group}/cpu.max"], version1):
-            with contextlib.suppress(OSError, ValueError):
-                text = " ".join((root / "sys/fs/cgroup" / file).read_text() for file in files)
-                allowed, period = map(int, text.split())
-                if allowed > 0:
-                    quotas.append(allowed / period)
-    return min(quotas)
+    target, host = TARGETS[name].with_features(_selected_features()), system.processor()
+    if host.first_cache:
+        target = target._replace(first_cache=_within(host.first_cache, _FIRST_CACHES))
+    if host.second_cache:
+        target = target._replace(cache_bytes=_within(host.second_cache, _SECOND_CACHES))
+    return target
 
 
 def thread_count() -> int:
-    """The `threads` setting, or else the cores that affinity and the container's quota allow."""
-    if config.threads:
-        return config.threads
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return max(1, math.ceil(min(cores or 1, _quota())))
+    """The `threads` setting, or else the physical performance cores that the process may use."""
+    return config.threads or system.core_count()

@@ -209,7 +209,7 @@ class Emitter:
         watch = Watch(step, number) if config.debug and not hosted else None
         if watch:
             self._host(k, watch.before)
-        began = frame.nanoseconds(k) if self.counters else None
+        began = frame.nanoseconds(k, k.target.abi) if self.counters else None
         if isinstance(step, Call) and hosted:
             self._host(k, HostCall(step))
             self._count(step, 0, substitute(slow_cycles(step, 0), context.largest))
@@ -219,7 +219,9 @@ class Emitter:
         if self.counters and began is not None:
             counters = k.offset(k.pointer(self.counters), 16 * number)
             frame.atomic_add(k, counters, 1)
-            frame.atomic_add(k, frame.word(k, counters, 1), frame.nanoseconds(k) - began)
+            frame.atomic_add(
+                k, frame.word(k, counters, 1), frame.nanoseconds(k, k.target.abi) - began
+            )
         if watch:
             self._host(k, watch.after)
 

@@ -16,7 +16,7 @@ from rabbet.backends.cpu.codegen.kernel import Kernel, lanes_for
 from rabbet.backends.cpu.codegen.shuffles import across_each
 from rabbet.backends.cpu.convolution.geometry import Problem
 from rabbet.backends.cpu.convolution.method import Load, Method, Operands, Store, Work, dot
-from rabbet.backends.cpu.gemm.blocking import PREPACKED_BYTES
+from rabbet.backends.cpu.gemm.blocking import prepacked_bytes
 from rabbet.backends.cpu.gemm.microkernel import MOST_ROWS, Matrix, MicroKernel, Tile, most_rows
 from rabbet.base.dtypes import int64
 from rabbet.base.sizes import Dim, ceil_div, dense_strides, least, product
@@ -112,7 +112,8 @@ class Direct(Method):
         strides = dense_strides((*self.box, spacing))[:-1]
         cells = _grid(self.counts, [n * m for n, m in zip(strides, self.phases)])
         # So many steps' filters stay in the cache while all pixels pass over them.
-        nbytes = PREPACKED_BYTES if self.problem.prepacked else self.problem.target.cache_bytes // 8
+        target = self.problem.target
+        nbytes = prepacked_bytes(target) if self.problem.prepacked else target.cache_bytes // 8
         room = nbytes // (spacing * self.itemsize)
         parts = ceil_div(max(lengths), room)
         most, bounds = ceil_div(max(lengths), parts), [0, *itertools.accumulate(lengths)]

@@ -13,7 +13,7 @@ from rabbet.backends.cpu.convolution.winograd import Winograd, tile_shapes
 from rabbet.backends.cpu.gemm.formats import Format
 from rabbet.backends.cpu.gemm.microkernel import MOST_ROWS, Tile, most_rows
 from rabbet.base import dtypes
-from rabbet.base.machine import FIRST_CACHE, WORTH_SHARING
+from rabbet.base.machine import WORTH_SHARING
 from rabbet.base.sizes import ceil_div, product
 
 _LAST_CACHE = 8 << 20  # a core's likely share
@@ -71,7 +71,7 @@ def _boxes(problem: Problem, tile: tuple[int, ...]) -> Iterator[tuple[int, ...]]
 def _move_cycles(problem: Problem, elements: int) -> float:
     """Storing a vector and loading it again, among so many elements."""
     nbytes, room = elements * problem.dtype.itemsize, problem.target.cache_bytes
-    if nbytes <= FIRST_CACHE:
+    if nbytes <= problem.target.first_cache:
         return 1.5
     return 2.5 + 4 * max(0, 1 - 0.6 * room / nbytes) + 10 * max(0, 1 - _LAST_CACHE / nbytes)
 

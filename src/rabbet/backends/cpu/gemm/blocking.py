@@ -18,8 +18,7 @@ _LEAST_TASK = 40_000
 _MOST_STOLEN = 4  # tasks that a share is cut into only so that others can help
 _STRIPS_PER_PACKING = 24  # beside which packing B once more is cheap
 _DEEPEST = 4096  # bytes of one row of A that are taken at a time
-# For a B that comes in panels, from memory. Both are the best of a few on Ice Lake.
-PREPACKED_BYTES = 36 << 10  # of a panel that are taken at a time, to stay in the first-level cache
+# For a B that comes in panels, from memory. It is the best of a few on Ice Lake.
 _AWAITED = 4096  # bytes of a block, for each strip that reads it
 
 
@@ -124,6 +123,11 @@ def _room(target: Target) -> int:
     return target.cache_bytes // 3
 
 
+def prepacked_bytes(target: Target) -> int:
+    """Of a panel that are taken at a time, to stay in the first-level cache."""
+    return target.first_cache * 3 // 4  # the best of a few shares on Ice Lake
+
+
 def _packs_b(target: Target, p: Problem, share: _Share, panels: int) -> bool:
     """Packing pays once enough strips read the copy, and later for a B that is cached as it is."""
     aligned = p.n % (target.vector_bytes // p.itemsize) == 0  # else loads straddle cache lines
@@ -142,7 +146,7 @@ def _tasks(target: Target, p: Problem, share: _Share, packs_b: bool, shared: boo
     depth = p.k if whole else ceil_div(p.k, ceil_div(p.k, deepest // 4))
     panel_bytes, panel_cost = share.tile.vectors * target.vector_bytes, share.panel_cost(p.k)
     if p.prepacked and a_is_cached:
-        depth = ceil_div(p.k, ceil_div(p.k * panel_bytes, PREPACKED_BYTES))
+        depth = ceil_div(p.k, ceil_div(p.k * panel_bytes, prepacked_bytes(target)))
 
     most_panels = max(1, room // (depth * panel_bytes))
     if p.prepacked:

@@ -9,19 +9,25 @@ from rabbet.backends.cpu.runtime import frame, native, pool
 from rabbet.backends.cpu.target import Target
 from rabbet.backends.protocol import CodeStore
 from rabbet.base import forks
-from rabbet.base.dtypes import int32, int64
+from rabbet.base.dtypes import BY_NAME, int32, int64
 from rabbet.base.memory import allocate
+from rabbet.base.system import Abi
 from rabbet.kernels.builder import Builder
 from rabbet.kernels.ir import Function, Reg
 
 # A header's words. The values of the named sizes follow them.
 MAIN, POOL, UNLOCKS, ARENA, SCRATCH, SCRATCH_STRIDE, SIZES = range(7)
+_NAMES = ("rabbet_dispatch", "rabbet_poll", "rabbet_host", "rabbet_enter")
 _POLL_EVERY = 50_000_000  # nanoseconds
 _DATA = object.__basicsize__ // 8  # the word of a NumPy array that points to its elements
 
 
 def _object(k: Builder, function: str, *arguments: Any) -> Reg:
     return k.emit("call", list(map(k.index, arguments)), (None, 1), function)
+
+
+def _thread_id(k: Builder, abi: Abi) -> Reg:
+    return k.call("PyThread_get_thread_ident", returns=BY_NAME[abi.thread_id]).convert(int64)
 
 
 def _host() -> Function:
@@ -39,15 +45,13 @@ def _host() -> Function:
     return k.function
 
 
-def _poll() -> Function:
+def _poll(abi: Abi) -> Function:
     """(frame): on the calling thread, now and then, let Python handle Ctrl-C and other signals."""
     k = Builder("poll")
     call = k.parameter(None)
-    caller = k.call("PyThread_get_thread_ident", returns=int64).eq(
-        k.load(call, frame.CALLER, int64)
-    )
+    caller = _thread_id(k, abi).eq(k.load(call, frame.CALLER, int64))
     with k.when(caller & frame.atomic_load(k, call).eq(0)):
-        now, before = frame.nanoseconds(k), k.load(call, frame.POLLED, int64)
+        now, before = frame.nanoseconds(k, abi), k.load(call, frame.POLLED, int64)
         with k.when(now - before > _POLL_EVERY):
             k.store(call, frame.POLLED, now)
             with k.when(before.ne(0)):
@@ -58,7 +62,7 @@ def _poll() -> Function:
     return k.function
 
 
-def _enter(host: Function) -> Function:
+def _enter(host: Function, abi: Abi) -> Function:
     """Takes one tuple: the host's handler, the header, the workspace, and the other arrays."""
     k = Builder("enter")
     items = k.parameter(None)
@@ -76,7 +80,7 @@ def _enter(host: Function) -> Function:
         frame.ARRAYS: k.offset(call, k.load(header, ARENA, int64)),
         frame.HOST: _object(k, "PyTuple_GetItem", items, 0),
         frame.POOL: k.load(header, POOL, None),
-        frame.CALLER: k.call("PyThread_get_thread_ident", returns=int64),
+        frame.CALLER: _thread_id(k, abi),
         frame.SCRATCH: scratch,
         frame.SCRATCH_STRIDE: k.load(header, SCRATCH_STRIDE, int64),
     }
@@ -94,19 +98,21 @@ def _enter(host: Function) -> Function:
     return k.function
 
 
+def shared_text(target: Target) -> str:
+    host, poll = _host(), _poll(target.abi)
+    functions = (pool.dispatch(target, poll), poll, host, _enter(host, target.abi))
+    return native.new_module(target).text(dict(zip(_NAMES, functions)))
+
+
 class Runtime:
     """It is never unloaded, since its workers may be running it when Python exits."""
 
     def __init__(self, target: Target, store: CodeStore) -> None:
-        names = ("rabbet_dispatch", "rabbet_poll", "rabbet_host", "rabbet_enter")
         code = store.get(key := f"cpu runtime {target.name} {native.versions()}")
         if code is None:
-            host, poll = _host(), _poll()
-            functions = (pool.dispatch(target, poll), poll, host, _enter(host))
-            text = native.new_module(target).text(dict(zip(names, functions)))
-            store.put(key, code := native.assemble(text, target))
-        self.library = native.load(code, *names)
-        self.symbols = {name: self.library[name] for name in names}
+            store.put(key, code := native.assemble(shared_text(target), target))
+        self.library = native.load(code, *_NAMES)
+        self.symbols = {name: self.library[name] for name in _NAMES}
         # This kind of function is called with the GIL held, and raises what the code leaves set.
         self.enter = ctypes.PYFUNCTYPE(None, ctypes.py_object)(self.symbols["rabbet_enter"])
         self.pools: dict[int, np.ndarray] = {}

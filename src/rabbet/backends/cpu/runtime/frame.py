@@ -4,9 +4,8 @@ A message to the host is a handler's number followed by its arguments. The first
 such a message: the one that the call ends with, if STATUS is positive.
 """
 
-from time import CLOCK_MONOTONIC
-
 from rabbet.base.dtypes import bool_, int32, int64
+from rabbet.base.system import Abi
 from rabbet.kernels.builder import Builder
 from rabbet.kernels.ir import Reg
 
@@ -41,7 +40,14 @@ def return_if_failed(builder: Builder, frame: Reg) -> None:
         builder.emit("return")
 
 
-def nanoseconds(builder: Builder) -> Reg:
+def nanoseconds(builder: Builder, abi: Abi) -> Reg:
     time = builder.local(16)
-    builder.call("clock_gettime", builder.literal(CLOCK_MONOTONIC, int32), time)
-    return builder.load(time, 0, int64) * 10**9 + builder.load(time, 1, int64)
+    if abi.clock is not None:
+        builder.call("clock_gettime", builder.literal(abi.clock, int32), time)
+        return builder.load(time, 0, int64) * 10**9 + builder.load(time, 1, int64)
+    builder.call("QueryPerformanceCounter", time)
+    builder.call("QueryPerformanceFrequency", word(builder, time, 1))
+    ticks, rate = builder.load(time, 0, int64), builder.load(time, 1, int64)
+    # Whole seconds apart, since ticks * 10**9 would overflow within the hour.
+    seconds, rest = builder.op("div", ticks, rate), builder.op("rem", ticks, rate)
+    return seconds * 10**9 + builder.op("div", rest * 10**9, rate)

@@ -3,7 +3,6 @@
 A kernel that reads or writes past an end stops the process at once. It is for testing kernels.
 """
 
-import ctypes
 import math
 import mmap
 from typing import Any
@@ -11,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from rabbet.backends.cpu.runtime.program import Program
-from rabbet.base import dtypes
+from rabbet.base import dtypes, system
 from rabbet.base.dtypes import DType
 from rabbet.base.memory import allocate
 from rabbet.base.sizes import ceil_div, substitute
@@ -24,10 +23,8 @@ def guarded(shape: tuple[int, ...], dtype: DType) -> np.ndarray:
     end = (ceil_div(nbytes, page) + 1) * page
     memory = np.frombuffer(mmap.mmap(-1, end + page), np.uint8)
     memory[page:end] = 0xFF  # NaN, so that what is read before it is written shows
-    libc = ctypes.CDLL(None, use_errno=True)
     for start in (0, end):
-        if libc.mprotect(ctypes.c_void_p(memory.ctypes.data + start), ctypes.c_size_t(page), 0):
-            raise OSError(ctypes.get_errno(), "cannot protect a guard page")
+        system.forbid(memory.ctypes.data + start, page)
     return np.ndarray(shape, dtype, memory, end - nbytes)
 
 

@@ -7,9 +7,10 @@ from functools import cache, lru_cache
 from typing import Any
 
 from rabbet.backends.cpu.codegen.printer import Module
+from rabbet.backends.cpu.runtime.symbols import address_of, needed_by
 from rabbet.backends.cpu.target import Target
-from rabbet.base import forks
-from rabbet.base.errors import AllocationError
+from rabbet.base import forks, system
+from rabbet.base.errors import AllocationError, DeviceError
 
 _library_numbers = itertools.count()
 # A linker keeps some 10 kB for each library that it ever loaded, until the last of them is dropped.
@@ -55,20 +56,23 @@ def _llvm() -> Any:
 
 @cache
 def _machine(target: Target) -> Any:
-    llvm = _llvm()
-    system = llvm.get_process_triple().split("-", 1)[1]
-    triple = f"{target.architecture}-{system}"
+    triple = f"{target.architecture}-{target.abi.triple}"
+    reloc, model = ("pic", "small") if target.abi.jit_link else ("static", "large")
     names = ["prfchw"] * (target.architecture == "x86_64") + target.features
     features = ",".join(f"+{name}" for name in names)
-    return llvm.Target.from_triple(triple).create_target_machine(
-        cpu=target.processor, features=features, opt=2, reloc="pic", codemodel="small"
+    return (
+        _llvm()
+        .Target.from_triple(triple)
+        .create_target_machine(
+            cpu=target.processor, features=features, opt=2, reloc=reloc, codemodel=model
+        )
     )
 
 
 @lru_cache(1)
 def _linker(generation: int) -> Any:
     """A new one for each `generation`, which is only the key of this cache."""
-    return _llvm().create_lljit_compiler(use_jit_link=True, suppress_errors=True)
+    return _llvm().create_lljit_compiler(use_jit_link=system.ABI.jit_link, suppress_errors=True)
 
 
 def new_module(target: Target) -> Module:
@@ -88,10 +92,15 @@ def assemble(text: str, target: Target, readable: bool = False) -> Any:
 
 def load(code: bytes, *symbols: str, **imports: int) -> Any:
     """A mapping from symbols to addresses. The code is unloaded when the mapping is dropped."""
-    library = _llvm().JITLibraryBuilder().add_object_img(code).add_current_process()
+    library = _llvm().JITLibraryBuilder().add_object_img(code)
     for symbol in symbols:
         library.export_symbol(symbol)
-    for symbol, address in imports.items():
+    for symbol in needed_by(code):
+        if (address := imports.get(symbol) or address_of(symbol)) is None:
+            raise DeviceError(
+                f"compiled code calls {symbol}, which this process does not have. To do without "
+                "compiling, set RABBET_BACKEND=interpreter."
+            )
         library.import_symbol(symbol, address)
     number = next(_library_numbers)
     return library.link(_linker(number // _LIBRARIES_PER_LINKER), f"rabbet{number}")

@@ -65,7 +65,7 @@ def _now_and_then(k: Builder, spins: Reg, target: Target) -> Iterator[None]:
     """One turn of a wait. The body runs after each offer of the core."""
     k.emit("pause", attribute=target.architecture)
     with k.when((spins & (_SPINS - 1)).eq(_SPINS - 1)):
-        k.call("sched_yield")
+        k.call(target.abi.offer_core)
         yield
 
 
@@ -82,7 +82,7 @@ def _worker(work: Function, target: Target) -> Function:
             k.set(spins, k.index(0))
         k.set(spins, k.get(spins) + 1)
         with _now_and_then(k, k.get(spins), target):
-            now = frame.nanoseconds(k)
+            now = frame.nanoseconds(k, target.abi)
             k.set(since, k.select(k.get(spins) < _SPINS, now, k.get(since)))
             with k.when(now - k.get(since) > _PATIENCE):
                 atomic_store(k, asleep, 1)
