@@ -38,6 +38,12 @@ def pytest_configure(config):
         config.pluginmanager.register(without_torch)
 
 
+def pytest_collection_modifyitems(config, items):
+    other = "unix" if sys.platform == "win32" else "windows"
+    config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker(other)])
+    items[:] = [item for item in items if not item.get_closest_marker(other)]
+
+
 def _refuse_skip(report, excused):
     if os.environ.get("CI") and report.skipped and not excused:
         report.outcome = "failed"

@@ -36,5 +36,6 @@ def forked_while(work):
 
 
 @pytest.mark.parametrize("work", ["importing", "stepping"])
+@pytest.mark.unix
 def test_a_child_forked_beside_another_threads_work_goes_on(work):
     assert in_child(forked_while, work) == [0] * 4

@@ -1,5 +1,6 @@
 """The disk cache: whatever state its folder is in, it costs time at worst."""
 
+import ctypes
 import errno
 import os
 from concurrent.futures import ThreadPoolExecutor
@@ -7,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import rabbet as rb
+from rabbet.base.system import windows
 from rabbet.jit import store as module
 from rabbet.jit.store import DiskStore
 
@@ -50,6 +52,7 @@ def test_an_entry_under_another_entrys_name_is_ignored(entry, folder):
     assert DiskStore().get("key") is None
 
 
+@pytest.mark.unix
 def test_a_link_in_an_entrys_place_is_neither_read_nor_written_through(entry, tmp_path):
     elsewhere = entry.rename(tmp_path / "elsewhere")
     entry.symlink_to(elsewhere)
@@ -60,14 +63,15 @@ def test_a_link_in_an_entrys_place_is_neither_read_nor_written_through(entry, tm
     assert DiskStore().get("key") == b"new code"
 
 
-@pytest.mark.parametrize("make", [os.mkdir, os.mkfifo])
+@pytest.mark.parametrize("make", ["mkdir", pytest.param("mkfifo", marks=pytest.mark.unix)])
 def test_something_else_in_an_entrys_place_is_a_miss(entry, make):
     entry.unlink()
-    make(entry)
+    getattr(os, make)(entry)
     assert DiskStore().get("key") is None
 
 
 @pytest.mark.parametrize("mode", [0o770, 0o707, 0o1777])
+@pytest.mark.unix
 def test_a_folder_that_others_can_write_to_is_not_used(entry, folder, mode, capsys):
     folder.chmod(mode)
     with rb.config.override(verbosity=1):
@@ -77,6 +81,7 @@ def test_a_folder_that_others_can_write_to_is_not_used(entry, folder, mode, caps
     assert list(folder.iterdir()) == [entry]
 
 
+@pytest.mark.unix
 def test_a_file_that_others_own_or_can_write_to_is_not_loaded(entry, monkeypatch):
     entry.chmod(0o666)
     assert DiskStore().get("key") is None
@@ -85,6 +90,22 @@ def test_a_file_that_others_own_or_can_write_to_is_not_loaded(entry, monkeypatch
         os.chown(entry, 12345, -1)
     else:
         monkeypatch.setattr(os, "geteuid", lambda: 12345)
+    assert DiskStore().get("key") is None
+
+
+@pytest.mark.windows
+@pytest.mark.parametrize("what", ["folder", "entry"])
+def test_what_an_access_list_lets_everyone_write_to_is_not_used(entry, what):
+    def allow_everyone(rights):
+        api, descriptor = ctypes.WinDLL("advapi32"), ctypes.c_void_p()
+        text = f"D:(A;;FA;;;{windows._user()})(A;;{rights};;;WD)"
+        parse = api.ConvertStringSecurityDescriptorToSecurityDescriptorW
+        assert parse(text, 1, ctypes.byref(descriptor), None)
+        assert api.SetFileSecurityW(str(entry if what == "entry" else entry.parent), 4, descriptor)
+
+    allow_everyone("FR")
+    assert DiskStore().get("key") == CODE
+    allow_everyone("FA")
     assert DiskStore().get("key") is None
 
 

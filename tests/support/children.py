@@ -31,7 +31,7 @@ def result_of(child, timeout=600):
         try:
             output, errors = child.communicate(timeout=timeout)
         except BaseException:
-            os.killpg(child.pid, signal.SIGKILL)
+            child.kill() if sys.platform == "win32" else os.killpg(child.pid, signal.SIGKILL)
             raise
     assert child.returncode == 0, errors
     return json.loads(output.splitlines()[-1])

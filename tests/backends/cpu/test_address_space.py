@@ -1,3 +1,4 @@
+import pytest
 from support.children import in_child
 
 import rabbet as rb
@@ -17,6 +18,7 @@ def compile_with_little_room():
         return str(error), float(rb.jit(rb.negative)(rb.ones(9))[0])
 
 
+@pytest.mark.unix
 def test_no_address_space_for_llvm_is_called_that_and_can_be_mended():
     message, result = in_child(compile_with_little_room)
     assert "address space" in message

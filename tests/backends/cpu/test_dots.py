@@ -14,7 +14,9 @@ from rabbet.backends.cpu.compiler import Compiler
 from rabbet.backends.cpu.dots import DOTS
 from rabbet.backends.cpu.runtime import native
 from rabbet.backends.cpu.target import TARGETS
+from rabbet.base import system
 from rabbet.base.settings import FEATURES
+from rabbet.base.system import linux
 
 X86 = "avx2 avx512f avx512_vnni avx512_bf16 avx_vnni"
 
@@ -33,9 +35,9 @@ X86 = "avx2 avx512f avx512_vnni avx512_bf16 avx_vnni"
 def test_a_target_uses_the_features_that_its_processor_gains_from(
     lines, name, used, tmp_path, monkeypatch
 ):
-    (tmp_path / "cpuinfo").write_text(lines + "\n")
-    facts = targets.first_processor(tmp_path / "cpuinfo")
-    monkeypatch.setattr(targets, "first_processor", lambda: facts)
+    (tmp_path / "proc").mkdir()
+    (tmp_path / "proc/cpuinfo").write_text(lines + "\n")
+    monkeypatch.setattr(system, "processor", lambda: linux.processor(tmp_path))
     monkeypatch.setattr(targets, "__cpu_features__", {})
     monkeypatch.setattr(targets, "host_targets", lambda: [name])
     with rb.config.override(target="native", features="native"):

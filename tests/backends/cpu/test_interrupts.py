@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support.children import in_child
+from support.children import in_child, result_of, start
 from support.modes import assert_matches, sample
 from support.programs.machines import machine
 from support.programs.shrinking import assert_compiles_rightly
@@ -17,6 +17,7 @@ from rabbet.backends.cpu.runtime import native
 full = pytest.mark.full
 
 
+@pytest.mark.unix
 def test_ctrl_c_stops_any_loop_within_a_second_of_work_and_changes_nothing():
     def child():
         import signal
@@ -61,6 +62,7 @@ def test_ctrl_c_stops_any_loop_within_a_second_of_work_and_changes_nothing():
 
 
 @pytest.mark.parametrize("count", [300, pytest.param(20_000, marks=full)])
+@pytest.mark.unix
 def test_ctrl_c_at_any_moment_leaves_state_as_before_a_call_or_as_after_it(count):
     def child(count):
         import random
@@ -92,6 +94,7 @@ def test_ctrl_c_at_any_moment_leaves_state_as_before_a_call_or_as_after_it(count
 
 
 @pytest.mark.parametrize("threads", [2, pytest.param(1, marks=full)])
+@pytest.mark.unix
 def test_ctrl_c_stops_long_work_outside_loops_within_a_second_and_changes_nothing(threads):
     def child():
         import signal
@@ -151,6 +154,29 @@ def test_ctrl_c_stops_long_work_outside_loops_within_a_second_and_changes_nothin
     late, changed, afterwards = in_child(child, RABBET_THREADS=threads)
     assert list(late.values()) == [False] * 8, late
     assert not changed and afterwards == sum(max(n, 998 - n) for n in range(999))
+
+
+def test_ctrl_c_that_arrives_on_another_thread_stops_a_loop_as_on_windows():
+    def child():
+        import signal
+        import threading
+
+        state, w = rb.zeros(()), rb.eye(300, dtype=rb.float32)
+
+        @rb.jit
+        def endless(x):
+            state[...] = 1
+            return rb.while_loop(lambda x: x.sum() > -1, lambda x: rb.tanh(x @ w), x)
+
+        endless.compile(w)
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        try:
+            threading.Timer(0.2, signal.raise_signal, [signal.SIGINT]).start()
+            endless(w)
+        except KeyboardInterrupt:
+            return float(state)
+
+    assert result_of(start(child, RABBET_THREADS=2), timeout=60) == 0
 
 
 def test_a_short_program_has_no_polls(monkeypatch):

@@ -12,7 +12,6 @@ from support.modes import sample
 import rabbet as rb
 import rabbet.nn.functional as F
 from rabbet.arrays.core import wrap
-from rabbet.backends.cpu import target
 from rabbet.graph.values import Const
 
 full = pytest.mark.full
@@ -67,7 +66,7 @@ def test_python_runs_in_other_threads_during_a_long_call():
     assert in_child(child)
 
 
-@pytest.mark.parametrize("method", ["fork", "spawn"])
+@pytest.mark.parametrize("method", [pytest.param("fork", marks=pytest.mark.unix), "spawn"])
 def test_a_child_process_calls_and_compiles_after_its_parent_has(method):
     def child(method):
         import multiprocessing
@@ -121,6 +120,7 @@ def growth_in_megabytes(kind, count):
     ("kind", "count", "most"),
     [("steps", 100_000, 1), ("programs", 200, 1), pytest.param("programs", 5000, 4, marks=full)],
 )
+@pytest.mark.unix
 def test_memory_stays_flat(kind, count, most):
     assert in_child(growth_in_megabytes, kind, count, RABBET_CACHE_SIZE=0) < most
 
@@ -138,6 +138,7 @@ def compile_and_count():
         return value, "5" in str(error), len(assembled)
 
 
+@pytest.mark.unix
 def test_processes_share_a_cache_folder_and_rebuild_what_is_damaged(tmp_path):
     def run():
         return start(compile_and_count, RABBET_CACHE_DIR=tmp_path)
@@ -152,9 +153,9 @@ def test_processes_share_a_cache_folder_and_rebuild_what_is_damaged(tmp_path):
     assert result_of(run()) == [3, True, 2]
 
 
+@pytest.mark.unix
 def test_a_cache_that_cannot_grow_costs_only_time(tmp_path):
     def child():
-        import os
         import resource
 
         rb.jit(lambda x: x + 1)(1.0)
@@ -166,39 +167,9 @@ def test_a_cache_that_cannot_grow_costs_only_time(tmp_path):
     assert in_child(child, RABBET_CACHE_DIR=tmp_path) == [[2, 3], 2, True]
 
 
-V2 = "0::/jobs/one\n"
-V1 = "3:memory:/other\n2:cpu,cpuacct:/jobs/one\n"
-
-
-@pytest.mark.parametrize(
-    ("membership", "files", "threads"),
-    [
-        (V2, {}, 16),
-        (V2, {"cpu.max": "max 100000"}, 16),
-        (V2, {"cpu.max": "250000 100000"}, 3),
-        (V2, {"cpu.max": "1000 100000"}, 1),
-        (V2, {"jobs/cpu.max": "400000 100000", "jobs/one/cpu.max": "800000 100000"}, 4),
-        (V1, {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100"}, 16),
-        (V1, {"cpu/jobs/one/cpu.cfs_quota_us": "200", "cpu/jobs/one/cpu.cfs_period_us": "100"}, 2),
-    ],
-)
-def test_the_thread_count_follows_affinity_and_quotas(
-    tmp_path, monkeypatch, membership, files, threads
-):
-    files = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
-    for name, text in {**files, "proc/self/cgroup": membership}.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text)
-    quota = target._quota(tmp_path)
-    monkeypatch.setattr(target, "_quota", lambda: quota)
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(16))
-    with rb.config.override(threads=0):
-        assert target.thread_count() == threads
-
-
+@pytest.mark.unix
 def test_a_process_that_is_held_to_one_core_starts_no_workers():
     def child():
-        import os
 
         os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
         before, x = set(os.listdir("/proc/self/task")), np.ones((400, 400), np.float32)
@@ -208,9 +179,9 @@ def test_a_process_that_is_held_to_one_core_starts_no_workers():
     assert in_child(child, RABBET_THREADS=0) == []
 
 
+@pytest.mark.unix
 def test_workers_start_only_for_large_work_and_then_sleep():
     def child():
-        import os
         import time
 
         def states(threads):
@@ -231,9 +202,9 @@ def test_workers_start_only_for_large_work_and_then_sleep():
 
 
 @full
+@pytest.mark.unix
 def test_runs_that_share_their_cores_waste_little_of_them():
     def child():
-        import os
         import time
 
         os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])

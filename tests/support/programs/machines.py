@@ -33,7 +33,7 @@ _PASSES = [
 ]
 _CPU = [
     [(blocking, "_DEEPEST", 128), (blocking, "_LEAST_TASK", 100)],
-    [(blocking, "PREPACKED_BYTES", 2048), (blocking, "_AWAITED", 16)],
+    [(blocking, "prepacked_bytes", lambda _: 2048), (blocking, "_AWAITED", 16)],
     [(loops, "_WIDEST_STRIP", 64), (loops, "_LEAST_TASK", 50)],
     [(depthwise, "_LONGEST_TILE", 4), (depthwise, "_MOST_TERMS", 4)],
     [(totals, "_MOST_TERMS", 16)],

@@ -49,11 +49,29 @@ class Target(NamedTuple):
         return None
 
 
-# With the caches to assume where the system does not tell.
+# The sizes of caches that the schedules are made for. Some virtual machines report any number.
+_FIRST_CACHES, _SECOND_CACHES = (32 << 10, 64 << 10), (256 << 10, 2 << 20)
+
+
+def with_caches_of(processor: system.Processor, target: Target) -> Target:
+    """The target keeps its own sizes where the system does not tell."""
+
+    def within(size: int, least: int, most: int) -> int:
+        return min(max(size, least), most)
+
+    return target._replace(
+        first_cache=within(processor.first_cache or target.first_cache, *_FIRST_CACHES),
+        cache_bytes=within(processor.second_cache or target.cache_bytes, *_SECOND_CACHES),
+    )
+
+
 TARGETS = {
-    "avx512": Target("avx512", "x86_64", "x86-64-v4", 64, 32, True, 1 << 20, (PAIRS,)),
-    "avx2": Target("avx2", "x86_64", "x86-64-v3", 32, 16, False, 1 << 19, (PAIRS,)),
-    "neon": Target("neon", "aarch64", "generic", 16, 32, False, 1 << 20),
+    target.name: with_caches_of(system.processor(), target)
+    for target in (
+        Target("avx512", "x86_64", "x86-64-v4", 64, 32, True, 1 << 20, (PAIRS,)),
+        Target("avx2", "x86_64", "x86-64-v3", 32, 16, False, 1 << 19, (PAIRS,)),
+        Target("neon", "aarch64", "generic", 16, 32, False, 1 << 20),
+    )
 }
 _NEEDS = {
     "avx512": ("AVX512F", "AVX512BW", "AVX512CD", "AVX512DQ", "AVX512VL"),
@@ -68,8 +86,6 @@ _FLAGS = {
     "dotprod": ("asimddp", "ASIMDDP"),
     "bf16": ("bf16", None),
 }
-# The sizes of caches that the schedules are made for. Some virtual machines report any number.
-_FIRST_CACHES, _SECOND_CACHES = (32 << 10, 64 << 10), (256 << 10, 2 << 20)
 
 
 def host_targets() -> list[str]:
@@ -113,10 +129,6 @@ def _selected_features() -> Iterable[str]:
     return config.features
 
 
-def _within(size: int, bounds: tuple[int, int]) -> int:
-    return min(max(size, bounds[0]), bounds[1])
-
-
 def selected_target() -> Target:
     available = host_targets()
     name = available[0] if config.target == "native" and available else config.target
@@ -125,12 +137,7 @@ def selected_target() -> Target:
             f"target is {config.target}, but this {platform.machine()} processor runs "
             f"{' and '.join(available) or 'none of the targets'}."
         )
-    target, host = TARGETS[name].with_features(_selected_features()), system.processor()
-    if host.first_cache:
-        target = target._replace(first_cache=_within(host.first_cache, _FIRST_CACHES))
-    if host.second_cache:
-        target = target._replace(cache_bytes=_within(host.second_cache, _SECOND_CACHES))
-    return target
+    return TARGETS[name].with_features(_selected_features())
 
 
 def thread_count() -> int:
