@@ -10,7 +10,6 @@ from rabbet.backends.cpu.codegen.launches import Argument, Launch, Launcher, Mov
 from rabbet.backends.cpu.codegen.loops import generate_loop
 from rabbet.backends.cpu.codegen.repeats import pattern_of
 from rabbet.backends.cpu.codegen.watching import Watch
-from rabbet.backends.cpu.gemm.matmul import generate_matmul
 from rabbet.backends.cpu.runtime import frame
 from rabbet.backends.cpu.runtime.host import Failure, Handler, HostCall
 from rabbet.backends.cpu.target import Target
@@ -32,9 +31,9 @@ from rabbet.kernels.ir import Reg
 from rabbet.primitives.blocks import block_count
 from rabbet.schedule.buffers import Storage
 from rabbet.schedule.costs import slow_cycles
-from rabbet.schedule.kinds import Layout
+from rabbet.schedule.kinds import Layout, has_complex
 from rabbet.schedule.plan import Plan
-from rabbet.schedule.steps import Blocks, Call, Cond, Loop, Matmul, Product, Scan, Step, While
+from rabbet.schedule.steps import Blocks, Call, Cond, Loop, Product, Scan, Step, While
 
 _LONGEST = 96  # steps in one function: LLVM's time grows faster than a function does
 # A launch from a table takes some 25 ns longer than one in code, which takes LLVM a millisecond.
@@ -48,7 +47,7 @@ T = TypeVar("T")
 
 def operands_of(node: Node) -> Layout | None:
     found = GENERATORS.get(node.primitive)
-    return found.operands if found and found.takes(node) else None
+    return found.operands if found and not has_complex(node) and found.takes(node) else None
 
 
 def takes_epilogue(node: Node) -> bool:
@@ -260,9 +259,7 @@ class Emitter:
         context: _Context,
     ) -> _Generated:
         job = Job(self.target, context.threads, context.base, context.start)
-        if isinstance(step, Matmul):
-            generate_matmul(job, step)
-        elif isinstance(step, Call | Product):
+        if isinstance(step, Call | Product):
             GENERATORS[step.node.primitive].generate(job, step)
         else:
             generate_loop(job, step, failures)

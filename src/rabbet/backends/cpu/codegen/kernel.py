@@ -19,7 +19,7 @@ from rabbet.kernels.builder import Builder
 from rabbet.kernels.ir import Op, Reg
 from rabbet.schedule.arena import aligned
 from rabbet.schedule.buffers import Storage, StridedView
-from rabbet.schedule.kinds import Layout, has_complex
+from rabbet.schedule.kinds import Layout
 
 _MOST_UNROLLED = 8  # vectors
 
@@ -148,11 +148,8 @@ def generator(
     Its results are dense, or with `epilogue` it hands them to one (`gemm/epilogue.py`).
     """
 
-    def takes_real(node: Node) -> bool:
-        return not has_complex(node) and takes(node)
-
     def register(generate: Any) -> Any:
-        GENERATORS[primitive] = Generator(generate, operands, takes_real, epilogue)
+        GENERATORS[primitive] = Generator(generate, operands, takes, epilogue)
         return generate
 
     return register

@@ -20,22 +20,14 @@ from rabbet.backends.cpu.gemm.blocking import prepacked_bytes
 from rabbet.backends.cpu.gemm.microkernel import MOST_ROWS, Matrix, MicroKernel, Tile, most_rows
 from rabbet.base.dtypes import int64
 from rabbet.base.sizes import Dim, ceil_div, dense_strides, least, product
-from rabbet.graph.values import Literal, Type
 from rabbet.kernels.ir import Reg
-from rabbet.schedule.buffers import Storage
-
-
-def _table(k: Kernel, numbers: Any, first: Dim = 0) -> Reg:
-    """A pointer into a constant list of numbers."""
-    data = np.asarray(numbers, int64).ravel()
-    return k.at(Storage(Type(int64, data.shape), "constant", Literal(data)).whole(), first)
 
 
 def _entry(k: Kernel, numbers: Sequence[Any], index: Dim) -> Dim:
     """One of some numbers, none of them negative."""
     if isinstance(index, int):
         return int(numbers[index])
-    return k.name(k.load(_table(k, numbers), index, int64, fixed=True))
+    return k.name(k.load(k.constants(numbers), index, int64, fixed=True))
 
 
 def _grid(counts: Sequence[int], strides: Sequence[Any]) -> np.ndarray:
@@ -120,9 +112,10 @@ class Direct(Method):
         with k.loop(len(lengths)) as phase, k.loop(parts) as part:
             start = _entry(k, bounds, phase) + part * most
             corner = self.at(k, results, _entry(k, list(_grid(self.phases, strides).flat), phase))
-            a = self._patch(source, _table(k, pixels), _table(k, terms, start))
+            a = self._patch(source, k.constants(pixels), k.constants(terms, start))
             b = Matrix.of_vectors(self.at(k, filters, start * length), self.lanes, by_step=length)
-            c = Matrix.of_vectors(corner, self.lanes, _table(k, cells) if lengths[1:] else spacing)
+            by_row = k.constants(cells) if lengths[1:] else spacing
+            c = Matrix.of_vectors(corner, self.lanes, by_row)
             steps = least(most, _entry(k, bounds, phase + 1) - start)
             call = MicroKernel(self.dtype, self.tile, a, b, c, steps, adds=part, queue=queue)
             next_b = self.at(k, filters, (start + most) * length) if far else None
@@ -131,7 +124,8 @@ class Direct(Method):
     def accumulate(self, k: Kernel, operands: Operands, adds: Dim) -> None:
         source, sums, results, queue = operands
         pixels, terms = self._offsets()
-        a, b = self._patch(source, _table(k, terms), _table(k, pixels)), self._gradients(results)
+        a = self._patch(source, k.constants(terms), k.constants(pixels))
+        b = self._gradients(results)
         c = Matrix.of_vectors(sums, self.lanes, by_row=self.run * self.width)
         call = MicroKernel(self.dtype, self.tile, a, b, c, self.pixels, adds=adds, queue=queue)
         self.multiply(k, terms.size, call)
