@@ -2,7 +2,6 @@
 
 import contextlib
 import io
-import resource
 from typing import NamedTuple
 from unittest import mock
 
@@ -60,6 +59,8 @@ class AtStep(Callback):
 @contextlib.contextmanager
 def filling_disk():
     """Gives a function after whose call the system lets no file grow past 1,000 bytes."""
+    import resource  # which Windows lacks
+
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     try:
         yield lambda *_: resource.setrlimit(resource.RLIMIT_FSIZE, (1000, limits[1]))
