@@ -57,30 +57,27 @@ def test_the_thread_pool_compiles_for_each_target(name):
 
 
 ON_APPLE = TARGETS["neon"]._replace(abi=macos.ABI)
-# Besides Python's and our own. They are in Apple's libSystem and in Windows' kernel32.
-CALLS = {
-    ON_APPLE: {"clock_gettime", "sched_yield"},
-    TARGETS["avx2"]._replace(abi=windows.ABI): {
-        "QueryPerformanceCounter",
-        "QueryPerformanceFrequency",
-        "SwitchToThread",
-    },
-}
+ON_WINDOWS = {name: TARGETS[name]._replace(abi=windows.ABI) for name in ("avx2", "neon")}
+KERNEL32 = {"QueryPerformanceCounter", "QueryPerformanceFrequency", "SwitchToThread"}
 
 
-@pytest.mark.parametrize("target", CALLS, ids=["macos", "windows"])
-def test_another_systems_objects_need_only_what_it_has(target):
+@pytest.mark.parametrize(
+    ("target", "calls"),
+    [(ON_APPLE, {"clock_gettime", "sched_yield"}), *[(t, KERNEL32) for t in ON_WINDOWS.values()]],
+    ids=["macos", "windows", "windows on arm"],
+)
+def test_another_systems_objects_need_only_python_and_what_the_system_has(target, calls):
     needed = set()
     for text in (entry.shared_text(target), step_for(target)):
         names = symbols.needed_by(native.assemble(text, target))
         assert names >= set(re.findall(r"^declare \S+ @(\w+)\(", text, re.MULTILINE))
         needed |= names
     foreign = {name for name in needed if not name.startswith(("Py", "rabbet_"))}
-    assert foreign - {"memcpy", "memset", "bzero", "__chkstk"} == CALLS[target]
+    assert foreign - {"memcpy", "memset", "bzero", "__chkstk"} == calls
 
 
 @pytest.mark.unix
-def test_apples_objects_link_and_leave_its_reserved_register_alone():
+def test_apples_objects_link():
     llvm, addresses = native._llvm(), {}
     # JITLink goes by the object's format. Only its registering of frames needs a real Mac.
     linker = llvm.create_lljit_compiler(native._machine(TARGETS["neon"]), use_jit_link=True)
@@ -96,7 +93,12 @@ def test_apples_objects_link_and_leave_its_reserved_register_alone():
         library = builder.link(linker, exports[0])
         addresses |= {name: library[f"_{name}"] for name in exports}
     assert all(addresses.values())
-    assert not re.search(r"\b[xw]18\b", native.assemble(step, ON_APPLE, True))
+
+
+@pytest.mark.parametrize("target", [ON_APPLE, ON_WINDOWS["neon"]], ids=["macos", "windows"])
+def test_arm_code_leaves_the_systems_register_alone(target):
+    assembly = native.assemble(step_for(target), target, readable=True)
+    assert {"17", "18", "19"} & set(re.findall(r"\b[xw](\d+)\b", assembly)) == {"17", "19"}
 
 
 def test_a_symbol_that_cannot_be_linked_is_named():

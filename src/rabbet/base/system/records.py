@@ -13,6 +13,9 @@ class Abi(NamedTuple):
     # JITLink keeps an object's sections together. LLVM's older linker, RuntimeDyld, may put them
     # gigabytes apart, so code for it needs addresses of 64 bits.
     jit_link: bool = True
+    # Where LLVM cannot write ELF for the system on Arm, Arm's own convention stands in. The
+    # system's register, x18, is then reserved, and large frames touch the stack page by page.
+    plain_arm: bool = False
 
 
 class Processor(NamedTuple):

@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 from rabbet.base.system.records import Abi, Processor
 
 # llvmlite has no JITLink for Windows, and RuntimeDyld's COFF relocations overflow: hence ELF.
-ABI = Abi("pc-windows-msvc-elf", None, "SwitchToThread", thread_id="uint32", jit_link=False)
+ABI = Abi("pc-windows-msvc-elf", None, "SwitchToThread", "uint32", jit_link=False, plain_arm=True)
 _SIGBREAK = 21  # Ctrl-Break
 STOP_SIGNALS = (int(signal.SIGINT), int(signal.SIGTERM), _SIGBREAK)
 

@@ -54,11 +54,17 @@ def _llvm() -> Any:
     return llvm
 
 
+def _is_plain_arm(target: Target) -> bool:
+    return target.architecture == "aarch64" and target.abi.plain_arm
+
+
 @cache
 def _machine(target: Target) -> Any:
     triple = f"{target.architecture}-{target.abi.triple}"
     reloc, model = ("pic", "small") if target.abi.jit_link else ("static", "large")
     names = ["prfchw"] * (target.architecture == "x86_64") + target.features
+    if _is_plain_arm(target):
+        triple, names = "aarch64-none-elf", [*names, "reserve-x18"]
     features = ",".join(f"+{name}" for name in names)
     return (
         _llvm()
@@ -77,7 +83,9 @@ def _linker(generation: int) -> Any:
 
 def new_module(target: Target) -> Module:
     bits = 8 * target.vector_bytes
-    return Module(f'"min-legal-vector-width"="{bits}" "prefer-vector-width"="{bits}" "no-builtins"')
+    vectors = f'"min-legal-vector-width"="{bits}" "prefer-vector-width"="{bits}"'
+    probes = ' "probe-stack"="inline-asm"' * _is_plain_arm(target)
+    return Module(f'{vectors} "no-builtins"{probes}')
 
 
 def assemble(text: str, target: Target, readable: bool = False) -> Any:
