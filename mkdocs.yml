@@ -41,6 +41,7 @@ nav:
       - attention.md
       - distributions.md
   - Running:
+      - systems.md
       - devices.md
       - distributed.md
       - settings.md

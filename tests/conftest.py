@@ -22,6 +22,7 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 sys.modules["openvino_telemetry"] = None
 # A shell has its background jobs ignore Ctrl-C, which some tests send to themselves.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+collect_ignore = ["base/system/test_linux.py"] * (sys.platform != "linux")
 
 
 def pytest_addoption(parser):

@@ -13,6 +13,7 @@ from support import samples
 from support.runs import command, filling_disk
 
 import rabbet as rb
+from rabbet.cli import main
 from rabbet.train import folder as files
 
 FASHION = Path("/usr/share/datasets/fashion-mnist")
@@ -156,6 +157,7 @@ def test_a_mistake_gets_one_line_with_its_cause(tmp_path, arguments, words):
     assert words in ending.err
 
 
+@pytest.mark.unix
 def test_a_full_disk_gets_one_line_with_the_file_and_the_remedy(tmp_path):
     samples.write_idx_folder(tmp_path / "a")
     with filling_disk() as fill:
@@ -165,6 +167,7 @@ def test_a_full_disk_gets_one_line_with_the_file_and_the_remedy(tmp_path):
     assert "checkpoint.safetensors" in ending.err and "Make room" in ending.err
 
 
+@pytest.mark.unix
 def test_ctrl_c_ends_the_process_with_the_way_to_resume():
     arguments = [sys.executable, "-m", "rabbet", "train", "--epochs", "100000"]
     # A shell starts background jobs with Ctrl-C ignored, and their children inherit that.
@@ -176,6 +179,14 @@ def test_ctrl_c_ends_the_process_with_the_way_to_resume():
         last = process.stderr.readlines()[-1]
     assert process.returncode == 130
     assert last.startswith("rabbet: interrupted. The same command with --resume goes on from")
+
+
+def test_a_name_that_the_outputs_code_page_lacks_is_escaped(monkeypatch):
+    Path("a.csv").write_text("x,y\n" + "0,猫\n1,犬\n" * 12, encoding="utf-8")
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(out := io.BytesIO(), "cp1252"))
+    with pytest.raises(SystemExit, match="0"):
+        main(["train", "--data", "a.csv", "--target", "y", "--model", "mlp", *map(str, QUICK)])
+    assert r"\u732b" in out.getvalue().decode()
 
 
 def test_info_shows_the_machine_and_where_each_setting_came_from():

@@ -68,6 +68,7 @@ def test_a_run_resumed_after_ctrl_c_ends_with_the_same_bits(unbroken, tmp_path, 
     assert contents(tmp_path) == expected
 
 
+@pytest.mark.unix
 def test_a_run_resumed_after_kill_9_ends_with_the_same_bits(unbroken, tmp_path):
     recipe, expected = unbroken
     killed = subprocess.run([sys.executable, "-c", KILLED_WHILE_SAVING, recipe, tmp_path])
@@ -80,6 +81,7 @@ def test_a_run_resumed_after_kill_9_ends_with_the_same_bits(unbroken, tmp_path):
     assert not list(tmp_path.glob(".*"))
 
 
+@pytest.mark.unix
 def test_a_run_resumed_after_a_full_disk_ends_with_the_same_bits(unbroken, tmp_path):
     recipe, expected = unbroken
     with pytest.raises(OSError, match=r"checkpoint\.safetensors") as caught, filling_disk() as fill:
@@ -106,6 +108,7 @@ def fit(folder, rows=None, callbacks=(), **options):
     return trainer.fit(rows or blobs(), **{"batch_size": 20, "epochs": 2} | options)
 
 
+@pytest.mark.unix
 def test_sigterm_is_passed_on_once_the_step_is_saved(tmp_path):
     before = signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))
     try:

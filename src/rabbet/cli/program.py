@@ -1,6 +1,7 @@
 """The group of commands, and how their errors and notes reach the user."""
 
 import errno
+import io
 import os
 import sys
 import warnings
@@ -80,4 +81,6 @@ for _each in (train, predict, evaluate, export, info):
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Run the `rabbet` command with these arguments, or else with those of the process."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A code page may lack a class's letters.
     command.main(arguments, prog_name="rabbet")

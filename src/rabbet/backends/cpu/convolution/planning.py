@@ -19,6 +19,13 @@ from rabbet.base.sizes import ceil_div, product
 _LAST_CACHE = 8 << 20  # a core's likely share
 _LARGEST_BOX = 4096  # pixels
 _STREAMING = 1  # cycles for an element of prepacked filters, which partly hide behind arithmetic
+# Chosen, not measured. These are in cycles:
+_STARTING = 300  # a box
+_ROW, _PLANAR_ROW = 40, 12  # a run of consecutive memory; with planes, one for each channel
+_NEAREST, _SECOND, _THIRD, _MEMORY = 1.5, 2.5, 4, 10  # a vector stored and loaded; the last two add
+_PACKING = 3  # a vector of filters
+# The shares of the wait for filters, and for their gradient's sums, that arithmetic does not hide.
+_EXPOSED, _EXPOSED_SUMS = 0.4, 0.5
 
 Maker = Callable[[Problem, tuple[int, ...], int, int], Method]
 
@@ -72,13 +79,14 @@ def _move_cycles(problem: Problem, elements: int) -> float:
     """Storing a vector and loading it again, among so many elements."""
     nbytes, room = elements * problem.dtype.itemsize, problem.target.cache_bytes
     if nbytes <= problem.target.first_cache:
-        return 1.5
-    return 2.5 + 4 * max(0, 1 - 0.6 * room / nbytes) + 10 * max(0, 1 - _LAST_CACHE / nbytes)
+        return _NEAREST
+    past_second, past_third = (max(0, 1 - size / nbytes) for size in (0.6 * room, _LAST_CACHE))
+    return _SECOND + _THIRD * past_second + _MEMORY * past_third
 
 
 def _row_cycles(shape: tuple[int, ...], channels: int, planar: bool) -> int:
     """Each run of consecutive memory that a copy starts costs a miss or two."""
-    return product(shape[:-1]) * (12 * channels if planar else 40)
+    return product(shape[:-1]) * (_PLANAR_ROW * channels if planar else _ROW)
 
 
 def _options(method: Method, threads: int, gradient: bool) -> Iterator[tuple[float, Partition]]:
@@ -89,17 +97,17 @@ def _options(method: Method, threads: int, gradient: bool) -> Iterator[tuple[flo
     work = method.work(gradient)
     memory = work.memory + method.patch_size + method.pixels * method.width
     filters = method.filter_size / lanes
-    start = 300 + _row_cycles(method.extents, method.channels, problem.planar_source)
+    start = _STARTING + _row_cycles(method.extents, method.channels, problem.planar_source)
     arithmetic = method.cycles(work) + _row_cycles(
         method.box, min(method.width, problem.outputs), problem.planar_results
     )
     for taken in [1] if problem.depthwise else _parts(panels, 1):
         held = method.filter_size * (taken if gradient else panels)
         move = _move_cycles(problem, memory + min(held, problem.target.cache_bytes // 16))
-        fetch = _move_cycles(problem, memory + held) - 1.5
+        fetch = _move_cycles(problem, memory + held) - _NEAREST
         once = start + (work.prepared + 1.5 * method.patch_size / lanes) * move
         each = arithmetic + (work.moved + method.pixels * method.vectors) * move
-        box = once + taken * (each + filters * fetch * (0.5 if gradient else 0.4))
+        box = once + taken * (each + filters * fetch * (_EXPOSED_SUMS if gradient else _EXPOSED))
         blocks = copies * ceil_div(panels, taken)
         for abreast in {1, threads}:
             splits = min(boxes, abreast // math.gcd(abreast, blocks)) if gradient else boxes
@@ -107,7 +115,7 @@ def _options(method: Method, threads: int, gradient: bool) -> Iterator[tuple[flo
             # Filters or sums pass between kernels, unless one task has them to itself.
             sets = splits if gradient else 1
             size = method.filter_size * (copies * panels * sets if splits > 1 else taken)
-            packing = copies * panels * sets * filters * (3 + _move_cycles(problem, size))
+            packing = copies * panels * sets * filters * (_PACKING + _move_cycles(problem, size))
             if problem.prepacked:
                 # Threads that have different boxes each read the same filters.
                 read = copies * panels * filters / ceil_div(abreast, boxes)
