@@ -1,3 +1,4 @@
+import os
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -23,3 +24,22 @@ def test_a_log_that_a_spreadsheet_has_locked_catches_up_later(tmp_path, monkeypa
         end_epoch(2)
     end_epoch(1)
     assert (tmp_path / "log.csv").read_text().split() == ["epoch,train_loss", "1,3", "2,2", "3,1"]
+
+
+def test_a_run_resumes_although_its_log_is_locked_but_not_if_it_can_have_none(
+    tmp_path, monkeypatch
+):
+    def refuse(*args):
+        raise PermissionError
+
+    trainer = SimpleNamespace(history=[{"epoch": 1}])
+    (path := tmp_path / "log.csv").write_text("epoch\n1\n2\n3\n")
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "replace", refuse)
+        with pytest.raises(PermissionError):
+            MetricsLog(tmp_path / "new.csv").on_train_begin(trainer)
+        with pytest.warns(rb.RabbetWarning, match="is locked"):
+            (log := MetricsLog(path)).on_train_begin(trainer)
+    trainer.history.append({"epoch": 2})
+    log.on_epoch_end(trainer, trainer.history[-1])
+    assert path.read_text().split() == ["epoch", "1", "2"]

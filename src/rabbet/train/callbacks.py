@@ -1,10 +1,12 @@
 """What watches a training run: the base class, the progress bar and the metrics log."""
 
+import contextlib
 import io
 import os
 import sys
 import time
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO
 
@@ -104,16 +106,25 @@ class MetricsLog(Callback):
     def on_train_begin(self, trainer: "Trainer") -> None:
         # A run that was killed may have logged epochs that its checkpoint does not have.
         self._path.parent.mkdir(parents=True, exist_ok=True)
-        self._rewrite(trainer.history)
+        with self._unless_locked():
+            self._rewrite(trainer.history)
 
     def on_epoch_end(self, trainer: "Trainer", record: Record) -> None:
-        try:
+        with self._unless_locked():
             if list(record) != self._names:
                 self._rewrite(trainer.history)
                 return
             with self._path.open("a", encoding="utf-8", newline="") as file:
                 write_rows(file, [record.values()])
-        except PermissionError:  # On Windows a spreadsheet locks the file that it shows.
+
+    @contextlib.contextmanager
+    def _unless_locked(self) -> Iterator[None]:
+        """On Windows a spreadsheet locks the file that it shows."""
+        try:
+            yield
+        except PermissionError:
+            if not self._path.is_file():
+                raise
             self._names = []
             message = f"{self._path} is locked. Its rows are written after an epoch when it is not."
             warnings.warn(message, RabbetWarning, stacklevel=1)
