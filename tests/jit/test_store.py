@@ -93,20 +93,29 @@ def test_a_file_that_others_own_or_can_write_to_is_not_loaded(entry, monkeypatch
     assert DiskStore().get("key") is None
 
 
+def allow_everyone(path, rights):
+    api, descriptor = ctypes.WinDLL("advapi32"), ctypes.c_void_p()
+    text = f"D:(A;OICI;FA;;;{windows._user()})(A;OICI;{rights};;;WD)"
+    parse = api.ConvertStringSecurityDescriptorToSecurityDescriptorW
+    assert parse(text, 1, ctypes.byref(descriptor), None)
+    assert api.SetFileSecurityW(str(path), 4, descriptor)
+
+
 @pytest.mark.windows
 @pytest.mark.parametrize("what", ["folder", "entry"])
 def test_what_an_access_list_lets_everyone_write_to_is_not_used(entry, what):
-    def allow_everyone(rights):
-        api, descriptor = ctypes.WinDLL("advapi32"), ctypes.c_void_p()
-        text = f"D:(A;;FA;;;{windows._user()})(A;;{rights};;;WD)"
-        parse = api.ConvertStringSecurityDescriptorToSecurityDescriptorW
-        assert parse(text, 1, ctypes.byref(descriptor), None)
-        assert api.SetFileSecurityW(str(entry if what == "entry" else entry.parent), 4, descriptor)
-
-    allow_everyone("FR")
+    allow_everyone(path := entry if what == "entry" else entry.parent, "FR")
     assert DiskStore().get("key") == CODE
-    allow_everyone("FA")
+    allow_everyone(path, "FA")
     assert DiskStore().get("key") is None
+
+
+@pytest.mark.windows
+def test_a_new_folder_is_private_whatever_its_parents_access_list(folder):
+    folder.parent.mkdir()
+    allow_everyone(folder.parent, "FA")
+    DiskStore().put("key", CODE)
+    assert DiskStore().get("key") == CODE
 
 
 def test_a_new_folder_is_private_whatever_the_umask(folder):

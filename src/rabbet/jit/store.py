@@ -81,7 +81,7 @@ class DiskStore:
         if len(entry) > limit:
             return
         try:
-            path.parent.mkdir(0o700, parents=True, exist_ok=True)
+            system.make_private(path.parent)
             if not self._trusted(path.parent):
                 return
             if path.is_symlink():

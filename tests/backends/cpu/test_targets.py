@@ -14,6 +14,7 @@ from rabbet.backends.cpu.runtime import entry, native, symbols
 from rabbet.backends.cpu.target import TARGETS, host_targets, with_caches_of
 from rabbet.base import system
 from rabbet.base.system import macos, windows
+from rabbet.kernels.builder import Builder
 
 MULTIPLY_ADDS = {"avx512": r"vfmadd\w+ .*%zmm", "avx2": r"vfmadd\w+ .*%ymm", "neon": r"fmla\s+v\d"}
 
@@ -99,6 +100,14 @@ def test_apples_objects_link():
 def test_arm_code_leaves_the_systems_register_alone(target):
     assembly = native.assemble(step_for(target), target, readable=True)
     assert {"17", "18", "19"} & set(re.findall(r"\b[xw](\d+)\b", assembly)) == {"17", "19"}
+
+
+@pytest.mark.parametrize("name", ON_WINDOWS)
+def test_a_large_frame_touches_each_page_of_windows_stack(name):
+    k, target = Builder("f"), ON_WINDOWS[name]
+    k.call("QueryPerformanceCounter", k.local(3 << 12))
+    assembly = native.assemble(native.new_module(target).text({"f": k.function}), target, True)
+    assert re.search(r"__chkstk|str\s+xzr, \[sp\]", assembly)
 
 
 def test_a_symbol_that_cannot_be_linked_is_named():

@@ -32,6 +32,11 @@ def forbid(address: int, nbytes: int) -> None:
         raise OSError(ctypes.get_errno(), "cannot protect a guard page")
 
 
+def make_private(folder: Path) -> None:
+    """Make a folder for this user alone, unless there is one."""
+    folder.mkdir(0o700, parents=True, exist_ok=True)
+
+
 def is_ours_alone(file: Path | int) -> bool:
     """Whether no other user, the administrator aside, can write to a folder or an open file."""
     status = os.stat(file)

@@ -33,6 +33,7 @@ _FILE_OBJECT, _OWNER_AND_DACL, _TOKEN_USER, _DENYING_ACE, _INHERIT_ONLY = 1, 1 |
 # Writing, appending, deleting a child; deleting, changing the list or the owner; generic forms.
 _WRITING = 0x2 | 0x4 | 0x40 | 0x1_0000 | 0x4_0000 | 0x8_0000 | 0x1000_0000 | _GENERIC_WRITE
 _PRIVILEGED = {"S-1-5-18", "S-1-5-32-544", "S-1-3-4"}  # the system, administrators, the owner
+_SDDL_REVISION, _SECURITY_ATTRIBUTES = 1, struct.Struct("IPi4x")
 _PROCESSOR_KEY = r"HARDWARE\DESCRIPTION\System\CentralProcessor\0"
 _RETRY_SECONDS = 0.02
 
@@ -171,6 +172,27 @@ def _writers(acl: int) -> Iterator[str]:
         if kind != _DENYING_ACE and rights & _WRITING and not flags & _INHERIT_ONLY:
             yield _sid_at(entry + 8)
         entry += size
+
+
+def make_private(folder: Path) -> None:
+    """Make a folder for this user alone, unless there is one.
+
+    `mkdir(0o700)` would not do. With an older Python the folder inherits whatever installers
+    add to AppData's list. With a newer, one made "as administrator" shuts its own user out.
+    """
+    if folder.is_dir():
+        return
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    # Nothing is inherited, and these three have all rights to the folder and to what it holds.
+    rules = "D:P" + "".join(f"(A;OICI;FA;;;{who})" for who in (_user(), "SY", "BA"))
+    parse = _dll("advapi32").ConvertStringSecurityDescriptorToSecurityDescriptorW
+    _check(parse(rules, _SDDL_REVISION, byref(descriptor := c_void_p()), None))
+    try:
+        attributes = _SECURITY_ATTRIBUTES.pack(_SECURITY_ATTRIBUTES.size, descriptor.value, False)
+        if not (_dll("kernel32").CreateDirectoryW(str(folder), attributes) or folder.is_dir()):
+            raise _error(folder)
+    finally:
+        _dll("kernel32").LocalFree(descriptor)
 
 
 def is_ours_alone(file: Path | int) -> bool:
