@@ -3,6 +3,7 @@
 import ctypes
 import os
 from ctypes import c_uint8, c_uint16, c_uint32, c_uint64
+from pathlib import Path
 
 import pytest
 
@@ -47,3 +48,11 @@ def test_the_fastest_physical_cores_that_are_allowed_count(monkeypatch, allowed,
 def test_windows_own_records_give_its_processors():
     assert len(windows.affinity()) == os.cpu_count() >= windows.core_count()
     assert windows.processor().vendor in os.environ["PROCESSOR_IDENTIFIER"]
+
+
+@pytest.mark.windows
+def test_others_have_no_rights_at_all_to_a_private_folder(tmp_path, monkeypatch):
+    windows.make_private(folder := tmp_path / "deep" / "private")
+    monkeypatch.setattr(windows, "_WRITING", -1)
+    assert windows.is_ours_alone(folder)
+    assert not windows.is_ours_alone(Path(os.environ["SYSTEMROOT"]))
