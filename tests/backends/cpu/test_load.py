@@ -1,6 +1,5 @@
 """Generated code inside a user's process: threads, children, memory, caches and huge arrays."""
 
-import os
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -156,6 +155,7 @@ def test_processes_share_a_cache_folder_and_rebuild_what_is_damaged(tmp_path):
 @pytest.mark.unix
 def test_a_cache_that_cannot_grow_costs_only_time(tmp_path):
     def child():
+        import os
         import resource
 
         rb.jit(lambda x: x + 1)(1.0)
@@ -170,6 +170,7 @@ def test_a_cache_that_cannot_grow_costs_only_time(tmp_path):
 @pytest.mark.unix
 def test_a_process_that_is_held_to_one_core_starts_no_workers():
     def child():
+        import os
 
         os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
         before, x = set(os.listdir("/proc/self/task")), np.ones((400, 400), np.float32)
@@ -182,6 +183,7 @@ def test_a_process_that_is_held_to_one_core_starts_no_workers():
 @pytest.mark.unix
 def test_workers_start_only_for_large_work_and_then_sleep():
     def child():
+        import os
         import time
 
         def states(threads):
@@ -205,6 +207,7 @@ def test_workers_start_only_for_large_work_and_then_sleep():
 @pytest.mark.unix
 def test_runs_that_share_their_cores_waste_little_of_them():
     def child():
+        import os
         import time
 
         os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
