@@ -22,27 +22,32 @@ import workloads
 
 
 def peak_gflops() -> float:
-    from rabbet.backends.cpu.gemm import tiles
+    from rabbet.backends.cpu.gemm.microkernel import Matrix, MicroKernel, best_tile
     from rabbet.backends.cpu.runtime import native
     from rabbet.backends.cpu.target import selected_target, thread_count
     from rabbet.base.memory import allocate
+    from rabbet.kernels.builder import Builder
 
     target, threads, dtype = selected_target(), thread_count(), np.dtype(np.float32)
-    rows, vectors = tiles.tile_shape(target, 600, 12)
-    columns, steps = vectors * target.lanes(dtype), 5_000_000
-    text = native.new_module(target).text(
-        {"tile": tiles.micro_kernel(target, dtype, rows, vectors, False)}
-    )
-    library = native.load(native.assemble(text, target), "tile")
-    tile = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 11)(library["tile"])
+    tile, lanes, steps = best_tile(target, 600, 12), target.lanes(dtype), 5_000_000
+    k, columns = Builder("limit"), tile.vectors * lanes
+    k.target = target
+    a, b, c = (k.parameter(None) for _ in range(3))
+    # Strides of 0 that are passed at run time, so that every step loads its operands again.
+    still = k.name(k.parameter(np.dtype(np.int64)))
+    operands = Matrix(a, 1, still), Matrix.of_vectors(b, lanes, by_step=still)
+    MicroKernel(dtype, tile, *operands, Matrix.of_vectors(c, lanes, columns), steps).call(k)
+    text = native.new_module(target).text({"limit": k.function})
+    library = native.load(native.assemble(text, target), "limit")
+    run = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 4)(library["limit"])
 
     def rate(_: int) -> float:
-        a, b, c = arrays = [allocate((1024,), dtype) for _ in range(3)]
+        arrays = [allocate((1024,), dtype) for _ in range(3)]
         for x in arrays:
             x[:] = np.linspace(-1, 1, x.size)
         start = time.perf_counter()
-        tile(a.ctypes.data, 1, 0, rows, b.ctypes.data, 0, columns, steps, c.ctypes.data, columns, 0)
-        return 2e-9 * rows * columns * steps / (time.perf_counter() - start)
+        run(*(x.ctypes.data for x in arrays), 0)
+        return 2e-9 * tile.rows * columns * steps / (time.perf_counter() - start)
 
     with ThreadPoolExecutor(threads) as pool:
         return max(sum(pool.map(rate, range(threads))) for _ in range(20))
