@@ -8,6 +8,8 @@ from support.comparing import assert_near
 
 import rabbet as rb
 import rabbet.nn.functional as F
+from rabbet.arrays.convert import as_value
+from rabbet.arrays.core import wrap
 from rabbet.backends.cpu.backend import Cpu
 from rabbet.backends.cpu.runtime import native
 from rabbet.backends.cpu.target import TARGETS, host_targets
@@ -149,6 +151,16 @@ def test_the_kernels_become_vector_code_for_neon(queries):
     assembly = native.assemble(Cpu(neon, 2).compiler().text(graph, {}), neon, readable=True)
     assert re.search(r"fmla\s+v\d+\.4s", assembly)
     assert "expf" not in assembly
+
+
+@pytest.mark.parametrize("queries", [1, 20])
+def test_the_statistics_are_right_when_the_result_is_unused(queries):
+    def peaks(q, k):
+        return wrap(attention.bind(*map(as_value, (q, k, k)), scale=1.0, causal=False)[1])
+
+    q, k = (np.random.default_rng(n).normal(size=(n, 2, 16)) for n in (queries, 30))
+    expected = np.einsum("qhd,khd->qhk", q, k).max(axis=-1)
+    np.testing.assert_allclose(np.sort(rb.jit(peaks)(q, k), None), np.sort(expected, None))
 
 
 def test_memory_is_linear_in_the_length():

@@ -65,7 +65,8 @@ INDEXING = [
     *("rb.take_along_axis({a}, rb.argsort({a}, {x}), {x})", "{a}[rb.arange({a}.shape[0]), {each}]"),
     "{a}.at[rb.arange({a}.shape[0]), {each}].add({a}[:, 0])",
     *("{a} * {sparse_rows}", "F.embedding_bag({picks}[None], {a}, mode='max', padding_idx=0)"),
-    "F.embedding_bag({picks}, {a}, [0, 0, {one}], mode='sum', sparse=True)",
+    "(lambda ids: F.embedding_bag(ids, {a}, rb.minimum(rb.asarray([0, 0, 1]), ids.shape[0]), "
+    "mode='sum', sparse=True))({picks})",
 ]
 # These would lose a real number's meaning, or widen it.
 INTEGRAL = [
@@ -216,7 +217,6 @@ class Operands:
     picks = property(lambda self: self.within(0, self.integers(self.n)))
     each = property(lambda self: self.within(1, self.integers(self.shape[0])))
     n = cached_property(lambda self: self.pick(self.writer.sizes))
-    one = property(lambda self: min(self.n, 1))  # unless there are no picks
     k = cached_property(lambda self: self.pick([1, 2, 3]))
     k0 = cached_property(lambda self: self.pick([0, 0, 1, 2]))
     dtype = property(lambda self: self.pick(DTYPES))

@@ -30,7 +30,8 @@ class Vectorization(NamedTuple):
 
 def widest_lanes(exprs: Iterable[Expr], target: Target) -> int:
     """Lanes for the widest float. Indices and random bits may take two registers."""
-    types = {expr.dtype for expr in exprs}
+    # There are none in the epilogue of an attention of which only the statistics are used.
+    types = {expr.dtype for expr in exprs} or {dtypes.float32}
     return min(map(target.lanes, types & dtypes.FLOAT or types))
 
 
