@@ -105,6 +105,27 @@ def test_a_new_run_is_exported_with_gaps_and_unseen_categories(tmp_path, model, 
         assert json.loads(stored) == ["big", "small"]
 
 
+@pytest.mark.parametrize(
+    "task", ["classification", pytest.param("regression", marks=pytest.mark.full)]
+)
+def test_recurring_rows_are_recalled_after_loading_and_in_the_export(tmp_path, task):
+    rng = np.random.default_rng(0)
+    rows = pd.DataFrame(rng.normal(size=(60, 3)), columns=list("abc"))
+    rows["y"] = rng.integers(0, 2, 60)
+    pd.concat([rows] * 4).to_csv(tmp_path / "a.csv", index=False)
+    recipe = train.Recipe(
+        data={"path": tmp_path / "a.csv", "target": "y", "task": task},
+        model={"members": 8, "width": 4, "depth": 1},
+        train={"epochs": 1, "batch_size": 256},
+    )
+    with rb.config.override(backend="interpreter"):
+        quiet_run(recipe, tmp_path / "run")
+        served, predictor = exported(tmp_path / "run", tmp_path)
+        assert abs(predictor.predict(rows).astype(float) - rows["y"]).mean() < 0.1
+        near = pd.concat([rows, rows + 0.05, rows + 1])
+        assert_same_answers(served(near), predictor, near)
+
+
 @pytest.mark.full
 def test_a_run_on_pictures_is_exported(tmp_path):
     recipe = train.Recipe(

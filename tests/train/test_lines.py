@@ -58,6 +58,20 @@ def test_each_output_goes_to_whichever_predicts_it(x):
     assert (np.std(predicted - y, axis=0) < [0.01, 0.1, 1e-6] * y.std(axis=0)).all()
 
 
+def test_a_factor_may_bend(x):
+    y = np.exp(2 * abs(x[:, :1]))
+    assert np.median(abs(fitted(x, y, y * 0, [0])(x, y * 0) / y - 1)) < 0.04
+
+
+def test_one_wild_amount_pulls_less_than_in_least_squares(x, monkeypatch):
+    y = np.exp(straight(x))
+    wild = np.vstack([y[:1] * 20, y[1:]])
+    monkeypatch.setattr(lines, "_shares", lambda _: np.eye(3)[2])
+    calm = np.std(np.log(fitted(x, wild, y, [0])(x, y) / y))
+    monkeypatch.setattr(lines, "_OUTLYING", np.inf)
+    assert calm < 0.6 * np.std(np.log(fitted(x, wild, y, [0])(x, y) / y))
+
+
 def test_independent_errors_are_mixed_by_their_precision_whatever_one_wild_row_says():
     errors = np.random.default_rng(0).normal(size=(20_000, 2)) * [1, 2]
     np.testing.assert_allclose(lines._shares(errors), [0.8, 0.2], atol=0.015)

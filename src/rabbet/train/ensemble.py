@@ -6,7 +6,7 @@ and others, 2025).
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -18,6 +18,7 @@ import rabbet.nn.functional as F
 from rabbet import nn
 from rabbet.data.columns import Feature
 from rabbet.train.lines import Lines
+from rabbet.train.neighbours import Neighbours
 
 SIZES = {"members": 8, "width": 128, "depth": 3}
 # The constants here and in folds.py were chosen on validation rows of eleven public tables.
@@ -30,6 +31,7 @@ _SPREAD, _HIGHEST, _MANY_ROWS = 4.0, 25.0, 16_000
 _MOST_REPEATING, _MOST_VALUES, _ROWS_PER_VALUE = 4, 128, 100
 _MOST_ONE_HOT, _CATEGORY_WIDTH = 20, 8
 _DROPOUT = 0.15
+_LEAST_PROBABILITY = 1e-30
 # Under Adam, a parameter that is multiplied by a gain learns so many times as fast.
 _WAVE_GAIN, _NUMBER_GAIN, _TABLE_GAIN, _SCALE_GAIN, _BIAS_GAIN = 0.3, 1 / 16, 0.25, 2.0, 0.1
 
@@ -176,8 +178,9 @@ class Ensemble(nn.Module):
     """`members` networks over a table's `features`, which share no weight.
 
     It maps (rows, features) to (rows, outputs): the logarithms of the members' mean probabilities,
-    or their mean quantities mixed with those of `lines`. In training mode it gives (rows, members,
-    outputs), since each member learns by itself. Every parameter's first axis is the member.
+    or their mean quantities mixed with those of `lines`. Any `neighbours` have a say in either. In
+    training mode it gives (rows, members, outputs), since each member learns by itself. Every
+    parameter's first axis is the member.
     """
 
     floor: rb.Array
@@ -193,7 +196,7 @@ class Ensemble(nn.Module):
         depth: int = SIZES["depth"],
     ) -> None:
         super().__init__()
-        self.members, self.classifies = members, classifies
+        self.features, self.members, self.classifies = tuple(features), members, classifies
         sizes = {place: features[place].size for place in _where(features, "category")}
         many = {place: size for place, size in sizes.items() if size > _MOST_ONE_HOT}
         parts: dict[str, _Numbers | _Repeated | _Plain | _OneHot | _Embedded] = {
@@ -212,6 +215,15 @@ class Ensemble(nn.Module):
         self.register_buffer("floor", rb.zeros((outputs, 1), rb.float32))
         self.register_buffer("knee", rb.zeros((outputs, 1), rb.float32))
         self.lines = None if classifies else Lines(features, outputs)
+        self.neighbours: Neighbours | None = None
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> Any:
+        """As for any Module, but the state says whether there are neighbours, and how many."""
+        prefix = "neighbours."
+        theirs = {k.removeprefix(prefix): v for k, v in state_dict.items() if k.startswith(prefix)}
+        if strict or theirs:
+            self.neighbours = Neighbours(**theirs).to(self.scale.device) if theirs else None
+        return super().load_state_dict(state_dict, strict)
 
     def adapt(self, inputs: NDArray[Any], floors: Sequence[float | None] = ()) -> None:
         """Learn the numbers' ranks from training's inputs, and keep outputs above their floors."""
@@ -246,8 +258,14 @@ class Ensemble(nn.Module):
         outputs = self.each(x)
         if self.training:
             return outputs
-        if self.lines is None:
-            logs = F.log_softmax(outputs, 2)
-            top = logs.max(axis=1)
-            return top + rb.log(rb.exp(logs - top[:, None]).mean(axis=1))
-        return self.lines.forward(rb.asarray(x, self.scale.dtype), outputs.mean(axis=1))
+        x = rb.asarray(x, self.scale.dtype)
+        if self.lines is not None:
+            means = outputs.mean(axis=1)
+            means = means if self.neighbours is None else self.neighbours.forward(x, means)
+            return self.lines.forward(x, means)
+        if self.neighbours is not None:
+            mixed = self.neighbours.forward(x, F.softmax(outputs, 2).mean(axis=1))
+            return rb.log(rb.maximum(mixed, _LEAST_PROBABILITY))
+        logs = F.log_softmax(outputs, 2)
+        top = logs.max(axis=1)
+        return top + rb.log(rb.exp(logs - top[:, None]).mean(axis=1))

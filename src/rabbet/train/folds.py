@@ -13,9 +13,10 @@ import rabbet.nn.functional as F
 from rabbet.data import Dataset, Encoder
 from rabbet.data.order import SPLIT, folds, random_bits
 from rabbet.data.targets import Quantities
+from rabbet.train import neighbours
 from rabbet.train.callbacks import Callback, Record
 from rabbet.train.ensemble import Ensemble
-from rabbet.train.lines import Lines
+from rabbet.train.scores import softmax
 from rabbet.train.trainer import Trainer
 
 Loss = Callable[[rb.Array, rb.Array], rb.Array]
@@ -184,20 +185,28 @@ class Folds(Callback):
         if trainer.epoch - self._gained >= _PATIENCE and loss > _OVERFITTED * least:
             trainer.stop()
 
-    def _fit_lines(self, lines: Lines) -> None:
-        self._average.load_state_dict(self._model.state_dict())
+    def _stack(self, weight: NDArray[Any] | None) -> None:
+        """Fit the neighbours and the lines to what the members say of their folds."""
+        model = self._model
+        self._average.load_state_dict(model.state_dict())
         outputs, _ = self._scored()
         networks = np.concatenate([outputs[:size, n] for n, size in enumerate(self._sizes)])
         x, y = (np.asarray(each, np.float64) for each in self.rows.take(self._sample))
-        bends = zip(self._model.floor[:, 0].tolist(), self._model.knee[:, 0].tolist())
-        floors = [floor if knee else None for floor, knee in bends]
-        lines.fit(x, y[:, :-1], y[:, -1] % _LEAST_FOLDS, networks, floors)
+        y, fold = y[:, :-1], y[:, -1] % _LEAST_FOLDS
+        if model.classifies:
+            classes = np.arange(networks.shape[1])
+            y, networks = y == classes, softmax(networks)
+            weight = np.ones(len(classes)) if weight is None else weight
+        near, networks = neighbours.fit(model.features, x, y, fold, networks, weight)
+        model.neighbours = None if near is None else near.to(model.scale.device)
+        if model.lines is not None:
+            bends = zip(model.floor[:, 0].tolist(), model.knee[:, 0].tolist())
+            model.lines.fit(x, y, fold, networks, [low if knee else None for low, knee in bends])
 
-    def keep_best(self) -> float:
-        """Give each member its best epoch's weights, and fit the lines. Give the members' loss."""
+    def keep_best(self, class_weight: NDArray[Any] | None) -> float:
+        """Give each member its best epoch's weights, and stack the rest. Give the members' loss."""
         self._model.load_state_dict(self._model.state_dict() | self._best)
-        if self._model.lines is not None:
-            self._fit_lines(self._model.lines)
+        self._stack(class_weight)
         return float(self._kept.sum() / max(self._sizes.sum(), 1))
 
     def state_dict(self) -> dict[str, Any]:

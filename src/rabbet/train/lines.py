@@ -18,6 +18,7 @@ Values = NDArray[np.float64]
 _MOST_CATEGORIES, _MOST_TERMS = 64, 512
 _PENALTIES = np.logspace(-2, 4, 19)
 _CLIP = 3.0  # in interquartile ranges
+_PIECES, _MOST_BENT = 4, 64  # of the piecewise linear effect of a number, and of such numbers
 _UNBOUNDED = 1e30
 _SHIFT = 0.01  # of the mean amount, so that an amount of zero has a logarithm
 _OUTLYING = 3.0  # root mean squares, from where an error counts as in Huber's loss
@@ -48,6 +49,13 @@ def _ridge(x: Values, y: Values, weight: Values, fold: NDArray[Any]) -> tuple[Va
     return solved(whole)[:, best], held[:, best]
 
 
+def _huber(errors: Values) -> Values:
+    """Weights with which squared errors pull as in Huber's loss."""
+    sizes = abs(errors) + 1e-30
+    weight: Values = np.minimum(_OUTLYING * np.sqrt(np.mean(sizes**2)) / sizes, 1)
+    return weight
+
+
 def _shares(errors: Values) -> Values:
     """The best mixture, in hundredths, from the errors of the networks and then of each line."""
     count = errors.shape[1]
@@ -58,11 +66,10 @@ def _shares(errors: Values) -> Values:
     for _ in range(4):
         squares = (mixtures @ ((errors.T * weight) @ errors) * mixtures).sum(axis=1)
         best: Values = mixtures[squares.argmin()]
-        sizes = abs(errors @ best) + 1e-30
-        weight = np.minimum(_OUTLYING * np.sqrt(np.mean(sizes**2)) / sizes, 1)
+        weight = _huber(errors @ best)
     # The simplest model is the safest outside training's range, so a slight gain does not count.
     networks, straight = np.mean(errors[:, :2] ** 2, axis=0)
-    if straight < min(networks, _AS_GOOD * np.mean(sizes**2)):
+    if straight < min(networks, _AS_GOOD * np.mean((errors @ best) ** 2)):
         return np.eye(count)[1]
     return best
 
@@ -71,6 +78,7 @@ class Lines(nn.Module):
     """Mixes the networks' quantities with the lines'. Until `fit`, the lines have no share."""
 
     bounds: rb.Array
+    pieces: rb.Array
     weight: rb.Array
     bias: rb.Array
     limits: rb.Array
@@ -90,7 +98,11 @@ class Lines(nn.Module):
         self._is_number = tuple(features[place].kind == "number" for place, _ in self._terms)
         count = len(self._terms)
         self.register_buffer("bounds", rb.zeros((2, count), rb.float32))
-        self.register_buffer("weight", rb.zeros((2, count, outputs), rb.float32))
+        self._bent = tuple(np.flatnonzero(self._is_number)[:_MOST_BENT].tolist()) * _PIECES
+        # Where each piece starts, and its slope.
+        self.register_buffer("pieces", rb.zeros((2, len(self._bent)), rb.float32))
+        # The straight line has no use for the pieces' weights, which come last.
+        self.register_buffer("weight", rb.zeros((2, count + len(self._bent), outputs), rb.float32))
         self.register_buffer("bias", rb.zeros((2, outputs), rb.float32))
         # The least quantity, and the greatest logarithm of an amount above that.
         self.register_buffer("limits", rb.zeros((2, outputs), rb.float32))
@@ -105,6 +117,13 @@ class Lines(nn.Module):
         terms = where(codes > 0, same, values.clip(bounds[0], bounds[1]))
         softness = np.array(self._is_number, np.float32) / _CLIP
         return terms, terms / (1 + (terms * softness) ** 2) ** 0.5
+
+    def _with_pieces(self, soft: Any, pieces: Any, concat: Any) -> Any:
+        """More terms, each of which rises from 0 to 1 along one stretch of a number."""
+        if not self._bent:
+            return soft
+        rises = (soft[:, np.array(self._bent)] - pieces[0]) * pieces[1]
+        return concat([soft, rises.clip(0, 1)], axis=1)
 
     def fit(
         self, x: Values, y: Values, fold: NDArray[Any], networks: Values, floors: Sequence[Any]
@@ -122,6 +141,12 @@ class Lines(nn.Module):
         bounds = np.stack([low - reach, high + reach]).clip(-_UNBOUNDED, _UNBOUNDED)
         self.bounds[...] = bounds.astype(np.float32)
         straight, soft = self._inputs(x, bounds, np.where)
+        knots = np.empty((_PIECES + 1, len(self._bent) // _PIECES))
+        for column, term in zip(knots.T, self._bent):
+            column[:] = np.quantile(np.unique(soft[:, term]), np.linspace(0, 1, _PIECES + 1))
+        pieces = np.stack([knots[:-1].ravel(), 1 / np.diff(knots, axis=0).ravel().clip(1e-6)])
+        self.pieces[...] = pieces.astype(np.float32)
+        soft = self._with_pieces(soft, pieces, np.concatenate)
         for output, (target, floor) in enumerate(zip(y.T, floors)):
             least, top = -_UNBOUNDED if floor is None else floor, 0.0
             line, held = _ridge(straight, target, np.ones(len(x)), fold)
@@ -129,7 +154,9 @@ class Lines(nn.Module):
             if floor is not None and (mean := target.mean() - floor) > 0:
                 # Weighted as in Poisson regression, and scaled to give the right mean.
                 amounts = (target - floor).clip(0) + _SHIFT * mean
-                line, held = _ridge(soft, np.log(amounts), amounts, fold)
+                _, held = _ridge(soft, np.log(amounts), amounts, fold)
+                calm = _huber((held - np.log(amounts)) * np.sqrt(amounts))
+                line, held = _ridge(soft, np.log(amounts), amounts * calm, fold)
                 top = np.log(amounts.max())
                 shift = np.log(mean / np.exp(held.clip(None, top)).mean())
                 line[-1] += shift
@@ -137,9 +164,9 @@ class Lines(nn.Module):
                 guesses.append(floor + np.exp((held + shift).clip(None, top)))
             scored = [networks[:, output], *(guess[: len(networks)] for guess in guesses)]
             shares = _shares(np.column_stack(scored) - target[: len(networks), None])
-            fitted = np.array(lines, np.float32)
-            self.weight[: len(lines), :, output] = fitted[:, :-1]
-            self.bias[: len(lines), output] = fitted[:, -1]
+            for which, line in enumerate(lines):
+                self.weight[which, : len(line) - 1, output] = line[:-1].astype(np.float32)
+                self.bias[which, output] = float(line[-1])
             self.limits[:, output] = np.array([least, top], np.float32)
             self.shares[: len(shares), output] = shares.astype(np.float32)
 
@@ -147,7 +174,8 @@ class Lines(nn.Module):
         if not self._terms:
             return networks
         straight, soft = self._inputs(x, self.bounds, rb.where)
+        soft = self._with_pieces(soft, self.pieces, rb.concat)
         least, top = self.limits[0], self.limits[1]
-        added = rb.maximum(straight @ self.weight[0] + self.bias[0], least)
+        added = rb.maximum(straight @ self.weight[0, : len(self._terms)] + self.bias[0], least)
         multiplied = least + rb.exp(rb.minimum(soft @ self.weight[1] + self.bias[1], top))
         return self.shares[0] * networks + self.shares[1] * added + self.shares[2] * multiplied

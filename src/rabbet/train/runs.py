@@ -135,7 +135,7 @@ def run_on(
             augment=augment,
             resume=resume,
         )
-        known = {} if validator is None else {"validation_loss": validator.keep_best()}
+        known = {} if validator is None else {"validation_loss": validator.keep_best(weight)}
         model.eval()
         on_first(rb.save, folder / files.MODEL, model.state_dict())
         predictor = of_run(model, splits.encoder, recipe)
