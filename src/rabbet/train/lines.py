@@ -21,6 +21,7 @@ _CLIP = 3.0  # in interquartile ranges
 _PIECES, _MOST_BENT = 4, 64  # of the piecewise linear effect of a number, and of such numbers
 _UNBOUNDED = 1e30
 _SHIFT = 0.01  # of the mean amount, so that an amount of zero has a logarithm
+_CEILING = 0.999  # the quantile at which products stop, since a few extreme inputs overshoot
 _OUTLYING = 3.0  # root mean squares, from where an error counts as in Huber's loss
 _AS_GOOD = 1.02  # times the mixture's mean squared error
 
@@ -157,7 +158,7 @@ class Lines(nn.Module):
                 _, held = _ridge(soft, np.log(amounts), amounts, fold)
                 calm = _huber((held - np.log(amounts)) * np.sqrt(amounts))
                 line, held = _ridge(soft, np.log(amounts), amounts * calm, fold)
-                top = np.log(amounts.max())
+                top = np.log(np.quantile(amounts, _CEILING))
                 shift = np.log(mean / np.exp(held.clip(None, top)).mean())
                 line[-1] += shift
                 lines.append(line)
