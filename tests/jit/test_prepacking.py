@@ -224,7 +224,7 @@ def test_a_copy_of_a_jitted_model_follows_its_own_weights(duplicate):
         assert_current(each, each.__wrapped__)
 
 
-@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.unix
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_a_forked_child_sees_its_own_change():
     model = dense()

@@ -47,7 +47,7 @@ def every_kind(count=120):
     x = rng.normal(size=count)
     return {
         "x": np.where(np.arange(count) % 10, x, np.nan),
-        "day": (np.datetime64("2024-01-01") + np.arange(count)).astype(str),
+        "day": (np.datetime64("2024-01-01") + np.arange(count).astype("m8[D]")).astype(str),
         "few": rng.choice(["a", "b", "c"], count),
         "many": [f"shop {number % 24}" for number in range(count)],
         "y": np.where(x > 0, "up", "down"),

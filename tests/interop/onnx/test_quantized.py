@@ -42,7 +42,7 @@ def test_a_matmul_is_exact_whatever_its_signs_and_zero_points(left, right):
     np.testing.assert_array_equal(run("MatMulInteger", a, b[:, 0], p, q[0]), rows @ columns[:, 0])
 
 
-@pytest.mark.parametrize(("signs", "groups"), zip(SIGNS, [1, 2, 6, 1]))
+@pytest.mark.parametrize(("signs", "groups"), list(zip(SIGNS, [1, 2, 6, 1])))
 def test_a_convolution_is_exact_and_its_padding_stands_for_zero(signs, groups):
     x, w = drawn(signs[0], 2, 6, 7, 8), drawn(signs[1], 12, 6 // groups, 3, 2)
     p, q = np.array(99, signs[0]), drawn(signs[1], 12)

@@ -134,7 +134,8 @@ class Pattern:
         if compressed and axis == major:
             return self
         number = int(axis == major)
-        values[number] = shapes.full(values[number].shape, 0, values[number].dtype)
+        index = values[number]
+        values[number] = alongside(shapes.full(index.shape, 0, index.dtype), index)
         shape = (shape[0], 1) if axis else (1, shape[1])
         return Pattern.trusted(Form(shape, compressed, major), values)
 
